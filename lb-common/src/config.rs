@@ -1,0 +1,215 @@
+//! What the agent tells its programs. Each agent fills maps of its own before it attaches anything,
+//! so these layouts are free to change between releases.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Flag, codes,
+    hash::{FlowHash, Method},
+    net::{Addr, Endpoint, Family, IfIndex, Mac, Port, Protocol},
+    time::{Millis, Moment},
+    tunnel::Cookie,
+};
+
+/// The size of the smallest bucket table; the others are multiples of it.
+pub const PAGE_BUCKETS: u32 = 2048;
+pub const MAX_UPLINKS: usize = 16;
+pub const MAX_NODES: u32 = 4096;
+
+/// The unit in which bucket tables are allocated and written.
+pub type Page = [u32; PAGE_BUCKETS as usize];
+
+/// A range of pages. The default is the empty table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Table {
+    pub first_page: u32,
+    pub buckets: u32,
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.buckets == 0
+    }
+
+    /// The page that holds a flow's bucket, and the bucket's place in it.
+    #[inline(always)]
+    pub fn locate(self, hash: FlowHash) -> (u32, usize) {
+        let bucket = hash.bucket(self.buckets);
+        (self.first_page.wrapping_add(bucket / PAGE_BUCKETS), (bucket % PAGE_BUCKETS) as usize)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct FrontendKey {
+    vip: Addr,
+    port: Port,
+    protocol: Protocol,
+    zero: u8,
+}
+
+impl FrontendKey {
+    #[inline(always)]
+    pub fn new(protocol: Protocol, vip: &Endpoint) -> Self {
+        Self { vip: vip.addr, port: vip.port, protocol, zero: 0 }
+    }
+}
+
+/// Indexes a frontend's counters and prefixes its source ranges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FrontendId(pub u32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frontend {
+    pub id: FrontendId,
+    pub method: Method,
+    /// Only clients in the source ranges are served.
+    pub filtered: Flag,
+    /// New flows from outside go to `local`, unless that is empty.
+    pub prefers_local: Flag,
+    pub zero: [u8; 5],
+    pub idle: Millis,
+    /// Each bucket's [`BackendId`].
+    pub table: Table,
+    /// The same, over this node's backends alone.
+    pub local: Table,
+    /// Each bucket's previous home, as a [`PathId`].
+    pub previous: Table,
+    /// Until then, an unknown UDP flow may be one that a change of table has moved.
+    pub unsettled_until: Moment,
+}
+
+/// The data of a key in the trie of source ranges.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Source {
+    pub frontend: FrontendId,
+    pub addr: Addr,
+}
+
+impl Source {
+    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
+}
+
+/// Indexes one backend of one frontend, and its counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct BackendId(pub u32);
+
+codes! {
+    /// Where a backend is.
+    Place {
+        /// On this node, in a pod or not.
+        HERE = 0,
+        /// In a pod on another node.
+        PEER_POD = 1,
+        /// At another node's own address.
+        PEER_HOST = 2,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Backend {
+    pub endpoint: Endpoint,
+    /// The way to its node, unless that is this one.
+    pub path: PathId,
+    pub place: Place,
+    pub zero: [u8; 7],
+}
+
+/// Finds a backend by the addresses that flow records and the tunnel header hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct MemberKey {
+    pub frontend: FrontendKey,
+    pub backend: Endpoint,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Member {
+    pub id: BackendId,
+    pub place: Place,
+    /// It may keep its UDP flows, whether or not it gets new ones.
+    pub serving: Flag,
+    pub zero: [u8; 2],
+    /// When it began to serve. A UDP flow last seen before that has been elsewhere since.
+    pub since: Moment,
+}
+
+/// Indexes the way to one node for packets of one family.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct PathId(pub u32);
+
+impl PathId {
+    /// Lies outside the array of paths, so looking it up finds nothing.
+    pub const NONE: Self = Self(u32::MAX);
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    /// The node that the programs run on.
+    pub const THIS: Self = Self(0);
+
+    #[inline(always)]
+    pub fn path(self, inner: Family) -> PathId {
+        PathId(self.0.wrapping_mul(2) | inner.index() as u32)
+    }
+}
+
+/// All that wrapping a packet for a peer takes, so that it needs no route look-up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Path {
+    pub next_hop: Mac,
+    pub own_mac: Mac,
+    /// Zero while the route or the next hop is unknown.
+    pub device: IfIndex,
+    pub src: Addr,
+    pub dst: Addr,
+    /// The longest packet that fits in the tunnel.
+    pub room: u32,
+    pub family: Family,
+    /// The device runs native XDP, so XDP may redirect to it.
+    pub native: Flag,
+    pub alive: Flag,
+    pub zero: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Vip {
+    /// Where this node answers ARP or NDP for the address; zero if it does not.
+    pub answer_on: IfIndex,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Uplink {
+    pub device: IfIndex,
+    pub mac: Mac,
+    pub zero: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// The first is sent and either is accepted, so that the cluster key can rotate.
+    pub cookies: [Cookie; 2],
+    pub tunnel_port: Port,
+    /// By family, the largest TCP segment that fits in the tunnel.
+    pub mss: [u16; 2],
+    pub zero: u16,
+    /// Until then the agent counts as alive, and it alone gives an address up.
+    pub lease: Moment,
+    pub uplinks: [Uplink; MAX_UPLINKS],
+}

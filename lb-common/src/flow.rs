@@ -1,0 +1,173 @@
+//! What a node remembers about flows. These maps outlive the agent, so they hold addresses and
+//! never an index into a table of [`crate::config`].
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Flag, codes,
+    net::{Addr, Endpoint, Port, Protocol},
+    time::{Millis, Moment},
+};
+
+codes! {
+    /// The direction of a packet within its flow.
+    Side {
+        /// From the client.
+        REQUEST = 0,
+        /// From the backend.
+        REPLY = 1,
+    }
+}
+
+/// A packet's addresses, ports and protocol: the key of every flow table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tuple {
+    pub src: Addr,
+    pub dst: Addr,
+    pub src_port: Port,
+    pub dst_port: Port,
+    pub protocol: Protocol,
+    pub side: Side,
+    pub zero: u16,
+}
+
+impl Tuple {
+    #[inline(always)]
+    pub fn request(protocol: Protocol, from: Endpoint, to: Endpoint) -> Self {
+        let (src, dst, src_port, dst_port) = (from.addr, to.addr, from.port, to.port);
+        Self { src, dst, src_port, dst_port, protocol, side: Side::REQUEST, zero: 0 }
+    }
+
+    #[inline(always)]
+    pub fn source(&self) -> Endpoint {
+        Endpoint::new(self.src, self.src_port)
+    }
+
+    #[inline(always)]
+    pub fn destination(&self) -> Endpoint {
+        Endpoint::new(self.dst, self.dst_port)
+    }
+
+    /// The tuple of a packet that answers this one.
+    #[inline(always)]
+    pub fn reversed(&self) -> Self {
+        let side = Side(self.side.0 ^ 1);
+        Self { side, ..Self::request(self.protocol, self.destination(), self.source()) }
+    }
+}
+
+codes! {
+    /// How far a flow has come.
+    Phase {
+        /// A SYN, or one datagram, has gone to the backend.
+        OPENING = 0,
+        /// The backend's SYN-ACK has gone to the client.
+        ANSWERED = 1,
+        ESTABLISHED = 2,
+        /// Another connection already uses the translated tuple; the next SYN gets another port.
+        CLASHED = 3,
+    }
+}
+
+codes! {
+    /// Where the client is, which decides how packets reach the backend and return.
+    Origin {
+        /// Beyond an uplink.
+        OUTSIDE = 0,
+        /// A pod on this node.
+        POD = 1,
+        /// The backend itself. It sees the VIP as source, or it would never reply over its device.
+        ITSELF = 2,
+        /// A process on this node, with a backend on this node. The backend sees the VIP as
+        /// source, or its reply would be delivered without passing a hook.
+        HOST = 3,
+    }
+}
+
+impl Origin {
+    /// Whether the backend sees the client's own address.
+    #[inline(always)]
+    pub fn keeps_source(self) -> bool {
+        self == Self::OUTSIDE || self == Self::POD
+    }
+}
+
+/// One direction of a flow. A flow has two records, and each finds its twin at `to.reversed()`.
+///
+/// The directions usually run on different processors, so what they both write has a byte of its
+/// own rather than a bit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Record {
+    /// What a packet that matches the key is rewritten to.
+    pub to: Tuple,
+    /// When the last packet in this direction passed.
+    pub seen: Moment,
+    /// The sequence number of the client's SYN.
+    pub syn: u32,
+    /// In a request record, the number that acknowledges the SYN-ACK. In a reply record, the
+    /// backend's latest acknowledgement.
+    pub ack: u32,
+    /// How long this direction may be silent.
+    pub idle: Millis,
+    pub phase: Phase,
+    pub origin: Origin,
+    pub client_fin: Flag,
+    pub backend_fin: Flag,
+    /// A reset was the last word.
+    pub reset: Flag,
+    /// Zero. A release can give these bytes a meaning without changing the layout.
+    pub reserved: [u8; 7],
+}
+
+impl Record {
+    /// Whether a segment with this acknowledgement answers the recorded SYN, which with Fast Open
+    /// may have carried data.
+    #[inline(always)]
+    pub fn syn_is_acknowledged_by(&self, ack: u32) -> bool {
+        ack.wrapping_sub(self.syn).wrapping_sub(1) <= u16::MAX.into()
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.reset.is_set() || (self.client_fin.is_set() && self.backend_fin.is_set())
+    }
+}
+
+/// A flow that passes this node but is held by another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Detour {
+    /// The holder's tunnel address.
+    pub home: Addr,
+    /// The backend, if this node chose it; otherwise zero.
+    pub backend: Endpoint,
+    pub idle: Millis,
+    pub seen: Moment,
+}
+
+#[cfg(test)]
+mod tests {
+    use core::mem::offset_of;
+
+    use super::*;
+
+    /// A change here needs a new `LAYOUT_VERSION`, and a migration from this one.
+    #[test]
+    fn golden_layout() {
+        macro_rules! layout {
+            ($type:ty: $($field:ident),+) => { [$(offset_of!($type, $field)),+, size_of::<$type>()] };
+        }
+        assert_eq!(crate::LAYOUT_VERSION, 1);
+        assert_eq!(
+            layout!(Tuple: src, dst, src_port, dst_port, protocol, side),
+            [0, 16, 32, 34, 36, 37, 40]
+        );
+        assert_eq!(
+            layout!(Record: to, seen, syn, ack, idle, phase, origin, client_fin, backend_fin, reset),
+            [0, 40, 48, 52, 56, 60, 61, 62, 63, 64, 72]
+        );
+        assert_eq!(layout!(Detour: home, backend, idle, seen), [0, 16, 36, 40, 48]);
+    }
+}

@@ -1,0 +1,119 @@
+//! The header that nodes put between the tunnel's UDP header and a client's packet.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    codes,
+    net::{Addr, Endpoint, Family, Port},
+};
+
+pub const VERSION: u8 = 1;
+
+const UDP_HEADER_LEN: u32 = 8;
+
+/// How much longer a packet is in a tunnel over `outer`.
+#[inline(always)]
+pub fn overhead(outer: Family) -> u32 {
+    outer.header_len() + UDP_HEADER_LEN + size_of::<Header>() as u32
+}
+
+codes! {
+    /// What the sender wants.
+    Kind {
+        /// Be this packet's home node, and give a new flow to the backend named.
+        STEER = 1,
+        /// Do you hold this packet's flow? The answer brings the packet back.
+        ASK = 2,
+        /// The node at the header's address holds it.
+        FOUND = 3,
+        /// Not here.
+        UNKNOWN = 4,
+        /// Deliver this if you hold its flow; otherwise answer `UNKNOWN`.
+        DETOUR = 5,
+        /// Is your datapath alive? No packet follows.
+        ECHO = 6,
+        /// It is.
+        ECHO_REPLY = 7,
+    }
+}
+
+/// How far the search for a packet's flow has come. It travels with the packet and only grows, so
+/// the asker keeps no state and no search can loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Step(u16);
+
+impl Step {
+    /// Next, ask the home that the asker's own table names.
+    pub const CURRENT_HOME: Self = Self(0);
+    /// Next, ask the bucket's previous home.
+    pub const PREVIOUS_HOME: Self = Self(1u16.to_be());
+    /// Nobody is left to ask. In a `STEER` it also forbids steering the packet on.
+    pub const DONE: Self = Self(u16::MAX);
+}
+
+/// Proof that the sender holds the cluster key.
+#[derive(Clone, Copy, Debug, Default, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Cookie([u32; 2]);
+
+impl Cookie {
+    pub fn new(bytes: [u8; 8]) -> Self {
+        bytemuck::cast(bytes)
+    }
+}
+
+impl PartialEq for Cookie {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) == 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    pub version: u8,
+    pub kind: Kind,
+    pub step: Step,
+    /// The chosen backend's port, in a `STEER`.
+    pub port: Port,
+    /// The family of the packet that follows.
+    pub family: Family,
+    /// Sent as zero and not read.
+    reserved: u8,
+    pub cookie: Cookie,
+    /// The chosen backend's address in a `STEER`, the holder's in a `FOUND`.
+    pub addr: Addr,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn new(kind: Kind, step: Step, family: Family, cookie: Cookie, named: &Endpoint) -> Self {
+        let Endpoint { addr, port, .. } = *named;
+        Self { version: VERSION, kind, step, port, family, reserved: 0, cookie, addr }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::SocketAddr;
+
+    use super::*;
+
+    /// A change here cuts the nodes of one release off from those of another.
+    #[test]
+    fn golden() {
+        let backend: SocketAddr = "10.244.2.7:8080".parse().unwrap();
+        let cookie = Cookie::new([1, 2, 3, 4, 5, 6, 7, 8]);
+        let header =
+            Header::new(Kind::ASK, Step::PREVIOUS_HOME, Family::V6, cookie, &backend.into());
+        #[rustfmt::skip]
+        assert_eq!(bytemuck::bytes_of(&header), [
+            1, 2, 0, 1, 0x1f, 0x90, 1, 0,
+            1, 2, 3, 4, 5, 6, 7, 8,
+            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 244, 2, 7,
+        ]);
+        assert_eq!(Family::BOTH.map(overhead), [60, 80]);
+    }
+}

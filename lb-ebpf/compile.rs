@@ -1,0 +1,70 @@
+//! For build scripts: compiles one of this crate's programs for the kernel, into `OUT_DIR`.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+pub fn object(name: &str) -> ExitCode {
+    match build(name) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn build(name: &str) -> Result<(), String> {
+    let variable = |name| env::var(name).map_err(|error| format!("{name}: {error}"));
+    for input in ["../lb-common", "../lb-ebpf", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    require_tools(&variable("RUSTC")?)?;
+
+    let big_endian = variable("CARGO_CFG_TARGET_ENDIAN")? == "big";
+    let target = if big_endian { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
+    let out = PathBuf::from(variable("OUT_DIR")?);
+    // Beside the profiles' folders, so that they share one build of `core`. It cannot be the outer
+    // build's own folder, which that holds a lock on.
+    let shared =
+        out.ancestors().find(|dir| dir.ends_with("build")).and_then(|dir| dir.parent()?.parent());
+    let target_dir = shared.unwrap_or(&out).join("kernel");
+
+    let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
+    // By default the linker turns each `memset` and `memmove` into a loop over single bytes.
+    let inline_copies = "-Clink-arg=--disable-expand-memcpy-in-order";
+    let flags = [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf", inline_copies];
+    let status = Command::new(variable("CARGO")?)
+        .args(["build", "--package=lb-ebpf", "--bin", name, "--profile=ebpf", "-Zbuild-std=core"])
+        .args(["--target", target, "--target-dir"])
+        .arg(&target_dir)
+        // The target has no prebuilt `core`, and building one is not stable yet.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !status.success() {
+        return Err("the eBPF programs did not compile".into());
+    }
+    let built = target_dir.join(target).join("ebpf").join(name);
+    std::fs::copy(&built, out.join(name))
+        .map(drop)
+        .map_err(|error| format!("{}: {error}", built.display()))
+}
+
+fn require_tools(rustc: &str) -> Result<(), String> {
+    const ADVICE: &str = "`cargo xtask build` installs what is missing";
+    if Command::new("bpf-linker").arg("--version").output().is_err() {
+        return Err(format!("bpf-linker is not installed; {ADVICE}"));
+    }
+    let sysroot =
+        Command::new(rustc).arg("--print=sysroot").output().map_err(|error| error.to_string())?;
+    let sysroot = String::from_utf8_lossy(&sysroot.stdout);
+    if !Path::new(sysroot.trim()).join("lib/rustlib/src/rust/library").exists() {
+        return Err(format!("the rust-src component is not installed; {ADVICE}"));
+    }
+    Ok(())
+}

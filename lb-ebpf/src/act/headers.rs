@@ -1,0 +1,115 @@
+//! Writes Ethernet and IP headers.
+
+use lb_common::{
+    checksum::Sum,
+    counters::Reason,
+    net::{Addr, Family, Protocol},
+};
+use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+
+use crate::{
+    kernel::{Aligned, Change, Frame},
+    packet::{Ethernet, IP, Packet, ether_type},
+};
+
+/// The most there is, which is also what neighbour discovery demands (RFC 4861, 7.1.2).
+pub const HOP_LIMIT: u8 = 255;
+
+/// An IP header of either family.
+pub struct Ip<'a> {
+    pub family: Family,
+    pub src: &'a Addr,
+    pub dst: &'a Addr,
+    pub protocol: Protocol,
+    pub payload_len: u32,
+}
+
+impl<'a> Ip<'a> {
+    /// The header of an answer to `packet`.
+    #[inline(always)]
+    pub fn answering(packet: &'a Packet, protocol: Protocol, payload_len: u32) -> Self {
+        let (src, dst) = (&packet.tuple.dst, &packet.tuple.src);
+        Self { family: packet.family, src, dst, protocol, payload_len }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, frame: impl Frame) -> Result<(), Reason> {
+        // The kernel writes a length of zero on packets merged to over 64 KiB, and so do we.
+        let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
+        if !self.family.is_v4() {
+            let header = Ipv6Hdr {
+                vcf: [0x60, 0, 0, 0],
+                payload_len: length(self.payload_len),
+                next_hdr: self.protocol.0,
+                hop_limit: HOP_LIMIT,
+                src_addr: self.src.v6(),
+                dst_addr: self.dst.v6(),
+            };
+            return frame.write(IP, Aligned(header));
+        }
+        let (tot_len, dont_fragment) = (length(self.payload_len + 20), [0x40, 0]);
+        let sum = Sum::pair([0x45, 0])
+            + Sum::pair(tot_len)
+            + Sum::pair(dont_fragment)
+            + Sum::pair([HOP_LIMIT, self.protocol.0])
+            + Sum::word(u32::from_ne_bytes(self.src.v4()))
+            + Sum::word(u32::from_ne_bytes(self.dst.v4()));
+        let header = Ipv4Hdr {
+            vihl: 0x45,
+            tos: 0,
+            tot_len,
+            id: [0; 2],
+            frags: dont_fragment,
+            ttl: HOP_LIMIT,
+            proto: self.protocol.0,
+            check: sum.to_checksum(),
+            src_addr: self.src.v4(),
+            dst_addr: self.dst.v4(),
+        };
+        frame.write(IP, Aligned(header))
+    }
+
+    /// Fills in the zeroed checksum at `field` of the payload, whose sum is `body`.
+    #[inline(always)]
+    pub fn seal(&self, frame: impl Frame, field: usize, body: Sum) -> Result<(), Reason> {
+        let pseudo_header = if self.protocol == Protocol::ICMP {
+            Sum::ZERO
+        } else {
+            Sum::addr(self.src)
+                + Sum::addr(self.dst)
+                + Sum::number(self.payload_len + u32::from(self.protocol.0))
+        };
+        let at = IP + self.family.header_len() + field as u32;
+        frame.update_checksum(
+            at,
+            Change { family: self.family, pseudo_header, body, optional: false },
+        )
+    }
+}
+
+#[inline(always)]
+pub fn sum_of<const N: usize>(words: [u32; N]) -> Sum {
+    words.into_iter().fold(Sum::ZERO, |sum, word| sum + Sum::word(word))
+}
+
+/// `arrived`, addressed to whoever sent it.
+#[inline(always)]
+pub fn reversed(arrived: Ethernet, family: Family) -> Ethernet {
+    Ethernet { dst: arrived.src, src: arrived.dst, ether_type: ether_type(family) }
+}
+
+#[inline(always)]
+pub fn turn_round(frame: impl Frame, family: Family) -> Result<(), Reason> {
+    frame.write(0, reversed(frame.read(0)?, family))
+}
+
+/// Takes a packet out of the tunnel, if it is in it.
+#[inline(always)]
+pub fn unwrap(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+    if packet.wrapping == 0 {
+        return Ok(());
+    }
+    let ethernet: Ethernet = frame.read(0)?;
+    frame.unwrap(packet.outer(), packet.family)?;
+    frame.write(0, Ethernet { ether_type: ether_type(packet.family), ..ethernet })
+}

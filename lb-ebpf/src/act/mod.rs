@@ -1,0 +1,172 @@
+//! What can be done with a packet. Every decision ends in one of these.
+//!
+//! They are calls rather than the variants of an enum: the compiler leaves a variant's unused
+//! fields undefined, and the verifier refuses a program that so much as moves an undefined register.
+
+mod answer;
+mod headers;
+pub mod neighbour;
+mod rewrite;
+mod wrap;
+
+use lb_common::{
+    config::Path,
+    counters::Reason,
+    flow::Record,
+    hash::FlowHash,
+    net::{Addr, IfIndex, Port},
+    tunnel::{Kind, Step},
+};
+
+pub use self::answer::is_ping;
+use crate::{
+    flows,
+    kernel::{
+        Frame, maps,
+        trace::{self, Done},
+    },
+    packet::Packet,
+};
+
+/// Where a frame goes when the program ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    /// On its way.
+    Pass,
+    /// It is ours, but goes on untouched to a later hook.
+    Defer,
+    /// The way it came.
+    Back,
+    /// To the device named in [`Frame::redirect`].
+    Redirected,
+    /// Out of this device, to the next hop that the kernel finds for it.
+    Route,
+    Drop,
+}
+
+pub type Outcome = Result<Verdict, Reason>;
+
+/// Where a packet goes once it is translated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    Onward,
+    Back,
+}
+
+/// A packet's trip through the tunnel.
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub path: &'static Path,
+    pub addr: &'static Addr,
+    pub hash: FlowHash,
+    pub port: Port,
+    pub step: Step,
+    pub kind: Kind,
+}
+
+impl Message {
+    /// A message that names no backend, and for an address the sender's own.
+    #[inline(always)]
+    pub fn new(kind: Kind, step: Step, path: &'static Path, hash: FlowHash) -> Self {
+        Self { path, addr: &path.src, hash, port: Port::default(), step, kind }
+    }
+}
+
+/// The only way to a dropped packet, so that none goes uncounted.
+#[inline(always)]
+pub fn or_drop(packet: &Packet, outcome: Outcome) -> Verdict {
+    outcome.unwrap_or_else(|reason| {
+        count(packet, reason);
+        Verdict::Drop
+    })
+}
+
+#[inline(always)]
+fn count(packet: &Packet, reason: Reason) {
+    trace::dropped(&packet.tuple, reason);
+    maps::count_drop(reason);
+}
+
+/// Rewrites a packet as its flow's record says.
+#[inline(always)]
+pub fn translate(frame: impl Frame, packet: &Packet, record: &mut Record, then: Then) -> Outcome {
+    trace::done(&packet.tuple, Done::Translated);
+    flows::track(record, packet);
+    rewrite::apply(frame, packet, &record.to)?;
+    if then == Then::Onward {
+        return Ok(Verdict::Pass);
+    }
+    headers::turn_round(frame, packet.family).map(|()| Verdict::Back)
+}
+
+/// Sends a packet through the tunnel.
+#[inline(always)]
+pub fn send(frame: impl Frame, packet: &Packet, message: &Message) -> Outcome {
+    send_by(frame, packet, message.path, || wrap::send_call(frame, packet, message))
+}
+
+/// [`send`] without a call, for the one path on which that shows.
+#[inline(always)]
+pub fn send_inline(frame: impl Frame, packet: &Packet, message: &Message) -> Outcome {
+    send_by(frame, packet, message.path, || wrap::send(frame, packet, message))
+}
+
+#[inline(always)]
+fn send_by<F: Frame>(
+    frame: F,
+    packet: &Packet,
+    path: &Path,
+    wrap: impl FnOnce() -> Result<(), Reason>,
+) -> Outcome {
+    if path.device == IfIndex::default() {
+        return Err(Reason::NoNextHop);
+    }
+    if packet.wire_len(frame) > path.room {
+        return refuse_with(frame, packet, Reason::TooBig, path.room);
+    }
+    if F::XDP && path.device != frame.device() && !path.native.is_set() {
+        return Ok(Verdict::Defer);
+    }
+    trace::done(&packet.tuple, Done::Tunnelled);
+    wrap()?;
+    Ok(frame.redirect(path.device))
+}
+
+/// Drops a packet, and tells its sender.
+#[inline(always)]
+pub fn refuse(frame: impl Frame, packet: &Packet, reason: Reason) -> Outcome {
+    refuse_with(frame, packet, reason, 0)
+}
+
+#[inline(always)]
+fn refuse_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, room: u32) -> Outcome {
+    // Behind the tunnel the client's next hop is unknown, and only tc can have the kernel find it.
+    let wrapped = packet.wrapping != 0;
+    if F::XDP && wrapped {
+        return Ok(Verdict::Defer);
+    }
+    if !answer::refusal(frame, packet, reason, room) {
+        return Err(reason);
+    }
+    count(packet, reason);
+    Ok(if wrapped { Verdict::Route } else { Verdict::Back })
+}
+
+/// Makes a SYN-ACK ask for segments that fit in the tunnel.
+#[inline(always)]
+pub fn clamp_mss(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+    let [v4, v6] = maps::settings().ok_or(Reason::Rewrite)?.mss;
+    rewrite::clamp_mss(frame, packet, if packet.family.is_v4() { v4 } else { v6 })
+}
+
+#[inline(always)]
+pub fn pong(frame: impl Frame, packet: &Packet) -> Outcome {
+    trace::done(&packet.tuple, Done::Answered);
+    answer::pong(frame, packet).map(|()| Verdict::Back)
+}
+
+/// Answers a peer that asks whether this datapath is alive.
+#[inline(always)]
+pub fn echo(frame: impl Frame, packet: &Packet) -> Outcome {
+    wrap::echo(frame, packet).map(|()| Verdict::Back)
+}

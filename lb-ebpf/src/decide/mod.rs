@@ -1,0 +1,103 @@
+//! Decides what becomes of a packet. Nothing here touches the frame: it is only handed to [`act`].
+
+pub mod home;
+pub mod inside;
+pub mod tunnel;
+
+use lb_common::{
+    config::{Frontend, Path, Place},
+    counters::Reason,
+    flow::{Origin, Record},
+    hash::FlowHash,
+    net::{Addr, Endpoint},
+    tunnel::{Kind, Step},
+};
+
+use crate::{
+    act::{self, Message, Outcome, Then},
+    flows,
+    kernel::{Frame, maps},
+    packet::Packet,
+};
+
+/// The message that hands a packet to the node of `backend`.
+#[inline(always)]
+fn steer_to(
+    backend: &'static Endpoint,
+    path: &'static Path,
+    step: Step,
+    hash: FlowHash,
+) -> Message {
+    Message { path, addr: &backend.addr, hash, port: backend.port, step, kind: Kind::STEER }
+}
+
+#[inline(always)]
+fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
+    let admitted =
+        !frontend.filtered.is_set() || maps::is_in_source_ranges(frontend.id, &packet.tuple.src);
+    if admitted { Ok(()) } else { Err(Reason::SourceRange) }
+}
+
+/// The way to the node with this tunnel address, if it is a peer and alive.
+#[inline(always)]
+fn path_to(node: &Addr, packet: &Packet) -> Option<&'static Path> {
+    maps::path(maps::node(node)?.path(packet.family)).filter(|path| path.alive.is_set())
+}
+
+/// A request from outside, at its entry node. With the backend on another node, this reads no flow
+/// table, no clock and no route.
+#[inline(always)]
+pub fn steer(frame: impl Frame, packet: &Packet, frontend: &Frontend) -> Outcome {
+    admit(packet, frontend)?;
+    let hash = FlowHash::new(frontend.method, &packet.tuple);
+    let stays = frontend.prefers_local.is_set()
+        && (!frontend.local.is_empty() || flows::find(&packet.tuple).is_some());
+    if !stays
+        && let Some(backend) = maps::backend(frontend.table, hash)
+        && backend.place != Place::HERE
+    {
+        let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;
+        return act::send_inline(
+            frame,
+            packet,
+            &steer_to(&backend.endpoint, path, Step::CURRENT_HOME, hash),
+        );
+    }
+    home::receive(frame, packet, frontend, &home::Arrival::direct(hash))
+}
+
+/// The record that claims a packet as a backend's reply.
+#[inline(always)]
+pub fn claim_reply(packet: &Packet) -> Option<&'static mut Record> {
+    let has_ports = (packet.is_tcp() || packet.is_udp()) && packet.defect.is_none();
+    if has_ports { flows::claim_reply(packet) } else { None }
+}
+
+#[inline(always)]
+pub fn reply(frame: impl Frame, packet: &Packet, record: &mut Record) -> Outcome {
+    // Also for a flow that did not come through the tunnel: its entry node may change.
+    if packet.is_syn_ack() && record.origin == Origin::OUTSIDE {
+        act::clamp_mss(frame, packet)?;
+    }
+    let then = if record.origin.keeps_source() { Then::Onward } else { Then::Back };
+    act::translate(frame, packet, record, then)
+}
+
+/// A packet for a VIP that matches no frontend.
+#[inline(always)]
+pub fn stray(frame: impl Frame, packet: &Packet) -> Outcome {
+    if let Some(defect) = packet.defect {
+        Err(defect)
+    } else if act::is_ping(packet) {
+        act::pong(frame, packet)
+    } else if packet.is_icmp() {
+        Err(Reason::Icmp)
+    } else {
+        let has_ports = packet.is_tcp() || packet.is_udp();
+        act::refuse(
+            frame,
+            packet,
+            if has_ports { Reason::ClosedPort } else { Reason::UnknownProtocol },
+        )
+    }
+}

@@ -1,0 +1,70 @@
+//! The benchmark's programs. The agent never loads them.
+//!
+//! A repeated test run feeds a program its own output, and only one flow. So `feeder` restores the
+//! frame, varies its source, and tail-calls the program under test.
+
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+#![expect(unsafe_code, reason = "packet memory, map memory and helper calls")]
+
+mod runtime;
+
+use aya_ebpf::{
+    bindings::xdp_action,
+    helpers::generated::bpf_xdp_adjust_head,
+    macros::{map, xdp},
+    maps::{Array, ProgramArray},
+    programs::XdpContext,
+};
+use lb_common::bench::{Feed, SOURCE_OFFSET};
+
+#[map]
+static FEED: Array<Feed> = Array::with_max_entries(1, 0);
+#[map]
+static SUBJECT: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
+#[xdp]
+fn feeder(context: XdpContext) -> u32 {
+    let _ = feed(&context);
+    xdp_action::XDP_ABORTED
+}
+
+/// Returns only on failure.
+#[inline(always)]
+fn feed(context: &XdpContext) -> Option<()> {
+    // SAFETY: the kernel returned the pointer for a `Feed`, and one processor runs the benchmark.
+    let feed = unsafe { &mut *FEED.get_ptr_mut(0)? };
+    let len = size_of_val(&feed.frame);
+    let grown = core::hint::black_box(context.data_end() - context.data()) - len;
+    feed.grown += u64::from(grown != 0);
+    // Called whether or not the frame grew, so that its cost is the same for every subject.
+    // SAFETY: the context is valid, and no pointer into the frame is held.
+    unsafe { bpf_xdp_adjust_head(context.ctx, grown as i32) };
+
+    feed.next = if feed.next + 1 < feed.flows { feed.next + 1 } else { 0 };
+    let start = context.data();
+    if start + len > context.data_end() {
+        return None;
+    }
+    // SAFETY: both writes lie within the frame, as just checked.
+    unsafe {
+        (start as *mut [u64; 8]).write(feed.frame);
+        ((start + SOURCE_OFFSET) as *mut u32).write((feed.first_source + feed.next).to_be());
+        SUBJECT.tail_call(context, 0);
+    }
+    None
+}
+
+/// The least that an XDP program can cost.
+#[xdp]
+fn empty(_: XdpContext) -> u32 {
+    xdp_action::XDP_PASS
+}
+
+/// The least that a tc program can cost.
+#[aya_ebpf::macros::classifier]
+fn empty_tc(_: aya_ebpf::programs::TcContext) -> i32 {
+    aya_ebpf::bindings::TC_ACT_UNSPEC
+}
+
+#[cfg(not(target_arch = "bpf"))]
+fn main() {}

@@ -1,0 +1,293 @@
+//! The life of a flow's two records: opened, answered, promoted, ended.
+//!
+//! Look-ups try the half-open table first. Promotion fills the established table before it empties
+//! the other, so a packet on another processor cannot miss the flow in both.
+
+use lb_common::{
+    Flag,
+    config::{FrontendKey, Member, MemberKey},
+    counters::Event,
+    flow::{Detour, Origin, Phase, Record, Tuple},
+    net::{Addr, Endpoint, Port},
+    time::{Millis, Moment},
+};
+
+use crate::{
+    kernel::{
+        self,
+        maps::{
+            self,
+            Records::{self, Established, HalfOpen},
+        },
+    },
+    packet::{Packet, TcpHeader},
+};
+
+type Held = &'static mut Record;
+
+/// How many client ports a flow tries before it gives up.
+const PORT_ATTEMPTS: u32 = 8;
+/// How far beyond the backend's last acknowledgement a client's reset is believed.
+const RESET_WINDOW: u32 = 1 << 20;
+
+/// The backend `backend` of the frontend that `request` is addressed to.
+#[inline(never)]
+pub fn member(request: &Tuple, backend: &Endpoint) -> Option<&'static Member> {
+    let frontend = FrontendKey::new(request.protocol, &request.destination());
+    maps::member(&MemberKey { frontend, backend: *backend })
+}
+
+/// Whether `backend` has served without a break since a UDP flow was last `seen`.
+#[inline(always)]
+pub fn has_served_since(request: &Tuple, backend: &Endpoint, seen: Moment) -> bool {
+    member(request, backend).is_some_and(|member| member.serving.is_set() && member.since <= seen)
+}
+
+/// Records a new flow as half-open.
+#[inline(always)]
+pub fn open(packet: &Packet, backend: &Endpoint, origin: Origin, idle: Millis) -> Option<Held> {
+    let key = &packet.tuple;
+    let mut port = key.src_port;
+    if let Some(earlier) = HalfOpen.get(key) {
+        let repeated = earlier.syn == packet.seq && earlier.to.destination() == *backend;
+        // An established flow is here while the other table is full. A stray SYN must not end it.
+        let live = earlier.phase == Phase::ESTABLISHED && !earlier.has_ended();
+        if earlier.phase == Phase::CLASHED {
+            port = other_port();
+        } else if repeated || live {
+            return Some(earlier);
+        }
+        end(HalfOpen, key, earlier);
+    }
+    record(packet, backend, origin, idle, port)
+}
+
+#[inline(always)]
+fn other_port() -> Port {
+    maps::count_event(Event::PortChanged);
+    Port::new(0x8000 | kernel::random() as u16)
+}
+
+#[inline(never)]
+fn record(
+    packet: &Packet,
+    backend: &Endpoint,
+    origin: Origin,
+    idle: Millis,
+    port: Port,
+) -> Option<Held> {
+    let key = &packet.tuple;
+    let mut record = Record { seen: kernel::now(), idle, origin, ..Record::default() };
+    (record.syn, record.ack) = (packet.seq, packet.seq.wrapping_add(1));
+    record.to = key.reversed();
+    let source = Endpoint::new(*if origin.keeps_source() { &key.src } else { &key.dst }, port);
+    let mut reply_key = Tuple::request(key.protocol, source, *backend).reversed();
+    if !reserve(&mut reply_key, &record) {
+        return None;
+    }
+    record.to = reply_key.reversed();
+    HalfOpen.put(key, &record);
+    maps::count_event(Event::Opened);
+    HalfOpen.get(key)
+}
+
+/// Stores a reply record, under another client port if its own would make two flows look alike.
+#[inline(always)]
+fn reserve(key: &mut Tuple, record: &Record) -> bool {
+    for _ in 0..PORT_ATTEMPTS {
+        // What this same flow left behind may be overwritten.
+        let foreign =
+            |table: Records| table.get(key).is_some_and(|other| !same(&other.to, &record.to));
+        if !foreign(Established)
+            && (HalfOpen.put_new(key, record) || (!foreign(HalfOpen) && HalfOpen.put(key, record)))
+        {
+            return true;
+        }
+        key.dst_port = other_port();
+    }
+    false
+}
+
+#[inline(never)]
+fn same(a: &Tuple, b: &Tuple) -> bool {
+    a == b
+}
+
+/// The record of the flow that a client's packet belongs to. Not for a SYN, which opens a flow.
+#[inline(always)]
+pub fn claim_request(packet: &Packet) -> Option<Held> {
+    let key = &packet.tuple;
+    let half_open = HalfOpen.get(key).filter(|record| continues_handshake(record, packet));
+    let pending = half_open.is_some();
+    let record = half_open.or_else(|| Established.get(key))?;
+    if packet.is_udp() && !has_served_since(key, &record.to.destination(), record.seen) {
+        forget(key);
+        return None;
+    }
+    if pending && !packet.has(TcpHeader::RST) {
+        return promote(key, record).or(Some(record));
+    }
+    Some(record)
+}
+
+/// Only a client that has seen the SYN-ACK can go on, so a forged source never fills the
+/// established table.
+#[inline(always)]
+fn continues_handshake(record: &Record, packet: &Packet) -> bool {
+    if packet.is_udp() || record.phase == Phase::ESTABLISHED {
+        true
+    } else if packet.has(TcpHeader::RST) {
+        packet.seq == record.syn.wrapping_add(1)
+    } else {
+        record.phase == Phase::ANSWERED && packet.has(TcpHeader::ACK) && packet.ack == record.ack
+    }
+}
+
+/// Moves a flow to the established table. While that is full, the flow lives on where it is.
+#[inline(always)]
+fn promote(key: &Tuple, request: &mut Record) -> Option<Held> {
+    request.phase = Phase::ESTABLISHED;
+    if let Some(old) = Established.get(key)
+        && (old.syn != request.syn || !same(&old.to, &request.to))
+    {
+        end(Established, key, old);
+    }
+    establish(key, request)
+}
+
+#[inline(never)]
+fn establish(key: &Tuple, request: &Record) -> Option<Held> {
+    let reply_key = request.to.reversed();
+    let reply = Record { to: key.reversed(), ack: request.syn.wrapping_add(1), ..*request };
+    if Established.put(&reply_key, &reply) {
+        if Established.put(key, request) {
+            HalfOpen.remove(key);
+            HalfOpen.remove(&reply_key);
+            maps::count_event(Event::Established);
+            return Established.get(key);
+        }
+        Established.remove(&reply_key);
+    }
+    if let Some(reply) = HalfOpen.get(&reply_key) {
+        reply.phase = Phase::ESTABLISHED;
+    }
+    maps::count_event(Event::TableFull);
+    None
+}
+
+/// The record of the flow that a backend's packet belongs to.
+#[inline(always)]
+pub fn claim_reply(packet: &Packet) -> Option<Held> {
+    let key = &packet.tuple;
+    if let Some(record) = HalfOpen.get(key)
+        && (packet.is_udp() || answers_handshake(record, packet))
+    {
+        return Some(record);
+    }
+    let record = Established.get(key)?;
+    if packet.is_syn_ack() && !record.syn_is_acknowledged_by(packet.ack) {
+        end(Established, key, record);
+        return None;
+    }
+    Some(record)
+}
+
+#[inline(never)]
+fn answers_handshake(reply: &mut Record, packet: &Packet) -> bool {
+    let answers = packet.has(TcpHeader::ACK) && reply.syn_is_acknowledged_by(packet.ack);
+    if packet.is_syn_ack() && !answers {
+        // The client has connected to the backend directly, from the same port.
+        end(HalfOpen, &packet.tuple, reply);
+        return false;
+    }
+    let Some(request) = HalfOpen.get(&reply.to.reversed()) else {
+        return reply.phase != Phase::OPENING || answers;
+    };
+    if reply.phase != Phase::OPENING {
+        if packet.payload_len() > 0 {
+            // With Fast Open, the client's first acknowledgement may already cover this.
+            request.phase = Phase::ESTABLISHED;
+        }
+    } else if packet.is_syn_ack() {
+        (reply.phase, request.phase) = (Phase::ANSWERED, Phase::ANSWERED);
+    } else if !(answers && packet.has(TcpHeader::RST)) {
+        request.phase = Phase::CLASHED;
+        return false;
+    }
+    if packet.is_syn_ack() {
+        // A backend that uses SYN cookies may answer a repeated SYN with another number.
+        request.ack = packet.seq.wrapping_add(1);
+    }
+    true
+}
+
+/// A record with this key, whether or not it would claim the packet.
+#[inline(always)]
+pub fn find(key: &Tuple) -> Option<Held> {
+    HalfOpen.get(key).or_else(|| Established.get(key))
+}
+
+/// Notes a packet that is about to be translated, for the agent's sweep.
+#[inline(always)]
+pub fn track(record: &mut Record, packet: &Packet) {
+    record.seen = kernel::now();
+    if packet.is_reply() && packet.has(TcpHeader::ACK) {
+        record.ack = packet.ack;
+    }
+    if packet.has(TcpHeader::FIN | TcpHeader::RST) {
+        track_ending(record, packet);
+    } else {
+        // The other end did not accept the reset, if there was one.
+        record.reset = Flag::NO;
+    }
+}
+
+#[inline(never)]
+fn track_ending(record: &mut Record, packet: &Packet) {
+    let key = record.to.reversed();
+    let established = if record.phase == Phase::ESTABLISHED { Established.get(&key) } else { None };
+    let Some(twin) = established.or_else(|| HalfOpen.get(&key)) else { return };
+    if packet.has(TcpHeader::RST) {
+        // The backend ignores a reset far off its window, and so the connection must outlive one.
+        if packet.is_reply() || packet.seq.wrapping_sub(twin.ack) < RESET_WINDOW {
+            (record.reset, twin.reset) = (Flag::YES, Flag::YES);
+        }
+    } else if packet.is_reply() {
+        (record.backend_fin, twin.backend_fin) = (Flag::YES, Flag::YES);
+    } else {
+        (record.client_fin, twin.client_fin) = (Flag::YES, Flag::YES);
+    }
+}
+
+/// Remembers that the node at `home` holds a packet's flow, and that this one does not.
+#[inline(always)]
+pub fn detour(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
+    forget(&packet.tuple);
+    remember(packet, home, backend, idle);
+}
+
+#[inline(never)]
+fn remember(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
+    let detour = Detour { home: *home, backend: *backend, idle, seen: kernel::now() };
+    maps::remember_detour(&packet.tuple, &detour);
+}
+
+/// Removes whatever this node holds of a flow.
+#[inline(always)]
+pub fn forget(key: &Tuple) {
+    if let Some(record) = HalfOpen.get(key) {
+        end(HalfOpen, key, record);
+    }
+    if let Some(record) = Established.get(key) {
+        end(Established, key, record);
+    }
+}
+
+#[inline(never)]
+fn end(table: Records, key: &Tuple, record: &Record) {
+    let twin = record.to.reversed();
+    if table.get(&twin).is_some_and(|other| other.to.reversed() == *key) {
+        table.remove(&twin);
+    }
+    table.remove(key);
+}

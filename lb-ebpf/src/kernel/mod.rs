@@ -1,0 +1,134 @@
+//! Safe views of what the kernel offers: packets, maps, the clock. All `unsafe` is in here.
+
+#![expect(unsafe_code, reason = "packet memory, map memory and helper calls")]
+
+pub mod maps;
+mod programs;
+mod tc;
+pub mod trace;
+mod xdp;
+
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
+use lb_common::{
+    checksum::Sum,
+    counters::Reason,
+    net::{Family, IfIndex},
+    time::Moment,
+    tunnel,
+};
+use network_types::{
+    arp::ArpHdr,
+    icmp::Icmpv4Hdr,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+};
+
+use crate::{
+    act::Verdict,
+    packet::{Ethernet, TcpHeader},
+};
+
+/// An Ethernet frame at some hook. Offsets count from its first byte.
+///
+/// Headers are copied in and out, so no pointer into the frame outlives a call that moves it.
+pub trait Frame: Copy {
+    /// XDP can reach fewer places than tc, and leaves those packets to the tc program behind it.
+    const XDP: bool;
+
+    fn device(self) -> IfIndex;
+
+    fn len(self) -> u32;
+
+    /// The payload of each segment if this is several packets merged into one; otherwise zero.
+    fn segment_size(self) -> u32;
+
+    fn read<T: Wire>(self, at: u32) -> Result<T, Reason>;
+
+    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason>;
+
+    /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.
+    fn grow(self, by: Growth) -> Result<(), Reason>;
+
+    /// Takes the tunnel's headers off a packet. The Ethernet header must be written anew.
+    fn unwrap(self, outer: Family, inner: Family) -> Result<(), Reason>;
+
+    /// Cuts the frame to `len` bytes, or pads it with zeros. The kernel refuses to cut a frame that
+    /// it knows as tunnelled; the excess then trails the IP packet, and the receiver trims it.
+    fn set_len(self, len: u32);
+
+    /// Has the frame leave by `device` when the program ends.
+    fn redirect(self, device: IfIndex) -> Verdict;
+
+    /// Brings the TCP, UDP or ICMP checksum at `at` into line with a change already made.
+    fn update_checksum(self, at: u32, change: Change) -> Result<(), Reason>;
+}
+
+#[derive(Clone, Copy)]
+pub enum Growth {
+    /// For the headers of a tunnel over this family.
+    Tunnel(Family),
+    Bytes(u32),
+}
+
+impl Growth {
+    #[inline(always)]
+    fn len(self) -> u32 {
+        match self {
+            Self::Tunnel(outer) => tunnel::overhead(outer),
+            Self::Bytes(len) => len,
+        }
+    }
+}
+
+/// A change to what a checksum covers. The parts stay apart because a checksum that the device has
+/// yet to finish covers the pseudo-header alone.
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub family: Family,
+    pub pseudo_header: Sum,
+    pub body: Sum,
+    /// UDP's rule: zero means "no checksum" and stays, and a computed zero is sent as `0xffff`.
+    pub optional: bool,
+}
+
+/// A type that can be copied to and from a frame.
+///
+/// # Safety
+///
+/// It must have no padding, and any bytes must make a valid value.
+pub unsafe trait Wire: Copy {}
+
+macro_rules! wire {
+    ($($type:ty),+) => {$(
+        // SAFETY: each is `repr(C)` and made of integers with no gap between them.
+        unsafe impl Wire for $type {}
+    )+};
+}
+
+wire!(u8, u32, Ethernet, TcpHeader, tunnel::Header);
+wire!(Aligned<ArpHdr>, Aligned<Ipv4Hdr>, Aligned<Ipv6Hdr>, Aligned<Icmpv4Hdr>, Aligned<UdpHdr>);
+
+// SAFETY: an array adds no padding to its elements.
+unsafe impl<T: Wire, const N: usize> Wire for [T; N] {}
+
+/// Lets the compiler move a header that is declared as bytes by words, inside a `Result` too.
+#[derive(Clone, Copy)]
+#[repr(C, align(4))]
+pub struct Aligned<T>(pub T);
+
+#[inline(always)]
+pub fn now() -> Moment {
+    // SAFETY: the helper takes no argument.
+    Moment(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+fn succeeded(status: i64) -> Result<(), Reason> {
+    if status == 0 { Ok(()) } else { Err(Reason::Rewrite) }
+}

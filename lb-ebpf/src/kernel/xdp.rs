@@ -1,0 +1,163 @@
+//! A frame as XDP sees it: one packet in one buffer, with finished checksums.
+
+use core::{mem::MaybeUninit, ptr::copy_nonoverlapping};
+
+use aya_ebpf::{
+    bindings::{xdp_action, xdp_md},
+    helpers::generated::{bpf_redirect, bpf_xdp_adjust_head, bpf_xdp_adjust_tail},
+    programs::XdpContext,
+};
+use lb_common::{
+    counters::Reason,
+    net::{Family, IfIndex},
+    tunnel,
+};
+
+use super::{Aligned, Change, Frame, Growth, Wire, succeeded};
+use crate::act::Verdict;
+
+#[derive(Clone, Copy)]
+pub struct Xdp(*mut xdp_md);
+
+/// Copies a `T` in the widest units that divide it. Headers are declared as bytes, and would be
+/// copied one byte at a time; those that are whole words long start at 2 modulo 4, which the kernel
+/// counts as aligned (`NET_IP_ALIGN`).
+///
+/// # Safety
+///
+/// `from` and `to` must each be a `T` in the frame or an [`Aligned`] one.
+#[inline(always)]
+unsafe fn copy<T>(from: *const T, to: *mut T) {
+    // SAFETY: the caller vouches for both, and one is on the stack while the other is not.
+    unsafe {
+        match size_of::<T>() {
+            len if len.is_multiple_of(4) => {
+                copy_nonoverlapping::<u32>(from.cast(), to.cast(), len / 4)
+            }
+            len if len.is_multiple_of(2) => {
+                copy_nonoverlapping::<u16>(from.cast(), to.cast(), len / 2)
+            }
+            _ => copy_nonoverlapping(from, to, 1),
+        }
+    }
+}
+
+impl Xdp {
+    #[inline(always)]
+    pub fn new(context: &XdpContext) -> Self {
+        Self(context.ctx)
+    }
+
+    /// Volatile, since the verifier knows these as pointers only when they come straight from the
+    /// context.
+    #[inline(always)]
+    fn bounds(self) -> (usize, usize) {
+        // SAFETY: the kernel's context is valid while the program runs.
+        unsafe {
+            let start = (&raw const (*self.0).data).read_volatile();
+            let end = (&raw const (*self.0).data_end).read_volatile();
+            (start as usize, end as usize)
+        }
+    }
+
+    /// The one bounds check behind every access.
+    #[inline(always)]
+    fn pointer<T>(self, at: u32) -> Result<*mut T, Reason> {
+        let (start, end) = self.bounds();
+        let place = start + at as usize;
+        if place + size_of::<T>() > end { Err(Reason::Malformed) } else { Ok(place as *mut T) }
+    }
+
+    #[inline(always)]
+    fn move_start(self, by: i32) -> Result<(), Reason> {
+        // SAFETY: the context is valid, and no pointer into the frame is held.
+        succeeded(unsafe { bpf_xdp_adjust_head(self.0, by) })
+    }
+
+    #[inline(always)]
+    pub fn finish(verdict: Verdict) -> u32 {
+        match verdict {
+            Verdict::Pass | Verdict::Defer => xdp_action::XDP_PASS,
+            Verdict::Back => xdp_action::XDP_TX,
+            Verdict::Redirected => xdp_action::XDP_REDIRECT,
+            Verdict::Drop | Verdict::Route => xdp_action::XDP_DROP,
+        }
+    }
+}
+
+impl Frame for Xdp {
+    const XDP: bool = true;
+
+    #[inline(always)]
+    fn device(self) -> IfIndex {
+        // SAFETY: the kernel's context is valid while the program runs.
+        IfIndex(unsafe { (*self.0).ingress_ifindex })
+    }
+
+    #[inline(always)]
+    fn len(self) -> u32 {
+        let (start, end) = self.bounds();
+        // The verifier allows pointers to be subtracted in 64 bits only.
+        core::hint::black_box(end - start) as u32
+    }
+
+    #[inline(always)]
+    fn segment_size(self) -> u32 {
+        0
+    }
+
+    #[inline(always)]
+    fn read<T: Wire>(self, at: u32) -> Result<T, Reason> {
+        let place = self.pointer::<T>(at)?;
+        let mut value = Aligned(MaybeUninit::uninit());
+        // SAFETY: `place` lies within the frame, and any bytes make a `T`.
+        unsafe {
+            copy(place, value.0.as_mut_ptr());
+            Ok(value.0.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason> {
+        let (place, value) = (self.pointer::<T>(at)?, Aligned(value));
+        // SAFETY: `place` lies within the frame.
+        unsafe { copy(&value.0, place) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn grow(self, by: Growth) -> Result<(), Reason> {
+        self.move_start(-(by.len() as i32))
+    }
+
+    #[inline(always)]
+    fn unwrap(self, outer: Family, _: Family) -> Result<(), Reason> {
+        self.move_start(tunnel::overhead(outer) as i32)
+    }
+
+    #[inline(always)]
+    fn set_len(self, len: u32) {
+        // SAFETY: the context is valid, and no pointer into the frame is held.
+        unsafe { bpf_xdp_adjust_tail(self.0, len.wrapping_sub(self.len()) as i32) };
+    }
+
+    #[inline(always)]
+    fn redirect(self, device: IfIndex) -> Verdict {
+        if device == self.device() {
+            return Verdict::Back;
+        }
+        // SAFETY: the helper takes plain numbers.
+        unsafe { bpf_redirect(device.0, 0) };
+        Verdict::Redirected
+    }
+
+    #[inline(always)]
+    fn update_checksum(self, at: u32, change: Change) -> Result<(), Reason> {
+        let old: [u8; 2] = self.read(at)?;
+        if change.optional && old == [0; 2] {
+            return Ok(());
+        }
+        let new = (change.pseudo_header + change.body).applied_to(old);
+        self.write(at, if change.optional && new == [0; 2] { [0xff; 2] } else { new })
+    }
+}

@@ -1,0 +1,24 @@
+//! Penstock's XDP and tc programs.
+//!
+//! A hook parses a packet, [`decide`]s what becomes of it without touching it, and has [`act`]
+//! carry that out. Both are written once, for either family and either kind of [`kernel::Frame`].
+//!
+//! Nearly everything is `#[inline(always)]`, since a BPF function can neither take more than five
+//! arguments nor return more than one register. What is `#[inline(never)]` is so to keep its
+//! locals out of its caller's share of the 512-byte stack.
+//!
+//! The crate also builds for the host, so that it can be linted; it does nothing there.
+
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+#![deny(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod act;
+mod decide;
+mod flows;
+mod hooks;
+mod kernel;
+mod packet;
+mod runtime;
+
+#[cfg(not(target_arch = "bpf"))]
+fn main() {}
