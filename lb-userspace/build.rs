@@ -1,72 +1,8 @@
-//! Compiles `lb-ebpf` for the kernel, so that the agent can embed it.
+//! Compiles the programs that the agent embeds.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    process::{Command, ExitCode},
-};
+#[path = "../lb-ebpf/compile.rs"]
+mod compile;
 
-fn main() -> ExitCode {
-    match build() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("{error}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn build() -> Result<(), String> {
-    let variable = |name| env::var(name).map_err(|error| format!("{name}: {error}"));
-    for input in ["../lb-common", "../lb-ebpf", "../Cargo.lock"] {
-        println!("cargo::rerun-if-changed={input}");
-    }
-    require_tools(&variable("RUSTC")?)?;
-
-    let big_endian = variable("CARGO_CFG_TARGET_ENDIAN")? == "big";
-    let target = if big_endian { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
-    let out = PathBuf::from(variable("OUT_DIR")?);
-    // Beside the profiles' folders, so that they share one build of `core`. It cannot be the outer
-    // build's own folder, which that holds a lock on.
-    let shared =
-        out.ancestors().find(|dir| dir.ends_with("build")).and_then(|dir| dir.parent()?.parent());
-    let target_dir = shared.unwrap_or(&out).join("kernel");
-
-    let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
-    // By default the linker turns each `memset` and `memmove` into a loop over single bytes.
-    let inline_copies = "-Clink-arg=--disable-expand-memcpy-in-order";
-    let flags = [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf", inline_copies];
-    let status = Command::new(variable("CARGO")?)
-        .args(["build", "--package=lb-ebpf", "--bins", "--profile=ebpf", "-Zbuild-std=core"])
-        .args(["--target", target, "--target-dir"])
-        .arg(&target_dir)
-        // The target has no prebuilt `core`, and building one is not stable yet.
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()
-        .map_err(|error| format!("cannot run cargo: {error}"))?;
-    if !status.success() {
-        return Err("the eBPF programs did not compile".into());
-    }
-    for object in ["datapath", "feeder"] {
-        let built = target_dir.join(target).join("ebpf").join(object);
-        std::fs::copy(&built, out.join(object))
-            .map_err(|error| format!("{}: {error}", built.display()))?;
-    }
-    Ok(())
-}
-
-fn require_tools(rustc: &str) -> Result<(), String> {
-    const ADVICE: &str = "`cargo xtask build` installs what is missing";
-    if Command::new("bpf-linker").arg("--version").output().is_err() {
-        return Err(format!("bpf-linker is not installed; {ADVICE}"));
-    }
-    let sysroot =
-        Command::new(rustc).arg("--print=sysroot").output().map_err(|error| error.to_string())?;
-    let sysroot = String::from_utf8_lossy(&sysroot.stdout);
-    if !Path::new(sysroot.trim()).join("lib/rustlib/src/rust/library").exists() {
-        return Err(format!("the rust-src component is not installed; {ADVICE}"));
-    }
-    Ok(())
+fn main() -> std::process::ExitCode {
+    compile::object("datapath")
 }

@@ -1,0 +1,265 @@
+//! The agent: starts the tasks at the edges, and reconciles whenever one of them has news.
+
+mod cluster;
+pub mod control;
+mod http;
+mod metrics;
+mod options;
+pub mod preflight;
+mod reconcile;
+pub mod saved;
+mod services;
+pub mod status;
+
+use std::{
+    fs::{self, DirBuilder},
+    os::unix::fs::DirBuilderExt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot, watch},
+    task::{JoinHandle, spawn_blocking},
+    time::{MissedTickBehavior, interval},
+};
+use tracing::{info, warn};
+
+pub use self::options::{Options, PinDir, StateDir};
+use self::{
+    cluster::Membership,
+    reconcile::{Agent, Inputs, Outputs, State},
+    saved::Saved,
+    services::Services,
+    status::Status,
+};
+use crate::{
+    announce::Announcer,
+    datapath::{Datapath, Pins, sweep::Census},
+    files::{self, Snapshot, Store},
+    host::{self, Host},
+    peers::{self, Peers, Ports, Word},
+    probes::{Outcome, Probes},
+};
+
+/// The pace of the lease, of announcements and of saving.
+const TICK: Duration = Duration::from_millis(250);
+/// How soon what has gone wrong is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// How the servers ask the agent for its status.
+#[derive(Clone)]
+pub struct Asker(mpsc::Sender<oneshot::Sender<Status>>);
+
+impl Asker {
+    async fn status(&self) -> Option<Status> {
+        let (answer, answered) = oneshot::channel();
+        self.0.send(answer).await.ok()?;
+        answered.await.ok()
+    }
+}
+
+/// Everything that the agent waits for.
+struct Sources {
+    files: watch::Receiver<Arc<Snapshot>>,
+    host: watch::Receiver<Arc<Host>>,
+    peers: watch::Receiver<Arc<Peers>>,
+    outcomes: mpsc::Receiver<Outcome>,
+    questions: mpsc::Receiver<oneshot::Sender<Status>>,
+    census: watch::Receiver<Census>,
+}
+
+/// Runs until it is told to stop. The programs go on forwarding after that.
+pub async fn run(options: Options) -> Result<()> {
+    preflight::kernel()?;
+    preflight::privileges()?;
+    let roots = options.manifests.iter().map(|path| {
+        fs::metadata(path)
+            .and_then(|_| std::path::absolute(path))
+            .with_context(|| format!("cannot read --manifests {}", path.display()))
+    });
+    let roots = roots.collect::<Result<Vec<_>>>()?;
+    let netlink = host::connect()?;
+    let first_look = Host::read(&netlink).await?;
+    options.interfaces.iter().try_for_each(|name| reconcile::check_interface(&first_look, name))?;
+
+    let state_dir = &options.state.state_dir;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(state_dir)
+        .with_context(|| format!("cannot make {}", state_dir.display()))?;
+    let _state_lock = preflight::lock(state_dir)?;
+    let saved = Saved::load(state_dir);
+    let files = files::watch(roots, Store::new(saved.files));
+
+    let name = match &options.node_name {
+        Some(name) => name.clone(),
+        None => nix::unistd::gethostname()?.to_string_lossy().to_lowercase(),
+    };
+    let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
+    let mut membership = Membership::new(name, ports, options.key_file.clone());
+    membership.adopt(&files.borrow().catalog.nodes, &first_look)?;
+
+    let (asker, questions) = mpsc::channel(16);
+    let (asker, meters) = (Asker(asker), Arc::new(metrics::Meters::default()));
+    http::serve(options.metrics_addr, asker.clone(), meters.clone()).await?;
+    control::serve(state_dir, asker)?;
+
+    let pins = Pins::prepare(&options.pins.pin_dir)?;
+    let _pin_lock = preflight::lock(pins.dir())?;
+    let datapath = Datapath::load(
+        pins,
+        options.attach,
+        &options.limits,
+        options.timers,
+        options.trace_packets,
+    )?;
+
+    let outputs = Outputs {
+        roster: watch::Sender::new(membership.roster()),
+        word: watch::Sender::new(Word { reports: saved.reports.clone(), ..Word::default() }),
+        peer_addresses: watch::Sender::new(
+            membership.peer_addresses().flat_map(|(_, all)| all.clone()).collect(),
+        ),
+    };
+    let (probes, outcomes) = Probes::new(saved.reports);
+    let host = host::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
+    let census = datapath.flows()?.keep_swept(options.timers);
+    let mut agent = Agent {
+        interfaces: options.interfaces.clone(),
+        services: Services::new(saved.served, saved.histories),
+        announcer: Announcer::new()?,
+        state: State::default(),
+        membership,
+        probes,
+        datapath,
+        netlink,
+        outputs,
+    };
+    // The first word must already be true, or peers would move this node's addresses away.
+    agent
+        .reconcile(Inputs {
+            files: files.borrow().clone(),
+            host: host.borrow().clone(),
+            peers: Arc::default(),
+        })
+        .await?;
+    let peers = peers::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
+    serve(agent, Sources { files, host, peers, outcomes, questions, census }, &meters, &options)
+        .await
+}
+
+async fn serve(
+    mut agent: Agent,
+    mut sources: Sources,
+    meters: &metrics::Meters,
+    options: &Options,
+) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut saver = Saver { dir: &options.state, running: None };
+    let mut last_pass = Instant::now();
+    loop {
+        let has_news = tokio::select! {
+            Ok(()) = sources.files.changed() => true,
+            Ok(()) = sources.host.changed() => true,
+            Ok(()) = sources.peers.changed() => true,
+            Some(outcome) = sources.outcomes.recv() => {
+                let waiting = std::iter::from_fn(|| sources.outcomes.try_recv().ok());
+                let changed: Vec<_> = std::iter::once(outcome).chain(waiting).filter_map(|outcome| agent.probes.observe(outcome)).collect();
+                changed.iter().for_each(|service| agent.services.touch(service));
+                !changed.is_empty()
+            }
+            Some(answer) = sources.questions.recv() => {
+                let _ = answer.send(Status::of(&agent, *sources.census.borrow()));
+                false
+            }
+            _ = ticks.tick() => {
+                saver.save_if_idle(&mut agent);
+                tick(&mut agent, last_pass.elapsed() >= RETRY)
+            }
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        };
+        if has_news {
+            let started = Instant::now();
+            let inputs = Inputs {
+                files: sources.files.borrow_and_update().clone(),
+                host: sources.host.borrow_and_update().clone(),
+                peers: sources.peers.borrow_and_update().clone(),
+            };
+            agent.reconcile(inputs).await?;
+            meters.reconciled(started.elapsed(), agent.state.ready);
+            last_pass = Instant::now();
+        }
+    }
+    saver.finish(&mut agent).await;
+    info!("stopping; the datapath keeps forwarding until `penstock cleanup`");
+    Ok(())
+}
+
+/// Returns whether a pass is due.
+fn tick(agent: &mut Agent, may_retry: bool) -> bool {
+    if !agent.state.ready {
+        return false;
+    }
+    let now = Instant::now();
+    let lapsed = agent
+        .datapath
+        .renew_lease()
+        .inspect_err(|error| warn!("cannot renew the lease: {error}"))
+        .unwrap_or(false);
+    if lapsed {
+        agent.announcer.repeat(now);
+    }
+    agent.announcer.tick(now);
+    agent.datapath.reclaim(now);
+    lapsed || (may_retry && (agent.services.touch_failed() || !agent.state.problems.is_empty()))
+}
+
+/// Writes the saved state in the background, one write at a time.
+struct Saver<'a> {
+    dir: &'a StateDir,
+    running: Option<JoinHandle<()>>,
+}
+
+impl Saver<'_> {
+    fn save_if_idle(&mut self, agent: &mut Agent) {
+        let is_idle = self.running.as_ref().is_none_or(JoinHandle::is_finished);
+        let Some(inputs) = agent
+            .state
+            .inputs
+            .as_ref()
+            .filter(|_| is_idle && agent.state.ready && agent.state.unsaved)
+        else {
+            return;
+        };
+        let served = agent.services.entries.iter().filter_map(|(name, entry)| {
+            Some((name.clone(), entry.served.as_ref()?.service.clone()))
+        });
+        let saved = Saved {
+            files: inputs.files.files.clone(),
+            served: served.collect(),
+            histories: agent.services.histories.clone(),
+            reports: agent.probes.reports().clone(),
+        };
+        let dir = self.dir.state_dir.clone();
+        self.running = Some(spawn_blocking(move || saved.store(&dir)));
+        agent.state.unsaved = false;
+    }
+
+    async fn finish(&mut self, agent: &mut Agent) {
+        // Once for a write that is under way, and once for what has changed since it began.
+        for _ in 0..2 {
+            self.save_if_idle(agent);
+            if let Some(running) = self.running.take() {
+                let _ = running.await;
+            }
+        }
+    }
+}

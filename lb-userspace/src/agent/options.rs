@@ -1,0 +1,95 @@
+//! The agent's flags.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Args, value_parser};
+
+use crate::datapath::{Attach, Limits, Timers};
+
+#[derive(Clone, Debug, Args)]
+pub struct StateDir {
+    /// Folder for the agent's socket and its saved state
+    #[arg(
+        long = "state-dir",
+        env = "PENSTOCK_STATE_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/penstock"
+    )]
+    pub state_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct PinDir {
+    /// Folder for the pinned programs and maps; a bpffs is mounted if it is not on one
+    #[arg(
+        long = "pin-dir",
+        env = "PENSTOCK_PIN_DIR",
+        value_name = "DIR",
+        default_value = "/sys/fs/bpf/penstock"
+    )]
+    pub pin_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Options {
+    /// A file or folder of manifests; may be repeated
+    #[arg(
+        long,
+        env = "PENSTOCK_MANIFESTS",
+        value_name = "PATH",
+        value_delimiter = ',',
+        default_value = "/etc/penstock/manifests"
+    )]
+    pub manifests: Vec<PathBuf>,
+    /// This node's name among the Node objects [default: the host's name]
+    #[arg(long, env = "PENSTOCK_NODE_NAME", value_name = "NAME")]
+    pub node_name: Option<String>,
+    /// A device by which clients and other nodes reach this one; may be repeated [default: found
+    /// from the addresses and routes]
+    #[arg(
+        long = "interface",
+        env = "PENSTOCK_INTERFACE",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
+    pub interfaces: Vec<String>,
+    /// How to attach to those devices
+    #[arg(long, env = "PENSTOCK_ATTACH", value_name = "MODE", default_value = "auto")]
+    pub attach: Attach,
+    #[command(flatten)]
+    pub state: StateDir,
+    #[command(flatten)]
+    pub pins: PinDir,
+    /// The cluster key: 32 bytes or more, the same on every node; needed only with several nodes
+    #[arg(
+        long,
+        env = "PENSTOCK_KEY_FILE",
+        value_name = "FILE",
+        default_value = "/etc/penstock/key"
+    )]
+    pub key_file: PathBuf,
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(
+        long,
+        env = "PENSTOCK_METRICS_ADDR",
+        value_name = "IP:PORT",
+        default_value = "127.0.0.1:7682"
+    )]
+    pub metrics_addr: SocketAddr,
+    /// The tunnel's UDP port, the same on every node
+    #[arg(long, env = "PENSTOCK_TUNNEL_PORT", value_name = "PORT", default_value_t = 7680, value_parser = value_parser!(u16).range(1..))]
+    pub tunnel_port: u16,
+    /// The UDP port on which agents talk, the same on every node
+    #[arg(long, env = "PENSTOCK_MEMBERSHIP_PORT", value_name = "PORT", default_value_t = 7681, value_parser = value_parser!(u16).range(1..))]
+    pub membership_port: u16,
+    /// What to log: error, warn, info or debug
+    #[arg(long, env = "PENSTOCK_LOG", value_name = "LEVEL", default_value = "info")]
+    pub log: tracing::Level,
+    /// Log a line for every packet that is Penstock's
+    #[arg(long, env = "PENSTOCK_TRACE_PACKETS", value_parser = clap::builder::BoolishValueParser::new())]
+    pub trace_packets: bool,
+    #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
+    pub timers: Timers,
+}

@@ -1,0 +1,64 @@
+//! What must hold before the agent, or `cleanup`, touches anything.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const OLDEST_KERNEL: (u32, u32) = (6, 1);
+
+const NET_ADMIN: u64 = 1 << 12;
+const NET_RAW: u64 = 1 << 13;
+const SYS_ADMIN: u64 = 1 << 21;
+const PERFMON: u64 = 1 << 38;
+const BPF: u64 = 1 << 39;
+
+pub fn kernel() -> Result<()> {
+    let system = nix::sys::utsname::uname()?;
+    let release = system.release().to_string_lossy();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let (major, minor) = OLDEST_KERNEL;
+    ensure!(
+        (numbers.next(), numbers.next()) >= (Some(major), Some(minor)),
+        "this kernel is Linux {release}, and Penstock needs {major}.{minor} or newer"
+    );
+    Ok(())
+}
+
+pub fn privileges() -> Result<()> {
+    let status =
+        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let effective = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let needed = [
+        ("CAP_NET_ADMIN", NET_ADMIN),
+        ("CAP_NET_RAW", NET_RAW),
+        ("CAP_BPF", BPF | SYS_ADMIN),
+        ("CAP_PERFMON", PERFMON | SYS_ADMIN),
+    ];
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(_, any)| effective.unwrap_or(0) & any == 0)
+        .map(|&(name, _)| name)
+        .collect();
+    ensure!(missing.is_empty(), "missing privileges: run as root, or grant {}", missing.join(", "));
+    Ok(())
+}
+
+/// Makes this process the only one that uses a folder, until the result is dropped.
+pub fn lock(dir: &Path) -> Result<File> {
+    let folder = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
+    match folder.try_lock() {
+        Ok(()) => Ok(folder),
+        Err(TryLockError::WouldBlock) => {
+            bail!("an agent is running with {}; stop it first", dir.display())
+        }
+        Err(TryLockError::Error(error)) => {
+            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
+        }
+    }
+}

@@ -1,0 +1,313 @@
+//! One pass from the inputs to the kernel. It compares what should be with what is, so it may run at
+//! any time, and for any reason.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::{Result, bail, ensure};
+use lb_common::{
+    config::{MAX_UPLINKS, Settings, Uplink},
+    net::Port,
+};
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::{cluster::Membership, services::Services};
+use crate::{
+    announce::{Announcer, Claim},
+    datapath::{Datapath, Mode},
+    files::Snapshot,
+    host::{Host, routes},
+    peers::{Peers, Roster, Word},
+    plan::{self, Cluster, Links},
+    probes::Probes,
+    resolve::Rules,
+};
+
+/// The latest of everything that the agent follows.
+#[derive(Clone)]
+pub struct Inputs {
+    pub files: Arc<Snapshot>,
+    pub host: Arc<Host>,
+    pub peers: Arc<Peers>,
+}
+
+/// What the tasks at the edges are told.
+pub struct Outputs {
+    pub roster: watch::Sender<Option<Roster>>,
+    pub word: watch::Sender<Word>,
+    pub peer_addresses: watch::Sender<BTreeSet<IpAddr>>,
+}
+
+pub struct Agent {
+    pub interfaces: Vec<String>,
+    pub membership: Membership,
+    pub services: Services,
+    pub probes: Probes,
+    pub datapath: Datapath,
+    pub announcer: Announcer,
+    pub netlink: rtnetlink::Handle,
+    pub outputs: Outputs,
+    pub state: State,
+}
+
+/// What the last pass found.
+#[derive(Default)]
+pub struct State {
+    pub inputs: Option<Inputs>,
+    pub links: Links,
+    pub cluster: Cluster,
+    /// Each VIP, and the node that answers for it on its subnet.
+    pub owners: BTreeMap<IpAddr, Option<String>>,
+    pub problems: BTreeSet<String>,
+    /// The first full state is in the kernel.
+    pub ready: bool,
+    /// Something worth saving has changed.
+    pub unsaved: bool,
+}
+
+impl Agent {
+    /// Fails only before the agent is ready. After that, whatever goes wrong is a problem to report.
+    pub async fn reconcile(&mut self, inputs: Inputs) -> Result<()> {
+        let mut problems: BTreeSet<_> =
+            inputs.files.problems.iter().chain(&inputs.peers.problem).cloned().collect();
+        if let Err(error) = self.membership.adopt(&inputs.files.catalog.nodes, &inputs.host) {
+            problems.insert(format!("{error:#}; the earlier list of nodes is still in use"));
+        }
+        self.understand(&inputs);
+
+        // An agent changes nothing before it has the whole picture.
+        if !self.state.ready {
+            if let Some(problem) = &inputs.peers.problem {
+                bail!("{problem}");
+            }
+            if !inputs.peers.settled {
+                self.state.inputs = Some(inputs);
+                return Ok(());
+            }
+        }
+        match self.enact(&inputs, &mut problems).await {
+            Err(error) if !self.state.ready => return Err(error),
+            Err(error) => drop(problems.insert(format!("{error:#}"))),
+            Ok(()) if !self.state.ready => {
+                self.state.ready = true;
+                info!("node {} is ready", self.membership.name);
+            }
+            Ok(()) => {}
+        }
+        self.speak();
+        problems.difference(&self.state.problems).for_each(|problem| warn!("{problem}"));
+        (self.state.problems, self.state.inputs) = (problems, Some(inputs));
+        Ok(())
+    }
+
+    /// Works out what the inputs mean, and marks the Services that they affect.
+    fn understand(&mut self, Inputs { files, host, peers }: &Inputs) {
+        let before = self.state.inputs.as_ref();
+        let mut rules = Rules::new(&files.catalog, true);
+        for &gateway in &host.gateways {
+            rules.reserved.entry(gateway).or_insert_with(|| "this node's router".into());
+        }
+        // kube-proxy's IPVS mode puts every VIP on a dummy device.
+        for device in host.devices.values().filter(|device| device.kind.as_deref() != Some("dummy"))
+        {
+            for &address in &device.addresses {
+                rules
+                    .reserved
+                    .entry(address)
+                    .or_insert_with(|| format!("this node's address on {}", device.name));
+            }
+        }
+        if before.is_none_or(|before| !Arc::ptr_eq(&before.files, files))
+            || rules != *self.services.rules()
+        {
+            self.services.admit(&files.catalog, rules);
+            self.state.unsaved = true;
+        }
+
+        let vips = self.services.addresses();
+        self.state.links =
+            self.state.links.next(host, &self.interfaces, self.membership.own_addresses(), &vips);
+        let cluster = self.membership.view(peers, self.state.links.network(host));
+        if cluster != self.state.cluster {
+            log_changes(&self.state.cluster, &cluster, self.state.ready);
+            self.state.cluster = cluster;
+            self.services.touch_all();
+            self.announcer.repeat(Instant::now());
+        }
+        for (node, peer) in &peers.nodes {
+            let old = before
+                .and_then(|before| before.peers.nodes.get(node))
+                .map(|old| old.word.clone())
+                .unwrap_or_default();
+            if !Arc::ptr_eq(&old, &peer.word) {
+                let (old, new) = (&old.reports, &peer.word.reports);
+                old.keys()
+                    .chain(new.keys())
+                    .filter(|name| old.get(name) != new.get(name))
+                    .for_each(|name| self.services.touch(name));
+            }
+        }
+
+        publish(
+            &self.outputs.peer_addresses,
+            self.membership.peer_addresses().flat_map(|(_, all)| all.clone()).collect(),
+        );
+        self.speak();
+        publish(&self.outputs.roster, self.membership.roster());
+    }
+
+    fn speak(&self) {
+        let network =
+            self.state.cluster.nodes.get(&self.membership.name).map(|this| this.network.clone());
+        let word = Word {
+            forwarding: self.state.ready,
+            network: network.unwrap_or_default(),
+            reports: self.probes.reports().clone(),
+        };
+        publish(&self.outputs.word, word);
+    }
+
+    /// Maps first, then the hooks that read them, then the routes and announcements that bring
+    /// packets to the hooks.
+    async fn enact(
+        &mut self,
+        Inputs { host, peers, .. }: &Inputs,
+        problems: &mut BTreeSet<String>,
+    ) -> Result<()> {
+        self.write_network(host, problems)?;
+        let reports =
+            peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.reports)).collect();
+        self.state.unsaved |= self.services.apply(
+            &self.state.cluster,
+            &reports,
+            &mut self.probes,
+            &mut self.datapath,
+        );
+
+        self.elect();
+        let State { links, owners, .. } = &self.state;
+        let claim = |(&vip, owner): (&IpAddr, &Option<String>)| {
+            let device = links
+                .connected(host, vip)
+                .filter(|_| owner.as_ref() == Some(&self.membership.name))?;
+            Some((vip, Claim { device: device.index, mac: device.mac? }))
+        };
+        let claims: BTreeMap<_, _> = owners.iter().filter_map(claim).collect();
+        let answer_on = |vip| claims.get(vip).map(|claim| claim.device).unwrap_or_default();
+        self.datapath.set_vips(&owners.keys().map(|vip| (*vip, answer_on(vip))).collect())?;
+
+        self.datapath.attach(host, links)?;
+        for (device, failure) in &self.datapath.hooks.failures {
+            ensure!(self.state.ready || !links.uplinks.contains(device), "{failure}");
+            problems.insert(failure.clone());
+        }
+        let wanted =
+            owners.keys().filter_map(|&vip| Some((vip, links.toward(host, vip)?.index))).collect();
+        problems.extend(routes::reconcile(&self.netlink, &host.ours, &wanted).await);
+        self.announcer.set(&claims, Instant::now());
+        // Which devices run native XDP is known only now.
+        self.write_network(host, problems)
+    }
+
+    fn write_network(&mut self, host: &Host, problems: &mut BTreeSet<String>) -> Result<()> {
+        let State { links, cluster, .. } = &self.state;
+        problems.extend(
+            self.interfaces
+                .iter()
+                .filter_map(|name| check_interface(host, name).err())
+                .map(|error| error.to_string()),
+        );
+        if links.uplinks.is_empty() {
+            problems.insert("no device looks like an uplink; name one with --interface".into());
+        }
+        ensure!(
+            links.uplinks.len() <= MAX_UPLINKS,
+            "there are more uplinks than the limit of {MAX_UPLINKS}; name fewer with --interface"
+        );
+
+        let cookie = self.membership.key.as_ref().map(|key| key.cookie).unwrap_or_default();
+        let (tunnel_port, mss) =
+            (Port::new(self.membership.ports.tunnel), plan::segment_sizes(cluster, host, links));
+        let mut settings =
+            Settings { cookies: [cookie; 2], tunnel_port, mss, ..Settings::default() };
+        for (slot, device) in settings.uplinks.iter_mut().zip(links.uplinks(host)) {
+            *slot = Uplink { device: device.index, mac: device.mac.unwrap_or_default(), zero: 0 };
+        }
+        self.datapath.configure(settings)?;
+
+        let ways = plan::ways(cluster, host, links);
+        for (name, _) in cluster.peers().filter(|(_, peer)| peer.alive && self.state.ready) {
+            if let Some(way) = ways
+                .get(name.as_str())
+                .into_iter()
+                .flatten()
+                .flatten()
+                .find(|way| way.link.is_none())
+            {
+                problems.insert(format!("node {name} has no known next hop on an uplink; check the route to {} and --interface", way.dst));
+            }
+        }
+        let Datapath { nodes, hooks, .. } = &mut self.datapath;
+        nodes.set(cluster, &ways, |device| hooks.mode(device) == Some(&Mode::Native))
+    }
+
+    fn elect(&mut self) {
+        let mut preferred: BTreeMap<IpAddr, Vec<BTreeSet<&str>>> = BTreeMap::new();
+        for entry in self.services.entries.values() {
+            let local = entry.served.as_ref().is_some_and(|served| served.policy.local);
+            for plan in entry
+                .plan
+                .frontends
+                .iter()
+                .filter(|plan| self.datapath.frontends.has(plan.frontend))
+            {
+                let nodes =
+                    local.then(|| plan.rotation().map(|backend| backend.node.as_str()).collect());
+                preferred.entry(plan.frontend.address).or_default().extend(nodes);
+            }
+        }
+        let owner = |(vip, nodes): (IpAddr, Vec<_>)| {
+            (vip, plan::elect(vip, &nodes, &self.state.cluster).map(str::to_owned))
+        };
+        self.state.owners = preferred.into_iter().map(owner).collect();
+    }
+}
+
+pub fn check_interface(host: &Host, name: &str) -> Result<()> {
+    let Some(device) = host.devices.values().find(|device| device.name == name) else {
+        let usable = host
+            .devices
+            .values()
+            .filter(|device| device.mac.is_some() && !device.addresses.is_empty());
+        let names: Vec<_> = usable.take(8).map(|device| device.name.as_str()).collect();
+        bail!("there is no interface {name}; those with an address are: {}", names.join(", "));
+    };
+    ensure!(
+        device.mac.is_some(),
+        "the interface {name} does not carry Ethernet frames; name one that does"
+    );
+    Ok(())
+}
+
+fn publish<T: PartialEq>(channel: &watch::Sender<T>, value: T) {
+    channel.send_if_modified(|old| std::mem::replace(old, value) != *old);
+}
+
+fn log_changes(old: &Cluster, new: &Cluster, ready: bool) {
+    for (name, peer) in new.peers().filter(|_| ready) {
+        let state = |node: &plan::NodeView| (node.alive, node.agent_alive);
+        match state(peer) {
+            now if old.nodes.get(name).map(state) == Some(now) => {}
+            (true, true) => info!("node {name} is up"),
+            (true, false) => warn!(
+                "the agent of node {name} is silent; its backends stay while its datapath answers"
+            ),
+            (false, _) => warn!("node {name} is down"),
+        }
+    }
+}

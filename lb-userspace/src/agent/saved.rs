@@ -1,0 +1,143 @@
+//! What one agent leaves in the state folder for the next.
+//!
+//! Nothing in it is needed to start. It lets a restart keep serving what a broken file last said,
+//! find flows that moved before it, and go on distrusting a backend that was down.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tracing::warn;
+
+use crate::{
+    objects::{Manifest, Name, Object, Service},
+    plan::History,
+    probes::{Failure, Reports},
+    resolve::Frontend,
+};
+
+pub const FILE: &str = "state.json";
+pub const DRAFT: &str = "state.json.new";
+/// A field may be added under the same version, since unknown ones are passed over.
+const VERSION: u32 = 1;
+
+#[derive(Default)]
+pub struct Saved {
+    /// The last good manifests, by file.
+    pub files: BTreeMap<PathBuf, Arc<[Manifest]>>,
+    /// The version that each Service was serving under.
+    pub served: BTreeMap<Name, Arc<Service>>,
+    pub histories: BTreeMap<Frontend, History>,
+    pub reports: Reports,
+}
+
+/// Objects are kept as manifests, whose format is not ours to change.
+#[derive(Serialize, Deserialize)]
+struct Format<M> {
+    version: u32,
+    files: Vec<(String, Vec<M>)>,
+    served: Vec<String>,
+    histories: Vec<(Frontend, History)>,
+    reports: Vec<(Name, Arc<[Failure]>)>,
+}
+
+impl Saved {
+    pub fn load(dir: &Path) -> Self {
+        let path = dir.join(FILE);
+        let saved = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Self::default(),
+            bytes => bytes.and_then(|bytes| Self::parse(&bytes)),
+        };
+        saved
+            .inspect_err(|error| warn!("starting without {}: {error}", path.display()))
+            .unwrap_or_default()
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        let format: Format<Value> = serde_json::from_slice(bytes)?;
+        if format.version != VERSION {
+            return Err(io::Error::other(format!(
+                "its format is version {}, from a later release",
+                format.version
+            )));
+        }
+        let read = |document| Manifest::read(document)?.ok();
+        let service = |document: String| match read(serde_json::from_str(&document).ok()?)? {
+            Manifest { id, object: Object::Service(service), .. } => Some((id.name, service)),
+            _ => None,
+        };
+        let file = |(path, documents): (String, Vec<Value>)| {
+            (path.into(), documents.into_iter().filter_map(read).collect())
+        };
+        Ok(Self {
+            files: format.files.into_iter().map(file).collect(),
+            served: format.served.into_iter().filter_map(service).collect(),
+            histories: format.histories.into_iter().collect(),
+            reports: format.reports.into_iter().collect(),
+        })
+    }
+
+    fn write(self, out: impl Write) -> io::Result<()> {
+        let format = Format {
+            version: VERSION,
+            files: self
+                .files
+                .iter()
+                .map(|(path, manifests)| (path.display().to_string(), manifests.iter().collect()))
+                .collect(),
+            served: self.served.values().map(|service| service.document.clone()).collect(),
+            histories: self.histories.into_iter().collect(),
+            reports: self.reports.into_iter().collect(),
+        };
+        Ok(serde_json::to_writer(out, &format)?)
+    }
+
+    /// Replaces the file whole, or not at all.
+    pub fn store(self, dir: &Path) {
+        let draft = dir.join(DRAFT);
+        let store = || {
+            let mut out = BufWriter::new(
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?,
+            );
+            self.write(&mut out)?;
+            out.into_inner()?.sync_data()?;
+            fs::rename(&draft, dir.join(FILE))
+        };
+        if let Err(error) = store() {
+            warn!("cannot save the state in {}: {error}", dir.display());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every later release must still open this.
+    #[test]
+    fn version_1_opens_whole() {
+        let fixture = include_str!("../../tests/fixtures/state-v1.json");
+        let saved = Saved::parse(fixture.as_bytes()).unwrap();
+        let counts = [
+            saved.files.values().map(|file| file.len()).sum(),
+            saved.served.len(),
+            saved.histories.len(),
+            saved.reports.len(),
+        ];
+        assert_eq!(counts, [4, 1, 1, 1]);
+
+        let mut written = Vec::new();
+        saved.write(&mut written).unwrap();
+        assert_eq!(
+            serde_json::from_slice::<Value>(&written).unwrap(),
+            serde_json::from_str::<Value>(fixture).unwrap()
+        );
+    }
+}

@@ -1,0 +1,280 @@
+//! Takes each Service from its manifest to the kernel, redoing only those that something changed for.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use tracing::{info, warn};
+
+use crate::{
+    datapath::Datapath,
+    objects::{Catalog, EndpointSlice, Name, Service},
+    plan::{self, Cluster, History, ServicePlan},
+    probes::{Failure, Probes, Reports},
+    resolve::{
+        self, Candidate, Effect, Finding, Frontend, Outcome, Policy, Resolution, Rules, Verdict,
+    },
+};
+
+pub struct Entry {
+    latest: Arc<Service>,
+    resolution: Resolution,
+    clash: Option<Finding>,
+    /// The version that serves: the latest, or else the last that was not refused.
+    pub served: Option<Served>,
+    slices: Vec<Arc<EndpointSlice>>,
+    pub plan: ServicePlan,
+    /// Why the kernel does not have all of the plan.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Served {
+    pub service: Arc<Service>,
+    pub policy: Policy,
+}
+
+impl Entry {
+    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+        self.resolution.findings.iter().chain(&self.clash)
+    }
+
+    pub fn is_refused(&self) -> bool {
+        Verdict::of(self.findings()) == Verdict::Refused
+    }
+}
+
+#[derive(Default)]
+pub struct Services {
+    pub entries: BTreeMap<Name, Entry>,
+    pub histories: BTreeMap<Frontend, History>,
+    /// What an earlier agent served, until the first catalog has been seen.
+    inherited: BTreeMap<Name, Arc<Service>>,
+    rules: Rules,
+    /// To be planned and written again.
+    stale: BTreeSet<Name>,
+    /// Frontends that may have no Service any more.
+    vacated: BTreeSet<Frontend>,
+}
+
+impl Services {
+    pub fn new(
+        inherited: BTreeMap<Name, Arc<Service>>,
+        histories: BTreeMap<Frontend, History>,
+    ) -> Self {
+        Self {
+            vacated: histories.keys().copied().collect(),
+            inherited,
+            histories,
+            ..Self::default()
+        }
+    }
+
+    pub fn touch(&mut self, name: &Name) {
+        self.stale.insert(name.clone());
+    }
+
+    pub fn touch_all(&mut self) {
+        self.stale.extend(self.entries.keys().cloned());
+    }
+
+    /// Returns whether there are any that did not fit in the kernel.
+    pub fn touch_failed(&mut self) -> bool {
+        self.stale.extend(
+            self.entries
+                .iter()
+                .filter(|(_, entry)| entry.error.is_some())
+                .map(|(name, _)| name.clone()),
+        );
+        !self.stale.is_empty()
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        self.entries
+            .values()
+            .filter_map(|entry| entry.served.as_ref())
+            .flat_map(|served| served.policy.addresses.clone())
+            .collect()
+    }
+
+    /// Decides which version of each Service serves.
+    pub fn admit(&mut self, catalog: &Catalog, rules: Rules) {
+        let new_rules = std::mem::replace(&mut self.rules, rules) != self.rules;
+        for (name, gone) in
+            self.entries.extract_if(.., |name, _| !catalog.services.contains_key(name))
+        {
+            info!("Service {name} is gone");
+            self.vacated.extend(gone.plan.frontends.iter().map(|plan| plan.frontend));
+            self.stale.insert(name);
+        }
+        // A pool that shrinks takes no address away, but a VIP must never hide a node's own.
+        let lenient = Rules { reserved: self.rules.reserved.clone(), ..Rules::default() };
+        let keep = |service: Arc<Service>| {
+            Some(Served { policy: resolve::resolve(&service, &lenient).policy?, service })
+        };
+
+        let mut edited = BTreeSet::new();
+        for (name, service) in &catalog.services {
+            let entry = self.entries.entry(name.clone()).or_insert_with(|| Entry {
+                latest: Arc::default(),
+                resolution: Resolution { policy: None, findings: Vec::new() },
+                clash: None,
+                served: self.inherited.remove(name).and_then(keep),
+                slices: Vec::new(),
+                plan: ServicePlan::default(),
+                error: None,
+            });
+            if new_rules || entry.latest != *service {
+                let resolution = resolve::resolve(service, &self.rules);
+                if resolution != entry.resolution {
+                    edited.insert(name);
+                }
+                (entry.latest, entry.resolution) = (service.clone(), resolution);
+                entry.served = entry.served.take().and_then(|served| keep(served.service));
+                self.stale.insert(name.clone());
+            }
+            let slices = catalog.slices.get(name).map_or(&[][..], Vec::as_slice);
+            if entry.slices != slices {
+                entry.slices = slices.to_vec();
+                self.stale.insert(name.clone());
+            }
+        }
+        self.inherited.clear();
+        self.settle_clashes(&edited);
+    }
+
+    fn settle_clashes(&mut self, edited: &BTreeSet<&Name>) {
+        let candidates: Vec<_> = (self.entries.iter())
+            .map(|(name, entry)| Candidate {
+                name,
+                wanted: entry.resolution.policy.as_ref(),
+                current: entry.served.as_ref().map(|served| &served.policy),
+            })
+            .collect();
+        let admissions = resolve::admit(&candidates);
+        for ((name, entry), admission) in self.entries.iter_mut().zip(admissions) {
+            let served = match admission.outcome {
+                Outcome::Wanted => entry
+                    .resolution
+                    .policy
+                    .clone()
+                    .map(|policy| Served { service: entry.latest.clone(), policy }),
+                Outcome::Current => entry.served.clone(),
+                Outcome::Nothing => None,
+            };
+            if std::mem::replace(&mut entry.served, served) != entry.served {
+                self.stale.insert(name.clone());
+            }
+            if std::mem::replace(&mut entry.clash, admission.clash) != entry.clash
+                || edited.contains(name)
+            {
+                log(name, entry);
+            }
+        }
+    }
+
+    /// Plans the stale Services and writes them. Returns whether there were any.
+    pub fn apply(
+        &mut self,
+        cluster: &Cluster,
+        peers: &BTreeMap<&str, &Reports>,
+        probes: &mut Probes,
+        datapath: &mut Datapath,
+    ) -> bool {
+        let stale = std::mem::take(&mut self.stale);
+        for name in &stale {
+            let Some(entry) = self.entries.get_mut(name) else {
+                probes.set(name, &BTreeMap::new());
+                continue;
+            };
+            let make = |probes: &Probes| {
+                let failures = |node: &str| -> &[Failure] {
+                    let reports = if node == cluster.this {
+                        Some(probes.reports())
+                    } else {
+                        peers.get(node).copied()
+                    };
+                    reports.and_then(|reports| reports.get(name)).map_or(&[], |failures| failures)
+                };
+                entry
+                    .served
+                    .as_ref()
+                    .map(|served| plan::plan(&served.policy, &entry.slices, cluster, failures))
+                    .unwrap_or_default()
+            };
+            let mut plan = make(probes);
+            if probes.set(name, &plan.probes) {
+                plan = make(probes);
+            }
+            plan.warnings
+                .difference(&entry.plan.warnings)
+                .for_each(|warning| warn!("Service {name}: {warning}"));
+            let old = std::mem::replace(&mut entry.plan, plan);
+            self.vacated.extend(old.frontends.iter().map(|plan| plan.frontend));
+        }
+
+        // Removals go first, and spare a frontend that has passed from one Service to another.
+        for plan in stale
+            .iter()
+            .filter_map(|name| self.entries.get(name))
+            .flat_map(|entry| &entry.plan.frontends)
+        {
+            self.vacated.remove(&plan.frontend);
+        }
+        for frontend in std::mem::take(&mut self.vacated) {
+            datapath.frontends.remove(frontend);
+            self.histories.remove(&frontend);
+        }
+        for name in &stale {
+            self.write(name, &cluster.this, datapath);
+        }
+        !stale.is_empty()
+    }
+
+    fn write(&mut self, name: &Name, this: &str, datapath: &mut Datapath) {
+        let Some(entry) = self.entries.get_mut(name) else { return };
+        let mut failure = None;
+        for plan in &entry.plan.frontends {
+            let mut history = self
+                .histories
+                .get(&plan.frontend)
+                .cloned()
+                .unwrap_or_else(|| History::begin(plan.homes(), this));
+            history.advance(plan.homes());
+            match datapath.frontends.set(plan, &history, &datapath.nodes, this) {
+                Ok(()) => drop(self.histories.insert(plan.frontend, history)),
+                Err(error) => {
+                    failure = Some(format!(
+                        "{} is not up to date in the kernel: {error:#}",
+                        plan.frontend
+                    ))
+                }
+            }
+        }
+        if let Some(failure) = failure.as_ref().filter(|_| entry.error != failure) {
+            warn!("Service {name}: {failure}");
+        }
+        entry.error = failure;
+    }
+}
+
+fn log(name: &Name, entry: &Entry) {
+    for finding in entry.findings().filter(|finding| finding.effect != Effect::Honoured) {
+        warn!("Service {name}: {finding}");
+    }
+    match (&entry.served, entry.is_refused()) {
+        (Some(served), false) => {
+            let frontends: Vec<_> =
+                served.policy.frontends().map(|(frontend, _)| frontend.to_string()).collect();
+            info!("Service {name} is served at {}", frontends.join(", "));
+        }
+        (Some(_), true) => warn!("Service {name} keeps serving its last good version"),
+        (None, _) => warn!("Service {name} is not served"),
+    }
+}

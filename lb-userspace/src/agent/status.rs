@@ -1,0 +1,183 @@
+//! The agent's state as `penstock status --output json` prints it. Metrics are made from it too.
+//!
+//! Scripts read this: a field may be added, but none renamed or removed.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{reconcile::Agent, services::Entry};
+use crate::{
+    datapath::{Mode, sweep::Census},
+    objects::Name,
+    plan::{FrontendPlan, State},
+    probes::{Tally, Target},
+    resolve::{Finding, Frontend, IpMode, Verdict},
+};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub node: String,
+    pub version: String,
+    pub ready: bool,
+    pub interfaces: Vec<Interface>,
+    pub pod_devices: usize,
+    pub peers: Vec<Peer>,
+    pub services: Vec<Service>,
+    pub flows: Census,
+    pub flow_events: BTreeMap<String, u64>,
+    pub drops: BTreeMap<String, u64>,
+    /// What is wrong and belongs to no one Service, such as a file that cannot be read.
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    #[serde(flatten)]
+    pub mode: Mode,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    pub alive: bool,
+    pub agent_alive: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Service {
+    #[serde(flatten)]
+    pub name: Name,
+    /// Of its latest version.
+    pub verdict: Verdict,
+    /// Its latest version is refused, and an earlier one serves.
+    pub serving_last_good: bool,
+    pub findings: Vec<Finding>,
+    pub warnings: Vec<String>,
+    pub ip_mode: IpMode,
+    pub frontends: Vec<FrontendStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FrontendStatus {
+    #[serde(flatten)]
+    pub frontend: Frontend,
+    /// The node that answers ARP or NDP for the address; none for a routed one.
+    pub owner: Option<String>,
+    /// What entered the balancer at this node.
+    pub requests: Traffic,
+    pub backends: Vec<Backend>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Backend {
+    pub address: IpAddr,
+    pub port: u16,
+    pub node: String,
+    pub state: State,
+    pub in_rotation: bool,
+    /// How its last probe failed.
+    pub error: Option<String>,
+    /// Only its own node probes it.
+    pub probes: Option<Tally>,
+    /// What this node translated for it.
+    pub requests: Traffic,
+    pub replies: Traffic,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl From<lb_common::counters::Traffic> for Traffic {
+    fn from(traffic: lb_common::counters::Traffic) -> Self {
+        Self { packets: traffic.packets, bytes: traffic.bytes }
+    }
+}
+
+impl Backend {
+    pub fn socket(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.port)
+    }
+}
+
+impl Status {
+    pub(super) fn of(agent: &Agent, flows: Census) -> Self {
+        let Agent { state, datapath, .. } = agent;
+        let uplinks = state.inputs.iter().flat_map(|inputs| state.links.uplinks(&inputs.host));
+        let interfaces = uplinks.filter_map(|device| {
+            Some(Interface {
+                name: device.name.clone(),
+                mode: datapath.hooks.mode(device.index)?.clone(),
+            })
+        });
+        let peers = state.cluster.peers().map(|(name, peer)| Peer {
+            name: name.clone(),
+            alive: peer.alive,
+            agent_alive: peer.agent_alive,
+        });
+        Self {
+            node: agent.membership.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: state.ready,
+            interfaces: interfaces.collect(),
+            pod_devices: datapath.hooks.pods(),
+            peers: peers.collect(),
+            services: agent
+                .services
+                .entries
+                .iter()
+                .map(|(name, entry)| service(agent, name, entry))
+                .collect(),
+            flows,
+            flow_events: datapath.events(),
+            drops: datapath.drops(),
+            problems: state.problems.iter().cloned().collect(),
+        }
+    }
+}
+
+fn service(agent: &Agent, name: &Name, entry: &Entry) -> Service {
+    let findings: Vec<_> = entry.findings().cloned().collect();
+    Service {
+        name: name.clone(),
+        verdict: Verdict::of(&findings),
+        serving_last_good: entry.is_refused() && entry.served.is_some(),
+        findings,
+        warnings: entry.error.iter().chain(&entry.plan.warnings).cloned().collect(),
+        ip_mode: entry.served.as_ref().map(|served| served.policy.ip_mode).unwrap_or_default(),
+        frontends: entry.plan.frontends.iter().map(|plan| frontend(agent, name, plan)).collect(),
+    }
+}
+
+fn frontend(agent: &Agent, service: &Name, plan: &FrontendPlan) -> FrontendStatus {
+    let (frontend, kernel) = (plan.frontend, &agent.datapath.frontends);
+    let backends = plan.backends.iter().map(|backend| {
+        let traffic = kernel.backend_traffic(frontend, backend.address);
+        Backend {
+            address: backend.address.ip(),
+            port: backend.address.port(),
+            node: backend.node.clone(),
+            state: backend.state,
+            in_rotation: backend.in_rotation,
+            error: backend.error.clone(),
+            probes: agent
+                .probes
+                .tally(service, &Target { protocol: frontend.protocol, backend: backend.address }),
+            requests: traffic.requests.into(),
+            replies: traffic.replies.into(),
+        }
+    });
+    FrontendStatus {
+        frontend,
+        owner: agent.state.owners.get(&frontend.address).cloned().flatten(),
+        requests: kernel.traffic(frontend).into(),
+        backends: backends.collect(),
+    }
+}

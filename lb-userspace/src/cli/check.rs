@@ -1,0 +1,128 @@
+//! `penstock check`: judges manifests as an agent would, with no root and no cluster.
+
+use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode};
+
+use serde::Serialize;
+
+use super::{Format, complain, print};
+use crate::{
+    files,
+    objects::{Catalog, Kind, Manifest, Name, Object, Rejected},
+    resolve::{self, Candidate, Effect, Finding, Resolution, Rules, Verdict},
+};
+
+const REFUSED: u8 = 1;
+const UNREADABLE: u8 = 2;
+
+#[derive(Serialize)]
+struct Judgement {
+    #[serde(flatten)]
+    name: Name,
+    verdict: Verdict,
+    findings: Vec<Finding>,
+}
+
+type Found = (PathBuf, Result<Manifest, Rejected>);
+
+pub fn run(paths: &[PathBuf], format: Format) -> ExitCode {
+    let (objects, mut code) = read(paths);
+    let judgements = judge(&objects);
+    if judgements.iter().any(|judgement| judgement.verdict == Verdict::Refused) {
+        code = code.max(REFUSED);
+    }
+    print(&match format {
+        Format::Json => serde_json::to_string_pretty(&judgements).unwrap_or_default() + "\n",
+        Format::Text if judgements.is_empty() && code == 0 => {
+            "There is no Service of type LoadBalancer here.\n".into()
+        }
+        Format::Text => judgements.iter().map(describe).collect(),
+    });
+    code.into()
+}
+
+/// Reports what cannot be used, and returns the rest with the exit code so far.
+fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
+    let roots: Vec<_> = paths
+        .iter()
+        .map(|path| if path.as_os_str() == "-" { "/dev/stdin".into() } else { path.clone() })
+        .collect();
+    let listing = files::list(&roots);
+    let (mut objects, mut code, mut seen) = (Vec::new(), 0, BTreeMap::new());
+    for (path, failure) in &listing.failures {
+        code = complain(format_args!("{} {failure}", path.display()), UNREADABLE);
+    }
+    for path in &listing.files {
+        let file = path.display();
+        let Ok(contents) = files::read(path)
+            .map_err(|problem| code = complain(format_args!("{file} {problem}"), UNREADABLE))
+        else {
+            continue;
+        };
+        contents.warning.iter().for_each(|warning| complain(format_args!("{file}: {warning}"), ()));
+        for object in contents.objects {
+            match &object {
+                Err(rejected) => {
+                    code = complain(format_args!("{file}: {rejected}"), code.max(REFUSED))
+                }
+                Ok(Manifest { id, .. }) => {
+                    if let Some(first) = seen.insert(id.clone(), path) {
+                        complain(
+                            format_args!(
+                                "{file}: {id} is also defined in {}; an agent would use one",
+                                first.display()
+                            ),
+                            (),
+                        );
+                    }
+                }
+            }
+            objects.push((path.clone(), object));
+        }
+    }
+    (objects, code)
+}
+
+fn judge(objects: &[Found]) -> Vec<Judgement> {
+    let catalog: Catalog = objects.iter().filter_map(|(_, object)| object.as_ref().ok()).collect();
+    let rules = Rules::new(&catalog, !catalog.pools.is_empty());
+    let resolve = |(path, object): &'_ Found| match object {
+        Ok(Manifest { id, object: Object::Service(service), .. }) => {
+            Some((id.name.clone(), resolve::resolve(service, &rules)))
+        }
+        Err(Rejected { id, invalid }) if id.kind == Kind::Service => {
+            let finding = Finding::new(
+                &invalid.field,
+                Effect::Refused,
+                format!("{} (in {})", invalid.problem, path.display()),
+            );
+            Some((id.name.clone(), Resolution { policy: None, findings: vec![finding] }))
+        }
+        _ => None,
+    };
+    let mut services: Vec<_> = objects.iter().filter_map(resolve).collect();
+    // As an agent goes through them, so that the same one wins a clash.
+    services.sort_by(|(a, _), (b, _)| a.cmp(b));
+
+    let candidates: Vec<_> = services
+        .iter()
+        .map(|(name, resolution)| Candidate {
+            name,
+            wanted: resolution.policy.as_ref(),
+            current: None,
+        })
+        .collect();
+    let admissions = resolve::admit(&candidates);
+    let judgement = |((name, resolution), admission): ((Name, Resolution), resolve::Admission)| {
+        let findings: Vec<_> = resolution.findings.into_iter().chain(admission.clash).collect();
+        Judgement { name, verdict: Verdict::of(&findings), findings }
+    };
+    services.into_iter().zip(admissions).map(judgement).collect()
+}
+
+fn describe(Judgement { name, verdict, findings }: &Judgement) -> String {
+    let mut text = format!("Service {name}: {verdict}\n");
+    for finding in findings {
+        let _ = writeln!(text, "  {finding}");
+    }
+    text
+}

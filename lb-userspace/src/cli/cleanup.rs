@@ -1,0 +1,39 @@
+//! `penstock cleanup`: removes every trace of an agent that has stopped.
+
+use std::{collections::BTreeSet, fs, io, path::Path};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    agent::{control, preflight, saved},
+    datapath::{self, Pins},
+    host::{self, Host, routes},
+};
+
+pub async fn run(state_dir: &Path, pin_dir: &Path) -> Result<()> {
+    preflight::privileges()?;
+    let _state_lock = state_dir.exists().then(|| preflight::lock(state_dir)).transpose()?;
+    let pins = Pins::existing(pin_dir);
+    let pin_lock = pins.as_ref().map(|pins| preflight::lock(pins.dir())).transpose()?;
+
+    let netlink = host::connect()?;
+    let host = Host::read(&netlink).await?;
+    let problems = routes::reconcile(&netlink, &host.ours, &BTreeSet::new()).await;
+    if let Some(pins) = pins {
+        datapath::remove_hooks(&pins, &host, &netlink).await?;
+        // An open folder would keep its file system mounted.
+        drop(pin_lock);
+        pins.remove().with_context(|| format!("cannot remove {}", pin_dir.display()))?;
+    }
+
+    for path in [saved::FILE, saved::DRAFT, control::SOCKET].map(|name| state_dir.join(name)) {
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            result => result.with_context(|| format!("cannot remove {}", path.display()))?,
+        }
+    }
+    // It stays if it holds anything that is not ours.
+    let _ = fs::remove_dir(state_dir);
+    ensure!(problems.is_empty(), "{}", problems.join("; "));
+    Ok(())
+}

@@ -1,0 +1,205 @@
+//! The kernel's side: loads the programs, attaches them, and brings their maps in line with the plan.
+
+mod frontends;
+mod hooks;
+mod load;
+mod nodes;
+mod pins;
+mod slots;
+pub mod sweep;
+pub mod sys;
+
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, MapData, PerCpuArray},
+};
+use clap::value_parser;
+use lb_common::{
+    config::{Settings, Vip},
+    counters::{Event, Reason},
+    net::{Addr, IfIndex},
+    time::Moment,
+};
+use nix::time::ClockId;
+
+use self::{
+    frontends::Frontends,
+    hooks::Hooks,
+    nodes::Nodes,
+    sys::{Hash, Raw},
+};
+pub use self::{
+    hooks::{Attach, Mode, remove_all as remove_hooks},
+    pins::Pins,
+};
+use crate::{host::Host, plan::Links};
+
+/// Shorter than the time that peers take to find an agent dead and claim its addresses.
+const LEASE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// Established flows that this node can hold
+    #[arg(long, env = "PENSTOCK_MAX_FLOWS", default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..=1 << 25))]
+    pub max_flows: u32,
+    /// Half-open flows, and as many detours, before the least recently used go
+    #[arg(long, env = "PENSTOCK_MAX_HALF_OPEN", default_value_t = 1 << 16, value_parser = value_parser!(u32).range(1024..=1 << 24))]
+    pub max_half_open: u32,
+    /// Frontends: a Service has one for each port in each address family
+    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS", default_value_t = 1 << 14, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub max_frontends: u32,
+    /// Backends of all frontends together
+    #[arg(long, env = "PENSTOCK_MAX_BACKENDS", default_value_t = 1 << 16, value_parser = value_parser!(u32).range(1..=1 << 22))]
+    pub max_backends: u32,
+    /// Memory for bucket tables; a frontend with up to 16 backends takes up to 24 KiB
+    #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB", default_value_t = 32, value_parser = value_parser!(u32).range(1..=4000))]
+    pub table_memory: u32,
+}
+
+/// How long a flow is remembered after its last packet.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Timers")]
+pub struct Timers {
+    /// How long a TCP connection may be silent
+    #[arg(long, env = "PENSTOCK_TCP_IDLE", value_name = "TIME", default_value = "24h", value_parser = duration)]
+    pub tcp_idle: Duration,
+    /// How long a UDP flow may be silent
+    #[arg(long, env = "PENSTOCK_UDP_IDLE", value_name = "TIME", default_value = "120s", value_parser = duration)]
+    pub udp_idle: Duration,
+    /// How long a closed connection is kept, for its last segments
+    #[arg(long, env = "PENSTOCK_LINGER", value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub linger: Duration,
+    /// How often ended and idle flows are removed
+    #[arg(long, env = "PENSTOCK_SWEEP_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = duration)]
+    pub sweep_interval: Duration,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(40 * 86_400);
+    let duration =
+        humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
+    duration.ok_or_else(|| "write a time from 10ms to 40days, such as 90s or 2h".into())
+}
+
+/// The clock that the programs read.
+pub fn now() -> Moment {
+    Moment::default()
+        + ClockId::CLOCK_MONOTONIC_COARSE.now().map(Duration::from).unwrap_or_default()
+}
+
+pub struct Datapath {
+    pub frontends: Frontends,
+    pub nodes: Nodes,
+    pub hooks: Hooks,
+    ebpf: Ebpf,
+    pins: Pins,
+    pinned: bool,
+    settings: (Array<MapData, Raw<Settings>>, Settings),
+    /// With what was last written for each: where it is answered for, or `None` if that is in doubt.
+    vips: (Hash<Addr, Vip>, BTreeMap<IpAddr, Option<IfIndex>>),
+    drops: PerCpuArray<MapData, u64>,
+    events: PerCpuArray<MapData, u64>,
+}
+
+impl Datapath {
+    pub fn load(
+        pins: Pins,
+        attach: Attach,
+        limits: &Limits,
+        timers: Timers,
+        trace: bool,
+    ) -> Result<Self> {
+        let ebpf = load::load(&pins, limits, trace)?;
+        Ok(Self {
+            frontends: Frontends::new(&ebpf, limits, timers)?,
+            nodes: Nodes::new(&ebpf)?,
+            hooks: Hooks::new(pins.links(), attach),
+            settings: (load::map(&ebpf, "SETTINGS")?, Settings::default()),
+            vips: (load::map(&ebpf, "VIPS")?, BTreeMap::new()),
+            drops: load::map(&ebpf, "DROPS")?,
+            events: load::map(&ebpf, "EVENTS")?,
+            pinned: false,
+            ebpf,
+            pins,
+        })
+    }
+
+    pub fn flows(&self) -> Result<sweep::Tables> {
+        sweep::Tables::open(&self.ebpf)
+    }
+
+    /// The lease in `settings` is ours to fill.
+    pub fn configure(&mut self, settings: Settings) -> Result<()> {
+        self.settings.1 = Settings { lease: self.settings.1.lease, ..settings };
+        self.renew_lease().map(drop)
+    }
+
+    /// Returns whether it had lapsed, in which case [`Self::set_vips`] must be called again.
+    pub fn renew_lease(&mut self) -> Result<bool> {
+        let ((map, settings), now) = (&mut self.settings, now());
+        let lapsed = std::mem::replace(&mut settings.lease, now + LEASE) < now;
+        map.set(0, Raw(*settings), 0)?;
+        if lapsed {
+            // The programs may have given an address up by themselves.
+            self.vips.1.values_mut().for_each(|written| *written = None);
+        }
+        Ok(lapsed)
+    }
+
+    /// `vips` gives each address the device on which to answer for it, or the default for none.
+    pub fn set_vips(&mut self, vips: &BTreeMap<IpAddr, IfIndex>) -> Result<()> {
+        let (map, written) = &mut self.vips;
+        for (gone, _) in written.extract_if(.., |vip, _| !vips.contains_key(vip)) {
+            map.remove(&Raw(gone.into()))?;
+        }
+        for (&vip, &answer_on) in vips {
+            if written.get(&vip) != Some(&Some(answer_on)) {
+                map.insert(Raw(vip.into()), Raw(Vip { answer_on }), 0)?;
+                written.insert(vip, Some(answer_on));
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the programs on these devices, and takes them off any other.
+    pub fn attach(&mut self, host: &Host, links: &Links) -> Result<()> {
+        self.hooks.reconcile(&mut self.ebpf, host, links);
+        if !self.pinned {
+            load::pin(&mut self.ebpf, &self.pins)?;
+            self.pinned = true;
+        }
+        Ok(())
+    }
+
+    /// Frees the space that updates have left behind.
+    pub fn reclaim(&mut self, now: Instant) {
+        self.nodes.reclaim(now);
+        self.frontends.reclaim(now);
+    }
+
+    pub fn drops(&self) -> BTreeMap<String, u64> {
+        Reason::ALL
+            .iter()
+            .map(|&reason| (reason.label().into(), total(&self.drops, reason as u32)))
+            .collect()
+    }
+
+    pub fn events(&self) -> BTreeMap<String, u64> {
+        Event::ALL
+            .iter()
+            .map(|&event| (event.label().into(), total(&self.events, event as u32)))
+            .collect()
+    }
+}
+
+fn total(counters: &PerCpuArray<MapData, u64>, slot: u32) -> u64 {
+    counters.get(&slot, 0).map_or(0, |values| values.iter().sum())
+}

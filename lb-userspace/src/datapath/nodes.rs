@@ -1,0 +1,112 @@
+//! Writes which nodes there are, and the way to each.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Instant};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, MapData},
+};
+use lb_common::{
+    config::{MAX_NODES, NodeId, Path, PathId},
+    net::{Addr, Family, IfIndex},
+};
+
+use super::{
+    load,
+    slots::{Lease, Slots},
+    sys::{Hash, Raw},
+};
+use crate::plan::{Cluster, Way};
+
+pub struct Nodes {
+    addresses: Hash<Addr, NodeId>,
+    paths: Array<MapData, Raw<Path>>,
+    ids: Slots,
+    peers: BTreeMap<String, (Lease, [Option<Path>; 2])>,
+    written: BTreeMap<IpAddr, NodeId>,
+}
+
+impl Nodes {
+    pub fn new(ebpf: &Ebpf) -> Result<Self> {
+        Ok(Self {
+            addresses: load::map(ebpf, "NODES")?,
+            paths: load::map(ebpf, "PATHS")?,
+            ids: Slots::new(
+                NodeId::THIS.0 + 1..MAX_NODES,
+                format!("than {MAX_NODES} nodes"),
+                "list fewer",
+            ),
+            peers: BTreeMap::new(),
+            written: BTreeMap::new(),
+        })
+    }
+
+    /// `is_native` tells whether a device runs native XDP.
+    pub fn set(
+        &mut self,
+        cluster: &Cluster,
+        ways: &BTreeMap<&str, [Option<Way>; 2]>,
+        is_native: impl Fn(IfIndex) -> bool,
+    ) -> Result<()> {
+        for (_, (id, _)) in self.peers.extract_if(.., |name, _| !ways.contains_key(name.as_str())) {
+            for family in Family::BOTH {
+                self.paths.set(NodeId(id.start()).path(family).0, Raw(Path::default()), 0)?;
+            }
+        }
+
+        let mut wanted = BTreeMap::new();
+        for (name, view) in cluster.peers() {
+            let Some(ways) = ways.get(name.as_str()) else { continue };
+            if !self.peers.contains_key(name) {
+                self.peers.insert(name.clone(), (self.ids.take(1)?, [None; 2]));
+            }
+            let Some((id, written)) = self.peers.get_mut(name) else { continue };
+            let id = NodeId(id.start());
+            for ((family, way), written) in Family::BOTH.into_iter().zip(ways).zip(written) {
+                let path = way.map(|way| path(&way, view.alive, &is_native)).unwrap_or_default();
+                if *written != Some(path) {
+                    self.paths.set(id.path(family).0, Raw(path), 0)?;
+                    *written = Some(path);
+                }
+            }
+            wanted.extend(view.node.internal.iter().map(|&address| (address, id)));
+        }
+        // A node on its own has no tunnel, and leaves the port to whoever else wants it.
+        if let Some(this) = cluster.nodes.get(&cluster.this).filter(|_| !ways.is_empty()) {
+            wanted.extend(this.node.internal.iter().map(|&address| (address, NodeId::THIS)));
+        }
+
+        for (gone, _) in self.written.extract_if(.., |address, _| !wanted.contains_key(address)) {
+            self.addresses.remove(&Raw(gone.into()))?;
+        }
+        for (address, id) in wanted {
+            if self.written.get(&address) != Some(&id) {
+                self.addresses.insert(Raw(address.into()), Raw(id), 0)?;
+                self.written.insert(address, id);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn path_to(&self, node: &str, family: Family) -> PathId {
+        self.peers.get(node).map_or(PathId::NONE, |(id, _)| NodeId(id.start()).path(family))
+    }
+
+    pub fn reclaim(&mut self, now: Instant) {
+        self.ids.reclaim(now);
+    }
+}
+
+fn path(way: &Way, alive: bool, is_native: impl Fn(IfIndex) -> bool) -> Path {
+    let (src, dst, family) = (way.src.into(), way.dst.into(), Family::of(way.dst));
+    let unlinked = Path { src, dst, family, alive: alive.into(), ..Path::default() };
+    way.link.map_or(unlinked, |link| Path {
+        next_hop: link.next_hop,
+        own_mac: link.own_mac,
+        device: link.device,
+        room: link.room,
+        native: is_native(link.device).into(),
+        ..unlinked
+    })
+}

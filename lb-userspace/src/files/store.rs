@@ -1,0 +1,286 @@
+//! Keeps the last good version of every object, whatever happens to its file.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{Contents, Listing, read};
+use crate::objects::{Catalog, Id, Manifest};
+
+const KEPT: &str = "its last good version is still in use";
+
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub catalog: Catalog,
+    /// The manifests behind the catalog, by file.
+    pub files: BTreeMap<PathBuf, Arc<[Manifest]>>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Store {
+    files: BTreeMap<PathBuf, File>,
+}
+
+#[derive(Default)]
+struct File {
+    stamp: Option<Stamp>,
+    /// As last accepted.
+    text: String,
+    manifests: Arc<[Manifest]>,
+    problems: Vec<String>,
+}
+
+/// Changes whenever a file's contents may have.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: (u64, u64),
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Option<Self> {
+        let file = fs::metadata(path).ok()?;
+        Some(Self {
+            inode: (file.dev(), file.ino()),
+            size: file.len(),
+            changed: (file.ctime(), file.ctime_nsec()),
+        })
+    }
+}
+
+impl Store {
+    /// Starts from what an earlier agent last had, in case a file has gone bad since.
+    pub fn new(saved: BTreeMap<PathBuf, Arc<[Manifest]>>) -> Self {
+        let file = |manifests| File { manifests, ..File::default() };
+        Self { files: saved.into_iter().map(|(path, manifests)| (path, file(manifests))).collect() }
+    }
+
+    /// Reads what has changed, except the files that a writer still has `open`.
+    pub fn refresh(&mut self, listing: &Listing, open: &BTreeSet<PathBuf>) -> Snapshot {
+        let listed: BTreeSet<_> = listing.files.iter().collect();
+        let unreadable =
+            |path: &Path| listing.failures.iter().any(|(failed, _)| path.starts_with(failed));
+        self.files.retain(|path, _| listed.contains(path) || unreadable(path));
+
+        let mut problems = Vec::new();
+        for (path, failure) in &listing.failures {
+            problems.push(format!(
+                "{} {failure}; what was last read from it is still in use",
+                path.display()
+            ));
+        }
+        for path in &listing.files {
+            let file = self.files.entry(path.clone()).or_default();
+            let stamp = Stamp::of(path);
+            if !open.is_empty() && fs::canonicalize(path).is_ok_and(|real| open.contains(&real)) {
+                problems.push(format!("{} is being written; {KEPT}", path.display()));
+            } else if stamp.is_none() || stamp != file.stamp {
+                file.stamp = stamp;
+                file.update(path, read(path));
+            }
+        }
+        self.snapshot(problems)
+    }
+
+    /// Has a file read again. Two writes within one tick of the clock leave the same stamp.
+    pub fn distrust(&mut self, name: &std::ffi::OsStr) {
+        for (_, file) in self.files.iter_mut().filter(|(path, _)| path.file_name() == Some(name)) {
+            file.stamp = None;
+        }
+    }
+
+    fn snapshot(&self, mut problems: Vec<String>) -> Snapshot {
+        let mut chosen: BTreeMap<&Id, (&Path, &Manifest)> = BTreeMap::new();
+        for (path, file) in &self.files {
+            problems.extend(file.problems.iter().cloned());
+            for manifest in file.manifests.iter() {
+                match chosen.entry(&manifest.id) {
+                    Entry::Vacant(entry) => drop(entry.insert((path, manifest))),
+                    Entry::Occupied(first) if first.get().1.object == manifest.object => {}
+                    Entry::Occupied(first) => problems.push(format!(
+                        "{}: {} is already defined in {}, and that one is used; remove or rename one",
+                        path.display(),
+                        manifest.id,
+                        first.get().0.display(),
+                    )),
+                }
+            }
+        }
+        Snapshot {
+            catalog: chosen.values().map(|(_, manifest)| *manifest).collect(),
+            files: self
+                .files
+                .iter()
+                .map(|(path, file)| (path.clone(), file.manifests.clone()))
+                .collect(),
+            problems,
+        }
+    }
+}
+
+impl File {
+    fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
+        let path = path.display();
+        let contents = match contents.and_then(|contents| self.check_whole(contents)) {
+            Ok(contents) => contents,
+            Err(problem) => {
+                let kept =
+                    if self.manifests.is_empty() { String::new() } else { format!(" ({KEPT})") };
+                self.problems = vec![format!("{path} {problem}{kept}")];
+                return;
+            }
+        };
+
+        let mut before: BTreeMap<_, _> = self.manifests.iter().map(|old| (&old.id, old)).collect();
+        // What followed a last object that breaks off has not been removed, only not written yet.
+        let breaks_off = contents.objects.last().is_some_and(Result::is_err);
+        let mut manifests = Vec::new();
+        self.problems =
+            contents.warning.iter().map(|warning| format!("{path}: {warning}")).collect();
+        for object in contents.objects {
+            match object {
+                Ok(manifest) => {
+                    before.remove(&manifest.id);
+                    manifests.push(manifest);
+                }
+                Err(rejected) => {
+                    let old = before.remove(&rejected.id);
+                    let kept = if old.is_some() { format!(" ({KEPT})") } else { String::new() };
+                    self.problems.push(format!("{path}: {rejected}{kept}"));
+                    manifests.extend(old.cloned());
+                }
+            }
+        }
+        if breaks_off && !before.is_empty() {
+            self.problems.push(format!(
+                "{path} ends in a bad object, so one that is missing is not removed ({KEPT})"
+            ));
+            manifests.extend(before.into_values().cloned());
+        }
+        (self.text, self.manifests) = (contents.text, manifests.into());
+    }
+
+    /// YAML has no end mark, so a file that was cut short often still parses.
+    fn check_whole(&self, new: Contents) -> Result<Contents, String> {
+        if new.text.trim().is_empty() && !self.manifests.is_empty() {
+            return Err("is empty; delete the file to remove its objects".into());
+        }
+        let Some(rest) = self.text.strip_prefix(&new.text).filter(|rest| !rest.trim().is_empty())
+        else {
+            return Ok(new);
+        };
+        let within_a_line = !new.text.ends_with('\n') && !rest.starts_with(['\r', '\n']);
+        let between_documents =
+            rest.trim_start().starts_with("---") || new.text.trim_end().ends_with("---");
+        // Dropping the last items of a `List` is an edit like any other.
+        let between_items = rest.trim_start().starts_with("- apiVersion")
+            || rest.trim_start().starts_with("- kind");
+        let loses_objects = new.objects.len() < self.manifests.len();
+        if within_a_line || (loses_objects && !between_documents && !between_items) {
+            return Err(
+                "looks half-written: it is the start of its last version; finish writing it, \
+                        or end it with a comment line if it is complete"
+                    .into(),
+            );
+        }
+        Ok(new)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SERVICE: &str = "apiVersion: v1\nkind: Service\nmetadata:\n  name: web\nspec:\n  ports:\n  \
+                           - port: 8080\n  loadBalancerIP: 192.0.2.200\n  type: LoadBalancer\n";
+    const SLICE: &str = "apiVersion: discovery.k8s.io/v1\nkind: EndpointSlice\nmetadata:\n  name: web\n  \
+                         labels: {kubernetes.io/service-name: web}\naddressType: IPv4\nendpoints:\n\
+                         - addresses: [10.0.0.1]\n- addresses: [10.0.0.2]\n";
+
+    struct Folder(tempfile::TempDir, Store);
+
+    impl Folder {
+        fn with(text: &str) -> (Self, Catalog) {
+            let mut folder = Self(tempfile::tempdir().unwrap(), Store::default());
+            let first = folder.write("web.yaml", text);
+            assert_eq!(first.problems, [""; 0]);
+            (folder, first.catalog)
+        }
+
+        fn write(&mut self, name: &str, text: &str) -> Snapshot {
+            fs::write(self.0.path().join(name), text).unwrap();
+            self.1.distrust(name.as_ref());
+            self.read()
+        }
+
+        fn read(&mut self) -> Snapshot {
+            self.1.refresh(&super::super::list(&[self.0.path().into()]), &BTreeSet::new())
+        }
+    }
+
+    #[test]
+    fn a_file_cut_at_any_byte_keeps_its_service() {
+        let whole = format!("{SLICE}---\n{SERVICE}");
+        let (mut folder, good) = Folder::with(&whole);
+        // Cut between its documents, it cannot be told from one whose Service was removed.
+        let edits = SLICE.len() - 1..=SLICE.len() + "---\n".len();
+        for cut in (0..whole.len() - 1).filter(|cut| !edits.contains(cut)) {
+            let snapshot = folder.write("web.yaml", &whole[..cut]);
+            assert_eq!(snapshot.catalog, good, "cut at {cut}");
+            assert!(
+                snapshot.problems.concat().contains(KEPT),
+                "cut at {cut}: {:?}",
+                snapshot.problems
+            );
+        }
+    }
+
+    #[test]
+    fn removing_the_last_endpoint_or_object_is_an_edit() {
+        let (mut folder, _) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let fewer = format!("{SERVICE}---\n{}", SLICE.replace("- addresses: [10.0.0.2]\n", ""));
+        let catalog = folder.write("web.yaml", &fewer).catalog;
+        assert_eq!(catalog.slices.values().next().unwrap()[0].endpoints.len(), 1);
+        assert!(folder.write("web.yaml", SERVICE).catalog.slices.is_empty());
+    }
+
+    #[test]
+    fn one_bad_object_keeps_its_old_version_and_the_others_change() {
+        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let edited =
+            format!("{}---\n{}", SERVICE.replace("8080", "eighty"), SLICE.replace(".2]", ".3]"));
+        let snapshot = folder.write("web.yaml", &edited);
+        assert_eq!(snapshot.catalog.services, good.services);
+        assert_ne!(snapshot.catalog.slices, good.slices);
+        for part in
+            ["web.yaml", "Service default/web", "spec.ports[0].port", "write a whole number", KEPT]
+        {
+            assert!(snapshot.problems[0].contains(part), "{part} in {:?}", snapshot.problems);
+        }
+    }
+
+    #[test]
+    fn deleting_a_file_removes_its_objects_but_losing_the_folder_does_not() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        folder.write("slice.yaml", SLICE);
+        fs::remove_file(folder.0.path().join("slice.yaml")).unwrap();
+        assert_eq!(folder.read().catalog, good);
+        fs::remove_dir_all(folder.0.path()).unwrap();
+        let snapshot = folder.read();
+        assert_eq!((snapshot.catalog, snapshot.problems.len()), (good, 1));
+    }
+
+    #[test]
+    fn a_second_definition_is_reported() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        let snapshot = folder.write("zzz.yaml", &SERVICE.replace("8080", "81"));
+        assert_eq!(snapshot.catalog, good);
+        assert!(snapshot.problems[0].contains("already defined in"));
+    }
+}

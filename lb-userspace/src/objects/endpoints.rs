@@ -1,0 +1,85 @@
+//! An EndpointSlice.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::discovery::v1 as api;
+use lb_common::net::Family;
+use serde_json::Value;
+
+use super::{Invalid, Name, ServicePort, at, manifest::typed, parse_address, parse_each};
+
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointSlice {
+    pub service: Name,
+    pub family: Family,
+    pub ports: Vec<ServicePort>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub node: Option<String>,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+}
+
+impl EndpointSlice {
+    pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
+        let slice: api::EndpointSlice = typed(document)?;
+        let Some(service) = slice.metadata.labels.unwrap_or_default().remove(SERVICE_LABEL) else {
+            let problem =
+                format!("lacks {SERVICE_LABEL}; add it, with the Service's name as its value");
+            return Err(Invalid::new("metadata.labels", problem));
+        };
+        let family = match slice.address_type.as_str() {
+            "IPv4" => Family::V4,
+            "IPv6" => Family::V6,
+            other => {
+                return Err(Invalid::new(
+                    "addressType",
+                    format!("is {other:?}; write IPv4 or IPv6"),
+                ));
+            }
+        };
+        let ports = parse_each("ports", slice.ports.into_iter().flatten(), |port| {
+            port.port
+                .map(|number| ServicePort::parse(port.name, port.protocol.as_deref(), number))
+                .transpose()
+        })?;
+        let endpoints = Option::<Vec<api::Endpoint>>::from(slice.endpoints).unwrap_or_default();
+        Ok(Self {
+            service: Name { namespace: name.namespace.clone(), name: service },
+            family,
+            ports: ports.into_iter().flatten().collect(),
+            endpoints: parse_each("endpoints", endpoints, |endpoint| {
+                Endpoint::read(endpoint, family)
+            })?,
+        })
+    }
+}
+
+impl Endpoint {
+    fn read(endpoint: api::Endpoint, family: Family) -> Result<Self, Invalid> {
+        // The API gives further addresses no meaning.
+        let first = endpoint.addresses.first();
+        let first = first
+            .ok_or_else(|| Invalid::new("addresses", "is empty; list the backend's address"))?;
+        let address = parse_address(first).map_err(at("addresses[0]"))?;
+        if Family::of(address) != family {
+            let problem = format!(
+                "{address} is not of the slice's addressType; move it to a slice of its own"
+            );
+            return Err(Invalid::new("addresses[0]", problem));
+        }
+        let conditions = endpoint.conditions.unwrap_or_default();
+        let ready = conditions.ready.unwrap_or(true);
+        let terminating = conditions.terminating.unwrap_or(false);
+        // Unset means true to the API. But who writes only `ready: false` means "not serving".
+        let serving = conditions.serving.unwrap_or(ready || terminating);
+        Ok(Self { address, node: endpoint.node_name, ready, serving, terminating })
+    }
+}

@@ -1,0 +1,171 @@
+//! Turns a document into an [`Object`], or says why it is none of ours or cannot be used.
+
+use std::sync::Arc;
+
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value, value::RawValue};
+
+use super::{AddressPool, EndpointSlice, Id, Invalid, Kind, Name, Node, Object, Service};
+
+const CLASS: &str = "penstock.dev/lb";
+
+/// An object, and the document that it can be read from again.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    pub id: Id,
+    pub object: Object,
+    json: Arc<RawValue>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{id}: {invalid}")]
+pub struct Rejected {
+    pub id: Id,
+    pub invalid: Invalid,
+}
+
+impl Serialize for Manifest {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.json.serialize(serializer)
+    }
+}
+
+impl Kind {
+    fn api_version(self) -> &'static str {
+        match self {
+            Self::Service | Self::Node => "v1",
+            Self::EndpointSlice => "discovery.k8s.io/v1",
+            Self::AddressPool => "penstock.dev/v1alpha1",
+        }
+    }
+
+    /// Other API groups have kinds of the same names.
+    fn of(document: &Value) -> Option<Self> {
+        let kinds = [Self::Service, Self::EndpointSlice, Self::Node, Self::AddressPool];
+        let name = document["kind"].as_str()?;
+        let kind = kinds.into_iter().find(|kind| format!("{kind:?}").eq_ignore_ascii_case(name))?;
+        let group = |version: &str| version.split_once('/').map(|(group, _)| group.to_owned());
+        let given = document["apiVersion"].as_str().and_then(group);
+        (given.is_none() || given == group(kind.api_version())).then_some(kind)
+    }
+}
+
+impl Manifest {
+    /// `None` for another kind, another type of Service or another balancer's class.
+    pub fn read(mut document: Value) -> Option<Result<Self, Rejected>> {
+        let kind = Kind::of(&document).filter(|&kind| is_ours(kind, &document))?;
+        let text =
+            |field: &str| scalar(&document["metadata"][field]).filter(|text| !text.is_empty());
+        let namespace = match kind {
+            Kind::Node | Kind::AddressPool => String::new(),
+            _ => text("namespace").unwrap_or_else(|| "default".into()),
+        };
+        let id = Id { kind, name: Name { namespace, name: text("name").unwrap_or_default() } };
+        Some(match convert(&id, &mut document) {
+            Ok((object, json)) => Ok(Self { id, object, json }),
+            Err(invalid) => Err(Rejected { id, invalid }),
+        })
+    }
+}
+
+fn is_ours(kind: Kind, document: &Value) -> bool {
+    let spec = &document["spec"];
+    match kind {
+        // Anything but a valid other type is ours to complain about.
+        Kind::Service if spec.is_object() => {
+            let other_type = spec["type"].is_null()
+                || matches!(
+                    spec["type"].as_str(),
+                    Some("ClusterIP" | "NodePort" | "ExternalName" | "")
+                );
+            !other_type
+                && spec["loadBalancerClass"]
+                    .as_str()
+                    .is_none_or(|class| class == CLASS || class.is_empty())
+        }
+        Kind::EndpointSlice => document["addressType"] != "FQDN",
+        _ => true,
+    }
+}
+
+fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<RawValue>), Invalid> {
+    for (field, expected) in
+        [("apiVersion", id.kind.api_version()), ("kind", &format!("{:?}", id.kind))]
+    {
+        if document[field] != expected {
+            return Err(Invalid::new(field, format!("is {}; write {expected}", document[field])));
+        }
+    }
+    if id.name.name.is_empty() {
+        return Err(Invalid::new("metadata.name", "is missing; give the object a name"));
+    }
+    tidy(id, document)?;
+    let object = match id.kind {
+        Kind::Service => Object::Service(Arc::new(Service::read(document)?)),
+        Kind::EndpointSlice => {
+            Object::EndpointSlice(Arc::new(EndpointSlice::read(&id.name, document)?))
+        }
+        Kind::Node => Object::Node(Arc::new(Node::read(document)?)),
+        Kind::AddressPool => Object::AddressPool(Arc::new(AddressPool::read(&id.name, document)?)),
+    };
+    let json =
+        serde_json::value::to_raw_value(document).map_err(|e| Invalid::new("", e.to_string()))?;
+    Ok((object, json.into()))
+}
+
+/// Drops what a cluster added and we never read, and takes unquoted annotations and labels as text.
+fn tidy(id: &Id, document: &mut Value) -> Result<(), Invalid> {
+    let mut metadata = Map::new();
+    metadata.insert("name".into(), id.name.name.as_str().into());
+    metadata.insert("namespace".into(), id.name.namespace.as_str().into());
+    for field in ["annotations", "labels"] {
+        let entries = match &document["metadata"][field] {
+            Value::Null => continue,
+            Value::Object(entries) => entries,
+            _ => {
+                return Err(Invalid::new(
+                    format!("metadata.{field}"),
+                    "is not a map; write `key: value` lines",
+                ));
+            }
+        };
+        let mut texts = Map::new();
+        for (key, value) in entries {
+            if key != "kubectl.kubernetes.io/last-applied-configuration" {
+                // JSON that was left unquoted has been read as YAML, and means the same.
+                texts
+                    .insert(key.clone(), scalar(value).unwrap_or_else(|| value.to_string()).into());
+            }
+        }
+        metadata.insert(field.into(), texts.into());
+    }
+    document["metadata"] = metadata.into();
+    if let Some(status) = document.get_mut("status").and_then(Value::as_object_mut) {
+        status.retain(|field, _| field == "loadBalancer" || field == "addresses");
+    }
+    Ok(())
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::Null => Some(String::new()),
+        Value::String(text) => Some(text.clone()),
+        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
+        Value::Array(_) | Value::Object(_) => None,
+    }
+}
+
+/// Reads a document as the API's own type for it.
+pub(super) fn typed<T: DeserializeOwned>(document: &Value) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(document).map_err(|error| {
+        let problem = error.inner().to_string();
+        let fix = match problem.rsplit_once("expected ").map(|(_, expected)| expected) {
+            Some("i32") => "write a whole number, without quotes",
+            Some("a boolean") => "write true or false, without quotes",
+            Some("a string") => "put the value in quotes",
+            Some("a sequence") => "write a list, each item on a line that starts with `- `",
+            _ => "check the field's spelling and indentation",
+        };
+        Invalid::new(error.path().to_string(), format!("{problem}; {fix}"))
+    })
+}

@@ -1,0 +1,157 @@
+//! The Kubernetes objects that Penstock reads, checked and reduced to what it needs.
+//!
+//! Every source of objects ends in a [`Catalog`]; nothing after it sees a manifest.
+
+mod endpoints;
+mod manifest;
+mod node;
+mod pool;
+mod service;
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    endpoints::{Endpoint, EndpointSlice},
+    manifest::{Manifest, Rejected},
+    node::Node,
+    pool::AddressPool,
+    service::{Protocol, Service, ServicePort},
+};
+
+/// An object's namespace and name. The namespace is empty for a kind that has none.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Name {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => f.write_str(&self.name),
+            namespace => write!(f, "{namespace}/{}", self.name),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Service,
+    EndpointSlice,
+    Node,
+    AddressPool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id {
+    pub kind: Kind,
+    pub name: Name,
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {}", self.kind, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    Service(Arc<Service>),
+    EndpointSlice(Arc<EndpointSlice>),
+    Node(Arc<Node>),
+    AddressPool(Arc<AddressPool>),
+}
+
+/// A field that cannot be used. The `problem` names the value and what to write instead.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    pub field: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self { field: field.into(), problem: problem.into() }
+    }
+}
+
+/// All the objects there are, at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Catalog {
+    pub services: BTreeMap<Name, Arc<Service>>,
+    /// By the Service that they belong to.
+    pub slices: BTreeMap<Name, Vec<Arc<EndpointSlice>>>,
+    pub nodes: BTreeMap<String, Arc<Node>>,
+    pub pools: Vec<Arc<AddressPool>>,
+}
+
+impl<'a> FromIterator<&'a Manifest> for Catalog {
+    fn from_iter<I: IntoIterator<Item = &'a Manifest>>(manifests: I) -> Self {
+        let mut catalog = Self::default();
+        for Manifest { id, object, .. } in manifests {
+            match object.clone() {
+                Object::Service(service) => drop(catalog.services.insert(id.name.clone(), service)),
+                Object::Node(node) => drop(catalog.nodes.insert(id.name.name.clone(), node)),
+                Object::AddressPool(pool) => catalog.pools.push(pool),
+                Object::EndpointSlice(slice) => {
+                    catalog.slices.entry(slice.service.clone()).or_default().push(slice);
+                }
+            }
+        }
+        catalog
+    }
+}
+
+/// Reads an address that one host can have.
+pub fn parse_address(text: &str) -> Result<IpAddr, String> {
+    let Ok(address) = text.trim().parse::<IpAddr>().map(|address| address.to_canonical()) else {
+        return Err(format!(
+            "{text:?} is not an IP address; write one such as 192.0.2.10 or 2001:db8::10"
+        ));
+    };
+    let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    if link_local || !lb_common::net::Addr::from(address).names_one_host() {
+        return Err(format!(
+            "{address} is a loopback, link-local, multicast or reserved address; use one that other hosts can reach"
+        ));
+    }
+    Ok(address)
+}
+
+/// Reads a CIDR as Kubernetes does: blanks are trimmed and host bits masked.
+pub fn parse_range(text: &str) -> Result<IpNet, String> {
+    text.trim().parse::<IpNet>().map(|range| range.trunc()).map_err(|_| {
+        format!("{text:?} is not a CIDR; write one such as 192.0.2.0/24, or 192.0.2.10/32 for one address")
+    })
+}
+
+/// Reads every item of a list, naming the index of one that fails.
+fn parse_each<T, U>(
+    field: &str,
+    items: impl IntoIterator<Item = T>,
+    parse: impl Fn(T) -> Result<U, Invalid>,
+) -> Result<Vec<U>, Invalid> {
+    let within = |index: usize, inner: Invalid| {
+        let dot = if inner.field.is_empty() { "" } else { "." };
+        Invalid::new(format!("{field}[{index}]{dot}{}", inner.field), inner.problem)
+    };
+    items
+        .into_iter()
+        .enumerate()
+        .map(|(index, item)| parse(item).map_err(|e| within(index, e)))
+        .collect()
+}
+
+/// Attaches a field's name to a problem.
+fn at(field: &'static str) -> impl Fn(String) -> Invalid {
+    move |problem| Invalid::new(field, problem)
+}
+
+fn parse_port(number: i32) -> Result<u16, String> {
+    let port = u16::try_from(number).ok().filter(|&port| port != 0);
+    port.ok_or_else(|| format!("{number} is missing or not a port; write a number from 1 to 65535"))
+}

@@ -1,0 +1,54 @@
+//! A Node.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as api;
+use lb_common::net::Family;
+use serde_json::Value;
+
+use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// The first InternalIP of each family: where its tunnel and its agent are reached.
+    pub internal: Vec<IpAddr>,
+    /// Every InternalIP and ExternalIP.
+    pub addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+}
+
+impl Node {
+    pub(super) fn read(document: &Value) -> Result<Self, Invalid> {
+        let api::Node { spec, status, .. } = typed(document)?;
+        let entries = status.and_then(|status| status.addresses).unwrap_or_default();
+        let entries = parse_each("status.addresses", entries, |entry| {
+            let internal = entry.type_ == "InternalIP";
+            let address =
+                (internal || entry.type_ == "ExternalIP").then(|| parse_address(&entry.address));
+            Ok(address.transpose().map_err(at("address"))?.map(|address| (address, internal)))
+        })?;
+
+        let mut node = Self::default();
+        for (address, internal) in entries.into_iter().flatten() {
+            if internal && node.internal_address(Family::of(address)).is_none() {
+                node.internal.push(address);
+            }
+            node.addresses.push(address);
+        }
+        if node.internal.is_empty() {
+            let problem =
+                "has no InternalIP; add `{type: InternalIP, address: <the node's address>}`";
+            return Err(Invalid::new("status.addresses", problem));
+        }
+        let spec = spec.unwrap_or_default();
+        let ranges = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
+        node.pod_ranges =
+            parse_each("spec.podCIDRs", &ranges, |range| parse_range(range).map_err(at("")))?;
+        Ok(node)
+    }
+
+    pub fn internal_address(&self, family: Family) -> Option<IpAddr> {
+        self.internal.iter().copied().find(|&address| Family::of(address) == family)
+    }
+}

@@ -1,0 +1,181 @@
+//! A Service of type LoadBalancer.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr};
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as api;
+use lb_common::net::Family;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_port, parse_range};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl Protocol {
+    pub(super) fn parse(text: Option<&str>) -> Result<Self, Invalid> {
+        match text {
+            None | Some("TCP") => Ok(Self::Tcp),
+            Some("UDP") => Ok(Self::Udp),
+            Some("SCTP") => Ok(Self::Sctp),
+            Some(other) => Err(Invalid::new("protocol", format!("is {other:?}; write TCP or UDP"))),
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        })
+    }
+}
+
+impl From<Protocol> for lb_common::net::Protocol {
+    fn from(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Tcp => Self::TCP,
+            Protocol::Udp => Self::UDP,
+            Protocol::Sctp => Self::SCTP,
+        }
+    }
+}
+
+/// A port of a Service or of an EndpointSlice. The two are joined by name and protocol.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    pub name: String,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+impl ServicePort {
+    pub(super) fn parse(
+        name: Option<String>,
+        protocol: Option<&str>,
+        port: i32,
+    ) -> Result<Self, Invalid> {
+        let (protocol, port) = (Protocol::parse(protocol)?, parse_port(port).map_err(at("port"))?);
+        Ok(Self { name: name.unwrap_or_default(), protocol, port })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Service {
+    pub annotations: BTreeMap<String, String>,
+    pub ports: Vec<ServicePort>,
+    pub load_balancer_ip: Option<IpAddr>,
+    /// The addresses that a cluster gave it.
+    pub ingress: Vec<IpAddr>,
+    pub families: Vec<Family>,
+    pub source_ranges: Vec<IpNet>,
+    /// `externalTrafficPolicy: Local`.
+    pub local: bool,
+    /// `sessionAffinity: ClientIP`.
+    pub affinity: bool,
+    /// Fields of `spec` that Kubernetes does not have.
+    pub unknown_fields: Vec<String>,
+    /// The JSON that it can be read from again.
+    pub document: String,
+}
+
+impl Service {
+    pub(super) fn read(document: &Value) -> Result<Self, Invalid> {
+        let api::Service { metadata, spec, status } = typed(document)?;
+        let spec = spec.ok_or_else(|| {
+            Invalid::new("spec", "is missing; it belongs beside `metadata`, not under it")
+        })?;
+        let unknown_fields = unknown_fields(&document["spec"], &spec);
+        either("spec.type", spec.type_.as_deref(), "ClusterIP", "LoadBalancer")?;
+
+        let ports = parse_each("spec.ports", spec.ports.into_iter().flatten(), |port| {
+            ServicePort::parse(port.name, port.protocol.as_deref(), port.port)
+        })?;
+        check_ports(&ports)?;
+        let requested = spec.load_balancer_ip.filter(|text| !text.trim().is_empty());
+        let ingress = status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+        let ranges = spec.load_balancer_source_ranges.iter().flatten();
+        Ok(Self {
+            annotations: metadata.annotations.unwrap_or_default(),
+            ports,
+            load_balancer_ip: requested
+                .as_deref()
+                .map(parse_address)
+                .transpose()
+                .map_err(at("spec.loadBalancerIP"))?,
+            ingress: ingress
+                .iter()
+                .filter_map(|entry| parse_address(entry.ip.as_ref()?).ok())
+                .collect(),
+            families: parse_each("spec.ipFamilies", spec.ip_families.iter().flatten(), |family| {
+                Ok(if either("", Some(family), "IPv4", "IPv6")? { Family::V6 } else { Family::V4 })
+            })?,
+            source_ranges: parse_each("spec.loadBalancerSourceRanges", ranges, |range| {
+                parse_range(range).map_err(at(""))
+            })?,
+            local: either(
+                "spec.externalTrafficPolicy",
+                spec.external_traffic_policy.as_deref(),
+                "Cluster",
+                "Local",
+            )?,
+            affinity: either(
+                "spec.sessionAffinity",
+                spec.session_affinity.as_deref(),
+                "None",
+                "ClientIP",
+            )?,
+            unknown_fields,
+            document: document.to_string(),
+        })
+    }
+}
+
+/// Whether a field with two values has the one that is not its default.
+fn either(field: &str, value: Option<&str>, default: &str, other: &str) -> Result<bool, Invalid> {
+    match value {
+        Some(value) if value == other => Ok(true),
+        Some(value) if value != default && !value.is_empty() => {
+            Err(Invalid::new(field, format!("is {value:?}; write {other} or {default}")))
+        }
+        _ => Ok(false),
+    }
+}
+
+fn check_ports(ports: &[ServicePort]) -> Result<(), Invalid> {
+    if ports.is_empty() {
+        return Err(Invalid::new("spec.ports", "is empty; list at least one port"));
+    }
+    let (mut numbers, mut names) = (BTreeMap::new(), BTreeMap::new());
+    for (index, ServicePort { name, protocol, port }) in ports.iter().enumerate() {
+        let field = format!("spec.ports[{index}]");
+        if let Some(first) = numbers.insert((protocol, port), index) {
+            return Err(Invalid::new(
+                field,
+                format!("{port}/{protocol} is also ports[{first}]; remove one"),
+            ));
+        }
+        if let Some(first) = names.insert((protocol, name), index) {
+            let problem =
+                format!("{name:?} is also the name of ports[{first}]; give each port its own");
+            return Err(Invalid::new(field + ".name", problem));
+        }
+    }
+    Ok(())
+}
+
+/// The API's types drop a field that they do not know, so it is missing from a round trip.
+fn unknown_fields(given: &Value, spec: &api::ServiceSpec) -> Vec<String> {
+    let known = serde_json::to_value(spec).unwrap_or_default();
+    let fields = given.as_object().into_iter().flatten();
+    let unknown = fields.filter(|(field, value)| !value.is_null() && known.get(field).is_none());
+    unknown.map(|(field, _)| format!("spec.{field}")).collect()
+}

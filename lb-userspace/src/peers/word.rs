@@ -1,0 +1,90 @@
+//! What an agent tells its peers, and how that is spelt in the membership's keys and values.
+//!
+//! Releases share these: a key or a field may be added, since unknown ones are passed over.
+
+use chitchat::NodeState;
+
+use crate::{objects::Name, plan::Network, probes::Reports};
+
+const FORWARDING: &str = "forwarding";
+const NETWORK: &str = "network";
+/// Followed by a Service's namespace and name.
+const FAILURES: &str = "failures:";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Word {
+    /// Its programs are attached.
+    pub forwarding: bool,
+    pub network: Network,
+    pub reports: Reports,
+}
+
+impl Word {
+    pub fn entries(&self) -> Vec<(String, String)> {
+        let json = |value: serde_json::Result<String>| value.unwrap_or_default();
+        let failures = self.reports.iter().map(|(service, failures)| {
+            (format!("{FAILURES}{service}"), json(serde_json::to_string(failures)))
+        });
+        let rest = [
+            (NETWORK.into(), json(serde_json::to_string(&self.network))),
+            (FORWARDING.into(), self.forwarding.to_string()),
+        ];
+        failures.chain(rest).collect()
+    }
+
+    pub fn write(&self, state: &mut NodeState) {
+        let entries = self.entries();
+        let current: std::collections::BTreeSet<_> =
+            entries.iter().map(|(key, _)| key.as_str()).collect();
+        let stale: Vec<_> = state
+            .key_values()
+            .filter(|(key, _)| !current.contains(key))
+            .map(|(key, _)| key.to_owned())
+            .collect();
+        stale.iter().for_each(|key| state.delete(key));
+        entries.into_iter().for_each(|(key, value)| state.set(key, value));
+    }
+
+    /// `None` until the peer's first word has arrived whole. Keys arrive in the order they were set.
+    pub fn read(state: &NodeState) -> Option<Self> {
+        let failures = |(key, value): (&str, &str)| {
+            let (namespace, name) = key.strip_prefix(FAILURES)?.split_once('/')?;
+            Some((
+                Name { namespace: namespace.into(), name: name.into() },
+                serde_json::from_str(value).ok()?,
+            ))
+        };
+        Some(Self {
+            forwarding: state.get(FORWARDING)? == "true",
+            network: serde_json::from_str(state.get(NETWORK)?).ok()?,
+            reports: state.key_values().filter_map(failures).collect(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A later release must still read this.
+    #[test]
+    fn golden() {
+        let entries = [
+            (
+                "failures:default/web",
+                r#"[{"protocol":"TCP","backend":"10.244.1.2:8080","down":true,"error":"connection refused"}]"#,
+            ),
+            ("network", r#"{"addresses":["192.0.2.11"],"subnets":["192.0.2.0/24"]}"#),
+            ("forwarding", "true"),
+        ];
+        let mut state = NodeState::for_test();
+        entries.iter().for_each(|(key, value)| state.set(key, value));
+        state.set("from-a-later-release", "1");
+        let mut word = Word::read(&state).unwrap();
+        assert_eq!(word.entries(), entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
+
+        word.reports.clear();
+        word.write(&mut state);
+        assert_eq!(Word::read(&state), Some(word));
+    }
+}

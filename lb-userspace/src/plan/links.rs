@@ -1,0 +1,163 @@
+//! Decides what each of the host's devices is to Penstock, and how each peer is reached.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use lb_common::{
+    net::{Family, IfIndex, Mac},
+    tunnel,
+};
+
+use super::{Cluster, Network};
+use crate::host::{Device, Host};
+
+const TCP_HEADER_LEN: u32 = 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Links {
+    /// The devices by which clients and peers reach this node.
+    pub uplinks: BTreeSet<IfIndex>,
+    /// The host's ends of pods' links.
+    pub pods: BTreeSet<IfIndex>,
+}
+
+impl Links {
+    /// With no `named` uplinks, finds them: the devices that hold one of the node's `own` addresses,
+    /// carry a default route, lead to a peer or share a subnet with a VIP.
+    ///
+    /// A device that was an uplink stays one. A route may be gone for just a moment, and attaching
+    /// XDP anew makes many drivers reset their link.
+    pub fn next(
+        &self,
+        host: &Host,
+        named: &[String],
+        own: &[IpAddr],
+        vips: &BTreeSet<IpAddr>,
+    ) -> Self {
+        let select = |wanted: &dyn Fn(&Device) -> bool| -> BTreeSet<IfIndex> {
+            host.devices
+                .values()
+                .filter(|device| device.mac.is_some() && wanted(device))
+                .map(|device| device.index)
+                .collect()
+        };
+        let mut uplinks = select(&|device| {
+            if !named.is_empty() {
+                return named.contains(&device.name);
+            }
+            self.uplinks.contains(&device.index)
+                || device.addresses.iter().any(|address| own.contains(address))
+                || !device.default_routes.is_empty()
+                || host.next_hops.values().any(|hop| hop.device == device.index)
+                || vips.iter().any(|&vip| device.is_connected_to(vip))
+        });
+        if uplinks.is_empty() && named.is_empty() {
+            uplinks = select(&|device| device.is_on_a_network() && !device.is_bridge);
+        }
+        let pods = select(&|device| {
+            // What a port of an uplink sends arrives at that uplink, like any client's traffic.
+            let outside = uplinks.contains(&device.index)
+                || device.bridge.is_some_and(|bridge| uplinks.contains(&bridge));
+            device.leads_to_a_namespace && !outside && !device.is_on_a_network()
+        });
+        Self { uplinks, pods }
+    }
+
+    pub fn uplinks<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Device> {
+        self.uplinks.iter().filter_map(|index| host.devices.get(index))
+    }
+
+    pub fn network(&self, host: &Host) -> Network {
+        let subnets = self
+            .uplinks(host)
+            .filter(|device| device.has_carrier)
+            .flat_map(|device| device.subnets.clone());
+        Network {
+            addresses: self.uplinks(host).flat_map(|device| device.addresses.clone()).collect(),
+            subnets: subnets.collect(),
+        }
+    }
+
+    /// The uplink on a VIP's subnet.
+    pub fn connected<'a>(&'a self, host: &'a Host, vip: IpAddr) -> Option<&'a Device> {
+        self.uplinks(host).find(|device| device.is_up && device.is_connected_to(vip))
+    }
+
+    /// The uplink that this node's own packets for a VIP are routed to. Strict `rp_filter` wants it
+    /// to be the one on which other nodes' replies from that VIP come in.
+    pub fn toward<'a>(&'a self, host: &'a Host, vip: IpAddr) -> Option<&'a Device> {
+        let family = Family::of(vip);
+        let fitness = |device: &&Device| {
+            let leads_to_peers = host.next_hops.values().any(|hop| hop.device == device.index);
+            let has_family = device.addresses.iter().any(|&address| Family::of(address) == family);
+            (has_family, leads_to_peers, device.default_routes.contains(&family))
+        };
+        self.connected(host, vip)
+            .or_else(|| self.uplinks(host).filter(|device| device.is_up).max_by_key(fitness))
+    }
+}
+
+/// The tunnel to one peer, for packets of one family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Way {
+    pub src: IpAddr,
+    pub dst: IpAddr,
+    /// `None` while the peer has no route by an uplink, or its next hop does not answer.
+    pub link: Option<Link>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub device: IfIndex,
+    pub own_mac: Mac,
+    pub next_hop: Mac,
+    /// The longest packet that fits in the tunnel.
+    pub room: u32,
+}
+
+impl Cluster {
+    /// The family of the tunnel for packets of `inner`: their own if all nodes have it. A packet is
+    /// passed on in the tunnel that it came in, so all nodes must choose alike.
+    pub fn tunnel_family(&self, inner: Family) -> Family {
+        let all_have = |family: &Family| {
+            self.nodes.values().all(|view| view.node.internal_address(*family).is_some())
+        };
+        [inner, Family::V4, Family::V6].into_iter().find(all_have).unwrap_or(inner)
+    }
+}
+
+/// For each peer, the ways to it in the order of [`Family::BOTH`].
+pub fn ways<'a>(
+    cluster: &'a Cluster,
+    host: &Host,
+    links: &Links,
+) -> BTreeMap<&'a str, [Option<Way>; 2]> {
+    let outers = Family::BOTH.map(|inner| cluster.tunnel_family(inner));
+    let way = |peer: &super::NodeView, outer: Family| {
+        let src = cluster.nodes.get(&cluster.this)?.node.internal_address(outer)?;
+        let dst = peer.node.internal_address(outer)?;
+        let link = || {
+            let hop = host.next_hops.get(&dst).filter(|hop| links.uplinks.contains(&hop.device))?;
+            let device = host.devices.get(&hop.device)?;
+            let room = device.mtu.saturating_sub(tunnel::overhead(outer));
+            Some(Link { device: hop.device, own_mac: device.mac?, next_hop: hop.mac?, room })
+        };
+        Some(Way { src, dst, link: link() })
+    };
+    cluster
+        .peers()
+        .map(|(name, peer)| (name.as_str(), outers.map(|outer| way(peer, outer))))
+        .collect()
+}
+
+/// By family, the largest TCP segment that fits in the tunnel on every uplink.
+pub fn segment_sizes(cluster: &Cluster, host: &Host, links: &Links) -> [u16; 2] {
+    let mtu = links.uplinks(host).map(|device| device.mtu).min().unwrap_or(u32::MAX);
+    Family::BOTH.map(|inner| {
+        let headers =
+            tunnel::overhead(cluster.tunnel_family(inner)) + inner.header_len() + TCP_HEADER_LEN;
+        mtu.saturating_sub(headers).try_into().unwrap_or(u16::MAX)
+    })
+}

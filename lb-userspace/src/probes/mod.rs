@@ -1,0 +1,198 @@
+//! Probes this node's backends, and keeps the verdicts that it reports to its peers.
+
+mod connect;
+mod health;
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::AbortHandle,
+    time::{MissedTickBehavior, interval},
+};
+use tracing::{info, warn};
+
+use self::health::{Change, Health};
+use crate::{
+    objects::{Name, Protocol},
+    resolve::Probe,
+};
+
+/// Keeps the agent well within the usual limit of 1,024 descriptors.
+const MAX_OPEN_PROBES: usize = 512;
+
+/// A backend, as it serves one protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Target {
+    pub protocol: Protocol,
+    pub backend: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watch {
+    pub probe: Probe,
+    /// What its endpoint says.
+    pub ready: bool,
+}
+
+/// A Ready backend that failed its last probe, or has yet to pass enough to be trusted again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    #[serde(flatten)]
+    pub target: Target,
+    /// It has failed often enough to leave the rotation.
+    pub down: bool,
+    pub error: String,
+}
+
+/// One node's failures, by Service. A backend that is not listed is healthy.
+pub type Reports = BTreeMap<Name, Arc<[Failure]>>;
+
+pub struct Outcome {
+    service: Name,
+    target: Target,
+    result: Result<(), String>,
+}
+
+/// How many probes a backend has passed and failed.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub passed: u64,
+    pub failed: u64,
+}
+
+struct Watched {
+    watch: Watch,
+    health: Health,
+    tally: Tally,
+    _task: Task,
+}
+
+struct Task(AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub struct Probes {
+    services: BTreeMap<Name, BTreeMap<Target, Watched>>,
+    reports: Reports,
+    outcomes: mpsc::Sender<Outcome>,
+    permits: Arc<Semaphore>,
+}
+
+impl Probes {
+    /// `reports` are an earlier agent's: a backend that it found down does not get a fresh start.
+    pub fn new(reports: Reports) -> (Self, mpsc::Receiver<Outcome>) {
+        let (outcomes, receiver) = mpsc::channel(MAX_OPEN_PROBES);
+        let permits = Arc::new(Semaphore::new(MAX_OPEN_PROBES));
+        (Self { services: BTreeMap::new(), reports, outcomes, permits }, receiver)
+    }
+
+    pub fn reports(&self) -> &Reports {
+        &self.reports
+    }
+
+    pub fn tally(&self, service: &Name, target: &Target) -> Option<Tally> {
+        Some(self.services.get(service)?.get(target)?.tally)
+    }
+
+    /// Sets what to probe for one Service. Returns whether its report changed.
+    pub fn set(&mut self, service: &Name, wanted: &BTreeMap<Target, Watch>) -> bool {
+        let mut old = self.services.remove(service).unwrap_or_default();
+        let mut new = BTreeMap::new();
+        for (&target, &watch) in wanted {
+            let (health, tally) = match old.remove(&target) {
+                Some(same) if same.watch == watch => {
+                    new.insert(target, same);
+                    continue;
+                }
+                // What it failed while it was starting says nothing now.
+                Some(starting) if watch.ready && !starting.watch.ready => {
+                    (Health::default(), starting.tally)
+                }
+                Some(changed) => (changed.health, changed.tally),
+                None => (self.inherited(service, target), Tally::default()),
+            };
+            new.insert(
+                target,
+                Watched { watch, health, tally, _task: self.spawn(service, target, watch.probe) },
+            );
+        }
+        if !new.is_empty() {
+            self.services.insert(service.clone(), new);
+        }
+        self.report(service)
+    }
+
+    fn inherited(&self, service: &Name, target: Target) -> Health {
+        let failures = self.reports.get(service).map_or(&[][..], |failures| failures);
+        let down = failures.iter().find(|failure| failure.target == target && failure.down);
+        down.map(|failure| Health::down(failure.error.clone())).unwrap_or_default()
+    }
+
+    fn spawn(&self, service: &Name, target: Target, probe: Probe) -> Task {
+        let (service, outcomes, permits) =
+            (service.clone(), self.outcomes.clone(), self.permits.clone());
+        let task = tokio::spawn(async move {
+            let mut ticks = interval(probe.interval);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            loop {
+                ticks.tick().await;
+                let permit = permits.acquire().await;
+                let result = connect::probe(target.backend, &probe).await;
+                drop(permit);
+                match result {
+                    Ok(result) => drop(
+                        outcomes.send(Outcome { service: service.clone(), target, result }).await,
+                    ),
+                    Err(error) => warn!("cannot probe {}: {error}", target.backend),
+                }
+            }
+        });
+        Task(task.abort_handle())
+    }
+
+    /// Takes in a probe's outcome. Returns its Service if that one's report changed.
+    pub fn observe(&mut self, Outcome { service, target, result }: Outcome) -> Option<Name> {
+        let Watched { watch, health, tally, .. } =
+            self.services.get_mut(&service)?.get_mut(&target)?;
+        *(if result.is_ok() { &mut tally.passed } else { &mut tally.failed }) += 1;
+        let before = health.error().map(str::to_owned);
+        let change = health.observe(result, &watch.probe);
+        let (backend, error) = (target.backend, health.error().unwrap_or_default());
+        match change.filter(|_| watch.ready) {
+            Some(Change::FirstFailure) => {
+                warn!("Service {service}: backend {backend} failed a probe: {error}")
+            }
+            Some(Change::Down) => {
+                warn!("Service {service}: backend {backend} is unhealthy: {error}")
+            }
+            Some(Change::Up) => info!("Service {service}: backend {backend} is healthy again"),
+            None if before.as_deref() == health.error() => return None,
+            None => {}
+        }
+        self.report(&service).then_some(service)
+    }
+
+    fn report(&mut self, service: &Name) -> bool {
+        let watched = self
+            .services
+            .get(service)
+            .into_iter()
+            .flatten()
+            .filter(|(_, watched)| watched.watch.ready);
+        let failure = |(&target, Watched { health, .. }): (&Target, &Watched)| {
+            Some(Failure { target, down: health.is_down(), error: health.error()?.into() })
+        };
+        let failures: Arc<[Failure]> = watched.filter_map(failure).collect();
+        if failures.is_empty() {
+            self.reports.remove(service).is_some()
+        } else {
+            self.reports.insert(service.clone(), failures.clone()) != Some(failures)
+        }
+    }
+}
