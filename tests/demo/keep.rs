@@ -1,0 +1,81 @@
+//! Keeps a lab up after the demo returns. A lab lasts as long as the process that made it, so a
+//! second one makes it, and stays.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    process::{self, Command, Stdio},
+    thread,
+};
+
+use lab::{Lab, wait_until};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::{Pid, setsid},
+};
+
+const HOLD: &str = "--hold";
+const LAST_LINE: &str = "Take it down with `cargo xtask demo --down`.";
+
+/// Passes on what the holder prints. Interrupted, this closes the pipe, and that ends the holder.
+pub fn start_holder() {
+    let (output, writer) = std::io::pipe().unwrap();
+    Command::new(env::current_exe().unwrap())
+        .arg(HOLD)
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone().unwrap())
+        .stderr(writer)
+        .spawn()
+        .unwrap();
+    for line in BufReader::new(output).lines().map(Result::unwrap) {
+        println!("{line}");
+        if line == LAST_LINE {
+            return;
+        }
+    }
+    process::exit(1);
+}
+
+pub fn hold(show: fn() -> Lab) {
+    setsid().unwrap();
+    let lab = show();
+    let (id, penstock, n1) = (process::id(), lab::binary(), &lab.nodes[0].agent);
+    println!(
+        "\nThe lab is still up. Get a root shell that sees it:
+
+    sudo nsenter --target {id} --mount
+
+and there try:
+
+    ip netns list
+    ip netns exec client curl -s 192.0.2.200
+    ip netns exec pod3 curl -s 192.0.2.200
+    ip netns exec n1 curl -s 127.0.0.1:7682/metrics
+    {} status --state-dir {}
+    $EDITOR {}/web.yaml    # each node has its own copy
+
+{LAST_LINE}",
+        penstock.display(),
+        n1.folder("state").display(),
+        n1.folder("manifests").display(),
+    );
+    loop {
+        thread::park();
+    }
+}
+
+pub fn take_down() {
+    let command_line = format!("{}\0{HOLD}\0", env::current_exe().unwrap().display());
+    let holds = |id: &i32| {
+        fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| line == command_line.as_bytes())
+    };
+    let processes = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let holders: Vec<i32> = processes.filter(holds).collect();
+    for id in &holders {
+        kill(Pid::from_raw(*id), Signal::SIGKILL).unwrap();
+        wait_until("the lab to go", || !holds(id));
+    }
+    println!("{}", if holders.is_empty() { "No lab is up." } else { "The lab is gone." });
+}

@@ -1,0 +1,242 @@
+//! A client outside reaches every backend, and the backend sees its address.
+
+use std::{collections::BTreeSet, io::ErrorKind};
+
+use lab::{Attach, Config, Lab, PORT, Pod, ROUTED_VIPS, Service, TARGET_PORT, VIPS};
+
+in_both_modes!(
+    tcp_and_udp_on_one_port_reach_every_node,
+    a_node_on_its_own_needs_no_node_object_and_no_key,
+    the_tunnel_carries_either_family_over_the_other,
+    bulk_traffic_has_good_checksums_at_default_offloads,
+    the_client_address_and_an_even_spread_come_together,
+    a_routed_local_service_keeps_new_flows_on_the_entry_node,
+    each_method_hashes_its_own_tuple,
+    a_vip_answers_ping_and_refuses_the_rest,
+    flows_that_would_look_alike_both_work,
+);
+
+/// Moves full-size segments both ways to each of `pods`, and a datagram.
+fn reach_all(lab: &Lab, client: &lab::Netns, pods: &[Pod], bytes: usize) {
+    for vip in VIPS {
+        let (mut by_tcp, mut by_udp) = (BTreeSet::new(), BTreeSet::new());
+        for stream in client.connect_many(vip, 80, |stream| stream) {
+            assert_eq!(stream.greeting.saw, stream.socket.local_addr().unwrap());
+            if by_tcp.insert(stream.greeting.pod.clone()) {
+                stream.echo(bytes).unwrap();
+            }
+            let flow = client.udp(vip).connected();
+            let greeting = flow.greet().unwrap();
+            assert_eq!(greeting.saw, flow.socket.local_addr().unwrap());
+            by_udp.insert(greeting.pod);
+        }
+        let all = pods.iter().map(|pod| pod.name.clone()).collect();
+        assert_eq!((&by_tcp, &by_udp), (&all, &all));
+    }
+    lab.assert_no_drops_but(&[]);
+}
+
+fn tcp_and_udp_on_one_port_reach_every_node(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = [lab.pod(0), lab.pod(1), lab.host_network_pod(2)];
+    lab.apply(&Service::web(&pods));
+    reach_all(&lab, &lab.client, &pods, 100_000);
+    reach_all(&lab, &lab.neighbour, &pods, 100_000);
+}
+
+fn a_node_on_its_own_needs_no_node_object_and_no_key(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 1, flags: vec!["--key-file=/nowhere"], ..attach.into() });
+    let pods = [lab.pod(0), lab.host_network_pod(0)];
+    lab.apply(&Service::web(&pods));
+    reach_all(&lab, &lab.client, &pods, 100_000);
+}
+
+fn the_tunnel_carries_either_family_over_the_other(attach: Attach) {
+    for node_families in [[true, false], [false, true]] {
+        let lab = Lab::start(Config { nodes: 2, node_families, ..attach.into() });
+        let pods = lab.pods([0, 1]);
+        lab.apply(&Service::web(&pods));
+        reach_all(&lab, &lab.client, &pods, 2_000_000);
+    }
+}
+
+/// "Ping works and TCP does not" (xdp-project/xdp-tutorial#160).
+fn bulk_traffic_has_good_checksums_at_default_offloads(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([0, 1, 2]);
+    lab.apply(&Service::web(&pods));
+    reach_all(&lab, &lab.client, &pods, 10_000_000);
+
+    // Over a veth a checksum may never be finished, nor checked. These make the kernel do both.
+    lab.router.run("ethtool -K outside tx off");
+    lab.client.run("ethtool -K eth0 tx off rx off");
+    for pod in &pods {
+        let node = lab.nodes.iter().find(|node| node.name() == pod.node).unwrap();
+        node.run(&format!("ethtool -K {} tx off", pod.name));
+        pod.run("ethtool -K eth0 rx off");
+        pod.nft("table inet zero { chain in { type filter hook input priority 0; udp checksum 0 counter; }; }\n");
+    }
+    reach_all(&lab, &lab.client, &pods, 2_000_000);
+
+    let datagram = [b'='; 1372];
+    for vip in VIPS {
+        for _ in 0..200 {
+            assert_eq!(lab.client.udp(vip).exchange(&datagram).unwrap(), datagram);
+        }
+    }
+    let zeros = || -> usize {
+        let count = |pod: &Pod| {
+            pod.run("nft list table inet zero")
+                .split("packets ")
+                .nth(1)?
+                .split(' ')
+                .next()?
+                .parse::<usize>()
+                .ok()
+        };
+        pods.iter().map(|pod| count(pod).unwrap()).sum()
+    };
+    assert_eq!(zeros(), 0);
+    lab.client.nft("table ip zero { chain out { type filter hook output priority 0; udp checksum set 0; }; }\n");
+    for _ in 0..50 {
+        assert_eq!(lab.client.udp(VIPS[0]).exchange(&datagram).unwrap(), datagram);
+    }
+    assert_eq!(zeros(), 50, "no checksum stays no checksum");
+
+    for host in pods
+        .iter()
+        .map(|pod| &pod.netns)
+        .chain(lab.nodes.iter().map(|node| &node.netns))
+        .chain([&lab.client])
+    {
+        assert_eq!(host.kernel_count("CsumErrors"), 0, "on {}", host.name);
+    }
+    lab.assert_no_drops_but(&[]);
+}
+
+/// "Client IP or even balance: pick one" (metallb/metallb#2475).
+fn the_client_address_and_an_even_spread_come_together(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([1, 2, 2, 2]);
+    for policy in ["Cluster", "Local"] {
+        lab.apply(&Service::web(&pods).set("externalTrafficPolicy", policy));
+        for vip in VIPS {
+            assert!(
+                policy == "Cluster" || lab.owner(vip).name() != "n1",
+                "the node without pods owns {vip}"
+            );
+            let spread = lab.client.spread(vip, 10_000);
+            assert_eq!(spread.len(), 4);
+            assert!(
+                spread.values().all(|count| (2_200..=2_800).contains(count)),
+                "{policy}: {spread:?}"
+            );
+        }
+    }
+}
+
+fn a_routed_local_service_keeps_new_flows_on_the_entry_node(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([1, 2, 2]);
+    lab.apply(&Service::web(&pods).at("web", ROUTED_VIPS).set("externalTrafficPolicy", "Local"));
+    for (entry, served_by) in [(0, &pods[..]), (1, &pods[..1]), (2, &pods[1..])] {
+        lab.route_vips_to(entry);
+        for vip in ROUTED_VIPS {
+            assert!(lab.client.spread(vip, 100).keys().eq(served_by.iter().map(|pod| &pod.name)));
+        }
+    }
+    lab.assert_no_drops_but(&[]);
+}
+
+fn each_method_hashes_its_own_tuple(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([0, 1, 2]);
+    // More clients, by way of more addresses for the one.
+    let sources: Vec<_> = (20..50).map(|n| format!("198.51.100.{n}")).collect();
+    lab.client.ip(&sources
+        .iter()
+        .map(|source| format!("addr add {source}/24 dev eth0\n"))
+        .collect::<String>());
+
+    for (method, ports_count, protocol_counts) in
+        [("TWO_TUPLE", false, false), ("THREE_TUPLE", false, true), ("FIVE_TUPLE", true, true)]
+    {
+        lab.apply(&Service::web(&pods).hashing(method));
+        let (mut reached, mut by_port, mut by_protocol) = (BTreeSet::new(), false, false);
+        for source in &sources {
+            lab.client.ip(&format!("route replace default via 198.51.100.1 src {source}"));
+            let tcp = lab.client.connect_many(VIPS[0], 4, |stream| stream.greeting.pod);
+            by_port |= tcp.iter().any(|pod| *pod != tcp[0]);
+            by_protocol |= lab.client.udp(VIPS[0]).greet().unwrap().pod != tcp[0];
+            reached.extend(tcp);
+        }
+        assert_eq!(
+            (reached.len(), by_port, by_protocol),
+            (3, ports_count, protocol_counts),
+            "{method}"
+        );
+        assert_eq!(lab.client.spread(VIPS[1], 40).len() > 1, ports_count, "{method}");
+    }
+}
+
+fn a_vip_answers_ping_and_refuses_the_rest(attach: Attach) {
+    let lab = Lab::start(attach);
+    let [pod] = lab.pods([0]);
+    lab.apply(&Service::web([]));
+    for vip in VIPS {
+        // Something of the host's that listens on every address must not be reached.
+        let _listeners: Vec<_> = lab
+            .nodes
+            .iter()
+            .map(|node| node.enter(|| std::net::TcpListener::bind(("::", TARGET_PORT)).unwrap()))
+            .collect();
+        for client in [&lab.client, &lab.neighbour, &pod]
+            .into_iter()
+            .chain(lab.nodes.iter().map(|node| &node.netns))
+        {
+            assert!(client.can_ping(vip), "{} pings {vip}", client.name);
+            for port in [PORT, TARGET_PORT] {
+                let to = (vip, port).into();
+                assert_eq!(
+                    client.connect_from(0, to).unwrap_err().kind(),
+                    ErrorKind::ConnectionRefused,
+                    "{} to {to}",
+                    client.name
+                );
+                let udp = client.udp_from(0, to).connected();
+                assert_eq!(
+                    udp.greet().unwrap_err().kind(),
+                    ErrorKind::ConnectionRefused,
+                    "{} to {to}",
+                    client.name
+                );
+            }
+        }
+    }
+    // Six clients, two families, two protocols: each packet was refused once, and went no further.
+    assert_eq!([lab.count(["drops", "no_backend"]), lab.count(["drops", "closed_port"])], [24, 24]);
+    lab.assert_no_drops_but(&["no_backend", "closed_port"]);
+}
+
+fn flows_that_would_look_alike_both_work(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([0, 1]);
+    lab.apply(&Service::web(&pods[..1]));
+    lab.apply(&Service::web(&pods[..1]).at("twin", ROUTED_VIPS));
+    lab.route_vips_to(2);
+    for (vip, twin) in VIPS.into_iter().zip(ROUTED_VIPS) {
+        let streams =
+            [vip, twin].map(|to| lab.client.connect_from(20_000, (to, PORT).into()).unwrap());
+        let [first, second] = streams.each_ref().map(|stream| stream.greeting.saw);
+        assert_eq!((first.port(), first.ip()), (20_000, second.ip()));
+        assert_ne!(second.port(), 20_000);
+        streams.iter().for_each(|stream| stream.echo(10_000).unwrap());
+
+        // A pod that is connected to the backend directly, and then through the VIP.
+        let direct =
+            pods[1].connect_from(20_000, (pods[0].address_like(vip), TARGET_PORT).into()).unwrap();
+        let indirect = pods[1].connect_from(20_000, (vip, PORT).into()).unwrap();
+        assert_eq!(indirect.greeting.saw.ip(), direct.greeting.saw.ip());
+        [direct, indirect].iter().for_each(|stream| stream.echo(10_000).unwrap());
+    }
+}

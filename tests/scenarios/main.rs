@@ -1,0 +1,20 @@
+//! The promises and features, each shown with real agents and real traffic. These need root.
+
+/// Runs each of these functions as two tests: with native XDP, and with tc.
+macro_rules! in_both_modes {
+    ($($scenario:ident),+ $(,)?) => {$(
+        mod $scenario {
+            #[test]
+            fn native() {
+                super::$scenario(lab::Attach::Native);
+            }
+
+            #[test]
+            fn tc() {
+                super::$scenario(lab::Attach::Tc);
+            }
+        }
+    )+};
+}
+
+mod forwarding;

@@ -1,0 +1,227 @@
+//! A node's agent: the real binary, seen only through its command line, its files and its ports.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    fs::{self, File},
+    io::{Read, Write},
+    net::{IpAddr, TcpStream},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    process::{Child, Command, Output},
+    sync::Mutex,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+
+use crate::{Attach, Config, DIR, Netns, Service, items, wait_for, wait_until};
+
+/// The `penstock` that was built with the same profile as this program.
+pub fn binary() -> PathBuf {
+    let own = env::current_exe().unwrap();
+    let found =
+        own.ancestors().skip(1).take(2).map(|dir| dir.join("penstock")).find(|path| path.is_file());
+    found.expect("the agent is not built; use `cargo xtask`")
+}
+
+pub struct Agent {
+    netns: Netns,
+    dir: PathBuf,
+    flags: Mutex<Vec<String>>,
+    process: Mutex<Option<Child>>,
+}
+
+impl Agent {
+    pub(crate) fn new(netns: Netns, config: &Config) -> Self {
+        let dir = PathBuf::from(DIR).join(&netns.name);
+        fs::create_dir_all(dir.join("manifests")).unwrap();
+        let attach =
+            if config.attach == Attach::Native { "--attach=native" } else { "--attach=tc" };
+        let flags = config.flags.iter().chain([&attach]).map(|flag| flag.to_string()).collect();
+        Self { netns, dir, flags: Mutex::new(flags), process: Mutex::new(None) }
+    }
+
+    pub fn node(&self) -> &str {
+        &self.netns.name
+    }
+
+    /// `manifests`, `state` or `pins`.
+    pub fn folder(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    /// Replaces the flags of the next start, `--attach` among them.
+    pub fn set_flags(&self, flags: &[&str]) {
+        *self.flags.lock().unwrap() = flags.iter().map(|flag| flag.to_string()).collect();
+    }
+
+    /// Sets this node's folders by the environment, so that flags can override them.
+    pub fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command
+            .env("PENSTOCK_NODE_NAME", self.node())
+            .env("PENSTOCK_MANIFESTS", self.folder("manifests"))
+            .env("PENSTOCK_STATE_DIR", self.folder("state"))
+            .env("PENSTOCK_PIN_DIR", self.folder("pins"))
+            .env("PENSTOCK_KEY_FILE", format!("{DIR}/key"))
+    }
+
+    /// Runs `penstock` on this node, to its end.
+    pub fn penstock(&self, arguments: &[&str]) -> Output {
+        self.configure(&mut self.netns.command(binary())).args(arguments).output().unwrap()
+    }
+
+    pub fn spawn(&self) {
+        let log = File::options().create(true).append(true).open(self.dir.join("log")).unwrap();
+        let mut command = self.netns.command(binary());
+        // In a group of its own, a Ctrl-C is not its business but the lab's.
+        self.configure(&mut command)
+            .arg("agent")
+            .args(&*self.flags.lock().unwrap())
+            .process_group(0);
+        let child = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
+        assert!(
+            self.process.lock().unwrap().replace(child).is_none(),
+            "the agent is running already"
+        );
+    }
+
+    pub fn start(&self) {
+        self.spawn();
+        self.wait_for("it to be ready", |status| status["ready"] == true);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.lock().unwrap().is_some()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let id = self.process.lock().unwrap().as_ref().unwrap().id();
+        kill(Pid::from_raw(id as i32), signal).unwrap();
+    }
+
+    pub fn stop(&self) {
+        self.signal(Signal::SIGTERM);
+        let mut child = self.process.lock().unwrap().take().unwrap();
+        assert!(wait_for("the agent to stop", || child.try_wait().unwrap()).success());
+    }
+
+    pub fn kill(&self) {
+        if let Some(mut child) =
+            self.process.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).take()
+        {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir.join("log")).unwrap_or_default()
+    }
+
+    /// What `penstock status` prints.
+    pub fn describe(&self) -> String {
+        String::from_utf8_lossy(&self.penstock(&["status"]).stdout).into()
+    }
+
+    /// `null` while the agent does not answer.
+    pub fn status(&self) -> Value {
+        if let Some(child) = self.process.lock().unwrap().as_mut() {
+            assert_eq!(child.try_wait().unwrap(), None, "the agent of {} has ended", self.node());
+        }
+        let output = self
+            .configure(&mut Command::new(binary()))
+            .args(["status", "--output", "json"])
+            .output()
+            .unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, what: &str, condition: impl Fn(&Value) -> bool) {
+        wait_until(&format!("{} to show {what}", self.node()), || condition(&self.status()));
+    }
+
+    /// Replaces a file of manifests in one step.
+    pub fn write(&self, file: &str, text: &str) {
+        let draft = self.dir.join("draft");
+        fs::write(&draft, text)
+            .and_then(|()| fs::rename(draft, self.folder("manifests").join(file)))
+            .unwrap();
+    }
+
+    pub fn apply(&self, service: &Service) {
+        self.write(&service.file(), &service.manifest());
+        self.wait_until_serving(service);
+    }
+
+    pub(crate) fn wait_until_serving(&self, service: &Service) {
+        // Not every field shows in the status. The saved state has them all, and follows the kernel.
+        let wanted: Value =
+            serde_json::from_str(service.manifest().split("---").nth(1).unwrap()).unwrap();
+        let is_wanted = |document: &Value| {
+            let served: Value = serde_json::from_str(document.as_str().unwrap()).unwrap();
+            served["spec"] == wanted["spec"]
+                && served["metadata"]["annotations"] == wanted["metadata"]["annotations"]
+        };
+        wait_until(&format!("{} to take the Service", self.node()), || {
+            let saved = fs::read(self.folder("state").join("state.json")).unwrap_or_default();
+            items(&serde_json::from_slice::<Value>(&saved).unwrap_or_default()["served"])
+                .any(is_wanted)
+        });
+
+        let wanted: BTreeSet<_> = service
+            .endpoints
+            .iter()
+            .map(|endpoint| (endpoint.addresses[0].to_string(), endpoint.terminating))
+            .collect();
+        let listed = |backend: &Value| {
+            (backend["address"].as_str().unwrap().to_owned(), backend["state"] == "draining")
+        };
+        self.wait_for("the Service's backends", |status| {
+            frontend(status, service.vips[0]).is_some_and(|frontend| {
+                items(&frontend["backends"]).map(listed).collect::<BTreeSet<_>>() == wanted
+            })
+        });
+    }
+
+    pub fn owner(&self, vip: IpAddr) -> Option<String> {
+        Some(frontend(&self.status(), vip)?["owner"].as_str()?.into())
+    }
+
+    /// What the status says of a backend of the TCP frontend at `vip`.
+    pub fn backend(&self, vip: IpAddr, pod: &Netns) -> Value {
+        let address = pod.address_like(vip).to_string();
+        let status = self.status();
+        let backend = frontend(&status, vip).and_then(|frontend| {
+            items(&frontend["backends"]).find(|backend| backend["address"] == *address)
+        });
+        backend.cloned().unwrap_or_default()
+    }
+
+    /// The status code and the body of a request to the metrics address.
+    pub fn http(&self, method: &str, path: &str) -> Option<(u16, String)> {
+        let mut stream = self.netns.enter(|| TcpStream::connect("127.0.0.1:7682")).ok()?;
+        write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").ok()?;
+        let mut response = String::new();
+        stream.read_to_string(&mut response).ok()?;
+        let (head, body) = response.split_once("\r\n\r\n")?;
+        Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The first frontend at `vip`, which is the TCP one.
+fn frontend(status: &Value, vip: IpAddr) -> Option<&Value> {
+    items(&status["services"])
+        .flat_map(|service| items(&service["frontends"]))
+        .find(|frontend| frontend["address"] == *vip.to_string())
+}

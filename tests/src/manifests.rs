@@ -1,0 +1,121 @@
+//! Writes manifests for the lab's objects.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde_json::{Value, json};
+
+use crate::{Node, PORT, Pod, TARGET_PORT, VIPS};
+
+const NLB: &str = "oci-network-load-balancer.oraclecloud.com";
+
+/// A dual-stack Service with [`PORT`] for TCP and UDP, and its EndpointSlices.
+#[derive(Clone)]
+pub struct Service {
+    pub name: String,
+    pub vips: [IpAddr; 2],
+    pub endpoints: Vec<Endpoint>,
+    annotations: BTreeMap<String, String>,
+    spec: Value,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub addresses: [IpAddr; 2],
+    pub node: String,
+    pub terminating: bool,
+}
+
+impl Service {
+    pub fn web<'a>(pods: impl IntoIterator<Item = &'a Pod>) -> Self {
+        let service = Self {
+            name: "web".into(),
+            vips: VIPS,
+            endpoints: Vec::new(),
+            annotations: BTreeMap::new(),
+            spec: json!({}),
+        };
+        service.with(pods)
+    }
+
+    /// Replaces its backends.
+    pub fn with<'a>(mut self, pods: impl IntoIterator<Item = &'a Pod>) -> Self {
+        let endpoint = |pod: &Pod| Endpoint {
+            addresses: pod.addresses,
+            node: pod.node.clone(),
+            terminating: false,
+        };
+        self.endpoints = pods.into_iter().map(endpoint).collect();
+        self
+    }
+
+    pub fn terminating(mut self, pod: &Pod) -> Self {
+        self.endpoints.push(Endpoint {
+            addresses: pod.addresses,
+            node: pod.node.clone(),
+            terminating: true,
+        });
+        self
+    }
+
+    pub fn at(mut self, name: &str, vips: [IpAddr; 2]) -> Self {
+        (self.name, self.vips) = (name.into(), vips);
+        self
+    }
+
+    pub fn annotate(mut self, key: &str, value: &str) -> Self {
+        self.annotations.insert(key.into(), value.into());
+        self
+    }
+
+    pub fn hashing(self, method: &str) -> Self {
+        self.annotate(&format!("{NLB}/backend-policy"), method)
+    }
+
+    /// A probe every second, for half of one.
+    pub fn probing_fast(self, retries: u32) -> Self {
+        self.annotate(&format!("{NLB}/health-check-interval"), "1000")
+            .annotate(&format!("{NLB}/health-check-timeout"), "500")
+            .annotate(&format!("{NLB}/health-check-retries"), &retries.to_string())
+    }
+
+    pub fn set(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.spec[field] = value.into();
+        self
+    }
+
+    pub fn file(&self) -> String {
+        format!("{}.yaml", self.name)
+    }
+
+    pub fn manifest(&self) -> String {
+        let ports = |port: u16| json!([{"name": "tcp", "port": port}, {"name": "udp", "protocol": "UDP", "port": port}]);
+        let slice = |(family, kind): (usize, &str)| {
+            let endpoint = |Endpoint { addresses, node, terminating }: &Endpoint| json!({"addresses": [addresses[family]], "nodeName": node, "conditions": {"ready": !terminating, "serving": true, "terminating": terminating}});
+            json!({
+                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+                "metadata": {"name": format!("{}-{family}", self.name), "labels": {"kubernetes.io/service-name": self.name}},
+                "addressType": kind, "ports": ports(TARGET_PORT), "endpoints": self.endpoints.iter().map(endpoint).collect::<Value>(),
+            })
+        };
+        let [v4, v6] = self.vips;
+        let Self { annotations, spec, .. } =
+            (self.clone().annotate("penstock.dev/addresses", &format!("{v4},{v6}")))
+                .set("type", "LoadBalancer")
+                .set("ports", ports(PORT));
+        let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": self.name, "annotations": annotations}, "spec": spec});
+        let documents =
+            std::iter::once(service).chain(["IPv4", "IPv6"].into_iter().enumerate().map(slice));
+        documents.map(|document| format!("---\n{document:#}\n")).collect()
+    }
+}
+
+pub fn nodes(nodes: &[Node], families: [bool; 2]) -> String {
+    let node = |node: &Node| {
+        let listed = node.addresses.iter().zip(families).filter(|(_, listed)| *listed);
+        let addresses: Value =
+            listed.map(|(address, _)| json!({"type": "InternalIP", "address": address})).collect();
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name()}, "status": {"addresses": addresses}})
+    };
+    json!({"apiVersion": "v1", "kind": "List", "items": nodes.iter().map(node).collect::<Value>()})
+        .to_string()
+}

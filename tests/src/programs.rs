@@ -1,0 +1,97 @@
+//! Runs single frames through the programs that an agent has loaded, with its maps.
+
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions, Xdp};
+use aya_obj::programs::XdpAttachType;
+use lb_common::LAYOUT_VERSION;
+
+use crate::{Attach, Netns, Node};
+
+/// The benchmark's feeder, and programs that do nothing.
+pub fn helpers() -> aya::Ebpf {
+    aya::Ebpf::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/feeder"))).unwrap()
+}
+
+/// What became of a frame.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Passed(Vec<u8>),
+    /// Sent out, or back.
+    Sent(Vec<u8>),
+    Dropped,
+}
+
+enum Program {
+    Xdp(Xdp),
+    Tc(SchedClassifier),
+}
+
+/// One of a node's programs, as if on its uplink.
+pub struct Hook {
+    program: Program,
+    netns: Netns,
+    device: u32,
+}
+
+impl Node {
+    fn hook(&self, program: Program) -> Hook {
+        Hook { program, netns: self.netns.clone(), device: self.device("eth0").0 }
+    }
+
+    fn pin(&self, name: &str) -> std::path::PathBuf {
+        self.agent.folder("pins").join(format!("v{LAYOUT_VERSION}/{name}"))
+    }
+
+    pub fn xdp_program(&self) -> Xdp {
+        Xdp::from_pin(self.pin("penstock_xdp"), XdpAttachType::Interface).unwrap()
+    }
+
+    pub fn ingress(&self, attach: Attach) -> Hook {
+        self.hook(match attach {
+            Attach::Native => Program::Xdp(self.xdp_program()),
+            Attach::Tc => Program::Tc(SchedClassifier::from_pin(self.pin("penstock_in")).unwrap()),
+        })
+    }
+
+    pub fn egress(&self) -> Hook {
+        self.hook(Program::Tc(SchedClassifier::from_pin(self.pin("penstock_out")).unwrap()))
+    }
+}
+
+/// `struct xdp_md` for a frame of `len` bytes that arrives on `device`.
+pub fn xdp_context(device: u32, len: usize) -> [u32; 6] {
+    [0, len as u32, 0, device, 0, 0]
+}
+
+impl Hook {
+    pub fn run(&self, frame: &[u8]) -> Fate {
+        self.try_run(frame).expect("the kernel does not run such a frame")
+    }
+
+    /// `None` if the kernel will not make a packet of it: tc wants a whole IP header.
+    pub fn try_run(&self, frame: &[u8]) -> Option<Fate> {
+        let mut out = vec![0; 4096];
+        let xdp = xdp_context(self.device, frame.len());
+        // `struct __sk_buff`, as far as its `ifindex`.
+        let tc = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, self.device];
+        let result = self.netns.enter(|| {
+            let options = |context, out| TestRunOptions {
+                data_in: Some(frame),
+                data_out: Some(out),
+                ctx_in: Some(bytemuck::cast_slice(context)),
+                ..TestRunOptions::new()
+            };
+            match &self.program {
+                Program::Xdp(program) => program.test_run(options(&xdp[..], &mut out[..])),
+                Program::Tc(program) => program.test_run(options(&tc[..], &mut out[..])),
+            }
+        });
+        let result = result.ok()?;
+        out.truncate(result.data_size_out as usize);
+        Some(match (&self.program, result.return_value as i32) {
+            (Program::Xdp(_), 2) | (Program::Tc(_), -1) => Fate::Passed(out),
+            (Program::Xdp(_), 3 | 4) | (Program::Tc(_), 7) => Fate::Sent(out),
+            (Program::Xdp(_), 1) | (Program::Tc(_), 2) => Fate::Dropped,
+            (_, verdict) => panic!("the program returned {verdict}"),
+        })
+    }
+}

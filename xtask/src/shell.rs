@@ -1,0 +1,87 @@
+//! Runs other programs.
+
+use std::{
+    env,
+    ffi::OsStr,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    // `cargo run` describes xtask in these. Passed on, they make build scripts run again.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Found from xtask's own place, wherever the target folder is.
+pub fn release_binary(name: &str) -> PathBuf {
+    let own = env::current_exe().unwrap_or_default();
+    own.ancestors().nth(2).unwrap_or(Path::new("target")).join("release").join(name)
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+/// `purpose` completes "asking for root, …".
+pub fn as_root(program: impl AsRef<OsStr>, purpose: &str) -> Result<Command> {
+    if is_root() {
+        return Ok(Command::new(program));
+    }
+    ensure!(
+        is_installed("sudo"),
+        "root is needed {purpose}, and sudo is not installed; run this as root"
+    );
+    eprintln!("xtask: asking for root, {purpose}");
+    let mut command = Command::new("sudo");
+    let settings: Vec<_> = env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .filter(|name| name.starts_with("PENSTOCK_"))
+        .collect();
+    if !settings.is_empty() {
+        command.arg(format!("--preserve-env={}", settings.join(",")));
+    }
+    command.arg(program);
+    Ok(command)
+}
+
+/// Also looks where only root's `PATH` leads.
+pub fn is_installed(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .any(|dir| dir.join(program).is_file())
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {}", describe(command)))?;
+    ensure!(status.success(), "`{}` failed", describe(command));
+    Ok(())
+}
+
+/// What a command prints, if it succeeds.
+pub fn output(command: &mut Command) -> Option<String> {
+    let output = command.output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
+/// So that signals and the exit code are the command's own.
+pub fn replace_self(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {}", describe(command)))
+}
+
+fn describe(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,116 @@
+//! Installs what a task needs and the machine lacks, saying so first.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::shell::{as_root, cargo, is_installed, output, run};
+
+/// The last version that uses rustc's own LLVM rather than the system's.
+const BPF_LINKER: &str = "0.10.4";
+
+/// Each package manager, how it installs, and its column in a [`Need`].
+const MANAGERS: [(&str, &[&str]); 3] = [
+    ("apt-get", &["install", "--yes", "--no-install-recommends"]),
+    ("dnf", &["install", "--assumeyes"]),
+    ("pacman", &["--sync", "--needed", "--noconfirm"]),
+];
+
+/// A program, and its package for each of [`MANAGERS`].
+type Need = (&'static str, [&'static str; 3]);
+
+const LAB: [Need; 7] = [
+    ("ip", ["iproute2", "iproute", "iproute2"]),
+    ("tc", ["iproute2", "iproute-tc", "iproute2"]),
+    ("nft", ["nftables"; 3]),
+    ("ethtool", ["ethtool"; 3]),
+    ("ping", ["iputils-ping", "iputils", "iputils"]),
+    ("nsenter", ["util-linux"; 3]),
+    ("setpriv", ["util-linux"; 3]),
+];
+
+pub fn for_building() -> Result<()> {
+    rust_src()?;
+    if !is_installed("bpf-linker") {
+        eprintln!(
+            "xtask: installing bpf-linker {BPF_LINKER} with `cargo install`; that takes a minute or two"
+        );
+        run(cargo().args(["install", "bpf-linker", "--locked", "--version", BPF_LINKER]))?;
+    }
+    Ok(())
+}
+
+pub fn for_linting() -> Result<()> {
+    for (command, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if output(cargo().args([command, "--version"])).is_none() {
+            eprintln!("xtask: installing {component} with rustup");
+            run(Command::new("rustup").args(["component", "add", component]))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn for_the_lab() -> Result<()> {
+    let missing: Vec<_> = LAB.iter().filter(|(program, _)| !is_installed(program)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let Some(column) = MANAGERS.iter().position(|(manager, _)| is_installed(manager)) else {
+        let programs: Vec<_> = missing.iter().map(|(program, _)| *program).collect();
+        bail!("the lab needs these programs; install them and try again: {}", programs.join(", "));
+    };
+    let (manager, install) = MANAGERS[column];
+    let mut packages: Vec<_> = missing.iter().map(|(_, packages)| packages[column]).collect();
+    packages.dedup();
+    eprintln!("xtask: installing {} with {manager}", packages.join(", "));
+    if manager == "apt-get" {
+        run(as_root(manager, "to update the package lists")?.arg("update"))?;
+    }
+    run(as_root(manager, "to install packages")?
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .args(install)
+        .args(packages))
+}
+
+/// The kernel's target has no prebuilt `core`, so its source is needed.
+fn rust_src() -> Result<()> {
+    let rustc = |flag| output(Command::new("rustc").arg(flag)).context("cannot run rustc");
+    let source = PathBuf::from(rustc("--print=sysroot")?).join("lib/rustlib/src");
+    let is_there = || source.join("rust/library").exists();
+    if is_there() {
+        return Ok(());
+    }
+    eprintln!("xtask: installing rust-src with rustup");
+    if output(Command::new("rustup").args(["component", "add", "rust-src"])).is_some() && is_there()
+    {
+        return Ok(());
+    }
+
+    ensure!(
+        is_installed("micromamba"),
+        "rustup cannot add rust-src; install your distribution's package of that name"
+    );
+    let version = rustc("--version")?;
+    let version = version.split(' ').nth(1).context("cannot tell rustc's version")?;
+    eprintln!(
+        "xtask: rustup cannot; taking rust-src {version} from conda-forge, into {}",
+        source.display()
+    );
+    let prefix = env::temp_dir().join(format!("penstock-rust-src-{}", std::process::id()));
+    let installed = from_conda_forge(version, &prefix, &source);
+    let _ = fs::remove_dir_all(&prefix);
+    installed
+}
+
+fn from_conda_forge(version: &str, prefix: &Path, source: &Path) -> Result<()> {
+    let create =
+        ["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"];
+    run(Command::new("micromamba").args(create).arg(prefix).arg(format!("rust-src={version}")))?;
+    // A link that leads nowhere would be in the way.
+    let _ = fs::remove_file(source);
+    run(Command::new("cp").args(["-R", "-L", "-T"]).arg(prefix.join("lib/rustlib/src")).arg(source))
+}
