@@ -71,8 +71,10 @@ pub struct Frontend {
     pub filtered: Flag,
     /// New flows from outside go to `local`, unless that is empty.
     pub prefers_local: Flag,
-    pub zero: [u8; 5],
+    pub zero: u8,
     pub idle: Millis,
+    /// One of this node's own backends, for a new flow that nodes cannot agree on.
+    pub last_resort: BackendId,
     /// Each bucket's [`BackendId`].
     pub table: Table,
     /// The same, over this node's backends alone.
@@ -99,6 +101,11 @@ impl Source {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct BackendId(pub u32);
+
+impl BackendId {
+    /// Lies outside the array of backends, so looking it up finds nothing.
+    pub const NONE: Self = Self(u32::MAX);
+}
 
 codes! {
     /// Where a backend is.
@@ -197,7 +204,8 @@ pub struct Vip {
 pub struct Uplink {
     pub device: IfIndex,
     pub mac: Mac,
-    pub zero: u16,
+    pub is_bridge: Flag,
+    pub zero: u8,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -212,4 +220,11 @@ pub struct Settings {
     /// Until then the agent counts as alive, and it alone gives an address up.
     pub lease: Moment,
     pub uplinks: [Uplink; MAX_UPLINKS],
+}
+
+impl Settings {
+    #[inline(always)]
+    pub fn uplink(&self, device: IfIndex) -> Option<&Uplink> {
+        self.uplinks.iter().find(|uplink| uplink.device == device)
+    }
 }

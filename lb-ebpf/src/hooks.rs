@@ -28,8 +28,8 @@ pub fn uplink_ingress(frame: impl Frame) -> Verdict {
         return Verdict::Pass;
     }
     // A switch floods a frame whose address it has not learnt. Only one node may act on it.
-    let for_our_mac = || match neighbour::own_mac(frame, settings) {
-        Some(mac) if *mac == ethernet.dst => Ok(()),
+    let for_our_mac = || match settings.uplink(frame.device()) {
+        Some(uplink) if uplink.mac == ethernet.dst => Ok(()),
         _ => Err(Reason::OtherMac),
     };
 
@@ -47,6 +47,16 @@ pub fn uplink_ingress(frame: impl Frame) -> Verdict {
         Ok(Verdict::Pass)
     };
     act::or_drop(&packet, outcome)
+}
+
+/// With `br_netfilter`, conntrack has seen a packet before a bridge's own hook does. Arriving
+/// again, the packet sheds that, and conntrack sees it as it is delivered.
+#[inline(always)]
+pub fn reenter_on_a_bridge(frame: impl Frame, verdict: Verdict) -> Verdict {
+    let uplink = || maps::settings()?.uplink(frame.device());
+    let again =
+        verdict == Verdict::Translated && uplink().is_some_and(|uplink| uplink.is_bridge.is_set());
+    if again { Verdict::Again } else { verdict }
 }
 
 /// To the network: backends' replies, and the requests of this node's own processes.

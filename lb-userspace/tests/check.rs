@@ -1,1 +1,286 @@
+//! `penstock check`, and with it the reading of files as people keep them.
 
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::symlink,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+const WEB: &str = "\
+apiVersion: v1
+kind: Service
+metadata:
+  name: web
+  annotations:
+    loadbalancer.openstack.org/enable-health-monitor: \"true\"
+    loadbalancer.openstack.org/health-monitor-delay: \"7\"
+spec:
+  type: LoadBalancer
+  loadBalancerIP: 192.0.2.200
+  ports:
+    - port: 80
+";
+
+const POOL: &str = "{apiVersion: penstock.dev/v1alpha1, kind: AddressPool, metadata: {name: lan}, spec: {addresses: [192.0.2.200-192.0.2.210]}}";
+
+#[derive(Debug, PartialEq)]
+struct Checked {
+    code: i32,
+    services: Value,
+    complaints: String,
+}
+
+fn check_path(path: &Path) -> Checked {
+    let output = Command::new(env!("CARGO_BIN_EXE_penstock"))
+        .args(["check", "--output", "json"])
+        .arg(path)
+        .output()
+        .unwrap();
+    Checked {
+        code: output.status.code().expect("it was not killed"),
+        services: serde_json::from_slice(&output.stdout).unwrap(),
+        complaints: String::from_utf8(output.stderr).unwrap(),
+    }
+}
+
+fn check(contents: impl AsRef<[u8]>) -> Checked {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("web.yaml"), contents).unwrap();
+    check_path(folder.path())
+}
+
+#[test]
+fn the_json_has_the_promised_shape() {
+    let finding = |key: &str, detail: &str| json!({"key": format!("loadbalancer.openstack.org/{key}"), "effect": "honoured", "detail": detail});
+    let findings = [
+        finding("enable-health-monitor", "every port is probed, UDP too"),
+        finding("health-monitor-delay", "a probe every 7s"),
+    ];
+    let services =
+        json!([{"namespace": "default", "name": "web", "verdict": "served", "findings": findings}]);
+    assert_eq!(check(WEB), Checked { code: 0, services, complaints: String::new() });
+}
+
+#[test]
+fn the_text_names_every_finding() {
+    let refused = WEB
+        .replace("web", "tls")
+        .replace("health-monitor-delay", "proxy-protocol")
+        .replace("  loadBalancerIP: 192.0.2.200\n", "");
+    let mut child = Command::new(env!("CARGO_BIN_EXE_penstock"))
+        .args(["check", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    write!(child.stdin.take().unwrap(), "{WEB}---\n{refused}").unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    insta::assert_snapshot!(String::from_utf8(output.stdout).unwrap());
+}
+
+#[test]
+fn the_examples_are_served() {
+    let checked = check_path(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples"));
+    assert_eq!(
+        (checked.code, &checked.services[0]["verdict"], checked.complaints.as_str()),
+        (0, &json!("served"), "")
+    );
+}
+
+#[test]
+fn every_way_of_keeping_a_file_reads_alike() {
+    let utf16 = |text: &str, to_bytes: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(to_bytes).collect::<Vec<_>>()
+    };
+    let indented = |text: &str| text.trim_end().replace('\n', "\n  ");
+    let crlf = WEB.replace('\n', "\r\n");
+    let as_json = json!({
+        "apiVersion": "v1", "kind": "Service",
+        "metadata": {"name": "web", "annotations": {
+            "loadbalancer.openstack.org/enable-health-monitor": true, "loadbalancer.openstack.org/health-monitor-delay": 7,
+        }},
+        "spec": {"type": "LoadBalancer", "loadBalancerIP": "192.0.2.200", "ports": [{"port": 80}]},
+    });
+    let mut bare_item = as_json.clone();
+    bare_item.as_object_mut().unwrap().retain(|field, _| field == "metadata" || field == "spec");
+    let others = "\
+        {apiVersion: v1, kind: ConfigMap, metadata: {name: tcp}, data: {8080: x, big: .inf}}\n---\n\
+        {apiVersion: v1, kind: Service, metadata: {name: inner}, spec: {ports: [{port: eighty}]}}\n---\n\
+        {apiVersion: v1, kind: Service, metadata: {name: np}, spec: {type: NodePort}}\n---\n\
+        {apiVersion: v1, kind: Service, metadata: {name: theirs}, spec: {type: LoadBalancer, loadBalancerClass: a.io/b}}\n---\n\
+        {apiVersion: serving.knative.dev/v1, kind: Service, metadata: {name: fn}}\n---\n\
+        {apiVersion: metallb.io/v1beta1, kind: AddressPool, metadata: {name: old}}\n---\nreplicas: 3\n";
+
+    let forms: Vec<(&str, Vec<u8>)> = vec![
+        ("a BOM", format!("\u{feff}{WEB}").into()),
+        ("CRLF", crlf.clone().into()),
+        ("PowerShell's UTF-16", utf16(&format!("\u{feff}{crlf}"), u16::to_le_bytes)),
+        ("big-endian UTF-16", utf16(&format!("\u{feff}{WEB}"), u16::to_be_bytes)),
+        ("UTF-16 without a BOM", utf16(WEB, u16::to_le_bytes)),
+        ("no last newline", WEB.trim_end().into()),
+        ("unquoted values", WEB.replace('"', "").into()),
+        ("empty documents", format!("---\n---\n# nothing\n---\n{WEB}---\nnull\n...\n---\n").into()),
+        ("helm template", format!("---\n# Source: chart/templates/other.yaml\n{others}---\n# Source: chart/templates/web.yaml\n{WEB}").into()),
+        ("a List", format!("apiVersion: v1\nitems:\n- {}\nkind: List\nmetadata:\n  resourceVersion: \"\"\n", indented(WEB)).into()),
+        ("anchors", format!("apiVersion: v1\nkind: List\nx: &http {{port: 80}}\nitems:\n- {}\n", indented(&WEB.replace("port: 80", "<<: *http"))).into()),
+        ("kubectl get -o yaml", include_bytes!("fixtures/kubectl-get.yaml").into()),
+        ("JSON", format!("{as_json:#}").replace("  ", "\t").into()),
+        ("JSON values in a row", format!("{}\n{as_json}", json!({"kind": "Secret"})).into()),
+        ("the API's ServiceList", json!({"apiVersion": "v1", "kind": "ServiceList", "items": [bare_item]}).to_string().into()),
+    ];
+    let plain = check(WEB);
+    for (form, bytes) in forms {
+        assert_eq!(check(bytes), plain, "{form}");
+    }
+}
+
+#[test]
+fn a_config_maps_folder_is_read_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    fs::create_dir(at("..2026_01_01")).unwrap();
+    for (name, text) in [
+        ("..2026_01_01/web.yaml", WEB),
+        ("README.md", "# ["),
+        ("web.yaml~", "["),
+        (".web.yaml.swp", "["),
+    ] {
+        fs::write(at(name), text).unwrap();
+    }
+    for (target, link) in
+        [("..2026_01_01", "..data"), ("..data/web.yaml", "web.yaml"), (".", "loop")]
+    {
+        symlink(target, at(link)).unwrap();
+    }
+    assert_eq!(check_path(folder.path()), check(WEB));
+}
+
+#[test]
+fn an_error_names_the_file_the_object_the_field_and_the_fix() {
+    let slice = "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, endpoints: [{addresses: [10.0.0.1]}],
+                  metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}}";
+    let node = "{apiVersion: v1, kind: Node, metadata: {name: n1}}";
+    for (text, said) in [
+        (
+            WEB.replace("port: 80", "port: http"),
+            "Service default/web: spec.ports[0].port: invalid type: string \"http\", expected i32; write a whole number",
+        ),
+        (
+            WEB.replace("port: 80", "port: 65536"),
+            "spec.ports[0].port: 65536 is missing or not a port; write a number from 1 to 65535",
+        ),
+        (
+            WEB.replace(".200", ".256"),
+            "spec.loadBalancerIP: \"192.0.2.256\" is not an IP address; write one such as",
+        ),
+        (WEB.replace("192.0.2.200", "127.0.0.1"), "spec.loadBalancerIP: 127.0.0.1 is a loopback"),
+        (
+            WEB.replace("type: LoadBalancer", "type: Loadbalancer"),
+            "spec.type: is \"Loadbalancer\"; write LoadBalancer",
+        ),
+        (format!("{WEB}    - port: 80\n"), "spec.ports[1]: 80/TCP is also ports[0]; remove one"),
+        (
+            format!("{WEB}  loadBalancerSourceRanges: [10.0.0.1]\n"),
+            "spec.loadBalancerSourceRanges[0]: \"10.0.0.1\" is not a CIDR",
+        ),
+        (
+            WEB.replace("\nspec:", "\n  spec:")
+                .replace("\n  type", "\n    type")
+                .replace("\n  ports", "\n    ports")
+                .replace("\n  loadB", "\n    loadB"),
+            "spec: is missing; it belongs beside `metadata`",
+        ),
+        (
+            slice.replace("10.0.0.1", "'fd00::1'"),
+            "EndpointSlice default/web-1: endpoints[0].addresses[0]: fd00::1 is not of the slice's addressType",
+        ),
+        (
+            slice.replace("kubernetes.io/service-name", "app"),
+            "metadata.labels: lacks kubernetes.io/service-name; add it",
+        ),
+        (node.into(), "Node n1: status.addresses: has no InternalIP; add"),
+        (
+            POOL.replace("210", "100"),
+            "AddressPool lan: spec.addresses[0]: \"192.0.2.200-192.0.2.100\" is not a range",
+        ),
+    ] {
+        let checked = check(&text);
+        assert!(
+            checked.code == 1
+                && checked.complaints.contains("web.yaml: ")
+                && checked.complaints.contains(said),
+            "{said}\n{checked:?}"
+        );
+    }
+}
+
+#[test]
+fn one_bad_service_does_not_hide_the_others() {
+    let checked = check(format!("{}---\n{WEB}", WEB.replace("web", "bad").replace("80", "0")));
+    let verdicts = [0, 1].map(|index| checked.services[index]["verdict"].as_str().unwrap());
+    assert_eq!((checked.code, verdicts), (1, ["refused", "served"]));
+}
+
+#[test]
+fn unreadable_input_exits_with_2() {
+    let laughs: String = (1..12)
+        .map(|level| {
+            format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(","))
+        })
+        .collect();
+    let cases: [(Vec<u8>, &str); 9] = [
+        (WEB.replace("port: 80", "port: 80: 81").into(), "line 12"),
+        (format!("{WEB}{WEB}").into(), "put a line with `---` between two objects"),
+        (WEB.replace("kind: Service\n", "").into(), "document 1 has no `kind`"),
+        ("Dear reader".into(), "is not a Kubernetes object"),
+        (vec![0x1f, 0x8b, 8, 0xff, 0], "is not UTF-8 or UTF-16 text"),
+        (format!("a0: &a0 x\n{laughs}").into(), "is over a limit"),
+        ("[".repeat(100_000).into(), "is over a limit"),
+        ("- ".repeat(100_000).into(), "is over a limit"),
+        (vec![b'#'; (64 << 20) + 1], "is larger than the limit of 64 MiB"),
+    ];
+    for (bytes, said) in cases {
+        let checked = check(bytes);
+        let complaint = &checked.complaints;
+        assert!(
+            checked.code == 2 && complaint.contains("web.yaml") && complaint.contains(said),
+            "{said}\n{checked:?}"
+        );
+        assert_eq!(complaint.lines().count(), 1);
+    }
+    assert_eq!(check_path(Path::new("/nowhere")).code, 2);
+}
+
+#[test]
+fn a_repeated_key_is_a_warning() {
+    let checked = check(WEB.replace("  name: web\n", "  name: web\n  labels: {a: b, a: c}\n"));
+    assert!(checked.code == 0 && checked.complaints.contains("the last one counts"), "{checked:?}");
+}
+
+#[test]
+fn a_misspelt_source_range_field_refuses_the_service() {
+    assert_eq!(check(format!("{WEB}  loadBalancerSourceRange: [10.0.0.0/8]\n")).code, 1);
+}
+
+#[test]
+fn addresses_are_judged_only_against_pools_that_are_given() {
+    let no_address = WEB.replace("  loadBalancerIP: 192.0.2.200\n", "");
+    let alone = check(&no_address);
+    assert_eq!(
+        (alone.code, &alone.services[0]["findings"][2]["key"]),
+        (0, &json!("spec.loadBalancerIP"))
+    );
+
+    let with_pool = |service: &str| check(format!("{service}---\n{POOL}")).code;
+    assert_eq!([WEB, &no_address, &WEB.replace(".200", ".99")].map(with_pool), [0, 1, 1]);
+
+    let clash = check(format!("{WEB}---\n{}", WEB.replace("web", "zeb")));
+    assert!(
+        clash.code == 1 && clash.services[1].to_string().contains("belongs to Service default/web")
+    );
+}

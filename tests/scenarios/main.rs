@@ -17,4 +17,18 @@ macro_rules! in_both_modes {
     )+};
 }
 
+mod announcing;
+mod attaching;
+mod demo;
+mod files;
+mod filtering;
 mod forwarding;
+mod hairpin;
+mod health;
+mod moving;
+mod observing;
+mod packets;
+mod restarting;
+mod starting;
+mod sweeping;
+mod udp;

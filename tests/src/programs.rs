@@ -1,14 +1,37 @@
 //! Runs single frames through the programs that an agent has loaded, with its maps.
 
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions, Xdp};
+use aya::maps::{HashMap, Map, MapData};
+use aya::programs::{SchedClassifier, TcAttachType, TestRun, TestRunOptions, Xdp};
 use aya_obj::programs::XdpAttachType;
-use lb_common::LAYOUT_VERSION;
+use lb_common::{
+    LAYOUT_VERSION,
+    flow::{Record, Tuple},
+};
 
 use crate::{Attach, Netns, Node};
 
 /// The benchmark's feeder, and programs that do nothing.
 pub fn helpers() -> aya::Ebpf {
     aya::Ebpf::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/feeder"))).unwrap()
+}
+
+/// How many tc programs a device has, as links or as filters.
+pub fn attached_to(node: &Node, device: &str) -> usize {
+    let count = |(direction, name)| {
+        // Before Linux 6.6 there are no links to ask about.
+        let links = node.enter(|| {
+            SchedClassifier::query_tcx(device, direction).map_or(0, |(_, all)| all.len())
+        });
+        links
+            + node
+                .run(&format!("tc filter show dev {device} {name}"))
+                .matches("direct-action")
+                .count()
+    };
+    [(TcAttachType::Ingress, "ingress"), (TcAttachType::Egress, "egress")]
+        .into_iter()
+        .map(count)
+        .sum()
 }
 
 /// What became of a frame.
@@ -39,6 +62,14 @@ impl Node {
 
     fn pin(&self, name: &str) -> std::path::PathBuf {
         self.agent.folder("pins").join(format!("v{LAYOUT_VERSION}/{name}"))
+    }
+
+    pub(crate) fn has_no_flows(&self) -> bool {
+        let map = Map::from_map_data(MapData::from_pin(self.pin("flows")).unwrap()).unwrap();
+        let flows =
+            HashMap::<_, [u8; size_of::<Tuple>()], [u8; size_of::<Record>()]>::try_from(map)
+                .unwrap();
+        flows.keys().next().is_none()
     }
 
     pub fn xdp_program(&self) -> Xdp {

@@ -33,6 +33,10 @@ use crate::{
 pub enum Verdict {
     /// On its way.
     Pass,
+    /// On its way, under other addresses.
+    Translated,
+    /// Into this device once more, as if it had just arrived.
+    Again,
     /// It is ours, but goes on untouched to a later hook.
     Defer,
     /// The way it came.
@@ -94,7 +98,7 @@ pub fn translate(frame: impl Frame, packet: &Packet, record: &mut Record, then: 
     flows::track(record, packet);
     rewrite::apply(frame, packet, &record.to)?;
     if then == Then::Onward {
-        return Ok(Verdict::Pass);
+        return Ok(Verdict::Translated);
     }
     headers::turn_round(frame, packet.family).map(|()| Verdict::Back)
 }

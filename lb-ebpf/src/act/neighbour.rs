@@ -4,7 +4,7 @@
 //! has lapsed, the node gives an address up as soon as it hears another claim it.
 
 use lb_common::{
-    config::Settings,
+    config::{Settings, Uplink},
     counters::Reason,
     net::{Addr, Family, IfIndex, Mac, Protocol},
 };
@@ -31,12 +31,6 @@ const TARGET_LINK_LAYER_ADDRESS: u8 = 2;
 const ALL_NODES: [u8; 16] = [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
 const ALL_NODES_MAC: [u8; 6] = [0x33, 0x33, 0, 0, 0, 1];
 
-/// The address of the uplink that a frame arrived on.
-#[inline(always)]
-pub fn own_mac(frame: impl Frame, settings: &Settings) -> Option<&Mac> {
-    settings.uplinks.iter().find(|uplink| uplink.device == frame.device()).map(|uplink| &uplink.mac)
-}
-
 #[inline(always)]
 fn hear_claim(frame: impl Frame, settings: &Settings, addr: &Addr) {
     if let Some(vip) = maps::vip(addr)
@@ -55,7 +49,7 @@ fn owns(frame: impl Frame, addr: &Addr) -> bool {
 /// Whether the frame has become an ARP reply (RFC 826).
 #[inline(never)]
 pub fn arp(frame: impl Frame, settings: &Settings) -> bool {
-    let Some(&mac) = own_mac(frame, settings) else { return false };
+    let Some(&Uplink { mac, .. }) = settings.uplink(frame.device()) else { return false };
     let Ok(ethernet) = frame.read::<Ethernet>(0) else { return false };
     let Ok(Aligned(arp)) = frame.read::<Aligned<ArpHdr>>(IP) else { return false };
     let is_ipv4 = u16::from_ne_bytes(arp.ptype) == ether_type(Family::V4);
@@ -106,7 +100,7 @@ fn advertise(
     vip: &Addr,
     settings: &Settings,
 ) -> Result<(), Reason> {
-    let mac = *own_mac(frame, settings).ok_or(Reason::OtherMac)?;
+    let mac = settings.uplink(frame.device()).ok_or(Reason::OtherMac)?.mac;
     let ethernet: Ethernet = frame.read(0)?;
     // A host that checks whether the address is free has none to be answered at (7.2.4).
     let (dst, dst_mac, flags) = if packet.tuple.src == Addr::default() {

@@ -114,13 +114,12 @@ fn open(frame: impl Frame, packet: &Packet, frontend: &Frontend, arrival: &Arriv
         &arrival.backend
     } else {
         let table = if frontend.local.is_empty() { frontend.table } else { frontend.local };
-        let Some(backend) = maps::backend(table, arrival.hash) else {
+        let Some(mut backend) = maps::backend(table, arrival.hash) else {
             return act::refuse(frame, packet, Reason::NoBackend);
         };
-        if backend.place != Place::HERE {
-            if last_stop {
-                return Err(Reason::TunnelBackend);
-            }
+        if backend.place != Place::HERE && last_stop {
+            backend = maps::last_resort(frontend).ok_or(Reason::TunnelBackend)?;
+        } else if backend.place != Place::HERE {
             // The rest of the new connection must not be taken for the old one.
             if Records::Established.get(&packet.tuple).is_some_and(|old| old.has_ended()) {
                 flows::forget(&packet.tuple);

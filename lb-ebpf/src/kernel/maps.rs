@@ -101,6 +101,11 @@ pub fn backend(table: Table, hash: FlowHash) -> Option<&'static Backend> {
 }
 
 #[inline(always)]
+pub fn last_resort(frontend: &Frontend) -> Option<&'static Backend> {
+    BACKENDS.get(frontend.last_resort.0)
+}
+
+#[inline(always)]
 pub fn previous_home(frontend: &Frontend, hash: FlowHash) -> Option<&'static Path> {
     path(PathId(*bucket(frontend.previous, hash)?))
 }

@@ -22,7 +22,7 @@ fn penstock_xdp(context: XdpContext) -> u32 {
 fn penstock_in(context: TcContext) -> i32 {
     let frame = Tc::new(&context);
     let verdict = if frame.is_tagged() { Verdict::Pass } else { hooks::uplink_ingress(frame) };
-    frame.finish(Direction::Ingress, verdict)
+    frame.finish(Direction::Ingress, hooks::reenter_on_a_bridge(frame, verdict))
 }
 
 #[classifier]

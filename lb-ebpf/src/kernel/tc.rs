@@ -74,9 +74,10 @@ impl Tc {
         unsafe {
             match verdict {
                 // Not `TC_ACT_OK`, which would skip other people's programs.
-                Verdict::Pass | Verdict::Defer => TC_ACT_UNSPEC,
+                Verdict::Pass | Verdict::Translated | Verdict::Defer => TC_ACT_UNSPEC,
                 Verdict::Drop => TC_ACT_SHOT,
                 Verdict::Back => bpf_redirect(self.device().0, back.into()) as i32,
+                Verdict::Again => bpf_redirect(self.device().0, BPF_F_INGRESS.into()) as i32,
                 Verdict::Redirected => TC_ACT_REDIRECT,
                 Verdict::Route => {
                     bpf_redirect_neigh(self.device().0, core::ptr::null_mut(), 0, 0) as i32

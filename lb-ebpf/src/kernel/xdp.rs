@@ -77,7 +77,9 @@ impl Xdp {
     #[inline(always)]
     pub fn finish(verdict: Verdict) -> u32 {
         match verdict {
-            Verdict::Pass | Verdict::Defer => xdp_action::XDP_PASS,
+            Verdict::Pass | Verdict::Translated | Verdict::Again | Verdict::Defer => {
+                xdp_action::XDP_PASS
+            }
             Verdict::Back => xdp_action::XDP_TX,
             Verdict::Redirected => xdp_action::XDP_REDIRECT,
             Verdict::Drop | Verdict::Route => xdp_action::XDP_DROP,

@@ -236,7 +236,12 @@ impl Agent {
         let mut settings =
             Settings { cookies: [cookie; 2], tunnel_port, mss, ..Settings::default() };
         for (slot, device) in settings.uplinks.iter_mut().zip(links.uplinks(host)) {
-            *slot = Uplink { device: device.index, mac: device.mac.unwrap_or_default(), zero: 0 };
+            *slot = Uplink {
+                device: device.index,
+                mac: device.mac.unwrap_or_default(),
+                is_bridge: device.is_bridge.into(),
+                zero: 0,
+            };
         }
         self.datapath.configure(settings)?;
 

@@ -215,12 +215,14 @@ impl Frontends {
         } else {
             self.timers.tcp_idle
         };
+        let own = plan.rotation().find(|backend| backend.place == Place::HERE);
         let entry = config::Frontend {
             id: FrontendId(id.start()),
             method: plan.method,
             filtered: plan.sources.is_some().into(),
             prefers_local: plan.prefers_local.into(),
             idle: idle.into(),
+            last_resort: own.map_or(BackendId::NONE, |own| backends[&own.address].member.id),
             table: tables.all,
             local: tables.local,
             previous: tables.previous,

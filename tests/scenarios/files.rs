@@ -1,0 +1,140 @@
+//! The agent follows its files, and a bad one takes nothing down.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::symlink,
+    time::{Duration, Instant},
+};
+
+use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service, VIPS, wait_until};
+
+fn lone_node(flags: &[&'static str]) -> (Lab, [Pod; 2]) {
+    let lab = Lab::start(Config { nodes: 1, flags: flags.into(), ..Attach::Tc.into() });
+    let pods = lab.pods([0, 0]);
+    (lab, pods)
+}
+
+fn is_served_by(lab: &Lab, pod: &Pod) -> bool {
+    lab.client.connect(VIPS[0]).is_ok_and(|stream| stream.greeting.pod == pod.name)
+}
+
+#[test]
+fn an_edit_applies_within_a_second_however_it_is_saved() {
+    let (lab, [a, b]) = lone_node(&[]);
+    let folder = lab.nodes[0].agent.folder("manifests");
+    lab.apply(&Service::web([&b]));
+    let (file, text) = (folder.join("web.yaml"), |pod| Service::web([pod]).manifest());
+
+    // As the kubelet updates a ConfigMap: a new hidden folder, and a link swapped to it.
+    let config_map = |version: &str, text: String| {
+        fs::create_dir(folder.join(version)).unwrap();
+        fs::write(folder.join(version).join("web.yaml"), text).unwrap();
+        symlink(version, folder.join("..new"))
+            .and_then(|()| fs::rename(folder.join("..new"), folder.join("..data")))
+            .unwrap();
+    };
+    let edits: [(&Pod, &dyn Fn(String)); 4] = [
+        (&a, &|text| fs::write(&file, text).unwrap()),
+        (&b, &|text| lab.write("web.yaml", &text)),
+        (&a, &|text| {
+            config_map("..v1", text);
+            symlink("..data/web.yaml", folder.join(".link"))
+                .and_then(|()| fs::rename(folder.join(".link"), &file))
+                .unwrap();
+        }),
+        (&b, &|text| config_map("..v2", text)),
+    ];
+    for (index, (pod, save)) in edits.into_iter().enumerate() {
+        let edited = Instant::now();
+        save(text(pod));
+        wait_until("the edit to apply", || is_served_by(&lab, pod));
+        assert!(
+            edited.elapsed() < Duration::from_secs(1),
+            "edit {index} took {:?}",
+            edited.elapsed()
+        );
+    }
+    assert_eq!(lab.nodes[0].agent.status()["problems"], serde_json::json!([]));
+
+    fs::remove_file(&file).unwrap();
+    lab.nodes[0].agent.wait_for("no Service", |status| status["services"] == serde_json::json!([]));
+    assert!(lab.client.is_ignored_by(VIPS[0]));
+    assert!(!lab.nodes[0].run("ip route").contains(&VIPS[0].to_string()));
+}
+
+#[test]
+fn the_last_good_version_keeps_serving_and_status_says_so() {
+    let (lab, [a, b]) = lone_node(&[]);
+    let (agent, good) = (&lab.nodes[0].agent, Service::web([&a]));
+    let refused = good.clone().annotate("loadbalancer.openstack.org/proxy-protocol", "true");
+    let whole = good.manifest();
+    for (text, said) in [
+        (&whole[..whole.len() / 2], "web.yaml is not valid YAML"),
+        ("", "web.yaml is empty"),
+        (
+            &whole.replacen("\"port\": 80", "\"port\": 80000", 1),
+            "web.yaml: Service default/web: spec.ports[0].port: 80000",
+        ),
+        (&refused.manifest(), "refused loadbalancer.openstack.org/proxy-protocol"),
+    ] {
+        lab.apply(&good);
+        wait_until("all to be well", || !agent.describe().contains("last good version"));
+        agent.write("web.yaml", text);
+        wait_until(said, || agent.describe().contains(said));
+        assert!(agent.describe().contains("last good version") && is_served_by(&lab, &a), "{said}");
+    }
+
+    // The refused Service still follows its endpoints, across a restart too.
+    agent.stop();
+    agent.write("web.yaml", &refused.with([&b]).manifest());
+    agent.start();
+    assert!(is_served_by(&lab, &b));
+    assert_eq!(agent.status()["services"][0]["serving_last_good"], true);
+}
+
+#[test]
+fn a_file_is_not_read_while_its_writer_has_it_open() {
+    let (lab, [a, b]) = lone_node(&[]);
+    let agent = &lab.nodes[0].agent;
+    lab.apply(&Service::web([&a]));
+    let text = Service::web([&b]).manifest();
+    // Up to here it is valid, and has no backends.
+    let (start, rest) = text.split_at(text.find("\n---").unwrap());
+
+    let mut file = File::create(agent.folder("manifests").join("web.yaml")).unwrap();
+    file.write_all(start.as_bytes()).unwrap();
+    wait_until("the agent to notice", || agent.describe().contains("is being written"));
+    assert!(is_served_by(&lab, &a));
+    file.write_all(rest.as_bytes()).unwrap();
+    drop(file);
+    wait_until("the edit to apply", || is_served_by(&lab, &b));
+}
+
+#[test]
+fn a_service_over_a_limit_waits_and_the_others_serve() {
+    let (lab, [a, b]) = lone_node(&["--max-frontends=4"]);
+    let agent = &lab.nodes[0].agent;
+    lab.route_vips_to(0);
+    lab.apply(&Service::web([&a]));
+    lab.apply(&Service::web([&b]).at("second", ROUTED_VIPS));
+    assert!(agent.describe().contains("no room for more than 4 frontends; raise --max-frontends"));
+    assert!(is_served_by(&lab, &a));
+
+    fs::remove_file(agent.folder("manifests").join("web.yaml")).unwrap();
+    wait_until("room to come free", || !agent.describe().contains("no room"));
+    assert_eq!(lab.client.connect(ROUTED_VIPS[0]).unwrap().greeting.pod, b.name);
+}
+
+#[test]
+fn a_service_cannot_take_the_nodes_own_address_or_its_routers() {
+    let (lab, [a, _]) = lone_node(&[]);
+    let agent = &lab.nodes[0].agent;
+    for (owner, said) in
+        [(&lab.nodes[0].netns, "this node's address on eth0"), (&lab.router, "this node's router")]
+    {
+        agent.write("web.yaml", &Service::web([&a]).at("web", owner.addresses).manifest());
+        wait_until(said, || agent.describe().contains(said));
+        assert_eq!(agent.status()["services"][0]["frontends"], serde_json::json!([]));
+    }
+}

@@ -1,0 +1,136 @@
+//! "Traffic keeps going to pods on a dead node" (metallb/metallb#2796).
+
+use lab::{Attach, Lab, Pod, Service, VIPS, items, wait_for, wait_until};
+
+in_both_modes!(
+    a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis,
+    if_every_probe_fails_the_ready_pods_stay_in_use,
+    a_dead_node_loses_its_backends_but_a_dead_agent_does_not,
+);
+
+fn wait_for_state(lab: &Lab, pod: &Pod, state: &str) {
+    let all_agree = || {
+        VIPS.iter().all(|&vip| lab.agents().all(|agent| agent.backend(vip, pod)["state"] == state))
+    };
+    wait_until(&format!("every node to find {} {state}", pod.name), all_agree);
+}
+
+fn assert_served_by(lab: &Lab, pods: &[&Pod]) {
+    for vip in VIPS {
+        let spread = lab.client.spread(vip, 100);
+        assert!(spread.keys().eq(pods.iter().map(|pod| &pod.name)), "{spread:?}");
+    }
+}
+
+fn a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis(attach: Attach) {
+    let lab = Lab::start(attach);
+    let [a, silent, c] = &lab.pods([0, 1, 2]);
+    lab.apply(&Service::web([a, silent, c]).probing_fast(3));
+    assert_served_by(&lab, &[a, silent, c]);
+
+    // One status holds both a backend's state and its probes, so the counts are exact.
+    let home = &lab.nodes[1].agent;
+    let probes_when = |count: &str, what: &str, condition: &dyn Fn(&serde_json::Value) -> bool| {
+        let backend = wait_for(what, || Some(home.backend(VIPS[0], silent)).filter(condition));
+        (backend["probes"][count].as_u64().unwrap(), backend["in_rotation"] == true)
+    };
+    silent.block("meta l4proto { tcp, udp }");
+    assert_eq!(
+        probes_when("failed", "the first failure", &|backend| backend["error"].is_string()),
+        (1, true)
+    );
+    assert_eq!(
+        probes_when("failed", "its removal", &|backend| backend["state"] == "unhealthy"),
+        (3, false)
+    );
+    wait_for_state(&lab, silent, "unhealthy");
+    assert_served_by(&lab, &[a, c]);
+
+    let (passed, _) = probes_when("passed", "its probes", &|_| true);
+    silent.unblock();
+    assert_eq!(
+        probes_when("passed", "its return", &|backend| backend["state"] == "healthy"),
+        (passed + 3, true)
+    );
+    wait_for_state(&lab, silent, "healthy");
+    assert_served_by(&lab, &[a, silent, c]);
+}
+
+fn if_every_probe_fails_the_ready_pods_stay_in_use(attach: Attach) {
+    let lab = Lab::start(attach);
+    let pods = lab.pods([0, 1, 2]);
+    lab.apply(&Service::web(&pods).probing_fast(1));
+    for pod in &pods {
+        pod.block("ip saddr 10.244.0.0/16 tcp dport 8080 drop; ip6 saddr fd00::/16 tcp dport 8080");
+    }
+    pods.iter().for_each(|pod| wait_for_state(&lab, pod, "unhealthy"));
+    assert_served_by(&lab, &pods.each_ref());
+    for agent in lab.agents() {
+        let warning = "all its backends failing";
+        assert!(agent.describe().contains(warning) && agent.log().contains(warning));
+    }
+}
+
+fn a_dead_node_loses_its_backends_but_a_dead_agent_does_not(attach: Attach) {
+    let lab = Lab::start(attach);
+    let [a, b, c] = &lab.pods([0, 1, 2]);
+    lab.apply(&Service::web([a, b, c]));
+
+    lab.nodes[0].agent.kill();
+    lab.power_off(&lab.nodes[1]);
+    // By the time that n2 is found dead, n1 has been as silent for as long, but for its echoes.
+    wait_for_state(&lab, b, "node-down");
+    let peers = lab.nodes[2].agent.status()["peers"].clone();
+    let seen: Vec<_> =
+        items(&peers).map(|peer| (peer["alive"] == true, peer["agent_alive"] == true)).collect();
+    assert_eq!(seen, [(true, false), (false, false)]);
+    wait_until("the survivor to take the addresses", || {
+        VIPS.iter().all(|&vip| lab.client.can_ping(vip))
+    });
+    assert_served_by(&lab, &[a, c]);
+}
+
+#[test]
+fn a_ready_endpoint_is_probed_at_once_and_udp_only_on_request() {
+    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+    let ([pod], agent) = (lab.pods([0]), &lab.nodes[0].agent);
+    pod.nft("table inet closed { chain in { type filter hook input priority 0; th dport 8080 reject; }; }\n");
+    let backend = |status: &serde_json::Value, frontend: usize| {
+        status["services"][0]["frontends"][frontend]["backends"][0].clone()
+    };
+
+    // At the default interval, the second probe is ten seconds away.
+    lab.apply(&Service::web([&pod]));
+    agent.wait_for("a failed probe", |status| backend(status, 0)["probes"]["failed"] == 1);
+    let status = agent.status();
+    assert_eq!(
+        (&backend(&status, 0)["state"], &backend(&status, 0)["error"]),
+        (&"healthy".into(), &"connection refused".into())
+    );
+    assert!(backend(&status, 1)["probes"].is_null());
+
+    let monitored =
+        Service::web([&pod]).annotate("loadbalancer.openstack.org/enable-health-monitor", "true");
+    lab.apply(&monitored.probing_fast(1));
+    agent.wait_for("the UDP backend failing", |status| backend(status, 1)["state"] == "unhealthy");
+    pod.nft("delete table inet closed\n");
+    agent.wait_for("the UDP backend passing", |status| backend(status, 1)["state"] == "healthy");
+}
+
+#[test]
+fn a_node_with_another_key_is_not_heard() {
+    let lab = Lab::wire(Attach::Tc);
+    lab.declare_nodes(&lab.nodes);
+    std::fs::write("/run/lab/other-key", [1; 32]).unwrap();
+    lab.nodes[2].agent.set_flags(&["--attach=tc", "--key-file=/run/lab/other-key"]);
+    lab.nodes.iter().for_each(|node| node.agent.spawn());
+
+    lab.nodes[0].agent.wait_for("its peer and not the stranger", |status| {
+        let [friend, stranger] = [0, 1].map(|index| &status["peers"][index]);
+        let echoes_refused = status["drops"]["tunnel_cookie"].as_u64() > Some(10);
+        echoes_refused
+            && friend["agent_alive"] == true
+            && stranger["agent_alive"] == false
+            && stranger["alive"] == false
+    });
+}

@@ -1,0 +1,104 @@
+//! Truncated and odd frames: dropped by name if they are ours, and untouched if not.
+
+use std::net::IpAddr;
+
+use lab::{
+    Attach, ROUTED_VIPS, VIPS,
+    frames::{ETHERNET_LEN, Wire},
+    programs::Fate,
+};
+
+use super::Bench;
+
+in_both_modes!(odd_packets_for_a_vip_are_dropped_by_name, all_other_traffic_passes_untouched);
+
+/// Frames with a fault each, and the name of that fault.
+fn faulty(wire: Wire) -> Vec<(Vec<u8>, &'static str)> {
+    let (syn, ip, transport) = (wire.tcp("S", 1, 0, &[], b"data"), ETHERNET_LEN, wire.transport());
+    let with = |at: usize, bytes: &[u8]| {
+        let mut frame = syn.clone();
+        frame[at..][..bytes.len()].copy_from_slice(bytes);
+        frame
+    };
+    let mut frames = if wire.src.is_ipv4() {
+        vec![
+            (with(ip, &[0x44]), "malformed"),
+            (with(ip, &[0x65]), "malformed"),
+            (with(ip, &[0x46]), "ip_options"),
+            (with(ip + 2, &[0, 39]), "malformed"),
+            (with(ip + 2, &[0, 45]), "malformed"),
+            (with(ip + 6, &[0x20, 0]), "fragment"),
+            (with(ip + 6, &[0, 1]), "fragment"),
+        ]
+    } else {
+        vec![
+            (with(ip, &[0x40]), "malformed"),
+            (with(ip + 4, &[0, 19]), "malformed"),
+            (with(ip + 4, &[0, 25]), "malformed"),
+            (with(ip + 6, &[44]), "fragment"),
+            (with(ip + 6, &[0]), "ip_options"),
+            (with(ip + 6, &[60]), "ip_options"),
+        ]
+    };
+    frames.extend([[0x40], [0xf0]].map(|offset| (with(transport + 12, &offset), "malformed")));
+    for whole in [syn.clone(), wire.udp(b"data"), wire.icmp(8, 0, 0, b"data")] {
+        frames.extend(
+            (transport..whole.len()).step_by(3).map(|len| (whole[..len].to_vec(), "malformed")),
+        );
+    }
+    frames
+}
+
+fn odd_packets_for_a_vip_are_dropped_by_name(attach: Attach) {
+    let bench = Bench::new(attach);
+    for vip in [VIPS[0], ROUTED_VIPS[1]] {
+        for (frame, reason) in faulty(bench.request(vip)) {
+            bench.assert_counted(0, &frame, reason, Fate::Dropped);
+        }
+    }
+}
+
+fn all_other_traffic_passes_untouched(attach: Attach) {
+    let bench = Bench::new(attach);
+    let mut frames = Vec::new();
+    for vip in VIPS {
+        let to = |address: IpAddr| Wire { dst: (address, 80).into(), ..bench.request(vip) };
+        let from_the_vip = Wire { dst_mac: bench.macs[0], ..bench.request(vip).answer() };
+        for wire in [
+            to(bench.lab.nodes[0].address_like(vip)),
+            to(bench.pods[0].address_like(vip)),
+            from_the_vip,
+        ] {
+            frames.extend([
+                wire.tcp("SA", 1, 2, &[2, 4, 35, 0], b""),
+                wire.udp(b"x"),
+                wire.icmp(8, 0, 0, b""),
+                wire.other(132, &[0; 12]),
+            ]);
+            frames.extend(faulty(wire).into_iter().map(|(frame, _)| frame));
+        }
+
+        // For a VIP, but cut before that can be told, in a VLAN, or under another EtherType.
+        let ours = bench.request(vip).udp(b"x");
+        frames
+            .extend((ETHERNET_LEN..bench.request(vip).transport()).map(|len| ours[..len].to_vec()));
+        frames.push([&ours[..12], &[0x81, 0, 0, 200], &ours[12..]].concat());
+        frames.push([&ours[..12], &[0x88, 0xb5], &ours[14..]].concat());
+    }
+    let IpAddr::V4(v4) = VIPS[0] else { unreachable!() };
+    frames.push(Wire { dst: (v4.to_ipv6_mapped(), 80).into(), ..bench.request(VIPS[1]) }.udp(b"x"));
+    frames.push([&[0xff; 12][..], &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1]].concat());
+
+    for frame in frames {
+        for hook in [&bench.ingress[0], &bench.egress] {
+            match hook.try_run(&frame) {
+                Some(fate) => assert_eq!(fate, Fate::Passed(frame.clone())),
+                None => assert!(
+                    frame.len() < ETHERNET_LEN + 40,
+                    "only tc refuses to run, and only a cut IP header"
+                ),
+            }
+        }
+    }
+    bench.lab.assert_no_drops_but(&[]);
+}

@@ -1,0 +1,149 @@
+//! The tunnel's frames: a protocol between releases.
+
+use std::net::{IpAddr, SocketAddr};
+
+use lab::{
+    Attach, ROUTED_VIPS, Service,
+    frames::{ETHERNET_LEN, Wire},
+    programs::Fate,
+};
+
+use super::Bench;
+
+in_both_modes!(a_packet_crosses_the_tunnel_untouched, the_tunnel_takes_only_what_a_peer_may_send);
+
+const STEER: u8 = 1;
+const ASK: u8 = 2;
+const FOUND: u8 = 3;
+const UNKNOWN: u8 = 4;
+const DETOUR: u8 = 5;
+const LAST_STEP: u16 = 0xffff;
+/// What the lab's key derives.
+const COOKIE: [u8; 8] = [20, 166, 102, 204, 122, 188, 114, 15];
+
+/// From n1 to n2. The source port holds the flow's hash.
+fn between_nodes(bench: &Bench, vip: IpAddr) -> Wire {
+    let [src, dst] = [0, 1].map(|node| bench.lab.nodes[node].address_like(vip));
+    let hashed = if vip.is_ipv4() { 54_472 } else { 57_025 };
+    Wire {
+        src_mac: bench.macs[0],
+        dst_mac: bench.macs[1],
+        src: (src, hashed).into(),
+        dst: (dst, 7680).into(),
+        hop_limit: 255,
+    }
+}
+
+fn wrapped(outer: Wire, kind: u8, step: u16, named: SocketAddr, frame: &[u8]) -> Vec<u8> {
+    let address = match named.ip() {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    };
+    let family = u8::from(frame[ETHERNET_LEN] >> 4 == 6);
+    let header = [
+        &[1, kind][..],
+        &step.to_be_bytes(),
+        &named.port().to_be_bytes(),
+        &[family, 0],
+        &COOKIE,
+        &address.octets(),
+    ];
+    outer.udp_without_checksum(&[&header.concat(), &frame[ETHERNET_LEN..]].concat())
+}
+
+fn a_packet_crosses_the_tunnel_untouched(attach: Attach) {
+    let bench = Bench::new(attach);
+    for (vip, room) in ROUTED_VIPS.into_iter().zip([1440, 1420]) {
+        let (request, outer, backend) =
+            (bench.request(vip), between_nodes(&bench, vip), bench.backend(1, vip));
+        let filling = |len: usize| vec![7; len + ETHERNET_LEN - request.transport() - 20];
+        let syn = request.tcp("S", 100, 0, &[], b"");
+        for frame in [&syn, &request.tcp("A", 101, 901, &[], &filling(room))] {
+            assert_eq!(bench.arrive(frame), Fate::Sent(wrapped(outer, STEER, 0, backend, frame)));
+        }
+        let delivered =
+            Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, dst: backend, ..request };
+        let arrival = bench.ingress[1].run(&wrapped(outer, STEER, 0, backend, &syn));
+        assert_eq!(arrival, Fate::Passed(delivered.tcp("S", 100, 0, &[], b"")));
+
+        // One byte more, and the sender is told how much fits.
+        let large = request.tcp("A", 101, 901, &[], &filling(room + 1));
+        let (kind, code) = if vip.is_ipv4() { (3, 4) } else { (2, 0) };
+        let error = request.answer().icmp(kind, code, room as u32, &large[ETHERNET_LEN..][..96]);
+        bench.assert_counted(0, &large, "too_big", Fate::Sent(error));
+
+        // n2 holds this flow once its handshake is done, and answers a question accordingly.
+        let own = SocketAddr::new(outer.dst.ip(), 0);
+        let back = Wire {
+            src: (outer.dst.ip(), outer.src.port()).into(),
+            dst: (outer.src.ip(), 7680).into(),
+            ..outer.answer()
+        };
+        let ack = request.tcp("A", 101, 901, &[], b"");
+        let ask = |kind| bench.ingress[1].run(&wrapped(outer, kind, 1, own, &ack));
+        assert_eq!(
+            [ask(ASK), ask(DETOUR)],
+            [(); 2].map(|()| Fate::Sent(wrapped(back, UNKNOWN, 1, own, &ack)))
+        );
+        bench.lab.nodes[1].egress().run(&delivered.answer().tcp("SA", 900, 101, &[], b""));
+        assert_eq!(ask(ASK), Fate::Sent(wrapped(back, FOUND, 1, own, &ack)));
+        assert_eq!(ask(DETOUR), Fate::Passed(delivered.tcp("A", 101, 901, &[], b"")));
+    }
+}
+
+fn the_tunnel_takes_only_what_a_peer_may_send(attach: Attach) {
+    let bench = Bench::new(attach);
+    let ranges = ["198.51.100.0/24", "2001:db8:1::/64"];
+    bench.lab.apply(
+        &Service::web(&bench.pods[1..])
+            .at("far", ROUTED_VIPS)
+            .set("loadBalancerSourceRanges", &ranges[..]),
+    );
+    for vip in ROUTED_VIPS {
+        let (request, outer, backend) =
+            (bench.request(vip), between_nodes(&bench, vip), bench.backend(1, vip));
+        let syn = |wire: Wire| wire.tcp("S", 100, 0, &[], b"");
+        let steered = |outer, inner| wrapped(outer, STEER, 0, backend, &syn(inner));
+        let changed = |at: usize| {
+            let mut frame = steered(outer, request);
+            frame[outer.transport() + 8 + at] ^= 0x40;
+            frame
+        };
+        let stranger = SocketAddr::new(bench.lab.neighbour.address_like(vip), 1);
+        for (frame, reason) in [
+            (steered(Wire { src: stranger, ..outer }, request), "tunnel_sender"),
+            (changed(0), "tunnel_version"),
+            (changed(1), "tunnel_version"),
+            (changed(8), "tunnel_cookie"),
+            (steered(outer, Wire { dst: backend, ..request }), "tunnel_frontend"),
+            (steered(outer, Wire { src: stranger, ..request }), "source_range"),
+            (outer.udp(b"short"), "malformed"),
+            (
+                wrapped(outer, STEER, 0, backend, &syn(request)[..request.transport() + 19]),
+                "malformed",
+            ),
+        ] {
+            bench.assert_counted(1, &frame, reason, Fate::Dropped);
+        }
+
+        // Whatever the header names, a flow goes only to one of the node's own backends.
+        let delivered =
+            Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, dst: backend, ..request };
+        let ssh = SocketAddr::new(outer.dst.ip(), 22);
+        assert_eq!(
+            bench.ingress[1].run(&wrapped(outer, STEER, 0, ssh, &syn(request))),
+            Fate::Passed(syn(delivered))
+        );
+        let near = syn(bench.request(lab::VIPS[usize::from(vip.is_ipv6())]));
+        bench.assert_counted(
+            1,
+            &wrapped(outer, STEER, LAST_STEP, ssh, &near),
+            "tunnel_backend",
+            Fate::Dropped,
+        );
+
+        // The same port at any other address is not the tunnel.
+        let passing = steered(Wire { dst: (backend.ip(), 7680).into(), ..outer }, request);
+        assert_eq!(bench.ingress[1].run(&passing), Fate::Passed(passing.clone()));
+    }
+}
