@@ -69,9 +69,10 @@ pub struct Frontend {
     pub method: Method,
     /// Only clients in the source ranges are served.
     pub filtered: Flag,
-    /// New flows from outside go to `local`, unless that is empty.
+    /// The entry node may hold flows that `table` sends elsewhere: new ones go to `local`, unless
+    /// that is empty.
     pub prefers_local: Flag,
-    pub zero: u8,
+    pub former_method: Method,
     pub idle: Millis,
     /// One of this node's own backends, for a new flow that nodes cannot agree on.
     pub last_resort: BackendId,
@@ -81,6 +82,8 @@ pub struct Frontend {
     pub local: Table,
     /// Each bucket's previous home, as a [`PathId`].
     pub previous: Table,
+    /// The same, for the buckets of `former_method`; empty unless the method has changed.
+    pub former: Table,
     /// Until then, an unknown UDP flow may be one that a change of table has moved.
     pub unsettled_until: Moment,
 }

@@ -47,7 +47,7 @@ counters! {
         TooBig = "too_big",
         NoNextHop = "no_next_hop",
         SearchLimit = "search_limit",
-        NoFreePort = "no_free_port",
+        Unrecorded = "unrecorded",
         TunnelSender = "tunnel_sender",
         TunnelCookie = "tunnel_cookie",
         TunnelVersion = "tunnel_version",

@@ -122,6 +122,15 @@ pub struct Record {
 }
 
 impl Record {
+    /// Whether this is the twin of the record with `key`.
+    #[inline(always)]
+    pub fn answers(&self, key: &Tuple) -> bool {
+        let to = &self.to;
+        (to.src_port, to.dst_port) == (key.dst_port, key.src_port)
+            && to.src == key.dst
+            && to.dst == key.src
+    }
+
     /// Whether a segment with this acknowledgement answers the recorded SYN, which with Fast Open
     /// may have carried data.
     #[inline(always)]

@@ -48,6 +48,8 @@ impl Step {
     pub const CURRENT_HOME: Self = Self(0);
     /// Next, ask the bucket's previous home.
     pub const PREVIOUS_HOME: Self = Self(1u16.to_be());
+    /// Next, ask the home that the flow had under the frontend's former method of hashing.
+    pub const FORMER_METHOD: Self = Self(2u16.to_be());
     /// Nobody is left to ask. In a `STEER` it also forbids steering the packet on.
     pub const DONE: Self = Self(u16::MAX);
 }

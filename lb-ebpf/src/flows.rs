@@ -29,6 +29,8 @@ type Held = &'static mut Record;
 const PORT_ATTEMPTS: u32 = 8;
 /// How far beyond the backend's last acknowledgement a client's reset is believed.
 const RESET_WINDOW: u32 = 1 << 20;
+/// How far from it a segment still counts as one of a connection that has ended.
+const STRAGGLER_WINDOW: u32 = 1 << 24;
 
 /// The backend `backend` of the frontend that `request` is addressed to.
 #[inline(never)]
@@ -59,6 +61,10 @@ pub fn open(packet: &Packet, backend: &Endpoint, origin: Origin, idle: Millis) -
         }
         end(HalfOpen, key, earlier);
     }
+    // Delivered to a VIP, a packet could be caught and delivered again without end.
+    if maps::vip(&backend.addr).is_some() || !find_port(key, backend, origin, &mut port) {
+        return None;
+    }
     record(packet, backend, origin, idle, port)
 }
 
@@ -80,9 +86,8 @@ fn record(
     let mut record = Record { seen: kernel::now(), idle, origin, ..Record::default() };
     (record.syn, record.ack) = (packet.seq, packet.seq.wrapping_add(1));
     record.to = key.reversed();
-    let source = Endpoint::new(*if origin.keeps_source() { &key.src } else { &key.dst }, port);
-    let mut reply_key = Tuple::request(key.protocol, source, *backend).reversed();
-    if !reserve(&mut reply_key, &record) {
+    let reply_key = reply_key(key, backend, origin, port);
+    if !HalfOpen.put_new(&reply_key, &record) {
         return None;
     }
     record.to = reply_key.reversed();
@@ -91,26 +96,29 @@ fn record(
     HalfOpen.get(key)
 }
 
-/// Stores a reply record, under another client port if its own would make two flows look alike.
 #[inline(always)]
-fn reserve(key: &mut Tuple, record: &Record) -> bool {
+fn reply_key(request: &Tuple, backend: &Endpoint, origin: Origin, port: Port) -> Tuple {
+    let source = if origin.keeps_source() { &request.src } else { &request.dst };
+    Tuple::request(request.protocol, Endpoint::new(*source, port), *backend).reversed()
+}
+
+/// Changes the client's `port` if it would make two flows look alike after translation.
+#[inline(never)]
+fn find_port(request: &Tuple, backend: &Endpoint, origin: Origin, port: &mut Port) -> bool {
+    let mut key = reply_key(request, backend, origin, *port);
     for _ in 0..PORT_ATTEMPTS {
-        // What this same flow left behind may be overwritten.
-        let foreign =
-            |table: Records| table.get(key).is_some_and(|other| !same(&other.to, &record.to));
-        if !foreign(Established)
-            && (HalfOpen.put_new(key, record) || (!foreign(HalfOpen) && HalfOpen.put(key, record)))
-        {
+        let is_free = |table: Records| table.get(&key).is_none_or(|reply| reply.answers(request));
+        if is_free(Established) && is_free(HalfOpen) {
+            // This same flow's, if its request record was evicted.
+            if HalfOpen.get(&key).is_some() {
+                HalfOpen.remove(&key);
+            }
+            *port = key.dst_port;
             return true;
         }
         key.dst_port = other_port();
     }
     false
-}
-
-#[inline(never)]
-fn same(a: &Tuple, b: &Tuple) -> bool {
-    a == b
 }
 
 /// The record of the flow that a client's packet belongs to. Not for a SYN, which opens a flow.
@@ -124,10 +132,21 @@ pub fn claim_request(packet: &Packet) -> Option<Held> {
         forget(key);
         return None;
     }
+    if record.has_ended() && !is_straggler(record, packet) {
+        return None;
+    }
     if pending && !packet.has(TcpHeader::RST) {
         return promote(key, record).or(Some(record));
     }
     Some(record)
+}
+
+/// Whether a segment belongs to the connection that ended, and not to a later one from the same
+/// port, which another node holds.
+#[inline(never)]
+fn is_straggler(record: &Record, packet: &Packet) -> bool {
+    let distance = |reply: Held| (packet.seq.wrapping_sub(reply.ack) as i32).unsigned_abs();
+    twin(record).is_some_and(|reply| distance(reply) < STRAGGLER_WINDOW)
 }
 
 /// Only a client that has seen the SYN-ACK can go on, so a forged source never fills the
@@ -148,7 +167,7 @@ fn continues_handshake(record: &Record, packet: &Packet) -> bool {
 fn promote(key: &Tuple, request: &mut Record) -> Option<Held> {
     request.phase = Phase::ESTABLISHED;
     if let Some(old) = Established.get(key)
-        && (old.syn != request.syn || !same(&old.to, &request.to))
+        && (old.syn != request.syn || old.to != request.to)
     {
         end(Established, key, old);
     }
@@ -242,11 +261,16 @@ pub fn track(record: &mut Record, packet: &Packet) {
     }
 }
 
-#[inline(never)]
-fn track_ending(record: &mut Record, packet: &Packet) {
+#[inline(always)]
+fn twin(record: &Record) -> Option<Held> {
     let key = record.to.reversed();
     let established = if record.phase == Phase::ESTABLISHED { Established.get(&key) } else { None };
-    let Some(twin) = established.or_else(|| HalfOpen.get(&key)) else { return };
+    established.or_else(|| HalfOpen.get(&key))
+}
+
+#[inline(never)]
+fn track_ending(record: &mut Record, packet: &Packet) {
+    let Some(twin) = twin(record) else { return };
     if packet.has(TcpHeader::RST) {
         // The backend ignores a reset far off its window, and so the connection must outlive one.
         if packet.is_reply() || packet.seq.wrapping_sub(twin.ack) < RESET_WINDOW {
@@ -286,7 +310,7 @@ pub fn forget(key: &Tuple) {
 #[inline(never)]
 fn end(table: Records, key: &Tuple, record: &Record) {
     let twin = record.to.reversed();
-    if table.get(&twin).is_some_and(|other| other.to.reversed() == *key) {
+    if table.get(&twin).is_some_and(|other| other.answers(key)) {
         table.remove(&twin);
     }
     table.remove(key);

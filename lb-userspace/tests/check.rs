@@ -233,7 +233,9 @@ fn unreadable_input_exits_with_2() {
             format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(","))
         })
         .collect();
-    let cases: [(Vec<u8>, &str); 9] = [
+    let cases: [(Vec<u8>, &str); 11] = [
+        (WEB.replace("kind: Service", "kind: Service.").into(), "has a `kind` that is misspelt"),
+        ("apiVersion: v1\nkind: Serv".into(), "nothing after it"),
         (WEB.replace("port: 80", "port: 80: 81").into(), "line 12"),
         (format!("{WEB}{WEB}").into(), "put a line with `---` between two objects"),
         (WEB.replace("kind: Service\n", "").into(), "document 1 has no `kind`"),
@@ -254,6 +256,9 @@ fn unreadable_input_exits_with_2() {
         assert_eq!(complaint.lines().count(), 1);
     }
     assert_eq!(check_path(Path::new("/nowhere")).code, 2);
+    let deep = tempfile::tempdir().unwrap();
+    fs::create_dir_all(deep.path().join("a/".repeat(16))).unwrap();
+    assert!(check_path(deep.path()).complaints.contains("deeper than the limit of 16"));
 }
 
 #[test]
@@ -265,6 +270,18 @@ fn a_repeated_key_is_a_warning() {
 #[test]
 fn a_misspelt_source_range_field_refuses_the_service() {
     assert_eq!(check(format!("{WEB}  loadBalancerSourceRange: [10.0.0.0/8]\n")).code, 1);
+}
+
+#[test]
+fn slips_in_a_hand_written_service_are_reported() {
+    let slice = "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, ports: [{name: http, port: 8080}],
+                  endpoints: [{addresses: [10.0.0.1]}], metadata: {name: a, labels: {kubernetes.io/service-name: web}}}";
+    for (more, key) in [
+        ("      protocl: UDP\n".into(), "spec.ports[0].protocl"),
+        (format!("---\n{slice}"), "spec.ports[0]"),
+    ] {
+        assert_eq!(check(format!("{WEB}{more}")).services[0]["findings"][2]["key"], key);
+    }
 }
 
 #[test]

@@ -127,6 +127,22 @@ fn a_service_over_a_limit_waits_and_the_others_serve() {
 }
 
 #[test]
+fn losing_the_node_objects_or_the_folder_changes_nothing() {
+    let lab = Lab::start(Config { nodes: 2, ..Attach::Tc.into() });
+    lab.apply(&Service::web(&lab.pods([0, 1])));
+    let [first, second] = [0, 1].map(|node| &lab.nodes[node].agent);
+    fs::remove_file(first.folder("manifests").join("nodes.json")).unwrap();
+    wait_until("a complaint", || first.describe().contains("the Node objects are gone"));
+
+    second.stop();
+    fs::remove_dir_all(second.folder("manifests")).unwrap();
+    second.start();
+    assert!(second.describe().contains("still in use"));
+    lab.settle();
+    assert_eq!(lab.client.spread(VIPS[0], 60).len(), 2);
+}
+
+#[test]
 fn a_service_cannot_take_the_nodes_own_address_or_its_routers() {
     let (lab, [a, _]) = lone_node(&[]);
     let agent = &lab.nodes[0].agent;

@@ -78,6 +78,11 @@ fn pod_devices_are_followed_as_they_come_and_go(attach: Attach) {
     lab.apply(&Service::web([&backend]));
     let agent = &lab.nodes[0].agent;
     let attachments = || std::fs::read_dir(agent.folder("pins").join("links")).unwrap().count();
+    // An address among the pods' own must not make their bridge count as an uplink.
+    lab.apply(
+        &Service::web([&backend])
+            .at("among", ["10.244.1.200", "fd00:1::200"].map(|vip| vip.parse().unwrap())),
+    );
     let before = attachments();
     for _ in 0..3 {
         let newcomer = lab.pod(0);

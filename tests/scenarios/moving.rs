@@ -12,6 +12,8 @@ in_both_modes!(
     flows_outlive_a_step_in_the_tables_size,
     flows_outlive_nodes_that_disagree_and_a_new_entry_node,
     flows_outlive_a_node_that_joins_with_its_backends,
+    flows_outlive_a_change_of_policy,
+    flows_outlive_the_node_that_knew_where_they_were,
     flows_from_inside_outlive_scaling,
     a_local_services_flows_outlive_their_nodes_last_backend,
     a_flow_that_nobody_holds_gets_a_reset,
@@ -150,6 +152,43 @@ fn flows_outlive_a_node_that_joins_with_its_backends(attach: Attach) {
     flows.check();
     assert!(lab.nodes[2].agent.status()["flow_events"]["detoured"].as_u64() > Some(20));
     assert_eq!(lab.client.spread(VIPS[0], 100).len(), 3);
+}
+
+fn flows_outlive_a_change_of_policy(attach: Attach) {
+    let lab = Lab::start(attach);
+    let service = Service::web(&lab.pods([0, 1, 2])).at("web", ROUTED_VIPS);
+    lab.route_vips_to(0);
+    let mut flows = Vec::new();
+    for policy in [
+        service.clone().set("externalTrafficPolicy", "Local"),
+        service.clone(),
+        service.clone().hashing("TWO_TUPLE"),
+    ] {
+        lab.apply(&policy);
+        flows.push(Flows::open(&lab.client, ROUTED_VIPS, 20));
+        flows.iter().for_each(Flows::check);
+    }
+    lab.assert_no_drops_but(&[]);
+}
+
+fn flows_outlive_the_node_that_knew_where_they_were(attach: Attach) {
+    let lab = Lab::start(attach);
+    let [holder, between, last] = &lab.pods([0, 1, 2]);
+    let service = Service::web([holder]).at("web", ROUTED_VIPS);
+    lab.route_vips_to(0);
+    lab.apply(&service);
+    let flows = Flows::open(&lab.client, ROUTED_VIPS, 5);
+    lab.apply(&service.clone().with([between]).terminating(holder));
+    flows.check();
+
+    lab.power_off(&lab.nodes[1]);
+    lab.agents().for_each(|agent| {
+        agent.wait_for("n2 dead", |status| {
+            lab::items(&status["peers"]).any(|peer| peer["alive"] == false)
+        })
+    });
+    lab.apply(&service.with([last]).terminating(holder));
+    flows.check();
 }
 
 fn flows_from_inside_outlive_scaling(attach: Attach) {

@@ -60,7 +60,11 @@ fn a_one_way_flow_moves_when_its_pod_leaves_and_at_no_other_time(attach: Attach)
     // The pod is replaced by one on another node.
     let edited = Instant::now();
     lab.write("web.yaml", &Service::web([&pods[1]]).manifest());
-    wait_until("the flows to move", || senders.send()() == Some(all_at(1)));
+    let mut rounds = Vec::new();
+    wait_until("the flows to move", || {
+        rounds.push(senders.send());
+        rounds.iter().any(|heard_by| heard_by() == Some(all_at(1)))
+    });
     assert!(edited.elapsed() < Duration::from_secs(1), "it took {:?}", edited.elapsed());
 
     // To zero and back, with another pod.

@@ -95,11 +95,22 @@ fn whom_to_ask(
             return current;
         }
     }
-    if *step != Step::PREVIOUS_HOME {
+    if *step == Step::PREVIOUS_HOME {
+        *step = Step::FORMER_METHOD;
+        if let Some(previous) = maps::home(frontend.previous, arrival.hash).filter(alive) {
+            return Some(previous);
+        }
+    }
+    if *step != Step::FORMER_METHOD {
         return None;
     }
     *step = Step::DONE;
-    maps::previous_home(frontend, arrival.hash).filter(alive)
+    former_home(packet, frontend).filter(alive)
+}
+
+#[inline(never)]
+fn former_home(packet: &Packet, frontend: &Frontend) -> Option<&'static Path> {
+    maps::home(frontend.former, FlowHash::new(frontend.former_method, &packet.tuple))
 }
 
 /// Gives a new flow to the backend that the entry node chose or, failing that, to our own choice.
@@ -134,5 +145,5 @@ fn open(frame: impl Frame, packet: &Packet, frontend: &Frontend, arrival: &Arriv
         &backend.endpoint
     };
     let record = flows::open(packet, backend, Origin::OUTSIDE, frontend.idle);
-    act::translate(frame, packet, record.ok_or(Reason::NoFreePort)?, Then::Onward)
+    act::translate(frame, packet, record.ok_or(Reason::Unrecorded)?, Then::Onward)
 }

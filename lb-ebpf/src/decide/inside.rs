@@ -34,7 +34,12 @@ pub fn request(frame: impl Frame, packet: &Packet, frontend: &Frontend, client: 
     let hash = FlowHash::new(frontend.method, &packet.tuple);
     if !packet.is_syn() {
         if let Some(record) = flows::claim_request(packet) {
-            return deliver(frame, packet, record, client);
+            if client == Client::Pod || record.origin == Origin::HOST {
+                return deliver(frame, packet, record, client);
+            }
+            // The flow left this node before that knew the VIP, and came back as if from outside.
+            // The kernel drops what arrives from its own address, so the flow must start afresh.
+            flows::forget(&packet.tuple);
         }
         if let Some(detour) = maps::detour(&packet.tuple)
             && (packet.is_tcp()
@@ -77,7 +82,7 @@ pub fn request(frame: impl Frame, packet: &Packet, frontend: &Frontend, client: 
     };
     maps::forget_detour(&packet.tuple);
     let record = flows::open(packet, endpoint, origin, frontend.idle);
-    deliver(frame, packet, record.ok_or(Reason::NoFreePort)?, client)
+    deliver(frame, packet, record.ok_or(Reason::Unrecorded)?, client)
 }
 
 #[inline(always)]

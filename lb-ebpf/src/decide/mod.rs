@@ -51,7 +51,9 @@ pub fn steer(frame: impl Frame, packet: &Packet, frontend: &Frontend) -> Outcome
     admit(packet, frontend)?;
     let hash = FlowHash::new(frontend.method, &packet.tuple);
     let stays = frontend.prefers_local.is_set()
-        && (!frontend.local.is_empty() || flows::find(&packet.tuple).is_some());
+        && (!frontend.local.is_empty()
+            || flows::find(&packet.tuple).is_some()
+            || maps::detour(&packet.tuple).is_some());
     if !stays
         && let Some(backend) = maps::backend(frontend.table, hash)
         && backend.place != Place::HERE

@@ -106,8 +106,8 @@ pub fn last_resort(frontend: &Frontend) -> Option<&'static Backend> {
 }
 
 #[inline(always)]
-pub fn previous_home(frontend: &Frontend, hash: FlowHash) -> Option<&'static Path> {
-    path(PathId(*bucket(frontend.previous, hash)?))
+pub fn home(table: Table, hash: FlowHash) -> Option<&'static Path> {
+    path(PathId(*bucket(table, hash)?))
 }
 
 #[inline(always)]
@@ -180,7 +180,7 @@ pub fn detour(request: &Tuple) -> Option<&'static mut Detour> {
 
 #[inline(always)]
 pub fn remember_detour(request: &Tuple, detour: &Detour) {
-    // A detour only saves a search, so failing to store one loses nothing.
+    // Without it, the flow's next packet searches again.
     let _ = DETOURS.insert(request, detour, BPF_ANY.into());
 }
 

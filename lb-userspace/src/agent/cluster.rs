@@ -31,6 +31,10 @@ impl Membership {
         if *nodes == self.nodes {
             return Ok(());
         }
+        ensure!(
+            !nodes.is_empty() || self.nodes.len() == 1,
+            "the Node objects are gone; restore them, or restart the agent to run it on its own"
+        );
         if !nodes.is_empty() && !nodes.contains_key(&self.name) {
             let names: Vec<_> = nodes.keys().take(8).map(String::as_str).collect();
             bail!(

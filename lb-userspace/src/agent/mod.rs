@@ -14,6 +14,7 @@ pub mod status;
 use std::{
     fs::{self, DirBuilder},
     os::unix::fs::DirBuilderExt,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -75,12 +76,6 @@ struct Sources {
 pub async fn run(options: Options) -> Result<()> {
     preflight::kernel()?;
     preflight::privileges()?;
-    let roots = options.manifests.iter().map(|path| {
-        fs::metadata(path)
-            .and_then(|_| std::path::absolute(path))
-            .with_context(|| format!("cannot read --manifests {}", path.display()))
-    });
-    let roots = roots.collect::<Result<Vec<_>>>()?;
     let netlink = host::connect()?;
     let first_look = Host::read(&netlink).await?;
     options.interfaces.iter().try_for_each(|name| reconcile::check_interface(&first_look, name))?;
@@ -92,8 +87,9 @@ pub async fn run(options: Options) -> Result<()> {
         .create(state_dir)
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
     let _state_lock = preflight::lock(state_dir)?;
-    let saved = Saved::load(state_dir);
-    let files = files::watch(roots, Store::new(saved.files));
+    let mut saved = Saved::load(state_dir);
+    let files = files::watch(roots(&options, &saved)?, Store::new(saved.files));
+    saved.reports.retain(|service, _| files.borrow().catalog.services.contains_key(service));
 
     let name = match &options.node_name {
         Some(name) => name.clone(),
@@ -150,6 +146,19 @@ pub async fn run(options: Options) -> Result<()> {
     let peers = peers::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
     serve(agent, Sources { files, host, peers, outcomes, questions, census }, &meters, &options)
         .await
+}
+
+/// A path that is missing is a mistake, unless an earlier agent has read from it.
+fn roots(options: &Options, saved: &Saved) -> Result<Vec<PathBuf>> {
+    let root = |path: &PathBuf| {
+        let root = std::path::absolute(path)?;
+        if !saved.files.keys().any(|file| file.starts_with(&root)) {
+            fs::metadata(path)
+                .with_context(|| format!("cannot read --manifests {}", path.display()))?;
+        }
+        Ok(root)
+    };
+    options.manifests.iter().map(root).collect()
 }
 
 async fn serve(

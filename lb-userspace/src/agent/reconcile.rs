@@ -109,18 +109,15 @@ impl Agent {
     fn understand(&mut self, Inputs { files, host, peers }: &Inputs) {
         let before = self.state.inputs.as_ref();
         let mut rules = Rules::new(&files.catalog, true);
-        for &gateway in &host.gateways {
-            rules.reserved.entry(gateway).or_insert_with(|| "this node's router".into());
-        }
-        // kube-proxy's IPVS mode puts every VIP on a dummy device.
-        for device in host.devices.values().filter(|device| device.kind.as_deref() != Some("dummy"))
-        {
-            for &address in &device.addresses {
-                rules
-                    .reserved
-                    .entry(address)
-                    .or_insert_with(|| format!("this node's address on {}", device.name));
-            }
+        let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
+            peer.word
+                .network
+                .addresses
+                .iter()
+                .map(move |&address| (address, format!("an address of node {name}")))
+        });
+        for (address, whose) in host.reserved().chain(of_peers) {
+            rules.reserved.entry(address).or_insert(whose);
         }
         if before.is_none_or(|before| !Arc::ptr_eq(&before.files, files))
             || rules != *self.services.rules()

@@ -17,6 +17,7 @@ use serde_json::Value;
 use tracing::warn;
 
 use crate::{
+    files::Accepted,
     objects::{Manifest, Name, Object, Service},
     plan::History,
     probes::{Failure, Reports},
@@ -31,7 +32,7 @@ const VERSION: u32 = 1;
 #[derive(Default)]
 pub struct Saved {
     /// The last good manifests, by file.
-    pub files: BTreeMap<PathBuf, Arc<[Manifest]>>,
+    pub files: BTreeMap<PathBuf, Accepted>,
     /// The version that each Service was serving under.
     pub served: BTreeMap<Name, Arc<Service>>,
     pub histories: BTreeMap<Frontend, History>,
@@ -42,7 +43,8 @@ pub struct Saved {
 #[derive(Serialize, Deserialize)]
 struct Format<M> {
     version: u32,
-    files: Vec<(String, Vec<M>)>,
+    /// Path, text and manifests.
+    files: Vec<(String, Arc<str>, Vec<M>)>,
     served: Vec<String>,
     histories: Vec<(Frontend, History)>,
     reports: Vec<(Name, Arc<[Failure]>)>,
@@ -73,8 +75,11 @@ impl Saved {
             Manifest { id, object: Object::Service(service), .. } => Some((id.name, service)),
             _ => None,
         };
-        let file = |(path, documents): (String, Vec<Value>)| {
-            (path.into(), documents.into_iter().filter_map(read).collect())
+        let file = |(path, text, documents): (String, _, Vec<Value>)| {
+            (
+                path.into(),
+                Accepted { text, manifests: documents.into_iter().filter_map(read).collect() },
+            )
         };
         Ok(Self {
             files: format.files.into_iter().map(file).collect(),
@@ -90,7 +95,9 @@ impl Saved {
             files: self
                 .files
                 .iter()
-                .map(|(path, manifests)| (path.display().to_string(), manifests.iter().collect()))
+                .map(|(path, file)| {
+                    (path.display().to_string(), file.text.clone(), file.manifests.iter().collect())
+                })
                 .collect(),
             served: self.served.values().map(|service| service.document.clone()).collect(),
             histories: self.histories.into_iter().collect(),
@@ -126,7 +133,7 @@ mod tests {
         let fixture = include_str!("../../tests/fixtures/state-v1.json");
         let saved = Saved::parse(fixture.as_bytes()).unwrap();
         let counts = [
-            saved.files.values().map(|file| file.len()).sum(),
+            saved.files.values().map(|file| file.manifests.len()).sum(),
             saved.served.len(),
             saved.histories.len(),
             saved.reports.len(),

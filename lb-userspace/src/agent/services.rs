@@ -245,9 +245,9 @@ impl Services {
                 .histories
                 .get(&plan.frontend)
                 .cloned()
-                .unwrap_or_else(|| History::begin(plan.homes(), this));
-            history.advance(plan.homes());
-            match datapath.frontends.set(plan, &history, &datapath.nodes, this) {
+                .unwrap_or_else(|| History::begin(plan.method, plan.homes(), this));
+            history.advance(plan.method, plan.homes());
+            match datapath.frontends.set(plan, &history, &datapath.nodes) {
                 Ok(()) => drop(self.histories.insert(plan.frontend, history)),
                 Err(error) => {
                     failure = Some(format!(

@@ -1,13 +1,13 @@
 //! `penstock check`: judges manifests as an agent would, with no root and no cluster.
 
-use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode};
+use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode, sync::Arc};
 
 use serde::Serialize;
 
 use super::{Format, complain, print};
 use crate::{
     files,
-    objects::{Catalog, Kind, Manifest, Name, Object, Rejected},
+    objects::{Catalog, EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service},
     resolve::{self, Candidate, Effect, Finding, Resolution, Rules, Verdict},
 };
 
@@ -87,7 +87,11 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
     let rules = Rules::new(&catalog, !catalog.pools.is_empty());
     let resolve = |(path, object): &'_ Found| match object {
         Ok(Manifest { id, object: Object::Service(service), .. }) => {
-            Some((id.name.clone(), resolve::resolve(service, &rules)))
+            let mut resolution = resolve::resolve(service, &rules);
+            resolution.findings.extend(
+                catalog.slices.get(&id.name).and_then(|slices| unmatched_port(service, slices)),
+            );
+            Some((id.name.clone(), resolution))
         }
         Err(Rejected { id, invalid }) if id.kind == Kind::Service => {
             let finding = Finding::new(
@@ -117,6 +121,17 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
         Judgement { name, verdict: Verdict::of(&findings), findings }
     };
     services.into_iter().zip(admissions).map(judgement).collect()
+}
+
+/// Slices are often not given at all. Where they are, one that fits no port is a mistake.
+fn unmatched_port(service: &Service, slices: &[Arc<EndpointSlice>]) -> Option<Finding> {
+    let is_served = |port| {
+        slices.iter().any(|slice| slice.target_port(port).is_some() || slice.endpoints.is_empty())
+    };
+    let index = service.ports.iter().position(|port| !is_served(port))?;
+    let detail =
+        "no EndpointSlice has a port of this name and protocol, so it would have no backends";
+    Some(Finding::new(format!("spec.ports[{index}]"), Effect::Ignored, detail))
 }
 
 fn describe(Judgement { name, verdict, findings }: &Judgement) -> String {

@@ -18,6 +18,15 @@ pub async fn run(state_dir: &Path, pin_dir: &Path) -> Result<()> {
 
     let netlink = host::connect()?;
     let host = Host::read(&netlink).await?;
+    if pins.is_none() && !host.ours.routes.is_empty() {
+        let dir = pin_dir.display();
+        super::complain(
+            format_args!(
+                "nothing is pinned in {dir}; if the agent had another --pin-dir, its programs are still attached"
+            ),
+            (),
+        );
+    }
     let problems = routes::reconcile(&netlink, &host.ours, &BTreeSet::new()).await;
     if let Some(pins) = pins {
         datapath::remove_hooks(&pins, &host, &netlink).await?;

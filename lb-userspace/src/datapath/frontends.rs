@@ -23,6 +23,7 @@ use lb_common::{
         Place, Source, Table,
     },
     counters::{BackendTraffic, Traffic},
+    hash::Method,
     net::Family,
     time::Moment,
 };
@@ -79,6 +80,7 @@ struct Tables {
     all: Table,
     local: Table,
     previous: Table,
+    former: (Method, Table),
     built: Moment,
     _pages: Vec<Lease>,
 }
@@ -117,15 +119,9 @@ impl Frontends {
     }
 
     /// On failure, the frontend goes on as it was.
-    pub fn set(
-        &mut self,
-        plan: &FrontendPlan,
-        history: &History,
-        nodes: &Nodes,
-        this: &str,
-    ) -> Result<()> {
+    pub fn set(&mut self, plan: &FrontendPlan, history: &History, nodes: &Nodes) -> Result<()> {
         let old = self.installed.remove(&plan.frontend);
-        let (kept, result) = match self.prepare(plan, history, nodes, this, old.as_ref()) {
+        let (kept, result) = match self.prepare(plan, history, nodes, old.as_ref()) {
             Ok(new) => match self.maps.switch(plan.frontend, old.as_ref(), &new) {
                 Ok(()) => (Some(new), Ok(())),
                 Err(error) => {
@@ -156,7 +152,6 @@ impl Frontends {
         plan: &FrontendPlan,
         history: &History,
         nodes: &Nodes,
-        this: &str,
         old: Option<&Installed>,
     ) -> Result<Installed> {
         let (family, now) = (Family::of(plan.frontend.address), super::now());
@@ -191,7 +186,7 @@ impl Frontends {
             backends.insert(backend.address, InstalledBackend { id, entry, member });
         }
 
-        let paths = history.nodes().map(|node| nodes.path_to(node, family)).collect();
+        let paths = history.nodes().map(|node| nodes.live_path_to(node, family)).collect();
         let inputs = (history.clone(), paths, plan.prefers_local);
         let tables = match old.filter(|old| old.tables.inputs == inputs) {
             Some(old) => old.tables.clone(),
@@ -200,13 +195,22 @@ impl Frontends {
                 let mut write = |buckets: Vec<u32>| self.write_table(&buckets, &mut pages);
                 let is_local =
                     |backend: &&Backend| plan.prefers_local && backend.place == Place::HERE;
-                let path = |node: Option<&str>| {
-                    node.map_or(PathId::NONE, |node| nodes.path_to(node, family)).0
+                let path = |node: &str| nodes.live_path_to(node, family);
+                let paths = |homes: Vec<Option<&str>>| {
+                    homes.into_iter().map(|node| node.map_or(PathId::NONE, path).0).collect()
                 };
-                let all = write(buckets(plan.rotation(), &backends))?;
-                let local = write(buckets(plan.rotation().filter(is_local), &backends))?;
-                let previous = write(history.previous_homes(this).into_iter().map(path).collect())?;
-                Rc::new(Tables { inputs, all, local, previous, built: now, _pages: pages })
+                let (former_method, former) = history.former_homes();
+                Rc::new(Tables {
+                    all: write(buckets(plan.rotation(), &backends))?,
+                    local: write(buckets(plan.rotation().filter(is_local), &backends))?,
+                    previous: write(paths(
+                        history.previous_homes(|node| path(node) != PathId::NONE),
+                    ))?,
+                    former: (former_method, write(paths(former))?),
+                    inputs,
+                    built: now,
+                    _pages: pages,
+                })
             }
         };
 
@@ -220,14 +224,18 @@ impl Frontends {
             id: FrontendId(id.start()),
             method: plan.method,
             filtered: plan.sources.is_some().into(),
-            prefers_local: plan.prefers_local.into(),
+            // The flows that it kept under `Local` are still here after a change to `Cluster`.
+            prefers_local: (plan.prefers_local
+                || old.is_some_and(|old| old.entry.prefers_local.is_set()))
+            .into(),
             idle: idle.into(),
             last_resort: own.map_or(BackendId::NONE, |own| backends[&own.address].member.id),
             table: tables.all,
             local: tables.local,
             previous: tables.previous,
+            former_method: tables.former.0,
+            former: tables.former.1,
             unsettled_until: tables.built + idle,
-            ..Default::default()
         };
         Ok(Installed {
             id,

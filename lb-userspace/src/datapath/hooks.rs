@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
     programs::{
@@ -238,6 +238,11 @@ impl Hooks {
         device: &Device,
         hook: &str,
     ) -> Result<()> {
+        // The kernel would take both filters, and run both on ingress.
+        ensure!(
+            !device.has_ingress_qdisc,
+            "it has an `ingress` qdisc; before Linux 6.6, replace that by `clsact`"
+        );
         if tc::qdisc_add_clsact(&device.name).is_ok() {
             fs::create_dir_all(self.pin(device, QDISC))?;
         }

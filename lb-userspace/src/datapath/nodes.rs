@@ -93,6 +93,16 @@ impl Nodes {
         self.peers.get(node).map_or(PathId::NONE, |(id, _)| NodeId(id.start()).path(family))
     }
 
+    /// As [`Self::path_to`], but none to a dead node.
+    pub fn live_path_to(&self, node: &str, family: Family) -> PathId {
+        let written = self.peers.get(node).and_then(|(_, paths)| paths[family.index()]);
+        if written.is_some_and(|path| path.alive.is_set()) {
+            self.path_to(node, family)
+        } else {
+            PathId::NONE
+        }
+    }
+
     pub fn reclaim(&mut self, now: Instant) {
         self.ids.reclaim(now);
     }

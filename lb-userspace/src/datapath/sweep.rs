@@ -96,8 +96,7 @@ fn sweep_records(
     let mut left = 0;
     sys::for_each(table, |key, record| {
         let twin_lives = || {
-            current(&record.to.reversed())
-                .is_some_and(|twin| twin.to.reversed() == *key && !is_over(&twin))
+            current(&record.to.reversed()).is_some_and(|twin| twin.answers(key) && !is_over(&twin))
         };
         // The batch is some milliseconds old: a new connection may have come from the same port.
         let lives =

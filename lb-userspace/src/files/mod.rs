@@ -12,7 +12,7 @@ use std::{
 
 pub use self::{
     parse::{Contents, read},
-    store::{Snapshot, Store},
+    store::{Accepted, Snapshot, Store},
     watch::watch,
 };
 
@@ -42,6 +42,12 @@ pub fn list(roots: &[PathBuf]) -> Listing {
         let visible = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
         for entry in walk.sort_by_file_name().into_iter().filter_entry(visible) {
             match entry {
+                Ok(entry) if entry.file_type().is_dir() && entry.depth() == MAX_FOLDER_DEPTH => {
+                    let problem = format!(
+                        "lies deeper than the limit of {MAX_FOLDER_DEPTH} folders; move it up"
+                    );
+                    listing.failures.push((entry.into_path(), problem));
+                }
                 Ok(entry) if entry.file_type().is_dir() => {
                     listing.folders.extend(fs::canonicalize(entry.path()));
                 }

@@ -161,6 +161,14 @@ fn collect(
             Ok(())
         };
     };
+    // Taken for another kind, a misspelt or unfinished one would be skipped without a word.
+    let is_unfinished = fields.keys().all(|field| field == "apiVersion" || field == "kind")
+        && fields
+            .get("apiVersion")
+            .is_some_and(|version| version == "v1" || version == "discovery.k8s.io/v1");
+    if is_unfinished || !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return Err("has a `kind` that is misspelt, or nothing after it; correct or finish it");
+    }
     let Some(item_kind) = kind.strip_suffix("List").map(str::to_owned) else {
         objects.extend(Manifest::read(document));
         return Ok(());

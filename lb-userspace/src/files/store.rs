@@ -9,16 +9,24 @@ use std::{
 };
 
 use super::{Contents, Listing, read};
-use crate::objects::{Catalog, Id, Manifest};
+use crate::objects::{Catalog, Id, Manifest, Rejected};
 
 const KEPT: &str = "its last good version is still in use";
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub catalog: Catalog,
-    /// The manifests behind the catalog, by file.
-    pub files: BTreeMap<PathBuf, Arc<[Manifest]>>,
+    /// What the catalog was made from.
+    pub files: BTreeMap<PathBuf, Accepted>,
     pub problems: Vec<String>,
+}
+
+/// A file as it was last accepted.
+#[derive(Clone, Default)]
+pub struct Accepted {
+    pub text: Arc<str>,
+    /// Those in the text, and earlier versions of those that are bad there.
+    pub manifests: Arc<[Manifest]>,
 }
 
 #[derive(Default)]
@@ -29,9 +37,7 @@ pub struct Store {
 #[derive(Default)]
 struct File {
     stamp: Option<Stamp>,
-    /// As last accepted.
-    text: String,
-    manifests: Arc<[Manifest]>,
+    good: Accepted,
     problems: Vec<String>,
 }
 
@@ -56,9 +62,9 @@ impl Stamp {
 
 impl Store {
     /// Starts from what an earlier agent last had, in case a file has gone bad since.
-    pub fn new(saved: BTreeMap<PathBuf, Arc<[Manifest]>>) -> Self {
-        let file = |manifests| File { manifests, ..File::default() };
-        Self { files: saved.into_iter().map(|(path, manifests)| (path, file(manifests))).collect() }
+    pub fn new(saved: BTreeMap<PathBuf, Accepted>) -> Self {
+        let file = |good| File { good, ..File::default() };
+        Self { files: saved.into_iter().map(|(path, good)| (path, file(good))).collect() }
     }
 
     /// Reads what has changed, except the files that a writer still has `open`.
@@ -99,7 +105,7 @@ impl Store {
         let mut chosen: BTreeMap<&Id, (&Path, &Manifest)> = BTreeMap::new();
         for (path, file) in &self.files {
             problems.extend(file.problems.iter().cloned());
-            for manifest in file.manifests.iter() {
+            for manifest in file.good.manifests.iter() {
                 match chosen.entry(&manifest.id) {
                     Entry::Vacant(entry) => drop(entry.insert((path, manifest))),
                     Entry::Occupied(first) if first.get().1.object == manifest.object => {}
@@ -117,7 +123,7 @@ impl Store {
             files: self
                 .files
                 .iter()
-                .map(|(path, file)| (path.clone(), file.manifests.clone()))
+                .map(|(path, file)| (path.clone(), file.good.clone()))
                 .collect(),
             problems,
         }
@@ -130,16 +136,25 @@ impl File {
         let contents = match contents.and_then(|contents| self.check_whole(contents)) {
             Ok(contents) => contents,
             Err(problem) => {
-                let kept =
-                    if self.manifests.is_empty() { String::new() } else { format!(" ({KEPT})") };
+                let kept = if self.good.manifests.is_empty() {
+                    String::new()
+                } else {
+                    format!(" ({KEPT})")
+                };
                 self.problems = vec![format!("{path} {problem}{kept}")];
                 return;
             }
         };
 
-        let mut before: BTreeMap<_, _> = self.manifests.iter().map(|old| (&old.id, old)).collect();
+        let mut before: BTreeMap<_, _> =
+            self.good.manifests.iter().map(|old| (&old.id, old)).collect();
         // What followed a last object that breaks off has not been removed, only not written yet.
-        let breaks_off = contents.objects.last().is_some_and(Result::is_err);
+        // And a bad object without a name may be any that is missing.
+        let nameless = |object: &Result<_, Rejected>| {
+            object.as_ref().is_err_and(|bad| bad.id.name.name.is_empty())
+        };
+        let breaks_off = contents.objects.last().is_some_and(Result::is_err)
+            || contents.objects.iter().any(nameless);
         let mut manifests = Vec::new();
         self.problems =
             contents.warning.iter().map(|warning| format!("{path}: {warning}")).collect();
@@ -159,19 +174,29 @@ impl File {
         }
         if breaks_off && !before.is_empty() {
             self.problems.push(format!(
-                "{path} ends in a bad object, so one that is missing is not removed ({KEPT})"
+                "{path} has a bad object, so one that is missing is not removed ({KEPT})"
             ));
             manifests.extend(before.into_values().cloned());
         }
-        (self.text, self.manifests) = (contents.text, manifests.into());
+        // A file that grows piece by piece is still held against its last whole version.
+        let text = if breaks_off { self.good.text.clone() } else { contents.text.into() };
+        self.good = Accepted { text, manifests: manifests.into() };
     }
 
     /// YAML has no end mark, so a file that was cut short often still parses.
     fn check_whole(&self, new: Contents) -> Result<Contents, String> {
-        if new.text.trim().is_empty() && !self.manifests.is_empty() {
+        if new.text.trim().is_empty() && !self.good.manifests.is_empty() {
             return Err("is empty; delete the file to remove its objects".into());
         }
-        let Some(rest) = self.text.strip_prefix(&new.text).filter(|rest| !rest.trim().is_empty())
+        let loses_objects = new.objects.len() < self.good.manifests.len();
+        if loses_objects && self.good.text.ends_with('\n') && !new.text.ends_with('\n') {
+            return Err(
+                "looks half-written: it has lost objects and its last newline; finish writing it"
+                    .into(),
+            );
+        }
+        let Some(rest) =
+            self.good.text.strip_prefix(&new.text).filter(|rest| !rest.trim().is_empty())
         else {
             return Ok(new);
         };
@@ -181,7 +206,6 @@ impl File {
         // Dropping the last items of a `List` is an edit like any other.
         let between_items = rest.trim_start().starts_with("- apiVersion")
             || rest.trim_start().starts_with("- kind");
-        let loses_objects = new.objects.len() < self.manifests.len();
         if within_a_line || (loses_objects && !between_documents && !between_items) {
             return Err(
                 "looks half-written: it is the start of its last version; finish writing it, \
@@ -229,7 +253,7 @@ mod tests {
         let whole = format!("{SLICE}---\n{SERVICE}");
         let (mut folder, good) = Folder::with(&whole);
         // Cut between its documents, it cannot be told from one whose Service was removed.
-        let edits = SLICE.len() - 1..=SLICE.len() + "---\n".len();
+        let edits = [SLICE.len(), SLICE.len() + "---\n".len()];
         for cut in (0..whole.len() - 1).filter(|cut| !edits.contains(cut)) {
             let snapshot = folder.write("web.yaml", &whole[..cut]);
             assert_eq!(snapshot.catalog, good, "cut at {cut}");
@@ -274,6 +298,35 @@ mod tests {
         fs::remove_dir_all(folder.0.path()).unwrap();
         let snapshot = folder.read();
         assert_eq!((snapshot.catalog, snapshot.problems.len()), (good, 1));
+    }
+
+    #[test]
+    fn a_typo_or_a_cut_in_a_new_version_takes_nothing_down() {
+        let whole = format!("{SERVICE}---\n{SLICE}");
+        let (mut folder, good) = Folder::with(&format!("# one\n{whole}"));
+        for text in [
+            whole.replace("  type:", "  typ:"),
+            whole.replacen("  name:", "  nme:", 1),
+            whole.replace("endpoints:", "endpoint:"),
+            whole.replace("\n---", "\nloadBalancerSourceRanges: [10.0.0.0/8]\n---"),
+            format!("# two\n{}", &whole[..SERVICE.len() - 20]),
+        ] {
+            let snapshot = folder.write("web.yaml", &text);
+            assert!(
+                snapshot.catalog == good && snapshot.problems.concat().contains(KEPT),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_cut_file_is_known_after_a_restart() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        folder.1 = Store::new(folder.read().files);
+        assert_eq!(
+            folder.write("web.yaml", &SERVICE.replace("  type: LoadBalancer\n", "")).catalog,
+            good
+        );
     }
 
     #[test]

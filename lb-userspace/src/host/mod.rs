@@ -34,6 +34,8 @@ pub struct Host {
     pub gateways: BTreeSet<IpAddr>,
     /// By peer address.
     pub next_hops: BTreeMap<IpAddr, NextHop>,
+    /// By family, whether it passes packets on.
+    pub forwards: [bool; 2],
     pub ours: routes::Installed,
 }
 
@@ -51,6 +53,8 @@ pub struct Device {
     pub has_carrier: bool,
     /// It is a veth whose other end is in another network namespace.
     pub leads_to_a_namespace: bool,
+    /// It has tc's older `ingress` qdisc, beside which there can be no `clsact`.
+    pub has_ingress_qdisc: bool,
     /// The bridge or bond that it is a port of.
     pub bridge: Option<IfIndex>,
     /// Those of global scope.
@@ -80,6 +84,27 @@ impl Device {
 impl Host {
     pub async fn read(netlink: &Handle) -> Result<Self> {
         snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
+    }
+
+    /// With the device of each. kube-proxy's IPVS mode puts every VIP on a dummy device, so those
+    /// do not count.
+    pub fn own_addresses(&self) -> impl Iterator<Item = (IpAddr, &Device)> {
+        let devices =
+            self.devices.values().filter(|device| device.kind.as_deref() != Some("dummy"));
+        devices.flat_map(|device| device.addresses.iter().map(move |&address| (address, device)))
+    }
+
+    /// Addresses that a VIP would cut this node off from, and whose they are.
+    pub fn reserved(&self) -> impl Iterator<Item = (IpAddr, String)> {
+        let own = self
+            .own_addresses()
+            .map(|(address, device)| (address, format!("this node's address on {}", device.name)));
+        let routers = self.gateways.iter().map(|&router| (router, "this node's router".into()));
+        let subnets = self.devices.values().flat_map(|device| &device.subnets);
+        let broadcasts = subnets
+            .filter(|subnet| subnet.addr().is_ipv4() && subnet.prefix_len() < 31)
+            .map(|subnet| (subnet.broadcast(), format!("the broadcast address of {subnet}")));
+        own.chain(routers).chain(broadcasts)
     }
 
     /// Neighbours come and go all the time; only next hops and our own entries matter.

@@ -16,6 +16,7 @@ use rtnetlink::{
         link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
         route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
+        tc::TcAttribute,
     },
 };
 
@@ -30,6 +31,21 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Er
     // One by one: there may be a million.
     let all_routes = netlink.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
     all_routes.map_ok(|message| add_route(&mut host, &message)).try_for_each(ok).await?;
+
+    let qdiscs: Vec<_> = netlink.qdisc().get().execute().try_collect().await.unwrap_or_default();
+    for qdisc in qdiscs
+        .iter()
+        .filter(|qdisc| qdisc.attributes.contains(&TcAttribute::Kind("ingress".into())))
+    {
+        host.devices
+            .entry(IfIndex(qdisc.header.index as u32))
+            .and_modify(|device| device.has_ingress_qdisc = true);
+    }
+    // Where the setting cannot be read, there is nothing to warn of.
+    let is_on =
+        |setting| std::fs::read_to_string(setting).ok().is_none_or(|value| value.trim() != "0");
+    host.forwards =
+        ["/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"].map(is_on);
 
     let mut macs = BTreeMap::new();
     let mut neighbours = std::pin::pin!(netlink.neighbours().get().execute());

@@ -28,6 +28,13 @@ pub struct Endpoint {
 }
 
 impl EndpointSlice {
+    /// Where its endpoints serve one of the Service's ports.
+    pub fn target_port(&self, port: &ServicePort) -> Option<u16> {
+        let target =
+            self.ports.iter().find(|own| own.name == port.name && own.protocol == port.protocol);
+        target.map(|target| target.port)
+    }
+
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
         let slice: api::EndpointSlice = typed(document)?;
         let Some(service) = slice.metadata.labels.unwrap_or_default().remove(SERVICE_LABEL) else {
@@ -45,6 +52,19 @@ impl EndpointSlice {
                 ));
             }
         };
+        let is_known = |field: &&String| {
+            ["apiVersion", "kind", "metadata", "addressType", "ports", "endpoints"]
+                .contains(&field.as_str())
+        };
+        if let Some(stray) =
+            document.as_object().and_then(|fields| fields.keys().find(|field| !is_known(field)))
+            && (document.get("endpoints").is_none() || document.get("ports").is_none())
+        {
+            return Err(Invalid::new(
+                stray,
+                "is no field of an EndpointSlice; write `endpoints` or `ports`",
+            ));
+        }
         let ports = parse_each("ports", slice.ports.into_iter().flatten(), |port| {
             port.port
                 .map(|number| ServicePort::parse(port.name, port.protocol.as_deref(), number))

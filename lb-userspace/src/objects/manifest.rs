@@ -73,7 +73,10 @@ fn is_ours(kind: Kind, document: &Value) -> bool {
     match kind {
         // Anything but a valid other type is ours to complain about.
         Kind::Service if spec.is_object() => {
-            let other_type = spec["type"].is_null()
+            let misspelt = spec
+                .as_object()
+                .is_some_and(|spec| spec.values().any(|value| value == "LoadBalancer"));
+            let other_type = (spec["type"].is_null() && !misspelt)
                 || matches!(
                     spec["type"].as_str(),
                     Some("ClusterIP" | "NodePort" | "ExternalName" | "")
@@ -99,6 +102,9 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<RawValue>), Inv
     if id.name.name.is_empty() {
         return Err(Invalid::new("metadata.name", "is missing; give the object a name"));
     }
+    if id.kind == Kind::Service {
+        check_indentation(document)?;
+    }
     tidy(id, document)?;
     let object = match id.kind {
         Kind::Service => Object::Service(Arc::new(Service::read(document)?)),
@@ -111,6 +117,26 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<RawValue>), Inv
     let json =
         serde_json::value::to_raw_value(document).map_err(|e| Invalid::new("", e.to_string()))?;
     Ok((object, json.into()))
+}
+
+/// Passed over, a field that has slipped out of its place could open a Service that is meant to be
+/// closed. Other stray keys are left alone: people keep anchors under them.
+fn check_indentation(document: &Value) -> Result<(), Invalid> {
+    for (parent, fields) in [("", document), ("metadata.", &document["metadata"])] {
+        for field in fields.as_object().into_iter().flat_map(Map::keys) {
+            let (path, lower) = (format!("{parent}{field}"), field.to_lowercase());
+            if lower.starts_with("annot") && path != "metadata.annotations" {
+                return Err(Invalid::new(
+                    path,
+                    "is misspelt or misplaced; write `annotations` under `metadata`",
+                ));
+            }
+            if lower.starts_with("loadbalancer") || lower.starts_with("externaltraffic") {
+                return Err(Invalid::new(path, "is misplaced; indent it under `spec`"));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Drops what a cluster added and we never read, and takes unquoted annotations and labels as text.

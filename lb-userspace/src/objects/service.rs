@@ -93,8 +93,17 @@ impl Service {
         let spec = spec.ok_or_else(|| {
             Invalid::new("spec", "is missing; it belongs beside `metadata`, not under it")
         })?;
-        let unknown_fields = unknown_fields(&document["spec"], &spec);
-        either("spec.type", spec.type_.as_deref(), "ClusterIP", "LoadBalancer")?;
+        let unknown_fields = unknown_fields(
+            "spec",
+            &document["spec"],
+            &serde_json::to_value(&spec).unwrap_or_default(),
+        );
+        if !either("spec.type", spec.type_.as_deref(), "ClusterIP", "LoadBalancer")? {
+            return Err(Invalid::new(
+                "spec.type",
+                "is missing or misspelt; write `type: LoadBalancer`",
+            ));
+        }
 
         let ports = parse_each("spec.ports", spec.ports.into_iter().flatten(), |port| {
             ServicePort::parse(port.name, port.protocol.as_deref(), port.port)
@@ -173,9 +182,19 @@ fn check_ports(ports: &[ServicePort]) -> Result<(), Invalid> {
 }
 
 /// The API's types drop a field that they do not know, so it is missing from a round trip.
-fn unknown_fields(given: &Value, spec: &api::ServiceSpec) -> Vec<String> {
-    let known = serde_json::to_value(spec).unwrap_or_default();
-    let fields = given.as_object().into_iter().flatten();
-    let unknown = fields.filter(|(field, value)| !value.is_null() && known.get(field).is_none());
-    unknown.map(|(field, _)| format!("spec.{field}")).collect()
+fn unknown_fields(path: &str, given: &Value, known: &Value) -> Vec<String> {
+    match given {
+        Value::Object(fields) => (fields.iter().filter(|(_, value)| !value.is_null()))
+            .flat_map(|(name, value)| match known.get(name) {
+                Some(known) => unknown_fields(&format!("{path}.{name}"), value, known),
+                None => vec![format!("{path}.{name}")],
+            })
+            .collect(),
+        Value::Array(items) => (items.iter().enumerate())
+            .flat_map(|(index, item)| {
+                unknown_fields(&format!("{path}[{index}]"), item, &known[index])
+            })
+            .collect(),
+        _ => Vec::new(),
+    }
 }

@@ -74,7 +74,10 @@ mod tests {
                 "failures:default/web",
                 r#"[{"protocol":"TCP","backend":"10.244.1.2:8080","down":true,"error":"connection refused"}]"#,
             ),
-            ("network", r#"{"addresses":["192.0.2.11"],"subnets":["192.0.2.0/24"]}"#),
+            (
+                "network",
+                r#"{"addresses":["192.0.2.11"],"forwards":[true,false],"subnets":["192.0.2.0/24"]}"#,
+            ),
             ("forwarding", "true"),
         ];
         let mut state = NodeState::for_test();

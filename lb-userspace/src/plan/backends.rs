@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use lb_common::{config::Place, hash::Method, net::Family};
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Home, table::MAX_BACKENDS};
+use super::{Cluster, Home, NodeView, table::MAX_BACKENDS};
 use crate::{
     objects::{Endpoint, EndpointSlice, ServicePort},
     probes::{Failure, Target, Watch},
@@ -92,7 +92,7 @@ pub fn plan<'a>(
         let family = Family::of(frontend.address);
         let probe = policy.probing.of(frontend.protocol);
         let mut backends = Vec::new();
-        for (address, endpoint) in endpoints(slices, family, port) {
+        for (address, endpoint) in endpoints(slices, family, port, &mut plan.warnings) {
             let Some(node) = locate(endpoint, cluster) else {
                 plan.warnings.insert(format!(
                     "endpoint {} is on no known node; set its nodeName to a Node's name",
@@ -114,6 +114,7 @@ pub fn plan<'a>(
                 _ => State::NotReady,
             };
             let place = if *node == cluster.this {
+                plan.warnings.extend(doubt(address.ip(), policy, view));
                 plan.probes
                     .extend(probe.map(|probe| (target, Watch { probe, ready: endpoint.ready })));
                 Place::HERE
@@ -154,20 +155,43 @@ fn endpoints<'a>(
     slices: &'a [Arc<EndpointSlice>],
     family: Family,
     port: &ServicePort,
+    warnings: &mut BTreeSet<String>,
 ) -> BTreeMap<SocketAddr, &'a Endpoint> {
     let mut endpoints: BTreeMap<SocketAddr, &Endpoint> = BTreeMap::new();
     for slice in slices.iter().filter(|slice| slice.family == family) {
-        let matches =
-            |target: &&ServicePort| target.name == port.name && target.protocol == port.protocol;
-        let Some(target) = slice.ports.iter().find(matches) else { continue };
+        let Some(target) = slice.target_port(port) else { continue };
         for endpoint in &slice.endpoints {
-            let kept = endpoints.entry((endpoint.address, target.port).into()).or_insert(endpoint);
+            let kept = endpoints.entry((endpoint.address, target).into()).or_insert(endpoint);
+            if kept.node != endpoint.node && kept.ready && endpoint.ready {
+                warnings.insert(format!("endpoint {} is listed on two nodes, and only the first is used; give each its own address", endpoint.address));
+            }
             if (!endpoint.terminating, endpoint.ready) > (!kept.terminating, kept.ready) {
                 *kept = endpoint;
             }
         }
     }
     endpoints
+}
+
+/// Why one of this node's backends may pass its probes and still serve nobody.
+fn doubt(backend: IpAddr, policy: &Policy, this: &NodeView) -> Option<String> {
+    let setting =
+        if backend.is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
+    if this.has_address(backend) {
+        None
+    } else if policy.addresses.contains(&backend) {
+        Some(format!(
+            "endpoint {backend} is the Service's own address; list the backends' addresses"
+        ))
+    } else if this.is_connected_to(backend) {
+        Some(format!(
+            "endpoint {backend} lies on an uplink's subnet; it works only if it replies through this node"
+        ))
+    } else {
+        let forwards = this.network.forwards[Family::of(backend).index()];
+        (!forwards)
+            .then(|| format!("this node does not forward packets to its pods; set {setting} to 1"))
+    }
 }
 
 fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
@@ -177,7 +201,7 @@ fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
     if let Some(node) = &endpoint.node {
         return cluster.nodes.get_key_value(node).map(|(name, _)| name);
     }
-    let holds = |view: &super::NodeView| {
+    let holds = |view: &NodeView| {
         cluster.nodes.len() == 1
             || view.has_address(endpoint.address)
             || view.node.pod_ranges.iter().any(|range| range.contains(&endpoint.address))
@@ -188,7 +212,7 @@ fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
 /// Returns a warning if there is cause for one.
 fn choose_rotation(backends: &mut [Backend]) -> Option<String> {
     let Some(best) = backends.iter().map(|backend| backend.state).min() else {
-        return Some("has no endpoints, so it refuses connections; check that an EndpointSlice has a port of this name and protocol".into());
+        return Some("has no endpoints, so it refuses connections; check that an EndpointSlice lists some, with a port of this name and protocol".into());
     };
     if best >= State::NotReady {
         return Some("has no ready endpoint on a live node, so it refuses connections".into());
@@ -286,6 +310,15 @@ mod tests {
         assert_eq!(
             states(&planned([READY; 3], &[], &cluster)),
             [(Healthy, true), (Healthy, true), (NodeDown, false)]
+        );
+    }
+
+    #[test]
+    fn a_node_that_does_not_forward_says_so() {
+        let mut cluster = Cluster::example(3);
+        cluster.nodes.get_mut("n1").unwrap().network.forwards = [false, true];
+        assert!(
+            planned([READY; 3], &[], &cluster).warnings.first().unwrap().contains("ip_forward")
         );
     }
 

@@ -1,13 +1,16 @@
 //! Remembers a frontend's earlier backends, and works out each bucket's previous home from them.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeSet, net::SocketAddr};
 
+use lb_common::hash::Method;
 use serde::{Deserialize, Serialize};
 
 use super::table;
 
-/// How many changes back a bucket's previous home is looked for.
-const DEPTH: usize = 8;
+/// How many earlier sets of backends are kept. Each costs a table's building at every change.
+const DEPTH: usize = 12;
+/// How many changes back they reach. The older they are, the further apart.
+const REACH: u32 = 256;
 
 /// A backend in the rotation, and its node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,8 +22,12 @@ pub struct Home {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
     current: Vec<Home>,
-    /// Newest first.
-    past: Vec<Vec<Home>>,
+    /// Newest first, each with how many changes ago it ended.
+    past: Vec<(u32, Vec<Home>)>,
+    /// The code of the method of hashing.
+    method: u8,
+    /// The method before that, and its last backends.
+    former: Option<(u8, Vec<Home>)>,
 }
 
 impl History {
@@ -28,46 +35,81 @@ impl History {
     ///
     /// It may have just joined, and its backends with it. If so, the flows that its backends'
     /// buckets bring it are where they would be without those backends.
-    pub fn begin(rotation: Vec<Home>, this: &str) -> Self {
+    pub fn begin(method: Method, rotation: Vec<Home>, this: &str) -> Self {
         let others = rotation.iter().filter(|home| home.node != this).cloned().collect();
-        let mut history = Self { current: others, past: Vec::new() };
-        history.advance(rotation);
+        let mut history = Self { current: others, method: method.0, ..Self::default() };
+        history.advance(method, rotation);
         history
     }
 
-    pub fn advance(&mut self, rotation: Vec<Home>) {
-        if rotation != self.current {
-            let old = std::mem::replace(&mut self.current, rotation);
-            // A backend that flaps must not push everything else out.
-            self.past.retain(|earlier| *earlier != old);
-            if !old.is_empty() {
-                self.past.insert(0, old);
-                self.past.truncate(DEPTH);
-            }
+    pub fn advance(&mut self, method: Method, rotation: Vec<Home>) {
+        if method.0 != self.method {
+            self.former =
+                Some((std::mem::replace(&mut self.method, method.0), self.current.clone()));
         }
+        if rotation == self.current {
+            return;
+        }
+        let old = std::mem::replace(&mut self.current, rotation);
+        // A backend that flaps must not push everything else out.
+        self.past.retain(|(age, earlier)| *earlier != old && *age < REACH);
+        if !old.is_empty() {
+            self.past.iter_mut().for_each(|(age, _)| *age += 1);
+            self.past.insert(0, (1, old));
+        }
+        // Leaving a set out loses only the buckets that moved both to it and from it. Cutting the
+        // oldest off would lose all that moved first in a long rollout.
+        if self.past.len() > DEPTH {
+            let gap = |&index: &usize| {
+                let [newer, age, older] =
+                    [index - 1, index, index + 1].map(|index| self.past[index].0);
+                older.saturating_sub(newer) * REACH / age.max(1)
+            };
+            let closest = (1..self.past.len() - 1).min_by_key(gap);
+            self.past.remove(closest.unwrap_or(DEPTH));
+        }
+    }
+
+    fn earlier(&self) -> impl Iterator<Item = &Vec<Home>> {
+        self.past.iter().map(|(_, homes)| homes)
     }
 
     /// The node of every backend that it mentions.
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
-        self.current.iter().chain(self.past.iter().flatten()).map(|home| home.node.as_str())
+        let former = self.former.iter().map(|(_, homes)| homes);
+        self.earlier().chain(former).chain([&self.current]).flatten().map(|home| home.node.as_str())
     }
 
-    /// For each bucket, the node that had it before its present one, unless that is `this`. Empty
-    /// if no bucket has one.
-    pub fn previous_homes(&self, this: &str) -> Vec<Option<&str>> {
-        if self.past.iter().flatten().all(|home| home.node == this) {
+    /// For each bucket, the last node before its present one that `can_be_asked`. Empty if no
+    /// bucket has one.
+    pub fn previous_homes(&self, can_be_asked: impl Fn(&str) -> bool) -> Vec<Option<&str>> {
+        let askable: BTreeSet<_> = self
+            .earlier()
+            .flatten()
+            .map(|home| home.node.as_str())
+            .filter(|node| can_be_asked(node))
+            .collect();
+        if askable.is_empty() {
             return Vec::new();
         }
         let generations: Vec<_> =
-            std::iter::once(&self.current).chain(&self.past).map(Generation::new).collect();
+            std::iter::once(&self.current).chain(self.earlier()).map(Generation::new).collect();
         // A bucket of a smaller table is a run of buckets of a larger one.
         let size = generations.iter().map(|generation| generation.table.len()).max().unwrap_or(0);
         let previous = |bucket| {
             let mut homes = generations.iter().map(|generation| generation.node(bucket, size));
             let current = homes.next().flatten();
-            homes.flatten().find(|&node| Some(node) != current && node != this)
+            homes.flatten().find(|&node| Some(node) != current && askable.contains(node))
         };
         (0..size).map(previous).collect()
+    }
+
+    /// The former method of hashing, and the node that each bucket had under it.
+    pub fn former_homes(&self) -> (Method, Vec<Option<&str>>) {
+        let Some((method, homes)) = &self.former else { return Default::default() };
+        let generation = Generation::new(homes);
+        let size = generation.table.len();
+        (Method(*method), (0..size).map(|bucket| generation.node(bucket, size)).collect())
     }
 }
 
@@ -92,6 +134,8 @@ impl<'a> Generation<'a> {
 mod tests {
     use super::*;
 
+    const METHOD: Method = Method::FIVE_TUPLE;
+
     fn pods(count: u8) -> Vec<Home> {
         let home =
             |n| Home { backend: ([10, 244, n % 3, n], 80).into(), node: format!("n{}", n % 3) };
@@ -101,7 +145,7 @@ mod tests {
     /// Every bucket that `history` gives to `node`, and `before` to another, names that other.
     fn assert_finds(history: &History, node: &str, before: &Vec<Home>) {
         let (previous, now, before) = (
-            history.previous_homes(node),
+            history.previous_homes(|other| other != node),
             Generation::new(&history.current),
             Generation::new(before),
         );
@@ -117,22 +161,49 @@ mod tests {
     #[test]
     fn a_moved_bucket_names_its_old_node_across_steps_in_size() {
         for (from, to) in [(3, 6), (6, 4), (16, 17), (17, 16), (128, 129)] {
-            let mut history = History::begin(pods(from), "n1");
-            history.advance(pods(to));
+            let mut history = History::begin(METHOD, pods(from), "n1");
+            history.advance(METHOD, pods(to));
             assert_finds(&history, "n1", &pods(from));
         }
     }
 
     #[test]
     fn a_node_that_joins_knows_where_its_buckets_were() {
-        assert_finds(&History::begin(pods(3), "n2"), "n2", &pods(2));
+        assert_finds(&History::begin(METHOD, pods(3), "n2"), "n2", &pods(2));
     }
 
     #[test]
     fn with_no_backend_left_every_bucket_still_names_its_old_node() {
-        let mut history = History::begin(pods(1), "n2");
-        history.advance(Vec::new());
-        assert_eq!(history.previous_homes("n2"), [Some("n0"); 2048]);
-        assert_eq!(history.previous_homes("n0"), []);
+        let mut history = History::begin(METHOD, pods(1), "n2");
+        history.advance(METHOD, Vec::new());
+        assert_eq!(history.previous_homes(|_| true), [Some("n0"); 2048]);
+        assert_eq!(history.previous_homes(|node| node != "n0"), []);
+    }
+
+    #[test]
+    fn a_dead_previous_home_gives_way_to_the_one_before() {
+        let [a, b, c] = [0, 1, 2].map(|n| vec![pods(3).remove(n)]);
+        let mut history = History::begin(METHOD, a, "n2");
+        history.advance(METHOD, b);
+        history.advance(METHOD, c);
+        assert_eq!(history.previous_homes(|_| true), [Some("n1"); 2048]);
+        assert_eq!(history.previous_homes(|node| node != "n1"), [Some("n0"); 2048]);
+    }
+
+    #[test]
+    fn a_bucket_that_moved_first_is_found_after_a_long_scale_out() {
+        // The first pod is on n0, and all the others on n1.
+        let scaled = |count| {
+            pods(count)
+                .into_iter()
+                .zip(0..)
+                .map(|(home, n)| Home { node: format!("n{}", n.min(1)), ..home })
+                .collect::<Vec<_>>()
+        };
+        let mut history = History::begin(METHOD, scaled(1), "n1");
+        (2..=60).for_each(|count| history.advance(METHOD, scaled(count)));
+        assert_eq!(history.past.len(), DEPTH);
+        assert!(history.past.iter().map(|(age, _)| *age).take(2).eq([1, 2]));
+        assert_finds(&history, "n1", &scaled(1));
     }
 }

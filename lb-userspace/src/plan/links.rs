@@ -25,7 +25,7 @@ pub struct Links {
 
 impl Links {
     /// With no `named` uplinks, finds them: the devices that hold one of the node's `own` addresses,
-    /// carry a default route, lead to a peer or share a subnet with a VIP.
+    /// carry a default route, lead to a peer, share a subnet with a VIP, or are on a real network.
     ///
     /// A device that was an uplink stays one. A route may be gone for just a moment, and attaching
     /// XDP anew makes many drivers reset their link.
@@ -43,6 +43,10 @@ impl Links {
                 .map(|device| device.index)
                 .collect()
         };
+        let is_pod_bridge = |bridge: &Device| {
+            let mut ports = host.devices.values().filter(|port| port.bridge == Some(bridge.index));
+            bridge.is_bridge && ports.all(|port| port.leads_to_a_namespace)
+        };
         let mut uplinks = select(&|device| {
             if !named.is_empty() {
                 return named.contains(&device.name);
@@ -51,7 +55,9 @@ impl Links {
                 || device.addresses.iter().any(|address| own.contains(address))
                 || !device.default_routes.is_empty()
                 || host.next_hops.values().any(|hop| hop.device == device.index)
-                || vips.iter().any(|&vip| device.is_connected_to(vip))
+                || (!is_pod_bridge(device) && vips.iter().any(|&vip| device.is_connected_to(vip)))
+                || (device.is_on_a_network()
+                    && matches!(device.kind.as_deref(), None | Some("bond" | "vlan")))
         });
         if uplinks.is_empty() && named.is_empty() {
             uplinks = select(&|device| device.is_on_a_network() && !device.is_bridge);
@@ -60,7 +66,7 @@ impl Links {
             // What a port of an uplink sends arrives at that uplink, like any client's traffic.
             let outside = uplinks.contains(&device.index)
                 || device.bridge.is_some_and(|bridge| uplinks.contains(&bridge));
-            device.leads_to_a_namespace && !outside && !device.is_on_a_network()
+            device.leads_to_a_namespace && !outside
         });
         Self { uplinks, pods }
     }
@@ -75,7 +81,8 @@ impl Links {
             .filter(|device| device.has_carrier)
             .flat_map(|device| device.subnets.clone());
         Network {
-            addresses: self.uplinks(host).flat_map(|device| device.addresses.clone()).collect(),
+            addresses: host.own_addresses().map(|(address, _)| address).collect(),
+            forwards: host.forwards,
             subnets: subnets.collect(),
         }
     }

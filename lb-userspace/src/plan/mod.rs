@@ -6,7 +6,11 @@ mod links;
 mod owner;
 pub mod table;
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -38,10 +42,12 @@ pub struct NodeView {
     pub agent_alive: bool,
 }
 
-/// What a node's agent has found on its uplinks.
+/// What a node's agent has found on its host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    pub addresses: Vec<IpAddr>,
+    pub addresses: BTreeSet<IpAddr>,
+    /// By family, whether it passes packets on, as it must to its pods.
+    pub forwards: [bool; 2],
     /// Of the uplinks that have a carrier.
     pub subnets: Vec<IpNet>,
 }
@@ -75,8 +81,11 @@ impl Cluster {
             let internal = vec![IpAddr::from([192, 0, 2, 10 + number])];
             let pod_ranges = vec![format!("10.244.{number}.0/24").parse().unwrap()];
             let node = Arc::new(Node { addresses: internal.clone(), internal, pod_ranges });
-            let network =
-                Network { addresses: vec![], subnets: vec!["192.0.2.0/24".parse().unwrap()] };
+            let network = Network {
+                addresses: BTreeSet::new(),
+                forwards: [true; 2],
+                subnets: vec!["192.0.2.0/24".parse().unwrap()],
+            };
             (format!("n{number}"), NodeView { node, network, alive: true, agent_alive: true })
         };
         Self { this: "n1".into(), nodes: (1..=count).map(node).collect(), standalone: false }

@@ -7,7 +7,9 @@ use super::Bench;
 in_both_modes!(
     a_connection_is_translated_both_ways,
     a_datagram_keeps_its_checksums_meaning,
-    only_the_real_handshake_counts
+    only_the_real_handshake_counts,
+    a_hosts_flow_that_once_came_from_outside_is_not_trapped,
+    an_ended_connection_claims_only_its_own_last_segments,
 );
 
 /// A request as it arrives and as it is delivered; a reply as the backend sends it and as it leaves.
@@ -122,4 +124,35 @@ fn only_the_real_handshake_counts(attach: Attach) {
             assert_eq!(bench.egress.run(&foreign), Fate::Passed(foreign.clone()));
         }
     }
+}
+
+fn an_ended_connection_claims_only_its_own_last_segments(attach: Attach) {
+    let bench = Bench::new(attach);
+    let [request, delivered, reply, _] = wires(&bench, VIPS[0], 40_000);
+    let segment = |wire: Wire, flags, seq, ack| wire.tcp(flags, seq, ack, &[], b"");
+    let is_claimed = |seq| {
+        bench.arrive(&segment(request, "A", seq, 901))
+            == Fate::Passed(segment(delivered, "A", seq, 901))
+    };
+    let far = 2_000_000_000;
+    bench.arrive(&segment(request, "S", 100, 0));
+    bench.egress.run(&segment(reply, "SA", 900, 101));
+    assert!(is_claimed(101) && is_claimed(far));
+
+    // A blind reset ends nothing.
+    bench.arrive(&segment(request, "R", far, 0));
+    assert!(is_claimed(far));
+
+    bench.arrive(&segment(request, "FA", 101, 901));
+    bench.egress.run(&segment(reply, "FA", 901, 102));
+    assert!(is_claimed(102) && !is_claimed(far));
+}
+
+/// That happens when another node announces a new VIP a moment before this one has it.
+fn a_hosts_flow_that_once_came_from_outside_is_not_trapped(attach: Attach) {
+    let bench = Bench::new(attach);
+    let (host, vip) = (&bench.lab.nodes[0], VIPS[0]);
+    let returning = Wire { src: (host.address_like(vip), 5000).into(), ..bench.request(vip) };
+    bench.arrive(&returning.udp(b"!"));
+    assert_eq!(host.udp_from(5000, returning.dst).greet().unwrap().pod, bench.pods[0].name);
 }
