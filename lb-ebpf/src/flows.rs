@@ -26,7 +26,7 @@ use crate::{
 type Held = &'static mut Record;
 
 /// How many client ports a flow tries before it gives up.
-const PORT_ATTEMPTS: u32 = 8;
+const PORT_ATTEMPTS: u32 = 4;
 /// How far beyond the backend's last acknowledgement a client's reset is believed.
 const RESET_WINDOW: u32 = 1 << 20;
 /// How far from it a segment still counts as one of a connection that has ended.
