@@ -13,6 +13,7 @@ use lb_common::{
 };
 
 use crate::{
+    kernel::subprogram::subprogram,
     kernel::{
         self,
         maps::{
@@ -22,6 +23,15 @@ use crate::{
     },
     packet::{Packet, TcpHeader},
 };
+
+subprogram!(find_port(request: &Tuple, backend: &Endpoint, origin: Origin, port: &mut Port));
+subprogram!(record(packet: &Packet, backend: &Endpoint, origin: Origin, idle: Millis, port: Port));
+subprogram!(establish_reply(key: &Tuple, request: &Record));
+subprogram!(answers_handshake(reply: &mut Record, packet: &Packet));
+subprogram!(is_straggler(record: &Record, packet: &Packet));
+subprogram!(track_ending(record: &mut Record, packet: &Packet));
+subprogram!(remember(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis));
+subprogram!(end(table: Records, key: &Tuple, record: &Record));
 
 type Held = &'static mut Record;
 
@@ -33,7 +43,7 @@ const RESET_WINDOW: u32 = 1 << 20;
 const STRAGGLER_WINDOW: u32 = 1 << 24;
 
 /// The backend `backend` of the frontend that `request` is addressed to.
-#[inline(never)]
+#[inline(always)]
 pub fn member(request: &Tuple, backend: &Endpoint) -> Option<&'static Member> {
     let frontend = FrontendKey::new(request.protocol, &request.destination());
     maps::member(&MemberKey { frontend, backend: *backend })
@@ -59,13 +69,13 @@ pub fn open(packet: &Packet, backend: &Endpoint, origin: Origin, idle: Millis) -
         } else if repeated || live {
             return Some(earlier);
         }
-        end(HalfOpen, key, earlier);
+        end::call(HalfOpen, key, earlier);
     }
     // Delivered to a VIP, a packet could be caught and delivered again without end.
-    if maps::vip(&backend.addr).is_some() || !find_port(key, backend, origin, &mut port) {
+    if maps::vip(&backend.addr).is_some() || !find_port::call(key, backend, origin, &mut port) {
         return None;
     }
-    record(packet, backend, origin, idle, port)
+    record::call(packet, backend, origin, idle, port).then(|| HalfOpen.get(key))?
 }
 
 #[inline(always)]
@@ -74,26 +84,19 @@ fn other_port() -> Port {
     Port::new(0x8000 | kernel::random() as u16)
 }
 
-#[inline(never)]
-fn record(
-    packet: &Packet,
-    backend: &Endpoint,
-    origin: Origin,
-    idle: Millis,
-    port: Port,
-) -> Option<Held> {
+#[inline(always)]
+fn record(packet: &Packet, backend: &Endpoint, origin: Origin, idle: Millis, port: Port) -> bool {
     let key = &packet.tuple;
     let mut record = Record { seen: kernel::now(), idle, origin, ..Record::default() };
     (record.syn, record.ack) = (packet.seq, packet.seq.wrapping_add(1));
     record.to = key.reversed();
-    let reply_key = reply_key(key, backend, origin, port);
-    if !HalfOpen.put_new(&reply_key, &record) {
-        return None;
+    let mut slot = reply_key(key, backend, origin, port);
+    if !HalfOpen.put_new(&slot, &record) {
+        return false;
     }
-    record.to = reply_key.reversed();
-    HalfOpen.put(key, &record);
+    (record.to, slot) = (slot.reversed(), *key);
     maps::count_event(Event::Opened);
-    HalfOpen.get(key)
+    HalfOpen.put(&slot, &record)
 }
 
 #[inline(always)]
@@ -103,7 +106,7 @@ fn reply_key(request: &Tuple, backend: &Endpoint, origin: Origin, port: Port) ->
 }
 
 /// Changes the client's `port` if it would make two flows look alike after translation.
-#[inline(never)]
+#[inline(always)]
 fn find_port(request: &Tuple, backend: &Endpoint, origin: Origin, port: &mut Port) -> bool {
     let mut key = reply_key(request, backend, origin, *port);
     for _ in 0..PORT_ATTEMPTS {
@@ -132,7 +135,7 @@ pub fn claim_request(packet: &Packet) -> Option<Held> {
         forget(key);
         return None;
     }
-    if record.has_ended() && !is_straggler(record, packet) {
+    if record.has_ended() && !is_straggler::call(record, packet) {
         return None;
     }
     if pending && !packet.has(TcpHeader::RST) {
@@ -143,7 +146,7 @@ pub fn claim_request(packet: &Packet) -> Option<Held> {
 
 /// Whether a segment belongs to the connection that ended, and not to a later one from the same
 /// port, which another node holds.
-#[inline(never)]
+#[inline(always)]
 fn is_straggler(record: &Record, packet: &Packet) -> bool {
     let distance = |reply: Held| (packet.seq.wrapping_sub(reply.ack) as i32).unsigned_abs();
     twin(record).is_some_and(|reply| distance(reply) < STRAGGLER_WINDOW)
@@ -169,29 +172,25 @@ fn promote(key: &Tuple, request: &mut Record) -> Option<Held> {
     if let Some(old) = Established.get(key)
         && (old.syn != request.syn || old.to != request.to)
     {
-        end(Established, key, old);
+        end::call(Established, key, old);
     }
-    establish(key, request)
-}
-
-#[inline(never)]
-fn establish(key: &Tuple, request: &Record) -> Option<Held> {
-    let reply_key = request.to.reversed();
-    let reply = Record { to: key.reversed(), ack: request.syn.wrapping_add(1), ..*request };
-    if Established.put(&reply_key, &reply) {
-        if Established.put(key, request) {
-            HalfOpen.remove(key);
-            HalfOpen.remove(&reply_key);
-            maps::count_event(Event::Established);
-            return Established.get(key);
-        }
-        Established.remove(&reply_key);
+    if establish_reply::call(key, request) && Established.put(key, request) {
+        end::call(HalfOpen, key, request);
+        maps::count_event(Event::Established);
+        return Established.get(key);
     }
-    if let Some(reply) = HalfOpen.get(&reply_key) {
+    end::call(Established, key, request);
+    if let Some(reply) = HalfOpen.get(&request.to.reversed()) {
         reply.phase = Phase::ESTABLISHED;
     }
     maps::count_event(Event::TableFull);
     None
+}
+
+#[inline(always)]
+fn establish_reply(key: &Tuple, request: &Record) -> bool {
+    let reply = Record { to: key.reversed(), ack: request.syn.wrapping_add(1), ..*request };
+    Established.put(&request.to.reversed(), &reply)
 }
 
 /// The record of the flow that a backend's packet belongs to.
@@ -199,24 +198,24 @@ fn establish(key: &Tuple, request: &Record) -> Option<Held> {
 pub fn claim_reply(packet: &Packet) -> Option<Held> {
     let key = &packet.tuple;
     if let Some(record) = HalfOpen.get(key)
-        && (packet.is_udp() || answers_handshake(record, packet))
+        && (packet.is_udp() || answers_handshake::call(record, packet))
     {
         return Some(record);
     }
     let record = Established.get(key)?;
     if packet.is_syn_ack() && !record.syn_is_acknowledged_by(packet.ack) {
-        end(Established, key, record);
+        end::call(Established, key, record);
         return None;
     }
     Some(record)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn answers_handshake(reply: &mut Record, packet: &Packet) -> bool {
     let answers = packet.has(TcpHeader::ACK) && reply.syn_is_acknowledged_by(packet.ack);
     if packet.is_syn_ack() && !answers {
         // The client has connected to the backend directly, from the same port.
-        end(HalfOpen, &packet.tuple, reply);
+        end::call(HalfOpen, &packet.tuple, reply);
         return false;
     }
     let Some(request) = HalfOpen.get(&reply.to.reversed()) else {
@@ -254,7 +253,7 @@ pub fn track(record: &mut Record, packet: &Packet) {
         record.ack = packet.ack;
     }
     if packet.has(TcpHeader::FIN | TcpHeader::RST) {
-        track_ending(record, packet);
+        track_ending::call(record, packet);
     } else {
         // The other end did not accept the reset, if there was one.
         record.reset = Flag::NO;
@@ -268,7 +267,7 @@ fn twin(record: &Record) -> Option<Held> {
     established.or_else(|| HalfOpen.get(&key))
 }
 
-#[inline(never)]
+#[inline(always)]
 fn track_ending(record: &mut Record, packet: &Packet) {
     let Some(twin) = twin(record) else { return };
     if packet.has(TcpHeader::RST) {
@@ -287,31 +286,33 @@ fn track_ending(record: &mut Record, packet: &Packet) {
 #[inline(always)]
 pub fn detour(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
     forget(&packet.tuple);
-    remember(packet, home, backend, idle);
+    remember::call(packet, home, backend, idle);
 }
 
-#[inline(never)]
+#[inline(always)]
 fn remember(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
     let detour = Detour { home: *home, backend: *backend, idle, seen: kernel::now() };
-    maps::remember_detour(&packet.tuple, &detour);
+    let key = packet.tuple;
+    maps::remember_detour(&key, &detour);
 }
 
 /// Removes whatever this node holds of a flow.
 #[inline(always)]
 pub fn forget(key: &Tuple) {
     if let Some(record) = HalfOpen.get(key) {
-        end(HalfOpen, key, record);
+        end::call(HalfOpen, key, record);
     }
     if let Some(record) = Established.get(key) {
-        end(Established, key, record);
+        end::call(Established, key, record);
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn end(table: Records, key: &Tuple, record: &Record) {
     let twin = record.to.reversed();
     if table.get(&twin).is_some_and(|other| other.answers(key)) {
         table.remove(&twin);
     }
-    table.remove(key);
+    let key = *key;
+    table.remove(&key);
 }

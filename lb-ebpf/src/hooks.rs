@@ -21,7 +21,7 @@ pub fn uplink_ingress(frame: impl Frame) -> Verdict {
     let Some(settings) = maps::settings() else { return Verdict::Pass };
     let Ok(ethernet) = frame.read::<Ethernet>(0) else { return Verdict::Pass };
     if ethernet.ether_type == EtherType::Arp as u16 {
-        return if neighbour::arp(frame, settings) { Verdict::Back } else { Verdict::Pass };
+        return if neighbour::arp::call(frame, settings) { Verdict::Back } else { Verdict::Pass };
     }
     let mut packet = Packet::default();
     if !packet.read(frame, &ethernet) {

@@ -3,9 +3,8 @@
 //! A hook parses a packet, [`decide`]s what becomes of it without touching it, and has [`act`]
 //! carry that out. Both are written once, for either family and either kind of [`kernel::Frame`].
 //!
-//! Nearly everything is `#[inline(always)]`, since a BPF function can neither take more than five
-//! arguments nor return more than one register. What is `#[inline(never)]` is so to keep its
-//! locals out of its caller's share of the 512-byte stack.
+//! Every function is `#[inline(always)]`. Those that should be called instead are named in a
+//! `subprogram!`.
 //!
 //! The crate also builds for the host, so that it can be linted; it does nothing there.
 

@@ -80,6 +80,8 @@ pub struct Packet {
     pub may_fragment: bool,
     /// What keeps us from reading beyond the addresses.
     pub defect: Option<Reason>,
+    /// The verifier wants every byte of an argument written.
+    _padding: [u8; 3],
 }
 
 impl Packet {

@@ -11,9 +11,13 @@ use network_types::{icmp::Icmpv4Hdr, ip::Ipv6Hdr};
 
 use super::headers::{self, Ip, sum_of};
 use crate::{
+    kernel::subprogram::subprogram,
     kernel::{Change, Frame, Growth, maps::Budget},
     packet::{ICMP_LEN, IP, Packet, TcpHeader},
 };
+
+subprogram!(pub pong(frame, packet: &Packet));
+subprogram!(pub refusal(frame, packet: &Packet, reason: Reason, room: u32));
 
 /// How much of a packet an ICMP error quotes at most: enough for its headers and, with QUIC, the
 /// connection's identifier.
@@ -33,8 +37,8 @@ pub fn is_ping(packet: &Packet) -> bool {
         && packet.tuple.src.names_one_host()
 }
 
-#[inline(never)]
-pub fn pong(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+#[inline(always)]
+fn pong(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
     let (family, at) = (packet.family, packet.transport());
     let echo_reply: u8 = if family.is_v4() { 0 } else { 129 };
     headers::turn_round(frame, family)?;
@@ -47,8 +51,8 @@ pub fn pong(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
 
 /// Whether the packet may be answered, and has become that answer. `room` is the MTU to report with
 /// [`Reason::TooBig`].
-#[inline(never)]
-pub fn refusal(frame: impl Frame, packet: &Packet, reason: Reason, room: u32) -> bool {
+#[inline(always)]
+fn refusal(frame: impl Frame, packet: &Packet, reason: Reason, room: u32) -> bool {
     let too_big = reason == Reason::TooBig;
     let resets = packet.is_tcp() && !too_big;
     let answerable = packet.tuple.src.names_one_host()

@@ -74,6 +74,18 @@ impl Message {
     pub fn new(kind: Kind, step: Step, path: &'static Path, hash: FlowHash) -> Self {
         Self { path, addr: &path.src, hash, port: Port::default(), step, kind }
     }
+
+    #[inline(always)]
+    fn note(&self) -> wrap::Note {
+        let Self { hash, port, step, kind, .. } = *self;
+        wrap::Note { entropy: hash.0 as u16, port, step, kind, zero: 0 }
+    }
+}
+
+/// `then`, if the frame could be rewritten.
+#[inline(always)]
+fn done<T>(rewritten: bool, then: T) -> Result<T, Reason> {
+    if rewritten { Ok(then) } else { Err(Reason::Rewrite) }
 }
 
 /// The only way to a dropped packet, so that none goes uncounted.
@@ -96,7 +108,7 @@ fn count(packet: &Packet, reason: Reason) {
 pub fn translate(frame: impl Frame, packet: &Packet, record: &mut Record, then: Then) -> Outcome {
     trace::done(&packet.tuple, Done::Translated);
     flows::track(record, packet);
-    rewrite::apply(frame, packet, &record.to)?;
+    done(rewrite::apply::call(frame, packet, &record.to), ())?;
     if then == Then::Onward {
         return Ok(Verdict::Translated);
     }
@@ -106,13 +118,17 @@ pub fn translate(frame: impl Frame, packet: &Packet, record: &mut Record, then: 
 /// Sends a packet through the tunnel.
 #[inline(always)]
 pub fn send(frame: impl Frame, packet: &Packet, message: &Message) -> Outcome {
-    send_by(frame, packet, message.path, || wrap::send_call(frame, packet, message))
+    send_by(frame, packet, message.path, || {
+        wrap::send::call(frame, packet, message.path, message.addr, &message.note())
+    })
 }
 
 /// [`send`] without a call, for the one path on which that shows.
 #[inline(always)]
 pub fn send_inline(frame: impl Frame, packet: &Packet, message: &Message) -> Outcome {
-    send_by(frame, packet, message.path, || wrap::send(frame, packet, message))
+    send_by(frame, packet, message.path, || {
+        wrap::send(frame, packet, message.path, message.addr, &message.note()).is_ok()
+    })
 }
 
 #[inline(always)]
@@ -120,7 +136,7 @@ fn send_by<F: Frame>(
     frame: F,
     packet: &Packet,
     path: &Path,
-    wrap: impl FnOnce() -> Result<(), Reason>,
+    wrap: impl FnOnce() -> bool,
 ) -> Outcome {
     if path.device == IfIndex::default() {
         return Err(Reason::NoNextHop);
@@ -131,8 +147,12 @@ fn send_by<F: Frame>(
     if F::XDP && path.device != frame.device() && !path.native.is_set() {
         return Ok(Verdict::Defer);
     }
+    // A packet that is in the tunnel stays in it: tc cannot wrap the same packet twice.
+    if packet.wrapping != 0 && packet.outer() != path.family {
+        return Err(Reason::TunnelFamily);
+    }
     trace::done(&packet.tuple, Done::Tunnelled);
-    wrap()?;
+    done(wrap(), ())?;
     Ok(frame.redirect(path.device))
 }
 
@@ -149,7 +169,7 @@ fn refuse_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, room: u32) -
     if F::XDP && wrapped {
         return Ok(Verdict::Defer);
     }
-    if !answer::refusal(frame, packet, reason, room) {
+    if !answer::refusal::call(frame, packet, reason, room) {
         return Err(reason);
     }
     count(packet, reason);
@@ -160,17 +180,18 @@ fn refuse_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, room: u32) -
 #[inline(always)]
 pub fn clamp_mss(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
     let [v4, v6] = maps::settings().ok_or(Reason::Rewrite)?.mss;
-    rewrite::clamp_mss(frame, packet, if packet.family.is_v4() { v4 } else { v6 })
+    let limit = if packet.family.is_v4() { v4 } else { v6 };
+    done(rewrite::clamp_mss::call(frame, packet, limit.into()), ())
 }
 
 #[inline(always)]
 pub fn pong(frame: impl Frame, packet: &Packet) -> Outcome {
     trace::done(&packet.tuple, Done::Answered);
-    answer::pong(frame, packet).map(|()| Verdict::Back)
+    done(answer::pong::call(frame, packet), Verdict::Back)
 }
 
 /// Answers a peer that asks whether this datapath is alive.
 #[inline(always)]
 pub fn echo(frame: impl Frame, packet: &Packet) -> Outcome {
-    wrap::echo(frame, packet).map(|()| Verdict::Back)
+    done(wrap::echo::call(frame, packet), Verdict::Back)
 }

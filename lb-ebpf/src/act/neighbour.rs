@@ -13,12 +13,17 @@ use network_types::{arp::ArpHdr, ip::Ipv6Hdr};
 use super::{
     Outcome, Verdict,
     answer::ICMP_CHECK,
+    done,
     headers::{HOP_LIMIT, Ip, sum_of},
 };
 use crate::{
+    kernel::subprogram::subprogram,
     kernel::{self, Aligned, Frame, maps},
     packet::{Ethernet, ICMP_LEN, IP, Packet, ether_type},
 };
+
+subprogram!(pub arp(frame, settings: &Settings));
+subprogram!(advertise(frame, packet: &Packet, vip: &Addr, settings: &Settings));
 
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ARP_REPLY: [u8; 2] = [0, 2];
@@ -47,8 +52,8 @@ fn owns(frame: impl Frame, addr: &Addr) -> bool {
 }
 
 /// Whether the frame has become an ARP reply (RFC 826).
-#[inline(never)]
-pub fn arp(frame: impl Frame, settings: &Settings) -> bool {
+#[inline(always)]
+fn arp(frame: impl Frame, settings: &Settings) -> bool {
     let Some(&Uplink { mac, .. }) = settings.uplink(frame.device()) else { return false };
     let Ok(ethernet) = frame.read::<Ethernet>(0) else { return false };
     let Ok(Aligned(arp)) = frame.read::<Aligned<ArpHdr>>(IP) else { return false };
@@ -86,14 +91,14 @@ pub fn discover(frame: impl Frame, packet: &Packet, settings: &Settings) -> Outc
         if packet.flags == ADVERTISEMENT {
             hear_claim(frame, settings, &target);
         } else if owns(frame, &target) {
-            return advertise(frame, packet, &target, settings).map(|()| Verdict::Back);
+            return done(advertise::call(frame, packet, &target, settings), Verdict::Back);
         }
     }
     // A neighbour that checks on the VIP's last owner writes to the VIP itself.
     if maps::vip(&packet.tuple.dst).is_some() { Err(Reason::NotOwner) } else { Ok(Verdict::Pass) }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn advertise(
     frame: impl Frame,
     packet: &Packet,

@@ -15,12 +15,16 @@ use network_types::{
 
 use super::headers;
 use crate::{
+    kernel::subprogram::subprogram,
     kernel::{Change, Frame, maps},
     packet::{IP, Packet, TcpHeader},
 };
 
-#[inline(never)]
-pub fn apply(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason> {
+subprogram!(pub apply(frame, packet: &Packet, to: &Tuple));
+subprogram!(pub clamp_mss(frame, packet: &Packet, limit: u32));
+
+#[inline(always)]
+fn apply(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason> {
     count(frame, packet, to);
     headers::unwrap(frame, packet)?;
     rewrite(frame, packet, to)
@@ -66,8 +70,8 @@ fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason>
 }
 
 /// Lowers the MSS that a SYN-ACK offers. Without the option, the default is small enough.
-#[inline(never)]
-pub fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u16) -> Result<(), Reason> {
+#[inline(always)]
+fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u32) -> Result<(), Reason> {
     const END: u8 = 0;
     const NOP: u8 = 1;
     const MSS: u8 = 2;
@@ -83,7 +87,7 @@ pub fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u16) -> Result<(), R
         match frame.read::<[u8; 4]>(at)? {
             [END, ..] => break,
             [NOP, ..] => at += 1,
-            [MSS, 4, high, low] => return lower(frame, packet, at + 2, [high, low], limit),
+            [MSS, 4, high, low] => return lower(frame, packet, at + 2, [high, low], limit as u16),
             [_, len, ..] => at += u32::from(len.max(2)),
         }
     }

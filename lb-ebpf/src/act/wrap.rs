@@ -4,38 +4,49 @@ use core::mem::offset_of;
 
 use lb_common::{
     checksum::Sum,
-    config::Settings,
+    config::Path,
     counters::Reason,
-    net::{Endpoint, Family, Port, Protocol},
-    tunnel::{self, Header, Kind, VERSION},
+    net::{Addr, Endpoint, Family, Port, Protocol},
+    tunnel::{self, Header, Kind, Step, VERSION},
 };
 use network_types::udp::UdpHdr;
 
-use super::{
-    Message,
-    headers::{self, Ip},
-};
+use super::headers::{self, Ip};
 use crate::{
+    kernel::subprogram::subprogram,
     kernel::{Aligned, Change, Frame, Growth, maps},
     packet::{Ethernet, IP, Packet, UDP_LEN, ether_type},
 };
 
+subprogram!(pub send(frame, packet: &Packet, path: &Path, addr: &Addr, note: &Note));
+subprogram!(pub echo(frame, packet: &Packet));
+
+/// The plain numbers of a [`super::Message`].
+#[repr(C)]
+pub struct Note {
+    pub entropy: u16,
+    pub port: Port,
+    pub step: Step,
+    pub kind: Kind,
+    pub zero: u8,
+}
+
 /// The dynamic ports, as RFC 8085 (5.1.1) asks of a source port that carries entropy.
 const DYNAMIC_PORTS: u16 = 0xc000;
 
-#[inline(never)]
-pub fn send_call(frame: impl Frame, packet: &Packet, message: &Message) -> Result<(), Reason> {
-    send(frame, packet, message)
-}
-
 #[inline(always)]
-pub fn send(frame: impl Frame, packet: &Packet, message: &Message) -> Result<(), Reason> {
-    let settings = maps::settings().ok_or(Reason::Rewrite)?;
+pub fn send(
+    frame: impl Frame,
+    packet: &Packet,
+    path: &Path,
+    addr: &Addr,
+    note: &Note,
+) -> Result<(), Reason> {
     // Once for each family, so that every offset is a constant.
-    if message.path.family.is_v4() {
-        send_over(Family::V4, frame, packet, message, settings)
+    if path.family.is_v4() {
+        send_over(Family::V4, frame, packet, path, addr, note)
     } else {
-        send_over(Family::V6, frame, packet, message, settings)
+        send_over(Family::V6, frame, packet, path, addr, note)
     }
 }
 
@@ -44,16 +55,14 @@ fn send_over(
     outer: Family,
     frame: impl Frame,
     packet: &Packet,
-    message: &Message,
-    settings: &Settings,
+    path: &Path,
+    addr: &Addr,
+    note: &Note,
 ) -> Result<(), Reason> {
-    // A packet that is in the tunnel stays in it: tc cannot wrap the same packet twice.
+    let settings = maps::settings().ok_or(Reason::Rewrite)?;
     if packet.wrapping == 0 {
         frame.grow(Growth::Tunnel(outer))?;
-    } else if packet.wrapping != tunnel::overhead(outer) {
-        return Err(Reason::TunnelFamily);
     }
-    let path = message.path;
     frame.write(
         0,
         Ethernet { dst: path.next_hop, src: path.own_mac, ether_type: ether_type(outer) },
@@ -65,7 +74,7 @@ fn send_over(
 
     let at = IP + outer.header_len();
     let udp = UdpHdr {
-        src: Port::new(DYNAMIC_PORTS | message.hash.0 as u16).to_wire(),
+        src: Port::new(DYNAMIC_PORTS | note.entropy).to_wire(),
         dst: settings.tunnel_port.to_wire(),
         len: (payload_len as u16).to_be_bytes(),
         // The packet inside has checksums of its own (RFC 6935).
@@ -74,14 +83,13 @@ fn send_over(
     frame.write(at, Aligned(udp))?;
 
     let [cookie, _] = settings.cookies;
-    let named = Endpoint::new(*message.addr, message.port);
-    frame
-        .write(at + UDP_LEN, Header::new(message.kind, message.step, packet.family, cookie, &named))
+    let named = Endpoint::new(*addr, note.port);
+    frame.write(at + UDP_LEN, Header::new(note.kind, note.step, packet.family, cookie, &named))
 }
 
 /// Turns a peer's echo into its reply.
-#[inline(never)]
-pub fn echo(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+#[inline(always)]
+fn echo(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
     let (family, at) = (packet.family, packet.transport());
     headers::turn_round(frame, family)?;
     Ip::answering(packet, Protocol::UDP, packet.len - family.header_len()).write(frame)?;

@@ -108,7 +108,7 @@ fn whom_to_ask(
     former_home(packet, frontend).filter(alive)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn former_home(packet: &Packet, frontend: &Frontend) -> Option<&'static Path> {
     maps::home(frontend.former, FlowHash::new(frontend.former_method, &packet.tuple))
 }

@@ -4,9 +4,12 @@
 
 pub mod maps;
 mod programs;
+pub mod subprogram;
 mod tc;
 pub mod trace;
 mod xdp;
+
+use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
 use lb_common::{
@@ -34,6 +37,9 @@ use crate::{
 pub trait Frame: Copy {
     /// XDP can reach fewer places than tc, and leaves those packets to the tc program behind it.
     const XDP: bool;
+
+    /// The kernel's own view of the frame.
+    fn context(self) -> *mut c_void;
 
     fn device(self) -> IfIndex;
 

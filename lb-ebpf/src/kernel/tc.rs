@@ -31,7 +31,7 @@ use super::{Aligned, Change, Frame, Growth, Wire, succeeded};
 use crate::{act::Verdict, packet::ether_type};
 
 #[derive(Clone, Copy)]
-pub struct Tc(*mut __sk_buff);
+pub struct Tc(pub *mut __sk_buff);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -89,6 +89,11 @@ impl Tc {
 
 impl Frame for Tc {
     const XDP: bool = false;
+
+    #[inline(always)]
+    fn context(self) -> *mut core::ffi::c_void {
+        self.0.cast()
+    }
 
     #[inline(always)]
     fn device(self) -> IfIndex {

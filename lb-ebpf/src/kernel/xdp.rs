@@ -17,7 +17,7 @@ use super::{Aligned, Change, Frame, Growth, Wire, succeeded};
 use crate::act::Verdict;
 
 #[derive(Clone, Copy)]
-pub struct Xdp(*mut xdp_md);
+pub struct Xdp(pub *mut xdp_md);
 
 /// Copies a `T` in the widest units that divide it. Headers are declared as bytes, and would be
 /// copied one byte at a time; those that are whole words long start at 2 modulo 4, which the kernel
@@ -89,6 +89,11 @@ impl Xdp {
 
 impl Frame for Xdp {
     const XDP: bool = true;
+
+    #[inline(always)]
+    fn context(self) -> *mut core::ffi::c_void {
+        self.0.cast()
+    }
 
     #[inline(always)]
     fn device(self) -> IfIndex {
