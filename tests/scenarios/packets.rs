@@ -60,7 +60,8 @@ impl Bench {
         self.ingress[0].run(frame)
     }
 
-    /// Checks what becomes of a frame at a node, and that it is counted as `reason` and nothing else.
+    /// Checks what becomes of a frame at a node, and that it is counted as `reason` and nothing
+    /// else.
     #[track_caller]
     fn assert_counted(&self, node: usize, frame: &[u8], reason: &str, fate: Fate) {
         let drops = || {

@@ -91,3 +91,17 @@ fn a_one_way_flow_moves_when_its_pod_leaves_and_at_no_other_time(attach: Attach)
     lab.apply(&Service::web(&pods));
     assert_eq!(senders.locate(), spread);
 }
+
+/// Meanwhile the flow may have gone elsewhere, and the address may now be another pod's.
+#[test]
+fn a_pod_that_left_and_returned_has_no_claim_on_its_old_flows() {
+    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+    let pods = lab.pods([0, 0]);
+    lab.apply(&Service::web(&pods[..1]));
+    let flows = (5000..5030).map(|port| lab.client.udp_from(port, (VIPS[0], PORT).into()));
+    let senders = Senders { flows: flows.collect(), pods: &pods, serial: Cell::new(0) };
+    assert_eq!(senders.locate(), [0; 30]);
+    lab.apply(&Service::web(&pods[1..]));
+    lab.apply(&Service::web(&pods));
+    assert!(senders.locate().contains(&1));
+}

@@ -159,7 +159,8 @@ impl Agent {
     }
 
     pub(crate) fn wait_until_serving(&self, service: &Service) {
-        // Not every field shows in the status. The saved state has them all, and follows the kernel.
+        // Not every field shows in the status. The saved state has them all, and follows the
+        // kernel.
         let wanted: Value =
             serde_json::from_str(service.manifest().split("---").nth(1).unwrap()).unwrap();
         let is_wanted = |document: &Value| {

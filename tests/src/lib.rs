@@ -5,8 +5,8 @@
 //!                                      └── neighbour 192.0.2.50
 //! ```
 //!
-//! Everything has an IPv6 address too, and nothing has a route out. A lab lives in a mount namespace
-//! of its thread's own, so however that thread ends, it leaves nothing on the machine.
+//! Everything has an IPv6 address too, and nothing has a route out. A lab lives in a mount
+//! namespace of its thread's own, so however that thread ends, it leaves nothing on the machine.
 //!
 //! Whatever goes wrong here panics: this is for tests.
 

@@ -74,7 +74,8 @@ impl Netns {
         succeed(self.command("nft").args(["-f", "-"]), rules);
     }
 
-    /// Drops what arrives for this host and matches an nftables expression, until [`Self::unblock`].
+    /// Drops what arrives for this host and matches an nftables expression, until
+    /// [`Self::unblock`].
     pub fn block(&self, matching: &str) {
         self.nft(&format!("table inet block {{ chain input {{ type filter hook input priority 0; {matching} drop; }}; }}\n"));
     }

@@ -1,7 +1,8 @@
 //! What can be done with a packet. Every decision ends in one of these.
 //!
 //! They are calls rather than the variants of an enum: the compiler leaves a variant's unused
-//! fields undefined, and the verifier refuses a program that so much as moves an undefined register.
+//! fields undefined, and the verifier refuses a program that so much as moves an undefined
+//! register.
 
 mod answer;
 mod headers;

@@ -77,16 +77,19 @@ pub struct Options {
     )]
     pub metrics_addr: SocketAddr,
     /// The tunnel's UDP port, the same on every node
-    #[arg(long, env = "PENSTOCK_TUNNEL_PORT", value_name = "PORT", default_value_t = 7680, value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, env = "PENSTOCK_TUNNEL_PORT", value_name = "PORT", default_value_t = 7680)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
     pub tunnel_port: u16,
     /// The UDP port on which agents talk, the same on every node
-    #[arg(long, env = "PENSTOCK_MEMBERSHIP_PORT", value_name = "PORT", default_value_t = 7681, value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, env = "PENSTOCK_MEMBERSHIP_PORT", value_name = "PORT", default_value_t = 7681)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
     pub membership_port: u16,
     /// What to log: error, warn, info or debug
     #[arg(long, env = "PENSTOCK_LOG", value_name = "LEVEL", default_value = "info")]
     pub log: tracing::Level,
     /// Log a line for every packet that is Penstock's
-    #[arg(long, env = "PENSTOCK_TRACE_PACKETS", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "PENSTOCK_TRACE_PACKETS")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     pub trace_packets: bool,
     #[command(flatten)]
     pub limits: Limits,

@@ -1,5 +1,5 @@
-//! One pass from the inputs to the kernel. It compares what should be with what is, so it may run at
-//! any time, and for any reason.
+//! One pass from the inputs to the kernel. It compares what should be with what is, so it may run
+//! at any time, and for any reason.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -71,7 +71,8 @@ pub struct State {
 }
 
 impl Agent {
-    /// Fails only before the agent is ready. After that, whatever goes wrong is a problem to report.
+    /// Fails only before the agent is ready. After that, whatever goes wrong is a problem to
+    /// report.
     pub async fn reconcile(&mut self, inputs: Inputs) -> Result<()> {
         let mut problems: BTreeSet<_> =
             inputs.files.problems.iter().chain(&inputs.peers.problem).cloned().collect();

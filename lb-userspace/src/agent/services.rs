@@ -1,4 +1,5 @@
-//! Takes each Service from its manifest to the kernel, redoing only those that something changed for.
+//! Takes each Service from its manifest to the kernel, redoing only those that something changed
+//! for.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -329,8 +329,8 @@ impl Maps {
         Ok(())
     }
 
-    /// Removes the members and source ranges that `gone` has and `kept` does not. Removal fails only
-    /// for what is not there.
+    /// Removes the members and source ranges that `gone` has and `kept` does not. Removal fails
+    /// only for what is not there.
     fn withdraw(&mut self, frontend: Frontend, gone: &Installed, kept: Option<&Installed>) {
         for &address in gone
             .backends

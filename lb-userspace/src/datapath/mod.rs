@@ -1,4 +1,5 @@
-//! The kernel's side: loads the programs, attaches them, and brings their maps in line with the plan.
+//! The kernel's side: loads the programs, attaches them, and brings their maps in line with the
+//! plan.
 
 mod frontends;
 mod hooks;
@@ -48,19 +49,24 @@ const LEASE: Duration = Duration::from_millis(1500);
 #[command(next_help_heading = "Limits")]
 pub struct Limits {
     /// Established flows that this node can hold
-    #[arg(long, env = "PENSTOCK_MAX_FLOWS", default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..=1 << 25))]
+    #[arg(long, env = "PENSTOCK_MAX_FLOWS", default_value_t = 1 << 20)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 25))]
     pub max_flows: u32,
     /// Half-open flows, and as many detours, before the least recently used go
-    #[arg(long, env = "PENSTOCK_MAX_HALF_OPEN", default_value_t = 1 << 16, value_parser = value_parser!(u32).range(1024..=1 << 24))]
+    #[arg(long, env = "PENSTOCK_MAX_HALF_OPEN", default_value_t = 1 << 16)]
+    #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
     pub max_half_open: u32,
     /// Frontends: a Service has one for each port in each address family
-    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS", default_value_t = 1 << 14, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS", default_value_t = 1 << 14)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub max_frontends: u32,
     /// Backends of all frontends together
-    #[arg(long, env = "PENSTOCK_MAX_BACKENDS", default_value_t = 1 << 16, value_parser = value_parser!(u32).range(1..=1 << 22))]
+    #[arg(long, env = "PENSTOCK_MAX_BACKENDS", default_value_t = 1 << 16)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 22))]
     pub max_backends: u32,
     /// Memory for bucket tables; a frontend with up to 16 backends takes up to 24 KiB
-    #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB", default_value_t = 32, value_parser = value_parser!(u32).range(1..=4000))]
+    #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB", default_value_t = 32)]
+    #[arg(value_parser = value_parser!(u32).range(1..=4000))]
     pub table_memory: u32,
 }
 
@@ -103,7 +109,8 @@ pub struct Datapath {
     pins: Pins,
     pinned: bool,
     settings: (Array<MapData, Raw<Settings>>, Settings),
-    /// With what was last written for each: where it is answered for, or `None` if that is in doubt.
+    /// With what was last written for each: where it is answered for, or `None` if that is in
+    /// doubt.
     vips: (Hash<Addr, Vip>, BTreeMap<IpAddr, Option<IfIndex>>),
     drops: PerCpuArray<MapData, u64>,
     events: PerCpuArray<MapData, u64>,

@@ -85,7 +85,8 @@ pub fn for_each<K: Pod, V: Pod>(map: &Hash<K, V>, mut visit: impl FnMut(&K, &V))
             count,
             map_fd,
         };
-        // SAFETY: both buffers hold `count` items of the map's sizes; a hash map's cursor is a `u32`.
+        // SAFETY: both buffers hold `count` items of the map's sizes; a hash map's cursor is a
+        // `u32`.
         let finished = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut attributes) } {
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             other => other.map(|_| false)?,

@@ -183,7 +183,8 @@ impl Session {
     }
 }
 
-/// Takes each peer's state from its newest live agent: one that restarts is there twice for a while.
+/// Takes each peer's state from its newest live agent: one that restarts is there twice for a
+/// while.
 fn listen(gossip: &Chitchat, known: &mut BTreeMap<String, Known>) {
     known.values_mut().for_each(|peer| peer.agent_alive = false);
     let mut live: Vec<_> = gossip.live_nodes().collect();

@@ -45,7 +45,8 @@ impl Word {
         entries.into_iter().for_each(|(key, value)| state.set(key, value));
     }
 
-    /// `None` until the peer's first word has arrived whole. Keys arrive in the order they were set.
+    /// `None` until the peer's first word has arrived whole. Keys arrive in the order they were
+    /// set.
     pub fn read(state: &NodeState) -> Option<Self> {
         let failures = |(key, value): (&str, &str)| {
             let (namespace, name) = key.strip_prefix(FAILURES)?.split_once('/')?;

@@ -24,8 +24,9 @@ pub struct Links {
 }
 
 impl Links {
-    /// With no `named` uplinks, finds them: the devices that hold one of the node's `own` addresses,
-    /// carry a default route, lead to a peer, share a subnet with a VIP, or are on a real network.
+    /// With no `named` uplinks, finds them: the devices that hold one of the node's `own`
+    /// addresses, carry a default route, lead to a peer, share a subnet with a VIP, or are on a
+    /// real network.
     ///
     /// A device that was an uplink stays one. A route may be gone for just a moment, and attaching
     /// XDP anew makes many drivers reset their link.

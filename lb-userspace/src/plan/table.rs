@@ -1,4 +1,5 @@
-//! Builds the consistent tables that map a bucket to a backend (Maglev: Eisenbud et al., NSDI 2016).
+//! Builds the consistent tables that map a bucket to a backend (Maglev: Eisenbud et al., NSDI
+//! 2016).
 //!
 //! Every node and every release must build the same table from the same addresses, so nothing here
 //! may change what it computes.

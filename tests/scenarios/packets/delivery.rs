@@ -12,7 +12,8 @@ in_both_modes!(
     an_ended_connection_claims_only_its_own_last_segments,
 );
 
-/// A request as it arrives and as it is delivered; a reply as the backend sends it and as it leaves.
+/// A request as it arrives and as it is delivered; a reply as the backend sends it and as it
+/// leaves.
 fn wires(bench: &Bench, vip: std::net::IpAddr, port: u16) -> [Wire; 4] {
     let mut request = bench.request(vip);
     request.src.set_port(port);
