@@ -208,7 +208,8 @@ pub struct Uplink {
     pub device: IfIndex,
     pub mac: Mac,
     pub is_bridge: Flag,
-    pub zero: u8,
+    /// XDP runs on every uplink, and so leaves only tunnel packets to tc.
+    pub behind_xdp: Flag,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -1,18 +1,24 @@
 //! The four places where Penstock sees packets, and which packets are ours at each.
 
+use core::mem::offset_of;
+
 use lb_common::{
     config::Frontend,
     counters::Reason,
     flow::{Origin, Side},
+    net::Protocol,
 };
-use network_types::eth::EtherType;
+use network_types::{
+    eth::EtherType,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+};
 
 use crate::{
     act::{self, Outcome, Verdict, neighbour},
     decide::{self, inside::Client, tunnel},
     flows,
     kernel::{Frame, maps},
-    packet::{Ethernet, Packet},
+    packet::{Ethernet, IP, Packet},
 };
 
 /// From the network: clients' requests, the tunnel, ARP and neighbour discovery.
@@ -47,6 +53,17 @@ pub fn uplink_ingress(frame: impl Frame) -> Verdict {
         Ok(Verdict::Pass)
     };
     act::or_drop(&packet, outcome)
+}
+
+/// Whether XDP has seen this frame and cannot have left it to tc. It spares other people's traffic
+/// a second round of look-ups.
+#[inline(always)]
+pub fn is_settled_by_xdp(frame: impl Frame, ether_type: u16) -> bool {
+    let uplink = maps::settings().and_then(|settings| settings.uplink(frame.device()));
+    let is_v4 = ether_type == EtherType::Ipv4 as u16;
+    let protocol = if is_v4 { offset_of!(Ipv4Hdr, proto) } else { offset_of!(Ipv6Hdr, next_hdr) };
+    uplink.is_some_and(|uplink| uplink.behind_xdp.is_set())
+        && frame.read(IP + protocol as u32) != Ok(Protocol::UDP.0)
 }
 
 /// With `br_netfilter`, conntrack has seen a packet before a bridge's own hook does. Arriving

@@ -11,7 +11,7 @@ use std::{
 use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode, tc};
 use lab::{Attach, Config, Lab, Netns, Service, programs};
 
-const ROUNDS: usize = 101;
+const ROUNDS: usize = 201;
 const CHUNK: usize = 1 << 17;
 
 pub fn run() {
@@ -19,12 +19,14 @@ pub fn run() {
     println!("(medians of {ROUNDS} rounds)\n");
     println!("{:28}{:>10}{:>16}{:>10}", "", "Penstock", "empty program", "ratio");
     for (attach, name, chunks) in [(Attach::Native, "native XDP", 128), (Attach::Tc, "tc", 1024)] {
-        let [ours, empty] = thread::spawn(move || compare(attach, chunks)).join().unwrap();
-        println!("{name:28}{ours:>10.2}{empty:>16.2}{:>10.3}", ours / empty);
+        let rounds = thread::spawn(move || compare(attach, chunks)).join().unwrap();
+        let [ours, empty] = [0, 1].map(|index| crate::median(&rounds, |round| round[index]));
+        let ratio = crate::median(&rounds, |[ours, empty]| ours / empty);
+        println!("{name:28}{ours:>10.2}{empty:>16.2}{ratio:>10.3}");
     }
 }
 
-fn compare(attach: Attach, chunks: usize) -> [f64; 2] {
+fn compare(attach: Attach, chunks: usize) -> Vec<[f64; 2]> {
     let lab = Lab::wire(Config { nodes: 2, ..attach.into() });
     let pods = lab.pods([0, 1]);
     lab.nodes[0].agent.start();

@@ -1,5 +1,5 @@
-//! `cargo xtask bench`. Times swing between runs, so contestants are interleaved within one, and
-//! compared by their medians. `docs/performance.md` has the method.
+//! `cargo xtask bench`. Times swing from second to second, so contestants take turns, and are
+//! compared within each round. `docs/performance.md` has the method.
 
 mod bystander;
 mod steer;
@@ -11,19 +11,27 @@ fn main() {
     }
 }
 
-/// Measures each of `N` contestants `rounds` times, in turn. Returns each one's median.
-fn interleave<const N: usize>(rounds: usize, mut measure: impl FnMut(usize) -> f64) -> [f64; N] {
-    let mut samples = [const { Vec::new() }; N];
-    for round in 0..rounds {
+/// Measures each of `N` contestants once a round, in turn.
+fn interleave<const N: usize>(
+    rounds: usize,
+    mut measure: impl FnMut(usize) -> f64,
+) -> Vec<[f64; N]> {
+    let round = |round: usize| {
+        let mut results = [0.0; N];
         // Nobody always goes first.
         for contestant in (round..round + N).map(|turn| turn % N) {
-            samples[contestant].push(measure(contestant));
+            results[contestant] = measure(contestant);
         }
-    }
-    samples.map(|mut samples| {
-        samples.sort_by(f64::total_cmp);
-        samples[samples.len() / 2]
-    })
+        results
+    };
+    (0..rounds).map(round).collect()
+}
+
+/// The median over the rounds of what `figure` makes of each.
+fn median<const N: usize>(rounds: &[[f64; N]], figure: impl Fn([f64; N]) -> f64) -> f64 {
+    let mut figures: Vec<_> = rounds.iter().copied().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 /// Keeps this thread, and those that it starts, on one processor.

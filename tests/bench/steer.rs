@@ -122,10 +122,13 @@ pub fn run() {
                 (Some(&empty), XDP_PASS),
                 (None, XDP_ABORTED),
             ];
-            let [ours, empty, alone] = crate::interleave(ROUNDS, |index| {
+            let rounds = crate::interleave(ROUNDS, |index| {
                 feeder.time(contestants[index].0, contestants[index].1, frame, flows)
             });
-            println!("{load:28}{:>10.1}{:>16.1}{alone:>10.1}", ours - alone, empty - alone);
+            let [ours, empty] =
+                [0, 1].map(|index| crate::median(&rounds, |round| round[index] - round[2]));
+            let alone = crate::median(&rounds, |[_, _, alone]| alone);
+            println!("{load:28}{ours:>10.1}{empty:>16.1}{alone:>10.1}");
         }
     });
 

@@ -26,8 +26,7 @@ struct Bench {
 
 impl Bench {
     fn new(attach: Attach) -> Self {
-        // Native XDP is attached in either case: the kernel will not run a frame for it otherwise.
-        let lab = Lab::start(Config { nodes: 2, ..Attach::Native.into() });
+        let lab = Lab::start(Config { nodes: 2, ..attach.into() });
         let pods = lab.pods([0, 1]);
         lab.apply(&Service::web(&pods[..1]).set("externalTrafficPolicy", "Local"));
         lab.apply(&Service::web(&pods[1..]).at("far", ROUTED_VIPS));

@@ -21,7 +21,8 @@ fn penstock_xdp(context: XdpContext) -> u32 {
 #[inline(always)]
 fn penstock_in(context: TcContext) -> i32 {
     let frame = Tc::new(&context);
-    let verdict = if frame.is_tagged() { Verdict::Pass } else { hooks::uplink_ingress(frame) };
+    let passes = frame.is_tagged() || hooks::is_settled_by_xdp(frame, frame.ether_type());
+    let verdict = if passes { Verdict::Pass } else { hooks::uplink_ingress(frame) };
     frame.finish(Direction::Ingress, hooks::reenter_on_a_bridge(frame, verdict))
 }
 

@@ -45,6 +45,12 @@ impl Tc {
         Self(context.skb.skb)
     }
 
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        // SAFETY: the kernel's context is valid while the program runs.
+        unsafe { (*self.0).protocol as u16 }
+    }
+
     /// A tagged frame belongs to a VLAN device, which has hooks of its own if it is ours.
     #[inline(always)]
     pub fn is_tagged(self) -> bool {

@@ -233,12 +233,16 @@ impl Agent {
             (Port::new(self.membership.ports.tunnel), plan::segment_sizes(cluster, host, links));
         let mut settings =
             Settings { cookies: [cookie; 2], tunnel_port, mss, ..Settings::default() };
+        let all_native = links
+            .uplinks
+            .iter()
+            .all(|&device| self.datapath.hooks.mode(device) == Some(&Mode::Native));
         for (slot, device) in settings.uplinks.iter_mut().zip(links.uplinks(host)) {
             *slot = Uplink {
                 device: device.index,
                 mac: device.mac.unwrap_or_default(),
                 is_bridge: device.is_bridge.into(),
-                zero: 0,
+                behind_xdp: all_native.into(),
             };
         }
         self.datapath.configure(settings)?;
