@@ -13,13 +13,13 @@ use lb_common::{
 };
 
 use crate::{
-    kernel::subprogram::subprogram,
     kernel::{
         self,
         maps::{
             self,
             Records::{self, Established, HalfOpen},
         },
+        subprogram::subprogram,
     },
     packet::{Packet, TcpHeader},
 };

@@ -11,8 +11,7 @@ use network_types::{icmp::Icmpv4Hdr, ip::Ipv6Hdr};
 
 use super::headers::{self, Ip, sum_of};
 use crate::{
-    kernel::subprogram::subprogram,
-    kernel::{Change, Frame, Growth, maps::Budget},
+    kernel::{Change, Frame, Growth, maps::Budget, subprogram::subprogram},
     packet::{ICMP_LEN, IP, Packet, TcpHeader},
 };
 

@@ -17,8 +17,7 @@ use super::{
     headers::{HOP_LIMIT, Ip, sum_of},
 };
 use crate::{
-    kernel::subprogram::subprogram,
-    kernel::{self, Aligned, Frame, maps},
+    kernel::{self, Aligned, Frame, maps, subprogram::subprogram},
     packet::{Ethernet, ICMP_LEN, IP, Packet, ether_type},
 };
 

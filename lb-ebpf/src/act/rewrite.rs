@@ -15,8 +15,7 @@ use network_types::{
 
 use super::headers;
 use crate::{
-    kernel::subprogram::subprogram,
-    kernel::{Change, Frame, maps},
+    kernel::{Change, Frame, maps, subprogram::subprogram},
     packet::{IP, Packet, TcpHeader},
 };
 

@@ -13,8 +13,7 @@ use network_types::udp::UdpHdr;
 
 use super::headers::{self, Ip};
 use crate::{
-    kernel::subprogram::subprogram,
-    kernel::{Aligned, Change, Frame, Growth, maps},
+    kernel::{Aligned, Change, Frame, Growth, maps, subprogram::subprogram},
     packet::{Ethernet, IP, Packet, UDP_LEN, ether_type},
 };
 
