@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use crate::{
     datapath::Datapath,
-    objects::{Catalog, EndpointSlice, Name, Service},
+    objects::{Catalog, EndpointSlice, Grant, Name, Service},
     plan::{self, Cluster, History, ServicePlan},
     probes::{Failure, Probes, Reports},
     resolve::{
@@ -21,6 +21,7 @@ use crate::{
 
 pub struct Entry {
     latest: Arc<Service>,
+    grant: Option<Grant>,
     resolution: Resolution,
     clash: Option<Finding>,
     /// The version that serves: the latest, or else the last that was not refused, unless that is
@@ -116,32 +117,39 @@ impl Services {
             self.stale.insert(name);
         }
         let lenient = self.rules.lenient();
-        let keep = |service: Arc<Service>| {
-            Some(Served { policy: resolve::resolve(&service, &lenient).policy?, service })
-        };
-
         let mut edited = BTreeSet::new();
         for (name, service) in &catalog.services {
+            let grant = catalog.grants.get(name);
+            let keep = |service: Arc<Service>| {
+                Some(Served {
+                    policy: resolve::resolve(&service, grant, &lenient).policy?,
+                    service,
+                })
+            };
             let entry = self.entries.entry(name.clone()).or_insert_with(|| Entry {
                 latest: Arc::default(),
-                resolution: Resolution { policy: None, findings: Vec::new() },
+                grant: None,
+                resolution: Resolution::default(),
                 clash: None,
                 served: self.inherited.remove(name).and_then(keep),
                 slices: Vec::new(),
                 plan: ServicePlan::default(),
                 error: None,
             });
-            if new_rules || entry.latest != *service {
-                let resolution = resolve::resolve(service, &self.rules);
+            if new_rules || entry.latest != *service || entry.grant.as_ref() != grant {
+                let resolution = resolve::resolve(service, grant, &self.rules);
                 if resolution != entry.resolution {
                     edited.insert(name);
                 }
-                (entry.latest, entry.resolution) = (service.clone(), resolution);
+                (entry.latest, entry.grant) = (service.clone(), grant.cloned());
                 entry.served = entry.served.take().and_then(|served| keep(served.service));
-                let exposes = |served: &mut Served| resolve::is_exposed_by(service, &served.policy);
+                let exposes = |served: &mut Served| {
+                    resolution.is_exposed_by(&served.policy, grant, &self.rules)
+                };
                 if entry.served.take_if(exposes).is_some() {
                     warn!("Service {name} is to be internal, so its public version is withdrawn");
                 }
+                entry.resolution = resolution;
                 self.stale.insert(name.clone());
             }
             let slices = catalog.slices.get(name).map_or(&[][..], Vec::as_slice);

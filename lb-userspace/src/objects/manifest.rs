@@ -6,10 +6,11 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
-    AddressPool, EndpointSlice, Id, Invalid, Kind, Name, Node, Object, SecurityGroup, Service,
+    AddressPool, EndpointSlice, Id, Invalid, Kind, Name, Node, Object, Reservation, SecurityGroup,
+    Service,
 };
 
-const CLASS: &str = "penstock.dev/lb";
+pub const CLASS: &str = "penstock.dev/lb";
 
 /// An object, and the document that it can be read from again.
 #[derive(Clone, Debug)]
@@ -33,11 +34,13 @@ impl Serialize for Manifest {
 }
 
 impl Kind {
-    fn api_version(self) -> &'static str {
+    pub fn api_version(self) -> &'static str {
         match self {
             Self::Service | Self::Node => "v1",
             Self::EndpointSlice => "discovery.k8s.io/v1",
-            Self::AddressPool | Self::SecurityGroup => "penstock.dev/v1alpha1",
+            Self::AddressPool | Self::AddressReservation | Self::SecurityGroup => {
+                "penstock.dev/v1alpha1"
+            }
         }
     }
 
@@ -48,6 +51,7 @@ impl Kind {
             Self::EndpointSlice,
             Self::Node,
             Self::AddressPool,
+            Self::AddressReservation,
             Self::SecurityGroup,
         ];
         let name = document["kind"].as_str()?;
@@ -65,8 +69,10 @@ impl Manifest {
         let text =
             |field: &str| scalar(&document["metadata"][field]).filter(|text| !text.is_empty());
         let namespace = match kind {
-            Kind::Node | Kind::AddressPool | Kind::SecurityGroup => String::new(),
-            _ => text("namespace").unwrap_or_else(|| "default".into()),
+            Kind::Service | Kind::EndpointSlice => {
+                text("namespace").unwrap_or_else(|| "default".into())
+            }
+            _ => String::new(),
         };
         let id = Id { kind, name: Name { namespace, name: text("name").unwrap_or_default() } };
         Some(match convert(&id, &mut document) {
@@ -121,6 +127,9 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<RawValue>), Inv
         }
         Kind::Node => Object::Node(Arc::new(Node::read(document)?)),
         Kind::AddressPool => Object::AddressPool(Arc::new(AddressPool::read(&id.name, document)?)),
+        Kind::AddressReservation => {
+            Object::AddressReservation(Arc::new(Reservation::read(&id.name, document)?))
+        }
         Kind::SecurityGroup => {
             Object::SecurityGroup(Arc::new(SecurityGroup::read(&id.name, document)?))
         }
@@ -155,6 +164,11 @@ fn tidy(id: &Id, document: &mut Value) -> Result<(), Invalid> {
     let mut metadata = Map::new();
     metadata.insert("name".into(), id.name.name.as_str().into());
     metadata.insert("namespace".into(), id.name.namespace.as_str().into());
+    if let Some(time) =
+        document["metadata"].get("deletionTimestamp").filter(|_| id.kind == Kind::Node)
+    {
+        metadata.insert("deletionTimestamp".into(), time.clone());
+    }
     for field in ["annotations", "labels"] {
         let entries = match &document["metadata"][field] {
             Value::Null => continue,

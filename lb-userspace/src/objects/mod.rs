@@ -6,28 +6,37 @@ mod endpoints;
 mod manifest;
 mod node;
 mod pool;
+mod reservation;
 mod security_group;
 mod service;
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 pub use self::{
     endpoints::{Endpoint, EndpointSlice},
-    manifest::{Manifest, Rejected},
+    manifest::{CLASS, Manifest, Rejected},
     node::Node,
-    pool::AddressPool,
+    pool::{AddressPool, Announce},
+    reservation::{Grant, Holder, Place, Port, Reservation, Terms},
     security_group::SecurityGroup,
     service::{Protocol, Service, ServicePort},
 };
 
 /// An object's namespace and name. The namespace is empty for a kind that has none.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name {
     pub namespace: String,
     pub name: String,
+}
+
+impl Name {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
 }
 
 impl fmt::Display for Name {
@@ -45,6 +54,7 @@ pub enum Kind {
     EndpointSlice,
     Node,
     AddressPool,
+    AddressReservation,
     SecurityGroup,
 }
 
@@ -66,6 +76,7 @@ pub enum Object {
     EndpointSlice(Arc<EndpointSlice>),
     Node(Arc<Node>),
     AddressPool(Arc<AddressPool>),
+    AddressReservation(Arc<Reservation>),
     SecurityGroup(Arc<SecurityGroup>),
 }
 
@@ -92,6 +103,8 @@ pub struct Catalog {
     pub nodes: BTreeMap<String, Arc<Node>>,
     pub pools: Vec<Arc<AddressPool>>,
     pub groups: BTreeMap<String, Arc<SecurityGroup>>,
+    /// By the Service that they are for.
+    pub grants: BTreeMap<Name, Grant>,
 }
 
 impl<'a> FromIterator<&'a Manifest> for Catalog {
@@ -102,6 +115,12 @@ impl<'a> FromIterator<&'a Manifest> for Catalog {
                 Object::Service(service) => drop(catalog.services.insert(id.name.clone(), service)),
                 Object::Node(node) => drop(catalog.nodes.insert(id.name.name.clone(), node)),
                 Object::AddressPool(pool) => catalog.pools.push(pool),
+                Object::AddressReservation(reservation) => {
+                    let Reservation { place, terms } = &*reservation;
+                    for (service, holder) in terms.holders() {
+                        catalog.grants.entry(service).or_default().add(place, terms, holder);
+                    }
+                }
                 Object::SecurityGroup(group) => {
                     drop(catalog.groups.insert(id.name.name.clone(), group))
                 }
@@ -162,4 +181,23 @@ fn at(field: &'static str) -> impl Fn(String) -> Invalid {
 fn parse_port(number: i32) -> Result<u16, String> {
     let port = u16::try_from(number).ok().filter(|&port| port != 0);
     port.ok_or_else(|| format!("{number} is missing or not a port; write a number from 1 to 65535"))
+}
+
+/// Reads a port, or a range of them.
+fn parse_ports(value: &Value) -> Result<RangeInclusive<u16>, String> {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err(format!(
+            "{value} is not a port; write a number from 1 to 65535, or a range such as 8000-8099"
+        )),
+    }
+}
+
+/// Tells a list with nothing after its colon from one that is left out.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    list: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    Option::deserialize(list).map(|list| Some(list.unwrap_or_default()))
 }

@@ -13,10 +13,14 @@ use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range
 pub struct Node {
     /// The first InternalIP of each family: where its tunnel and its agent are reached.
     pub internal: Vec<IpAddr>,
+    /// The first ExternalIP of each family.
+    pub external: Vec<IpAddr>,
     /// Every InternalIP and ExternalIP.
     pub addresses: Vec<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
     pub labels: BTreeMap<String, String>,
+    /// It is being deleted, or the cluster autoscaler is about to.
+    pub is_leaving: bool,
 }
 
 impl Node {
@@ -32,8 +36,9 @@ impl Node {
 
         let mut node = Self { labels: metadata.labels.unwrap_or_default(), ..Self::default() };
         for (address, internal) in entries.into_iter().flatten() {
-            if internal && node.internal_address(Family::of(address)).is_none() {
-                node.internal.push(address);
+            let firsts = if internal { &mut node.internal } else { &mut node.external };
+            if firsts.iter().all(|&first| Family::of(first) != Family::of(address)) {
+                firsts.push(address);
             }
             node.addresses.push(address);
         }
@@ -43,18 +48,28 @@ impl Node {
             return Err(Invalid::new("status.addresses", problem));
         }
         let spec = spec.unwrap_or_default();
+        node.is_leaving = metadata.deletion_timestamp.is_some()
+            || spec
+                .taints
+                .iter()
+                .flatten()
+                .any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
         let ranges = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
         node.pod_ranges =
             parse_each("spec.podCIDRs", &ranges, |range| parse_range(range).map_err(at("")))?;
         Ok(node)
     }
 
-    /// As Kubernetes' service controller reads the label: only a value that parses as false does
-    /// not exclude.
+    /// As Kubernetes' service controller has it. Of the label's values, only one that parses as
+    /// false does not exclude.
     pub fn is_excluded(&self) -> bool {
-        self.labels.get("node.kubernetes.io/exclude-from-external-load-balancers").is_some_and(
-            |value| !["0", "f", "F", "false", "FALSE", "False"].contains(&value.as_str()),
-        )
+        self.is_leaving
+            || self
+                .labels
+                .get("node.kubernetes.io/exclude-from-external-load-balancers")
+                .is_some_and(|value| {
+                    !["0", "f", "F", "false", "FALSE", "False"].contains(&value.as_str())
+                })
     }
 
     pub fn internal_address(&self, family: Family) -> Option<IpAddr> {

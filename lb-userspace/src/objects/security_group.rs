@@ -3,10 +3,12 @@
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use super::{Invalid, Name, Protocol, at, manifest::typed, parse_each, parse_range};
+use super::{
+    Invalid, Name, Protocol, at, manifest::typed, parse_each, parse_ports, parse_range, present,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecurityGroup {
@@ -48,13 +50,6 @@ struct RuleSpec {
     ports: Option<Vec<Value>>,
     #[serde(rename = "description")]
     _description: Option<IgnoredAny>,
-}
-
-/// Tells a list with nothing after its colon from one that is left out.
-fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    list: D,
-) -> Result<Option<Vec<T>>, D::Error> {
-    Option::deserialize(list).map(|list| Some(list.unwrap_or_default()))
 }
 
 impl SecurityGroup {
@@ -116,16 +111,5 @@ impl Rule {
     fn covers(&self, protocol: Protocol, port: u16) -> bool {
         (self.protocols.is_empty() || self.protocols.contains(&protocol))
             && (self.ports.is_empty() || self.ports.iter().any(|ports| ports.contains(&port)))
-    }
-}
-
-fn parse_ports(value: &Value) -> Result<RangeInclusive<u16>, String> {
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let (first, last) = text.split_once('-').unwrap_or((&text, &text));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err(format!(
-            "{value} is not a port; write a number from 1 to 65535, or a range such as 8000-8099"
-        )),
     }
 }

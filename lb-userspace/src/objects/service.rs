@@ -72,12 +72,15 @@ impl ServicePort {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
+    pub namespace: String,
     pub annotations: BTreeMap<String, String>,
     pub ports: Vec<ServicePort>,
     pub load_balancer_ip: Option<IpAddr>,
     /// The addresses that a cluster gave it.
     pub ingress: Vec<IpAddr>,
     pub families: Vec<Family>,
+    /// `ipFamilyPolicy: RequireDualStack`.
+    pub needs_all_families: bool,
     pub source_ranges: Vec<IpNet>,
     /// `externalTrafficPolicy: Local`.
     pub local: bool,
@@ -117,6 +120,7 @@ impl Service {
         let ingress = status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let ranges = spec.load_balancer_source_ranges.iter().flatten();
         Ok(Self {
+            namespace: metadata.namespace.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             ports,
             load_balancer_ip: requested
@@ -131,6 +135,7 @@ impl Service {
             families: parse_each("spec.ipFamilies", spec.ip_families.iter().flatten(), |family| {
                 Ok(if either("", Some(family), "IPv4", "IPv6")? { Family::V6 } else { Family::V4 })
             })?,
+            needs_all_families: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),
             source_ranges: parse_each("spec.loadBalancerSourceRanges", ranges, |range| {
                 parse_range(range).map_err(at(""))
             })?,

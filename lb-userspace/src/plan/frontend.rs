@@ -311,7 +311,7 @@ mod tests {
         };
         let failures: Vec<_> = down.iter().map(failure).collect();
         plan(
-            &resolve(&service, &Rules::default()).policy.unwrap(),
+            &resolve(&service, None, &Rules::default()).policy.unwrap(),
             &[slice.into()],
             cluster,
             |_| &failures,
@@ -387,7 +387,7 @@ mod tests {
         };
         let policy = Policy {
             balancing: Balancing::RoundRobin,
-            ..resolve(&service, &Rules::default()).policy.unwrap()
+            ..resolve(&service, None, &Rules::default()).policy.unwrap()
         };
         let planned = |cluster: &Cluster| plan(&policy, &[], cluster, |_| &[]);
         assert_eq!(planned(&cluster).frontends[0].homes().len(), 3);

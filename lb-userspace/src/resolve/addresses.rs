@@ -1,84 +1,137 @@
-//! Which addresses a Service gets. Read from files, it gets those that it asks for.
+//! Which addresses a Service gets: from files, those that it asks for, and in a cluster, those that
+//! the controller has granted.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
 use lb_common::net::Family;
 
-use super::{Effect, Finding, Rules, revise};
-use crate::objects::Service;
+use super::{Effect, Finding, Policy, Pools, Request, Rules, request::FIELD, revise};
+use crate::objects::{AddressPool, Grant, Port, Service};
 
-const FIELD: &str = "spec.loadBalancerIP";
-
-/// `requests` are the annotations', each with its key.
-pub fn choose(
+pub fn asked(
     service: &Service,
-    requests: &[(String, IpAddr)],
+    request: &Request,
     rules: &Rules,
     findings: &mut Vec<Finding>,
 ) -> Vec<IpAddr> {
-    let mut requests: Vec<_> =
-        requests.iter().map(|(key, address)| (key.as_str(), *address)).collect();
-    requests.extend(service.load_balancer_ip.map(|address| (FIELD, address)));
+    let mut chosen: BTreeMap<_, _> = request.addresses.clone();
     // A Service exported from a cluster keeps the addresses that it had there.
     for &address in &service.ingress {
-        if !requests.iter().any(|&(_, asked)| Family::of(asked) == Family::of(address)) {
-            requests.push(("status.loadBalancer.ingress", address));
+        chosen
+            .entry(Family::of(address))
+            .or_insert(("status.loadBalancer.ingress".into(), address));
+    }
+    let is_picked = |pool: &AddressPool| matches!(&request.pools, Pools::Named(names) if names.contains(&pool.name));
+    let mut addresses: Vec<_> = chosen.into_values().collect();
+    if let Some(pool) = rules.pools.iter().find(|pool| pool.is_of_nodes() && is_picked(pool)) {
+        let lent = rules.lent_by(pool, &request.nodes, &service.families);
+        if request.addresses.is_empty() {
+            addresses = lent.into_iter().map(|address| (FIELD.into(), address)).collect();
         }
     }
-
-    let mut chosen: BTreeMap<Family, IpAddr> = BTreeMap::new();
-    for (key, address) in requests {
-        let first = *chosen.entry(Family::of(address)).or_insert(address);
-        let verdict = if first == address {
-            check(address, rules)
-        } else {
-            Err(format!("asks for {address} as well as {first}; keep one address of each family"))
-        };
-        if let Err(problem) = verdict {
+    for (key, address) in &addresses {
+        if let Err(problem) = check(*address, service, rules) {
             revise(findings, Finding::new(key, Effect::Refused, problem));
         }
     }
 
-    if chosen.is_empty() {
+    let addresses: Vec<_> = addresses.into_iter().map(|(_, address)| address).collect();
+    let has = |family: &Family| addresses.iter().any(|&address| Family::of(address) == *family);
+    if addresses.is_empty() {
         let effect = if rules.address_required { Effect::Refused } else { Effect::Ignored };
         let detail =
             "no address is asked for, and an agent that reads files allocates none; set this field";
         findings.push(Finding::new(FIELD, effect, detail));
-    } else if service.families.iter().any(|family| !chosen.contains_key(family)) {
+    } else if !service.families.iter().all(has) {
         let detail = "it lists a family in which no address is asked for; add one to the annotation penstock.dev/addresses";
         findings.push(Finding::new("spec.ipFamilies", Effect::Ignored, detail));
     }
-    chosen.into_values().collect()
+    addresses
 }
 
-fn check(address: IpAddr, rules: &Rules) -> Result<(), String> {
-    if let Some(whose) = rules.reserved.get(&address) {
+fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String> {
+    let pools: Vec<_> = rules.pools_of(address).collect();
+    if let Some(whose) = rules.reserved.get(&address)
+        && !pools.iter().any(|pool| pool.is_of_nodes())
+    {
         return Err(format!("{address} is {whose}; choose a free address"));
     }
-    if !rules.pools.is_empty() && !rules.pools.iter().any(|pool| pool.contains(address)) {
-        let names: Vec<_> = rules.pools.iter().map(|pool| pool.name.as_str()).collect();
-        return Err(format!(
-            "{address} lies in no AddressPool; choose one from {}, or add it to a pool",
-            names.join(" or ")
-        ));
+    for pool in &pools {
+        if let Some(port) = service.ports.iter().find(|port| pool.reserves(port.port)) {
+            return Err(hosts_port(port.into(), pool));
+        }
+    }
+    if rules.is_lenient {
+        return Ok(());
+    }
+    if let Some(closed) = pools.iter().find(|pool| !pool.is_open_to(&service.namespace)) {
+        return Err(closed_pool(address, closed, &service.namespace));
+    }
+    if pools.is_empty() && !rules.pools.is_empty() {
+        return Err(outside_the_pools(address, rules));
     }
     Ok(())
 }
 
-/// Refuses the annotation `key`, which asks for an internal address, if one is not private.
-pub fn keep_internal(addresses: &[IpAddr], key: &str, findings: &mut Vec<Finding>) {
-    if let Some(public) = first_public(addresses) {
-        let detail = format!(
-            "the Service is to be internal, but {public} is not a private address, so no version \
-             of it is served there; ask for one in 10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, \
-             100.64.0.0/10 or fc00::/7"
-        );
-        revise(findings, Finding::new(key, Effect::Refused, detail));
-    }
+pub fn hosts_port(port: Port, pool: &AddressPool) -> String {
+    format!(
+        "{port} is the nodes' own; choose another port, or change spec.reservedPorts of AddressPool {}",
+        pool.name
+    )
 }
 
-pub fn first_public(addresses: &[IpAddr]) -> Option<IpAddr> {
-    addresses.iter().copied().find(|&address| !is_private(address))
+pub fn closed_pool(address: IpAddr, pool: &AddressPool, namespace: &str) -> String {
+    format!(
+        "{address} lies in AddressPool {}, which is closed to namespace {namespace}; add that to its spec.namespaces",
+        pool.name
+    )
+}
+
+pub fn outside_the_pools(address: IpAddr, rules: &Rules) -> String {
+    let names: Vec<_> = rules.pools.iter().map(|pool| pool.name.as_str()).collect();
+    if names.is_empty() {
+        return format!(
+            "{address} lies in no AddressPool, since there is none; create one with it"
+        );
+    }
+    format!(
+        "{address} lies in no AddressPool; choose one from {}, or add it to a pool",
+        names.join(" or ")
+    )
+}
+
+/// Gives the policy the granted addresses, and leaves it only the granted ports.
+pub fn granted(policy: &mut Policy, grant: &Grant, rules: &Rules, findings: &mut Vec<Finding>) {
+    for (address, whose) in
+        grant.addresses.iter().filter_map(|vip| rules.reserved.get_key_value(vip))
+    {
+        let problem = format!(
+            "its address {address} is also {whose}; renumber that, or delete the AddressReservation to get another"
+        );
+        findings.push(Finding::new(FIELD, Effect::Refused, problem));
+    }
+    // Once its node has gone, an address is someone else's.
+    let of_nodes = grant.node_addresses.iter().filter(|&&address| rules.is_a_nodes(address));
+    policy.addresses = grant.addresses.iter().chain(of_nodes).copied().collect();
+    policy.ports.retain(|port| grant.allows(port));
+}
+
+/// What keeps a Service from being internal, if anything does.
+pub fn exposure(addresses: &[IpAddr], grant: Option<&Grant>, rules: &Rules) -> Option<String> {
+    let is_internal = |address: &&IpAddr| match grant {
+        Some(grant) => !grant.is_public,
+        None => is_private(**address) || rules.pools_of(**address).any(|pool| pool.internal),
+    };
+    let public = addresses.iter().find(|address| !is_internal(address))?;
+    Some(if grant.is_some() {
+        format!("the Service is to be internal, so it is no longer served at {public}")
+    } else {
+        format!(
+            "the Service is to be internal, but {public} is not a private address, so no version \
+             of it is served there; ask for one in an internal AddressPool, or in 10.0.0.0/8, \
+             172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10 or fc00::/7"
+        )
+    })
 }
 
 fn is_private(address: IpAddr) -> bool {

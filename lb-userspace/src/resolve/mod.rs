@@ -8,6 +8,7 @@ mod groups;
 mod policy;
 mod pool;
 mod probe;
+mod request;
 mod rules;
 mod selector;
 
@@ -16,14 +17,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    addresses::{closed_pool, hosts_port, outside_the_pools},
     admit::{Admission, Candidate, Outcome, admit},
     policy::{Balancing, Frontend, IpMode, Policy, Timeouts},
     pool::Pool,
     probe::{Exchange, HttpCheck, Probe, ProbeKind, Probing},
+    request::{Pools, Request},
     rules::Rules,
     selector::NodeSelector,
 };
-use crate::objects::Service;
+use crate::objects::{Grant, Service};
 
 const MAX_SOURCE_RANGES: usize = 16_384;
 
@@ -76,34 +79,51 @@ impl fmt::Display for Verdict {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resolution {
     /// `None` if any finding is a refusal.
     pub policy: Option<Policy>,
+    pub request: Request,
     pub findings: Vec<Finding>,
 }
 
-pub fn resolve(service: &Service, rules: &Rules) -> Resolution {
+/// With no `grant`, as from files, the Service has the addresses that it asks for.
+pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resolution {
     let (draft, mut findings) = annotations::read(service);
     findings.extend(service.unknown_fields.iter().map(|field| unknown_field(field)));
 
     let mut policy = draft.policy(service, &mut findings);
     findings.extend(policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len())));
-    policy.addresses = addresses::choose(service, &draft.requests, rules, &mut findings);
-    if let Some((key, true)) = draft.internal.entry() {
-        addresses::keep_internal(&policy.addresses, key, &mut findings);
+    let request = Request::of(service, &draft, rules, &mut findings);
+    match grant {
+        Some(grant) => addresses::granted(&mut policy, grant, rules, &mut findings),
+        None => policy.addresses = addresses::asked(service, &request, rules, &mut findings),
+    }
+    if policy.addresses.iter().any(|&address| rules.is_a_nodes(address)) {
+        // Under IPVS, kube-proxy would put the address on every node.
+        policy.ip_mode = IpMode::Proxy;
+        draft
+            .overrule_ip_mode("what a node's address needs")
+            .into_iter()
+            .for_each(|finding| revise(&mut findings, finding));
+    }
+    if let Some((key, true)) = draft.internal.entry()
+        && let Some(problem) = addresses::exposure(&policy.addresses, grant, rules)
+    {
+        revise(&mut findings, Finding::new(key, Effect::Refused, problem));
     }
     if let Some((key, names)) = draft.groups.entry() {
         groups::apply(&mut policy, key, names, rules, &mut findings);
     }
-    Resolution { policy: (Verdict::of(&findings) == Verdict::Served).then_some(policy), findings }
+    let policy = (Verdict::of(&findings) == Verdict::Served).then_some(policy);
+    Resolution { policy, request, findings }
 }
 
-/// Whether `service` is to be internal, while an earlier version's policy has a public address.
-pub fn is_exposed_by(service: &Service, earlier: &Policy) -> bool {
-    let (draft, _) = annotations::read(service);
-    matches!(draft.internal.entry(), Some((_, true)))
-        && addresses::first_public(&earlier.addresses).is_some()
+impl Resolution {
+    /// Whether the Service is to be internal, while an earlier version's policy has a public address.
+    pub fn is_exposed_by(&self, earlier: &Policy, grant: Option<&Grant>, rules: &Rules) -> bool {
+        self.request.internal && addresses::exposure(&earlier.addresses, grant, rules).is_some()
+    }
 }
 
 fn range_count(count: usize) -> Option<Finding> {

@@ -17,7 +17,7 @@ use crate::objects::{Protocol, SecurityGroup, ServicePort};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// At most one of each family.
+    /// One of each family, unless they are the nodes' own.
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     pub balancing: Balancing,

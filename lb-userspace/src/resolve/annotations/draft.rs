@@ -10,7 +10,7 @@ use crate::{
     objects::Service,
     resolve::{
         Balancing, Effect, Finding, IpMode, NodeSelector, Policy, Pool, Timeouts,
-        policy::intersection, revise,
+        policy::intersection, request::Pick, revise,
     },
 };
 
@@ -46,7 +46,7 @@ impl<T: Clone + PartialEq> Setting<T> {
         self.entry().map(|(key, _)| key)
     }
 
-    pub(super) fn get(&self) -> Option<T> {
+    pub fn get(&self) -> Option<T> {
         self.entry().map(|(_, value)| value.clone())
     }
 }
@@ -56,6 +56,12 @@ pub struct Draft {
     /// Addresses asked for, and by which key.
     pub requests: Vec<(String, IpAddr)>,
     pub internal: Setting<bool>,
+    /// In order of precedence.
+    pub picks: Vec<Pick>,
+    pub sharing: BTreeSet<String>,
+    pub keep: Setting<bool>,
+    pub former: Option<IpAddr>,
+    pub hostname: Setting<String>,
     /// Names or aliases.
     pub groups: Setting<Vec<String>>,
     pub(super) source_ranges: Setting<BTreeSet<IpNet>>,
@@ -63,7 +69,7 @@ pub struct Draft {
     pub(super) balancing: Setting<Balancing>,
     pub(super) affinity: Setting<Option<Duration>>,
     pub(super) pool: Pool,
-    pub(super) nodes: Setting<NodeSelector>,
+    pub nodes: Setting<NodeSelector>,
     pub(super) preserve_source: Setting<bool>,
     pub(super) preserve_destination: Setting<bool>,
     pub(super) proxy: Setting<Version>,
@@ -132,6 +138,7 @@ impl Draft {
     fn skipped_by_kube_proxy(&self) -> Option<&'static str> {
         let features = [
             ("the PROXY header", self.proxy.get().is_some_and(|proxy| proxy != Version::NONE)),
+            ("source ranges that are in an annotation", self.source_ranges.key().is_some()),
             ("the security groups", self.groups.key().is_some()),
             ("preserving the destination", self.preserve_destination.get() == Some(true)),
         ];
@@ -148,13 +155,14 @@ impl Draft {
             );
             conflicts.push(Finding::new(key, Effect::Refused, detail));
         }
-        if let Some((key, IpMode::Vip)) = self.ip_mode.entry()
-            && let Some(feature) = self.skipped_by_kube_proxy()
-        {
-            let detail =
-                format!("the mode is Proxy, since under VIP kube-proxy would skip {feature}");
-            conflicts.push(Finding::new(key, Effect::Ignored, detail));
-        }
+        conflicts.extend(self.skipped_by_kube_proxy().and_then(|what| self.overrule_ip_mode(what)));
         conflicts
+    }
+
+    /// The finding for a key that asks for `ipMode: VIP` in vain.
+    pub fn overrule_ip_mode(&self, skipped: &str) -> Option<Finding> {
+        let (key, _) = self.ip_mode.entry().filter(|&(_, &mode)| mode == IpMode::Vip)?;
+        let detail = format!("the mode is Proxy, since under VIP kube-proxy would skip {skipped}");
+        Some(Finding::new(key, Effect::Ignored, detail))
     }
 }

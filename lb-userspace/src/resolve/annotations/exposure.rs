@@ -47,7 +47,7 @@ pub fn scheme(draft: &mut Draft, given: Annotation) -> Reading {
 
 fn confine(draft: &mut Draft, given: Annotation, internal: bool) -> Reading {
     if internal {
-        draft.internal.set(given.key, true, "the Service may have private addresses only")
+        draft.internal.set(given.key, true, "the Service may have internal addresses only")
     } else if given.key.starts_with(PENSTOCK) {
         draft.internal.set(given.key, false, "the Service may have any address")
     } else {

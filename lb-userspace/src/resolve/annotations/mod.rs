@@ -1,5 +1,6 @@
 //! Reads a Service's annotations, as the one [`table`] says.
 
+mod allocation;
 mod backends;
 mod balancing;
 mod connections;
@@ -14,12 +15,10 @@ mod table;
 mod unknown;
 mod values;
 
+pub use self::draft::Draft;
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::{
-    draft::Draft,
-    table::{Handling, NLB, PENSTOCK},
-};
+use self::table::{Handling, NLB, PENSTOCK};
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
 

@@ -2,7 +2,7 @@
 
 use self::Handling::{Guarded, Ignored, Optional, Read};
 use super::{
-    Reader, backends, balancing, connections, exposure, health, oke, proxy,
+    Reader, allocation, backends, balancing, connections, exposure, health, oke, proxy,
     values::{self, is_blank, is_off},
 };
 
@@ -87,6 +87,7 @@ pub const TABLE: &[(&str, &[Row])] = &[
     ("Timeouts and limits", LIMITS),
     ("Health checks", HEALTH),
     ("Addresses", ADDRESSES),
+    ("Pools, sharing and status", ALLOCATION),
     ("Who may connect", FILTERS),
     ("Refused", REFUSED),
     ("Ignored", IGNORED),
@@ -310,10 +311,10 @@ const ADDRESSES: &[Row] = &[
     row(&[(PENSTOCK, "ip-mode"), (OCI, "ingress-ip-mode")], Read(exposure::ip_mode))
         .takes("`VIP` (default), `Proxy`")
         .does("Shown in the status; pods and nodes reach the address under both")
-        .differs("The PROXY protocol, security groups and a preserved destination make it `Proxy`, since kube-proxy would skip them"),
+        .differs("The PROXY protocol, security groups, source ranges in an annotation, a preserved destination and a node's address make it `Proxy`, since kube-proxy would skip them"),
     row(&[(PENSTOCK, "internal"), (NLB, "internal"), (LB, "internal"), (BETA, "openstack-internal-load-balancer")], Optional(exposure::internal))
         .takes(BOOLEAN)
-        .does("The Service is refused unless all its addresses are private: RFC 1918, 100.64.0.0/10 or fc00::/7. An earlier version with a public address stops serving")
+        .does("Takes an address from an internal pool, and gives up a public one. From files, a private address will do too: RFC 1918, 100.64.0.0/10 or fc00::/7")
         .differs("One that is true counts whatever the type and the other clouds' keys say, and so does `True`. The clouds give a public address then"),
     row(&[(BETA, "aws-load-balancer-internal"), (BETA, "azure-load-balancer-internal"), (BETA, "scw-loadbalancer-private"),
           (HETZNER, "disable-public-network")], Optional(exposure::internal))
@@ -324,6 +325,35 @@ const ADDRESSES: &[Row] = &[
           ("service.kubernetes.io/", "ibm-load-balancer-cloud-provider-ip-type")], Optional(exposure::scheme))
         .takes("`internal`, `private`, `intranet`; `external`, `public`, `internet`, `internet-facing`")
         .does("The same, for the first three"),
+];
+
+#[rustfmt::skip]
+const ALLOCATION: &[Row] = &[
+    row(&[(PENSTOCK, "pool"), (METALLB, "address-pool"), (OLD_METALLB, "address-pool"), (OS, "class")], Optional(allocation::pool))
+        .takes("names or aliases, with commas between")
+        .does("Picks these [AddressPools](pools.md). If there is none, the Service waits for it"),
+    row(&[(NLB, "subnet"), (LB, "subnet1"), (LB, "subnet2"), (OS, "floating-subnet-id"), (OS, "floating-subnet"), (OS, "floating-subnet-tags"),
+          (OS, "floating-network-id"), (OS, "subnet-id"), (OS, "network-id")], Optional(allocation::network))
+        .takes("the same")
+        .does("Picks the pools that have it as an alias, among the internal ones for an internal Service and the public ones for any other. If there is none, it is ignored")
+        .differs("A subnet's name or tags are compared as they are, not as patterns"),
+    row(&[(PENSTOCK, "sharing-key"), (METALLB, "allow-shared-ip"), (OLD_METALLB, "allow-shared-ip"), (OS, "load-balancer-id")], Optional(allocation::sharing))
+        .takes("any text")
+        .does("Services of one namespace with the same value share an address, if they have no port in common")
+        .differs("Any number may share, internal ones too and under either traffic policy, but only within a namespace. No `load-balancer-id` is written: give every sharer the same one"),
+    row(&[(PENSTOCK, "keep-address"), (OS, "keep-floatingip")], Optional(allocation::keep))
+        .takes(BOOLEAN)
+        .does("`true`: the address outlives the Service, as a [reservation](pools.md#reservations). `false`: it is released with the Service, even if it was reserved beforehand. Any other value is ignored"),
+    row(&[(PENSTOCK, "hostname"), (OS, "hostname")], Optional(allocation::hostname))
+        .takes("a DNS name")
+        .does("The status shows this and no address. Any other value is ignored"),
+    row(&[(OS, "load-balancer-address")], Optional(allocation::former_address))
+        .takes("written by the controller")
+        .does("The Service's first address")
+        .differs("A Service that comes with it gets that address, if it could have asked for it"),
+    row(&[(NLB, "external-ip-only")], Optional(allocation::external_only))
+        .takes("any")
+        .does("Nothing: the status never lists a private address beside a public one"),
 ];
 
 #[rustfmt::skip]
@@ -361,12 +391,8 @@ const REFUSED: &[Row] = &[
 
 #[rustfmt::skip]
 const IGNORED: &[Row] = &[
-    row(&[(NLB, "external-ip-only"), (OS, "hostname"), (OS, "load-balancer-address")],
-        Ignored("writing the Service's status is not implemented")),
-    row(&[(OS, "keep-floatingip"), (OS, "load-balancer-id"), (OS, "class"),
-          (METALLB, "address-pool"), (METALLB, "allow-shared-ip"), (METALLB, "ip-allocated-from-pool"),
-          (OLD_METALLB, "address-pool"), (OLD_METALLB, "allow-shared-ip"), (OLD_METALLB, "ip-allocated-from-pool")],
-        Ignored("allocating addresses is not implemented; a Service has those that it asks for")),
+    row(&[(METALLB, "ip-allocated-from-pool"), (OLD_METALLB, "ip-allocated-from-pool")],
+        Ignored("it is MetalLB's note to itself")),
     row(&[(OS, "timeout-tcp-inspect")],
         Ignored("Penstock never waits for a connection's first bytes")),
     row(&[(OCI, "security-rule-management-mode"), (OCI, "oci-backend-network-security-group"),
@@ -374,11 +400,10 @@ const IGNORED: &[Row] = &[
         Ignored("it opens a cloud's firewall for the balancer, and there is none here")),
     row(&[(OCI, "compartment-id"), (OCI, "workload-service-account"),
           (OCI, "initial-freeform-tags-override"), (OCI, "initial-defined-tags-override"),
-          (NLB, "subnet"), (NLB, "initial-freeform-tags-override"), (NLB, "initial-defined-tags-override"),
+          (NLB, "initial-freeform-tags-override"), (NLB, "initial-defined-tags-override"),
           (NLB, "freeform-tags"), (NLB, "defined-tags"),
-          (LB, "shape"), (LB, "shape-flex-min"), (LB, "shape-flex-max"), (LB, "subnet1"), (LB, "subnet2"),
-          (OS, "floating-network-id"), (OS, "floating-subnet-id"), (OS, "floating-subnet"), (OS, "floating-subnet-tags"),
-          (OS, "subnet-id"), (OS, "network-id"), (OS, "member-subnet-id"), (OS, "port-id"), (OS, "flavor-id"),
+          (LB, "shape"), (LB, "shape-flex-min"), (LB, "shape-flex-max"),
+          (OS, "member-subnet-id"), (OS, "port-id"), (OS, "flavor-id"),
           (OS, "availability-zone"), (HETZNER, "use-private-ip")],
         Ignored("it concerns a cloud resource, and there is none here")),
 ];

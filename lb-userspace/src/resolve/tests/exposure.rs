@@ -24,7 +24,10 @@ fn admitted(policy: &Policy, address: &str, protocol: Protocol, port: u16) -> St
 fn the_field_of_source_ranges_wins_over_a_clouds_annotation() {
     let mut service = service(&[(BETA, "load-balancer-source-ranges", " 10.1.2.3/8 , fd00::/8")]);
     let ranges = |service: &Service| {
-        format!("{:?}", resolve(service, &Rules::default()).policy.unwrap().source_ranges.unwrap())
+        format!(
+            "{:?}",
+            resolve(service, None, &Rules::default()).policy.unwrap().source_ranges.unwrap()
+        )
     };
     assert_eq!(ranges(&service), "{10.0.0.0/8, fd00::/8}");
     service.source_ranges = vec!["192.0.2.0/24".parse().unwrap()];
@@ -40,7 +43,7 @@ fn penstocks_source_ranges_narrow_the_field_even_to_nothing() {
     ] {
         let mut service = service(&[(OWN, "source-ranges", ranges)]);
         service.source_ranges = ["10.0.0.0/8", "fd00::/8"].map(|cidr| cidr.parse().unwrap()).into();
-        let resolution = resolve(&service, &Rules::default());
+        let resolution = resolve(&service, None, &Rules::default());
         assert_eq!(said(&resolution).contains("closed to everyone"), v4.is_empty());
         let policy = resolution.policy.unwrap();
         assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 80), v4);
@@ -60,7 +63,8 @@ fn blank_security_groups_are_refused_under_penstocks_key_only() {
 
 #[test]
 fn a_preserved_destination_says_what_escapes_the_filters() {
-    let warns = |service: Service| said(&resolve(&service, &Rules::default())).contains("no hook");
+    let warns =
+        |service: Service| said(&resolve(&service, None, &Rules::default())).contains("no hook");
     let keep = (OWN, "preserve-destination", "true");
     for filter in [(OWN, "source-ranges", "10.0.0.0/8"), (OWN, "security-groups", "a")] {
         assert!(warns(service(&[keep, filter])));
@@ -81,7 +85,7 @@ fn groups_are_a_union_that_source_ranges_narrow() {
         ("unnamed", json!({"rules": [{"cidrs": ["0.0.0.0/0"]}]})),
     ]);
     let mut service = service(&[(NLB, "oci-network-security-groups", "ocid1.x, monitors")]);
-    let policy = resolve(&service, &rules).policy.unwrap();
+    let policy = resolve(&service, None, &rules).policy.unwrap();
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 89), "10.0.0.0/8 172.16.1.0/24");
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 90), "172.16.1.0/24");
     assert_eq!(admitted(&policy, "2001:db8::1", Protocol::Tcp, 22), "fd00::/8");
@@ -90,7 +94,7 @@ fn groups_are_a_union_that_source_ranges_narrow() {
     service.source_ranges = ["10.1.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
         .map(|range| range.parse().unwrap())
         .into();
-    let policy = resolve(&service, &rules).policy.unwrap();
+    let policy = resolve(&service, None, &rules).policy.unwrap();
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 80), "10.1.0.0/16 172.16.1.0/24");
     assert_eq!(admitted(&policy, "2001:db8::1", Protocol::Tcp, 80), "");
 }
@@ -113,7 +117,7 @@ fn trouble_with_a_group_closes_the_service_and_says_why() {
         ("ssh", "no client for 192.0.2.200:80/TCP"),
     ] {
         for rules in [&rules, &rules.lenient()] {
-            let resolution = resolve(&service(&[(OWN, "security-groups", names)]), rules);
+            let resolution = resolve(&service(&[(OWN, "security-groups", names)]), None, rules);
             assert!(said(&resolution).contains(why), "{}", said(&resolution));
             assert_eq!(admitted(&resolution.policy.unwrap(), "192.0.2.200", Protocol::Tcp, 80), "");
         }
@@ -136,7 +140,7 @@ fn an_internal_service_has_private_addresses_or_none() {
         let is_served_at = |address: &str| {
             let service =
                 Service { load_balancer_ip: address.parse().ok(), ..service(annotations) };
-            resolve(&service, &Rules::default()).policy.is_some()
+            resolve(&service, None, &Rules::default()).policy.is_some()
         };
         let private = ["", "10.0.0.1", "172.31.0.1", "100.127.0.1", "fd00::1"];
         assert_eq!(private.map(is_served_at), [true; 5], "{annotations:?}");
@@ -150,6 +154,10 @@ fn an_internal_service_has_private_addresses_or_none() {
 fn only_a_public_version_exposes_an_internal_service() {
     let public = policy(&[]);
     let private = Policy { addresses: vec!["10.0.0.1".parse().unwrap()], ..policy(&[]) };
+    let rules = Rules::default();
+    let is_exposed_by = |service: &Service, earlier: &Policy| {
+        resolve(service, None, &rules).is_exposed_by(earlier, None, &rules)
+    };
     let invalid = (OWN, "method", "random");
     let internal = service(&[(NLB, "internal", "true"), invalid]);
     assert!(is_exposed_by(&internal, &public) && !is_exposed_by(&internal, &private));

@@ -29,13 +29,13 @@ fn service(annotations: Annotations) -> Service {
 }
 
 fn resolved(annotations: Annotations) -> Resolution {
-    resolve(&service(annotations), &Rules::default())
+    resolve(&service(annotations), None, &Rules::default())
 }
 
 fn resolved_over(protocol: Protocol, annotations: Annotations) -> Resolution {
     let mut service = service(annotations);
     service.ports[0].protocol = protocol;
-    resolve(&service, &Rules::default())
+    resolve(&service, None, &Rules::default())
 }
 
 fn effects(annotations: Annotations) -> Vec<Effect> {
@@ -44,7 +44,7 @@ fn effects(annotations: Annotations) -> Vec<Effect> {
 
 #[track_caller]
 fn policy(annotations: Annotations) -> Policy {
-    let Resolution { policy, findings } = resolved(annotations);
+    let Resolution { policy, findings, .. } = resolved(annotations);
     policy.unwrap_or_else(|| panic!("{findings:?}"))
 }
 
@@ -65,7 +65,7 @@ fn a_service_has_one_address_of_each_family_and_never_a_nodes() {
     );
     assert_eq!(resolved(&[("metallb.io/", "loadBalancerIPs", "192.0.2.201")]).policy, None);
     let reserved = [("192.0.2.200".parse().unwrap(), "n1's".into())].into();
-    assert_eq!(resolve(&service(&[]), &Rules { reserved, ..Rules::default() }).policy, None);
+    assert_eq!(resolve(&service(&[]), None, &Rules { reserved, ..Rules::default() }).policy, None);
 }
 
 #[test]

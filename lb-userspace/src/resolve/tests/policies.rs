@@ -62,7 +62,7 @@ fn penstocks_own_key_wins_with_a_finding() {
 fn affinity_has_a_time_and_leaves_the_method_alone() {
     let sticky = |affinity_seconds, annotations| {
         let service = Service { affinity: true, affinity_seconds, ..service(annotations) };
-        let policy = resolve(&service, &Rules::default()).policy?;
+        let policy = resolve(&service, None, &Rules::default()).policy?;
         assert_eq!(policy.balancing, Balancing::default());
         Some(policy.affinity.map(|time| time.as_secs()))
     };
@@ -182,7 +182,7 @@ fn awss_type_counts_only_for_its_proxy_key() {
 fn the_finding_names_the_ports_that_get_no_proxy_header() {
     let mut service = service(&[(OWN, "proxy-protocol", "v2")]);
     service.ports.push(ServicePort { name: "s".into(), protocol: Protocol::Sctp, port: 9 });
-    let resolution = resolve(&service, &Rules::default());
+    let resolution = resolve(&service, None, &Rules::default());
     assert!(resolution.policy.is_some() && said(&resolution).contains("none is sent on 9/SCTP"));
 }
 

@@ -15,7 +15,7 @@ fn what_would_change_exposure_or_bytes_is_refused_and_the_rest_is_reported() {
         ((LB, "backend-protocol", "HTTP"), Refused),
         ((OS, "x-forwarded-for", "True"), Refused),
         ((LB, "shape", "flexible"), Ignored),
-        ((OS, "hostname", "example.com"), Ignored),
+        ((OS, "hostname", "192.0.2.1"), Ignored),
         ((OWN, "colour", "blue"), Ignored),
         ((BETA, "aws-load-balancer-ssl-cert", "arn:x"), Refused),
         ((BETA, "aws-load-balancer-backend-protocol", "ssl"), Honoured),
@@ -210,7 +210,7 @@ proptest! {
             annotations: annotations::known_keys().map(|key| (key, value.clone())).collect(),
             ..service(&[])
         };
-        let findings = resolve(&service, &Rules::default()).findings;
+        let findings = resolve(&service, None, &Rules::default()).findings;
         for key in service.annotations.keys() {
             prop_assert!(findings.iter().any(|finding| finding.key == *key), "{key}");
         }
