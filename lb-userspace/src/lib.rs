@@ -3,10 +3,11 @@
 //! Data flows one way, and only the edges do I/O:
 //!
 //! ```text
-//! files ─▶ objects ─▶ resolve ─▶ plan ─┬─▶ datapath, host routes
-//!                                 ▲    ├─▶ announce
-//!                                 │    └─▶ probes ─┐
-//!                           host, peers ◀──────────┘
+//! files ──────┐                               ┌─▶ datapath, host routes
+//!             ├─▶ objects ─▶ resolve ─▶ plan ─┼─▶ announce
+//! kubernetes ─┘                 │        ▲    └─▶ probes ─┐
+//!     ▲                         ▼        └─ host, peers ◀─┘
+//!     └────── controller ◀── allocate
 //! ```
 //!
 //! The product's interface is its command line; this library only holds it.
@@ -14,15 +15,19 @@
 #![deny(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod agent;
+mod allocate;
 mod announce;
 mod cli;
+mod controller;
 mod datapath;
 mod files;
 mod host;
+mod kubernetes;
 mod objects;
 mod peers;
 mod plan;
 mod probes;
 mod resolve;
+mod stop;
 
 pub use cli::main;

@@ -13,7 +13,7 @@ use lb_common::net::Family;
 use crate::{
     host::Host,
     objects::Node,
-    peers::{Identity, Key, Peers, Ports, Roster},
+    peers::{Identity, Key, Peers, Ports, Roster, inquiry::Post},
     plan::{Cluster, Links, NodeView},
 };
 
@@ -97,6 +97,13 @@ impl Membership {
             key: self.key.clone()?,
         };
         (!peers.is_empty()).then_some(Roster { identity, peers })
+    }
+
+    /// Where the controller finds this agent. A lone node has no other use for the key, and may
+    /// well have none.
+    pub fn post(&self) -> Option<Post> {
+        let key = self.key.clone().or_else(|| Key::read(&self.key_file).ok())?;
+        Some(Post { addresses: self.own_addresses().to_vec(), port: self.ports.membership, key })
     }
 
     pub fn view(&self, peers: &Peers, host: &Host, links: &Links) -> Cluster {

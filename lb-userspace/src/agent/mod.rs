@@ -8,23 +8,24 @@ mod metrics;
 mod network;
 mod options;
 pub mod preflight;
+mod readiness;
 mod reconcile;
 pub mod saved;
 mod services;
+mod source;
 pub mod status;
 mod vips;
 
 use std::{
-    fs::{self, DirBuilder},
+    fs::DirBuilder,
     os::unix::fs::DirBuilderExt,
-    path::PathBuf,
+    pin::{Pin, pin},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use tokio::{
-    signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
     task::{JoinHandle, spawn_blocking},
     time::{MissedTickBehavior, interval},
@@ -37,15 +38,19 @@ use self::{
     reconcile::{Agent, Inputs, Outputs, State},
     saved::Saved,
     services::Services,
+    source::Source,
     status::Status,
 };
 use crate::{
     announce::Announcer,
     datapath::{Datapath, Pins, sweep::Swept},
-    files::{self, Snapshot, Store},
     host::{self, Host, nat},
-    peers::{self, Peers, Ports, Word},
+    peers::{
+        self, Peers, Ports, Word,
+        inquiry::{self, Applicant, Verdict},
+    },
     probes::{Outcome, Probes},
+    stop,
 };
 
 /// The pace of the lease, of announcements and of saving.
@@ -53,25 +58,38 @@ const TICK: Duration = Duration::from_millis(250);
 /// How soon what has gone wrong is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
-/// How the servers ask the agent for its status.
+/// What the servers want to know, and where the answer goes.
+enum Question {
+    Status(oneshot::Sender<Status>),
+    Readiness(Vec<Applicant>, oneshot::Sender<Vec<Verdict>>),
+}
+
 #[derive(Clone)]
-pub struct Asker(mpsc::Sender<oneshot::Sender<Status>>);
+pub struct Asker(mpsc::Sender<Question>);
 
 impl Asker {
     async fn status(&self) -> Option<Status> {
+        self.ask(Question::Status).await
+    }
+
+    async fn readiness(self, pods: Vec<Applicant>) -> Option<Vec<Verdict>> {
+        self.ask(|answer| Question::Readiness(pods, answer)).await
+    }
+
+    async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Question) -> Option<T> {
         let (answer, answered) = oneshot::channel();
-        self.0.send(answer).await.ok()?;
+        self.0.send(question(answer)).await.ok()?;
         answered.await.ok()
     }
 }
 
 /// Everything that the agent waits for.
 struct Sources {
-    files: watch::Receiver<Arc<Snapshot>>,
+    objects: Source,
     host: watch::Receiver<Arc<Host>>,
     peers: watch::Receiver<Arc<Peers>>,
     outcomes: mpsc::Receiver<Outcome>,
-    questions: mpsc::Receiver<oneshot::Sender<Status>>,
+    questions: mpsc::Receiver<Question>,
     swept: watch::Receiver<Swept>,
 }
 
@@ -91,21 +109,27 @@ pub async fn run(options: Options) -> Result<()> {
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
     let _state_lock = preflight::lock(state_dir)?;
     let mut saved = Saved::load(state_dir);
-    let files = files::watch(roots(&options, &saved)?, Store::new(saved.files));
-    saved.reports.retain(|service, _| files.borrow().catalog.services.contains_key(service));
+    let mut objects = source::open(&options, &mut saved).await?;
+
+    let (asker, mut questions) = mpsc::channel(16);
+    let (asker, meters) = (Asker(asker), Arc::new(metrics::Meters::default()));
+    http::serve(options.metrics_addr, asker.clone(), meters.clone()).await?;
+    control::serve(state_dir, asker.clone())?;
 
     let name = match &options.node_name {
         Some(name) => name.clone(),
         None => nix::unistd::gethostname()?.to_string_lossy().to_lowercase(),
     };
+    let mut stop = pin!(stop::requested()?);
+    tokio::select! {
+        () = source::complete(&mut objects, &name, &options, &mut questions) => {}
+        () = &mut stop => return Ok(()),
+    }
+    saved.reports.retain(|service, _| objects.borrow().catalog.services.contains_key(service));
     let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
     let mut membership = Membership::new(name, ports, options.key_file.clone());
-    membership.adopt(&files.borrow().catalog.nodes, &first_look)?;
-
-    let (asker, questions) = mpsc::channel(16);
-    let (asker, meters) = (Asker(asker), Arc::new(metrics::Meters::default()));
-    http::serve(options.metrics_addr, asker.clone(), meters.clone()).await?;
-    control::serve(state_dir, asker)?;
+    let host = Host::read(&netlink).await?;
+    membership.adopt(&objects.borrow().catalog.nodes, &host)?;
 
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
@@ -122,8 +146,13 @@ pub async fn run(options: Options) -> Result<()> {
         roster: watch::Sender::new(membership.roster()),
         word: watch::Sender::new(Word { reports: saved.reports.clone(), ..Word::default() }),
         peer_addresses: watch::Sender::new(membership.peer_addresses()),
+        post: watch::Sender::new(None),
         sweeping,
     };
+    if options.reads_a_cluster() {
+        let judge = move |pods| asker.clone().readiness(pods);
+        tokio::spawn(inquiry::serve(outputs.post.subscribe(), judge));
+    }
     let (probes, outcomes) = Probes::new(saved.reports);
     let host = host::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
     let mut agent = Agent {
@@ -141,27 +170,14 @@ pub async fn run(options: Options) -> Result<()> {
     // The first word must already be true, or peers would move this node's addresses away.
     agent
         .reconcile(Inputs {
-            files: files.borrow().clone(),
+            objects: objects.borrow().clone(),
             host: host.borrow().clone(),
             peers: Arc::default(),
         })
         .await?;
     let peers = peers::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
-    serve(agent, Sources { files, host, peers, outcomes, questions, swept }, &meters, &options)
-        .await
-}
-
-/// A path that is missing is a mistake, unless an earlier agent has read from it.
-fn roots(options: &Options, saved: &Saved) -> Result<Vec<PathBuf>> {
-    let root = |path: &PathBuf| {
-        let root = std::path::absolute(path)?;
-        if !saved.files.keys().any(|file| file.starts_with(&root)) {
-            fs::metadata(path)
-                .with_context(|| format!("cannot read --manifests {}", path.display()))?;
-        }
-        Ok(root)
-    };
-    options.manifests.iter().map(root).collect()
+    let sources = Sources { objects, host, peers, outcomes, questions, swept };
+    serve(agent, sources, &meters, &options, stop).await
 }
 
 async fn serve(
@@ -169,16 +185,15 @@ async fn serve(
     mut sources: Sources,
     meters: &metrics::Meters,
     options: &Options,
+    mut stop: Pin<&mut impl Future<Output = ()>>,
 ) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut saver = Saver { dir: &options.state, running: None };
     let mut last_pass = Instant::now();
     loop {
         let has_news = tokio::select! {
-            Ok(()) = sources.files.changed() => true,
+            Ok(()) = sources.objects.changed() => true,
             Ok(()) = sources.host.changed() => true,
             Ok(()) = sources.peers.changed() => true,
             Some(outcome) = sources.outcomes.recv() => {
@@ -191,21 +206,23 @@ async fn serve(
                 agent.take_count(&sources.swept.borrow_and_update());
                 false
             }
-            Some(answer) = sources.questions.recv() => {
-                let _ = answer.send(Status::of(&agent, sources.swept.borrow().census));
+            Some(question) = sources.questions.recv() => {
+                match question {
+                    Question::Status(answer) => drop(answer.send(Status::of(&agent, sources.swept.borrow().census))),
+                    Question::Readiness(pods, answer) => drop(answer.send(pods.iter().map(|pod| agent.vouch_for(pod)).collect())),
+                }
                 false
             }
             _ = ticks.tick() => {
                 saver.save_if_idle(&mut agent);
                 tick(&mut agent, last_pass.elapsed() >= RETRY) | agent.datapath.patrol().await
             }
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            () = &mut stop => break,
         };
         if has_news {
             let started = Instant::now();
             let inputs = Inputs {
-                files: sources.files.borrow_and_update().clone(),
+                objects: sources.objects.borrow_and_update().clone(),
                 host: sources.host.borrow_and_update().clone(),
                 peers: sources.peers.borrow_and_update().clone(),
             };
@@ -263,7 +280,8 @@ impl Saver<'_> {
             Some((name.clone(), entry.served.as_ref()?.service.clone()))
         });
         let saved = Saved {
-            files: inputs.files.files.clone(),
+            files: inputs.objects.files.clone(),
+            cluster: inputs.objects.cluster.clone(),
             served: served.collect(),
             histories: agent.services.histories.clone(),
             reports: agent.probes.reports().clone(),

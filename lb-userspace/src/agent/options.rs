@@ -32,15 +32,16 @@ pub struct PinDir {
 
 #[derive(Clone, Debug, Args)]
 pub struct Options {
-    /// A file or folder of manifests; may be repeated
-    #[arg(
-        long,
-        env = "PENSTOCK_MANIFESTS",
-        value_name = "PATH",
-        value_delimiter = ',',
-        default_value = "/etc/penstock/manifests"
-    )]
+    /// A file or folder of manifests; may be repeated [default: /etc/penstock/manifests]
+    #[arg(long, env = "PENSTOCK_MANIFESTS", value_name = "PATH", value_delimiter = ',')]
     pub manifests: Vec<PathBuf>,
+    /// Read the objects from this cluster instead
+    #[arg(long, env = "PENSTOCK_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Or from the cluster that this is a pod of
+    #[arg(long, env = "PENSTOCK_IN_CLUSTER")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub in_cluster: bool,
     /// This node's name among the Node objects [default: the host's name]
     #[arg(long, env = "PENSTOCK_NODE_NAME", value_name = "NAME")]
     pub node_name: Option<String>,
@@ -80,7 +81,7 @@ pub struct Options {
     #[arg(long, env = "PENSTOCK_TUNNEL_PORT", value_name = "PORT", default_value_t = 7680)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub tunnel_port: u16,
-    /// The UDP port on which agents talk, the same on every node
+    /// The port on which agents talk (UDP) and answer the controller (TCP), the same on every node
     #[arg(long, env = "PENSTOCK_MEMBERSHIP_PORT", value_name = "PORT", default_value_t = 7681)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub membership_port: u16,
@@ -95,6 +96,12 @@ pub struct Options {
     pub limits: Limits,
     #[command(flatten)]
     pub timers: Timers,
+}
+
+impl Options {
+    pub fn reads_a_cluster(&self) -> bool {
+        self.in_cluster || self.kubeconfig.is_some()
+    }
 }
 
 #[cfg(test)]

@@ -17,9 +17,9 @@ use super::{cluster::Membership, services::Services};
 use crate::{
     announce::Announcer,
     datapath::{Datapath, sweep},
-    files::Snapshot,
     host::{Host, addresses, nat, routes},
-    peers::{Peers, Roster, Word},
+    objects::Snapshot,
+    peers::{Peers, Roster, Word, inquiry::Post},
     plan::{self, Cluster, FrontendPlan, Links, Loads},
     probes::Probes,
     resolve::Rules,
@@ -28,7 +28,7 @@ use crate::{
 /// The latest of everything that the agent follows.
 #[derive(Clone)]
 pub struct Inputs {
-    pub files: Arc<Snapshot>,
+    pub objects: Arc<Snapshot>,
     pub host: Arc<Host>,
     pub peers: Arc<Peers>,
 }
@@ -38,6 +38,8 @@ pub struct Outputs {
     pub roster: watch::Sender<Option<Roster>>,
     pub word: watch::Sender<Word>,
     pub peer_addresses: watch::Sender<BTreeSet<IpAddr>>,
+    /// Only in a cluster does anyone follow it.
+    pub post: watch::Sender<Option<Post>>,
     pub sweeping: std::sync::mpsc::Sender<sweep::Orders>,
 }
 
@@ -77,8 +79,8 @@ impl Agent {
     /// report.
     pub async fn reconcile(&mut self, inputs: Inputs) -> Result<()> {
         let mut problems: BTreeSet<_> =
-            inputs.files.problems.iter().chain(&inputs.peers.problem).cloned().collect();
-        if let Err(error) = self.membership.adopt(&inputs.files.catalog.nodes, &inputs.host) {
+            inputs.objects.problems.iter().chain(&inputs.peers.problem).cloned().collect();
+        if let Err(error) = self.membership.adopt(&inputs.objects.catalog.nodes, &inputs.host) {
             problems.insert(format!("{error:#}; the earlier list of nodes is still in use"));
         }
         self.understand(&inputs);
@@ -109,9 +111,9 @@ impl Agent {
     }
 
     /// Works out what the inputs mean, and marks the Services that they affect.
-    fn understand(&mut self, Inputs { files, host, peers }: &Inputs) {
+    fn understand(&mut self, Inputs { objects, host, peers }: &Inputs) {
         let before = self.state.inputs.as_ref();
-        let mut rules = Rules::new(&files.catalog, true);
+        let mut rules = Rules::new(&objects.catalog, true);
         let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
             peer.word
                 .network
@@ -122,10 +124,10 @@ impl Agent {
         for (address, whose) in host.reserved().chain(of_peers) {
             rules.reserved.entry(address).or_insert(whose);
         }
-        if before.is_none_or(|before| !Arc::ptr_eq(&before.files, files))
+        if before.is_none_or(|before| !Arc::ptr_eq(&before.objects, objects))
             || rules != *self.services.rules()
         {
-            self.services.admit(&files.catalog, rules);
+            self.services.admit(&objects.catalog, rules);
             self.state.unsaved = true;
         }
 
@@ -156,6 +158,7 @@ impl Agent {
         publish(&self.outputs.peer_addresses, self.membership.peer_addresses());
         self.speak();
         publish(&self.outputs.roster, self.membership.roster());
+        publish(&self.outputs.post, self.membership.post());
     }
 
     pub(super) fn speak(&self) {

@@ -1,7 +1,8 @@
 //! What one agent leaves in the state folder for the next.
 //!
-//! Nothing in it is needed to start. It lets a restart keep serving what a broken file last said,
-//! find flows that moved before it, and go on distrusting a backend that was down.
+//! Nothing in it is needed to start. It lets a restart keep serving what a broken file or an absent
+//! API server last said, find flows that moved before it, and go on distrusting a backend that was
+//! down.
 
 use std::{
     collections::BTreeMap,
@@ -17,8 +18,7 @@ use serde_json::Value;
 use tracing::warn;
 
 use crate::{
-    files::Accepted,
-    objects::{Manifest, Name, Object, Service},
+    objects::{Accepted, Manifest, Name, Object, Service},
     plan::History,
     probes::{Failure, Reports},
     resolve::Frontend,
@@ -33,6 +33,8 @@ const VERSION: u32 = 1;
 pub struct Saved {
     /// The last good manifests, by file.
     pub files: BTreeMap<PathBuf, Accepted>,
+    /// Or those of a cluster.
+    pub cluster: Vec<Manifest>,
     /// The version that each Service was serving under.
     pub served: BTreeMap<Name, Arc<Service>>,
     pub histories: BTreeMap<Frontend, History>,
@@ -45,6 +47,8 @@ struct Format<M> {
     version: u32,
     /// Path, text and manifests.
     files: Vec<(String, Arc<str>, Vec<M>)>,
+    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
+    cluster: Vec<M>,
     served: Vec<String>,
     histories: Vec<(Frontend, History)>,
     reports: Vec<(Name, Arc<[Failure]>)>,
@@ -83,6 +87,7 @@ impl Saved {
         };
         Ok(Self {
             files: format.files.into_iter().map(file).collect(),
+            cluster: format.cluster.into_iter().filter_map(read).collect(),
             served: format.served.into_iter().filter_map(service).collect(),
             histories: format.histories.into_iter().collect(),
             reports: format.reports.into_iter().collect(),
@@ -99,6 +104,7 @@ impl Saved {
                     (path.display().to_string(), file.text.clone(), file.manifests.iter().collect())
                 })
                 .collect(),
+            cluster: self.cluster.iter().collect(),
             served: self.served.values().map(|service| service.document.clone()).collect(),
             histories: self.histories.into_iter().collect(),
             reports: self.reports.into_iter().collect(),

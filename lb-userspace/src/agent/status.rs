@@ -18,7 +18,7 @@ use crate::{
     resolve::{Finding, Frontend, IpMode, Verdict},
 };
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub node: String,
     pub version: String,
@@ -121,6 +121,16 @@ impl Backend {
 }
 
 impl Status {
+    /// Of an agent that does not have its objects yet.
+    pub(super) fn waiting(node: &str, problems: Vec<String>) -> Self {
+        Self {
+            node: node.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            problems,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn of(agent: &Agent, flows: Census) -> Self {
         let Agent { state, datapath, .. } = agent;
         let uplinks = state.inputs.iter().flat_map(|inputs| state.links.uplinks(&inputs.host));

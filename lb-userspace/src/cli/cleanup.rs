@@ -1,8 +1,9 @@
 //! `penstock cleanup`: removes every trace of an agent that has stopped.
 
-use std::{collections::BTreeSet, fs, io, path::Path};
+use std::{collections::BTreeSet, fs, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     agent::{control, preflight, saved},
@@ -10,8 +11,12 @@ use crate::{
     host::{self, Host, addresses, nat, routes},
 };
 
-pub async fn run(state_dir: &Path, pin_dir: &Path) -> Result<()> {
+pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()> {
     preflight::privileges()?;
+    let began = Instant::now();
+    while state_dir.exists() && preflight::lock(state_dir).is_err() && began.elapsed() < wait {
+        sleep(Duration::from_millis(100)).await;
+    }
     let _state_lock = state_dir.exists().then(|| preflight::lock(state_dir)).transpose()?;
     let pins = Pins::existing(pin_dir);
     let pin_lock = pins.as_ref().map(|pins| preflight::lock(pins.dir())).transpose()?;

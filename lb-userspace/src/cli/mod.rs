@@ -8,14 +8,22 @@ use std::{
     io::{self, IsTerminal, Write},
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    prelude::*,
+};
 
-use crate::agent::{self, Options, PinDir, StateDir};
+use crate::{
+    agent::{self, Options, PinDir, StateDir},
+    controller::{self, uninstall},
+    kubernetes, stop,
+};
 
 /// A pass-through load balancer for Kubernetes Services and plain Linux hosts
 #[derive(Parser)]
@@ -29,6 +37,10 @@ struct Cli {
 enum Command {
     /// Run this node's share of the load balancer
     Agent(Box<Options>),
+    /// Give a cluster's Services their addresses, and write their status
+    Controller(controller::Options),
+    /// Print the definitions of Penstock's kinds, for `kubectl apply -f -`
+    Crds,
     /// Show what the running agent serves, and what is wrong
     Status {
         #[command(flatten)]
@@ -52,7 +64,16 @@ enum Command {
         state: StateDir,
         #[command(flatten)]
         pins: PinDir,
+        /// Wait this long for a running agent to stop
+        #[arg(long, env = "PENSTOCK_WAIT", value_name = "TIME", default_value = "0s")]
+        #[arg(value_parser = humantime::parse_duration)]
+        wait: Duration,
     },
+    /// Take what a stopped controller wrote off a cluster's Services and pods
+    Uninstall(uninstall::Options),
+    /// Do nothing until told to stop, as a DaemonSet's pod must once its node is clean
+    #[command(hide = true)]
+    Pause,
 }
 
 #[derive(Args)]
@@ -72,9 +93,27 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Check { paths, output } => return check::run(&paths, output.output),
         Command::Status { state, output } => status::run(&state.state_dir, output.output),
-        Command::Cleanup { state, pins } => block_on(cleanup::run(&state.state_dir, &pins.pin_dir)),
+        Command::Cleanup { state, pins, wait } => {
+            block_on(cleanup::run(&state.state_dir, &pins.pin_dir, wait))
+        }
+        Command::Crds => {
+            print(kubernetes::CRDS);
+            Ok(())
+        }
+        Command::Pause => block_on(async {
+            stop::requested()?.await;
+            Ok(())
+        }),
+        Command::Controller(options) => {
+            start_logging(options.log, false);
+            block_on(controller::run(options))
+        }
+        Command::Uninstall(options) => {
+            start_logging(Level::INFO, false);
+            block_on(uninstall::run(options))
+        }
         Command::Agent(options) => {
-            start_logging(&options);
+            start_logging(options.log, options.trace_packets);
             block_on(agent::run(*options))
         }
     };
@@ -93,13 +132,15 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
         .block_on(command)
 }
 
-fn start_logging(options: &Options) {
-    let packets = if options.trace_packets { Level::DEBUG } else { Level::ERROR };
-    let libraries = if options.log >= Level::DEBUG { Level::INFO } else { Level::ERROR };
+fn start_logging(level: Level, trace_packets: bool) {
+    let packets = if trace_packets { Level::DEBUG } else { Level::ERROR };
+    let libraries = if level >= Level::DEBUG { Level::INFO } else { Level::ERROR };
     let filter = Targets::new()
         .with_default(libraries)
-        .with_target("penstock", options.log)
-        .with_target("packet", packets);
+        .with_target("penstock", level)
+        .with_target("packet", packets)
+        // It logs each failed request, which we report once.
+        .with_target("kube", LevelFilter::OFF);
     let format = tracing_subscriber::fmt::layer()
         .with_target(false)
         .with_writer(io::stderr)

@@ -12,7 +12,7 @@ use std::{
 
 pub use self::{
     parse::{Contents, read},
-    store::{Accepted, Snapshot, Store},
+    store::Store,
     watch::watch,
 };
 

@@ -5,29 +5,12 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use super::{Contents, Listing, read};
-use crate::objects::{Catalog, Id, Manifest, Rejected};
+use crate::objects::{Accepted, Id, Manifest, Rejected, Snapshot};
 
 const KEPT: &str = "its last good version is still in use";
-
-#[derive(Clone, Default)]
-pub struct Snapshot {
-    pub catalog: Catalog,
-    /// What the catalog was made from.
-    pub files: BTreeMap<PathBuf, Accepted>,
-    pub problems: Vec<String>,
-}
-
-/// A file as it was last accepted.
-#[derive(Clone, Default)]
-pub struct Accepted {
-    pub text: Arc<str>,
-    /// Those in the text, and earlier versions of those that are bad there.
-    pub manifests: Arc<[Manifest]>,
-}
 
 #[derive(Default)]
 pub struct Store {
@@ -126,6 +109,7 @@ impl Store {
                 .map(|(path, file)| (path.clone(), file.good.clone()))
                 .collect(),
             problems,
+            ..Snapshot::default()
         }
     }
 }
@@ -220,6 +204,7 @@ impl File {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::objects::Catalog;
 
     const SERVICE: &str = "apiVersion: v1\nkind: Service\nmetadata:\n  name: web\nspec:\n  ports:\n  \
                            - port: 8080\n  loadBalancerIP: 192.0.2.200\n  type: LoadBalancer\n";

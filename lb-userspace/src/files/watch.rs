@@ -15,7 +15,8 @@ use notify::{
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Snapshot, Store, list};
+use super::{Store, list};
+use crate::objects::Snapshot;
 
 /// Lets an editor finish a save that takes several steps, and related files arrive together.
 const SETTLE: Duration = Duration::from_millis(50);
@@ -53,11 +54,7 @@ pub fn watch(roots: Vec<PathBuf>, store: Store) -> watch::Receiver<Arc<Snapshot>
                     .for_each(|event| follower.note(event));
             }
             let new = follower.scan();
-            publisher.send_if_modified(|old| {
-                let changed = old.catalog != new.catalog || old.problems != new.problems;
-                *old = Arc::new(new);
-                changed
-            });
+            publisher.send_if_modified(|old| new.replace(old));
         }
     });
     snapshots

@@ -27,6 +27,12 @@ pub struct Rejected {
     pub invalid: Invalid,
 }
 
+impl PartialEq for Manifest {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.id, &self.object) == (&other.id, &other.object)
+    }
+}
+
 impl Serialize for Manifest {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.json.serialize(serializer)

@@ -9,6 +9,7 @@ mod pool;
 mod reservation;
 mod security_group;
 mod service;
+mod snapshot;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
@@ -24,6 +25,7 @@ pub use self::{
     reservation::{Grant, Holder, Place, Port, Reservation, Terms},
     security_group::SecurityGroup,
     service::{Protocol, Service, ServicePort},
+    snapshot::{Accepted, Snapshot},
 };
 
 /// An object's namespace and name. The namespace is empty for a kind that has none.

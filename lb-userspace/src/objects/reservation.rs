@@ -97,6 +97,10 @@ impl Place {
         if own == name { Ok(place) } else { Err(format!("is {name}; write {own}")) }
     }
 
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Self::Address(address) = self { Some(*address) } else { None }
+    }
+
     /// Its reservation's. A name has no colons, and ends in a letter or a digit.
     pub fn name(&self) -> String {
         match self {
@@ -135,8 +139,8 @@ impl Grant {
         self.is_public |= !holder.internal;
     }
 
-    pub fn allows(&self, port: &ServicePort) -> bool {
-        self.ports.as_ref().is_none_or(|ports| ports.contains(&port.into()))
+    pub fn allows(&self, port: Port) -> bool {
+        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
     }
 }
 

@@ -6,13 +6,14 @@ use std::{fs::File, io::Read, path::Path};
 use anyhow::{Context, Result, ensure};
 use lb_common::tunnel::Cookie;
 
-const MIN_LEN: usize = 32;
+pub const MIN_LEN: usize = 32;
 const MAX_LEN: u64 = 1 << 16;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key {
     pub cookie: Cookie,
     pub membership: [u8; 32],
+    pub inquiry: [u8; 32],
 }
 
 impl Key {
@@ -31,12 +32,13 @@ impl Key {
         Ok(Self::derive(&secret))
     }
 
-    pub(super) fn derive(secret: &[u8]) -> Self {
+    pub fn derive(secret: &[u8]) -> Self {
         let [a, b, c, d, e, f, g, h, ..] =
             blake3::derive_key("penstock.dev 2026 tunnel cookie", secret);
         Self {
             cookie: Cookie::new([a, b, c, d, e, f, g, h]),
             membership: blake3::derive_key("penstock.dev 2026 membership", secret),
+            inquiry: blake3::derive_key("penstock.dev 2026 inquiry", secret),
         }
     }
 }
@@ -51,5 +53,6 @@ mod tests {
         let key = Key::derive(&[7; 32]);
         assert_eq!(key.cookie, Cookie::new([146, 182, 191, 48, 217, 45, 251, 145]));
         assert_eq!(key.membership[..4], [210, 201, 9, 22]);
+        assert_eq!(key.inquiry[..4], [37, 142, 220, 174]);
     }
 }

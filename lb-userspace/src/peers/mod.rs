@@ -3,8 +3,10 @@
 //! Agents gossip (with `chitchat`). A node whose agent falls silent is sent echoes through the
 //! tunnel, and stays alive for as long as its datapath answers them.
 
+pub mod inquiry;
 mod key;
 mod liveness;
+mod seal;
 mod session;
 mod transport;
 mod word;
@@ -25,7 +27,10 @@ use tokio::{
 };
 
 use self::session::Session;
-pub use self::{key::Key, word::Word};
+pub use self::{
+    key::{Key, MIN_LEN as KEY_LEN},
+    word::Word,
+};
 
 const TICK: Duration = Duration::from_millis(200);
 

@@ -4,10 +4,6 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use chacha20poly1305::{
-    KeyInit, XChaCha20Poly1305, XNonce,
-    aead::{Aead, Generate},
-};
 use chitchat::{
     ChitchatMessage, Deserializable, Serializable,
     transport::{Socket, Transport},
@@ -15,14 +11,13 @@ use chitchat::{
 use tokio::net::UdpSocket;
 use tracing::debug;
 
-use super::{Key, bind};
+use super::{Key, bind, seal::Seal};
 
 /// The membership library fills a datagram to the brim, so a sealed message may need two.
 const MAX_PART: usize = 60_000;
 const WHOLE: u8 = 1;
 const FIRST_HALF: u8 = 2;
 const SECOND_HALF: u8 = 3;
-const NONCE_LEN: usize = 24;
 
 pub struct Sealed(pub Key);
 
@@ -31,24 +26,27 @@ impl Transport for Sealed {
     async fn open(&self, address: SocketAddr) -> Result<Box<dyn Socket>> {
         let socket =
             bind(address).with_context(|| format!("cannot use the membership port, {address}"))?;
-        Ok(Box::new(SealedSocket { socket, seal: Seal::new(&self.0), buffer: vec![0; 1 << 16] }))
+        Ok(Box::new(SealedSocket {
+            socket,
+            envelope: Envelope::new(&self.0),
+            buffer: vec![0; 1 << 16],
+        }))
     }
 }
 
-struct Seal {
-    cipher: XChaCha20Poly1305,
+struct Envelope {
+    seal: Seal,
     /// One slot will do: the halves are sent back to back, and gossip repeats what is lost.
     first_half: Vec<u8>,
 }
 
-impl Seal {
+impl Envelope {
     fn new(key: &Key) -> Self {
-        Self { cipher: XChaCha20Poly1305::new(&key.membership.into()), first_half: Vec::new() }
+        Self { seal: Seal::new(key.membership), first_half: Vec::new() }
     }
 
     fn datagrams(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let nonce = XNonce::try_generate()?;
-        let sealed = [&nonce[..], &self.cipher.encrypt(&nonce, message)?].concat();
+        let sealed = self.seal.close(message)?;
         Ok(match sealed.split_at_checked(MAX_PART) {
             Some((first, second)) => {
                 vec![[&[FIRST_HALF], first].concat(), [&[SECOND_HALF], second].concat()]
@@ -67,21 +65,20 @@ impl Seal {
             }
             _ => return None,
         };
-        let (nonce, ciphertext) = sealed.split_first_chunk::<NONCE_LEN>()?;
-        self.cipher.decrypt(&(*nonce).into(), ciphertext).ok()
+        self.seal.open(&sealed)
     }
 }
 
 struct SealedSocket {
     socket: UdpSocket,
-    seal: Seal,
+    envelope: Envelope,
     buffer: Vec<u8>,
 }
 
 #[async_trait]
 impl Socket for SealedSocket {
     async fn send(&mut self, to: SocketAddr, message: ChitchatMessage) -> Result<()> {
-        for datagram in self.seal.datagrams(&message.serialize_to_vec())? {
+        for datagram in self.envelope.datagrams(&message.serialize_to_vec())? {
             // An unreachable peer is what membership is there to find, not a broken transport.
             let _ = self.socket.try_send_to(&datagram, to);
         }
@@ -92,7 +89,7 @@ impl Socket for SealedSocket {
         loop {
             let Ok((len, from)) = self.socket.recv_from(&mut self.buffer).await else { continue };
             match self
-                .seal
+                .envelope
                 .open(&self.buffer[..len])
                 .map(|bytes| ChitchatMessage::deserialize(&mut &bytes[..]))
             {
@@ -109,13 +106,13 @@ mod tests {
 
     #[test]
     fn a_message_of_any_size_opens_with_the_key_and_only_unchanged() {
-        let [mut ours, mut theirs] = [1, 2].map(|byte| Seal::new(&Key::derive(&[byte; 32])));
+        let [mut ours, mut theirs] = [1, 2].map(|byte| Envelope::new(&Key::derive(&[byte; 32])));
         for len in [0, 100, 65_507] {
             let message = vec![9; len];
             let mut datagrams = ours.datagrams(&message).unwrap();
             assert!(datagrams.iter().all(|datagram| datagram.len() <= 65_507));
-            let open = |seal: &mut Seal, datagrams: &[Vec<u8>]| {
-                datagrams.iter().find_map(|datagram| seal.open(datagram))
+            let open = |envelope: &mut Envelope, datagrams: &[Vec<u8>]| {
+                datagrams.iter().find_map(|datagram| envelope.open(datagram))
             };
             assert_eq!(open(&mut ours, &datagrams), Some(message));
             assert_eq!(open(&mut theirs, &datagrams), None);

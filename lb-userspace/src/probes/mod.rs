@@ -6,7 +6,7 @@ mod http;
 mod send;
 mod tls;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use lb_common::proxy;
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,8 @@ use crate::{
 
 /// Keeps the agent well within the usual limit of 1,024 descriptors.
 const MAX_OPEN_PROBES: usize = 512;
+/// The longest time between the probes of a backend that is starting: a readiness gate may wait.
+const STARTING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A backend, as it serves one protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -107,6 +109,16 @@ impl Probes {
         Some(self.services.get(service)?.get(target)?.tally)
     }
 
+    /// Unlike the rotation, this takes no backend for healthy before it has passed a probe.
+    pub fn vouch_for(&self, service: &Name, target: &Target) -> Result<(), String> {
+        let watched = self.services.get(service).and_then(|watched| watched.get(target));
+        match watched.map(|watched| (watched.health.error(), watched.tally.passed)) {
+            Some((Some(error), _)) => Err(format!("{} fails its probe: {error}", target.backend)),
+            Some((None, 0)) => Err(format!("{} has not been probed yet", target.backend)),
+            _ => Ok(()),
+        }
+    }
+
     /// Sets what to probe for one Service. Returns whether its report changed.
     pub fn set(&mut self, service: &Name, wanted: &BTreeMap<Target, Watch>) -> bool {
         let mut old = self.services.remove(service).unwrap_or_default();
@@ -130,7 +142,7 @@ impl Probes {
                 Some(changed) => (changed.health, changed.tally),
                 None => (self.inherited(service, target), Tally::default()),
             };
-            let task = self.spawn(service, target, watch.probe.clone());
+            let task = self.spawn(service, target, &watch);
             new.insert(target, Watched { watch, health, tally, _task: task });
         }
         if !new.is_empty() {
@@ -145,11 +157,13 @@ impl Probes {
         down.map(|failure| Health::down(failure.error.clone())).unwrap_or_default()
     }
 
-    fn spawn(&self, service: &Name, target: Target, probe: Probe) -> Task {
+    fn spawn(&self, service: &Name, target: Target, watch: &Watch) -> Task {
+        let probe = watch.probe.clone();
+        let pace = if watch.ready { probe.interval } else { probe.interval.min(STARTING_INTERVAL) };
         let (service, outcomes, permits) =
             (service.clone(), self.outcomes.clone(), self.permits.clone());
         let task = tokio::spawn(async move {
-            let mut ticks = interval(probe.interval);
+            let mut ticks = interval(pace);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;

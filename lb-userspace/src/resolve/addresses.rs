@@ -113,7 +113,7 @@ pub fn granted(policy: &mut Policy, grant: &Grant, rules: &Rules, findings: &mut
     // Once its node has gone, an address is someone else's.
     let of_nodes = grant.node_addresses.iter().filter(|&&address| rules.is_a_nodes(address));
     policy.addresses = grant.addresses.iter().chain(of_nodes).copied().collect();
-    policy.ports.retain(|port| grant.allows(port));
+    policy.ports.retain(|port| grant.allows(port.into()));
 }
 
 /// What keeps a Service from being internal, if anything does.

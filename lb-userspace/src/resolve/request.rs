@@ -7,7 +7,11 @@ use std::{
 
 use lb_common::net::Family;
 
-use super::{Effect, Finding, NodeSelector, Rules, annotations::Draft, revise};
+use super::{
+    Effect, Finding, NodeSelector, Rules,
+    annotations::{Draft, PENSTOCK},
+    revise,
+};
 use crate::objects::{Port, Service};
 
 pub const FIELD: &str = "spec.loadBalancerIP";
@@ -19,6 +23,8 @@ pub struct Request {
     pub pools: Pools,
     /// The names by which it asked for those, whether or not any pool has them.
     pub asked: String,
+    /// It names a pool by Penstock's own key, and so is not just as another balancer left it.
+    pub is_deliberate: bool,
     pub internal: bool,
     /// Whether its addresses are to outlive it, if it says.
     pub keep: Option<bool>,
@@ -29,6 +35,8 @@ pub struct Request {
     /// What its status shows in place of the addresses.
     pub hostname: Option<String>,
     pub ports: BTreeSet<Port>,
+    pub families: Vec<Family>,
+    pub needs_all_families: bool,
     pub nodes: NodeSelector,
 }
 
@@ -63,12 +71,15 @@ impl Request {
             addresses: addresses(service, draft, findings),
             pools: pools(&draft.picks, internal, rules, findings),
             asked: names.join(","),
+            is_deliberate: draft.picks.iter().any(|pick| pick.key.starts_with(PENSTOCK)),
             internal,
             keep: draft.keep.get(),
             sharing: draft.sharing.clone(),
             former: draft.former,
             hostname: draft.hostname.get(),
             ports: service.ports.iter().map(Port::from).collect(),
+            families: service.families.clone(),
+            needs_all_families: service.needs_all_families,
             nodes: draft.nodes.get().unwrap_or_default(),
         }
     }

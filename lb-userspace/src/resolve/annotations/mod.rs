@@ -15,10 +15,10 @@ mod table;
 mod unknown;
 mod values;
 
-pub use self::draft::Draft;
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::table::{Handling, NLB, PENSTOCK};
+use self::table::{Handling, NLB};
+pub use self::{draft::Draft, table::PENSTOCK};
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
 

@@ -1,0 +1,33 @@
+//! Tells the controller whether a pod on this node would serve, were its readiness gate opened.
+
+use super::reconcile::Agent;
+use crate::{
+    peers::inquiry::{Applicant, Verdict},
+    probes::Target,
+};
+
+impl Agent {
+    pub(super) fn vouch_for(&self, Applicant { service, addresses }: &Applicant) -> Verdict {
+        let entry = self
+            .services
+            .entries
+            .get(service)
+            .filter(|entry| self.state.ready && entry.served.is_some());
+        let entry = entry.ok_or("its node does not serve the Service yet")?;
+        entry.error.clone().map_or(Ok(()), Err)?;
+
+        let mut verdict = Err("it is not among the Service's backends yet".to_owned());
+        for plan in &entry.plan.frontends {
+            for backend in
+                plan.backends.iter().filter(|backend| addresses.contains(&backend.address.ip()))
+            {
+                self.probes.vouch_for(
+                    service,
+                    &Target { protocol: plan.frontend.protocol, backend: backend.address },
+                )?;
+                verdict = Ok(());
+            }
+        }
+        verdict
+    }
+}

@@ -1,0 +1,201 @@
+//! The webhook's certificate. The leader makes and renews it, and every replica serves it from the
+//! Secret.
+//!
+//! It signs itself. The API server is told to trust a new one, beside the old, before any replica
+//! has it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use kube::Client;
+use rcgen::{CertificateParams, KeyPair, date_time_ymd};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use tracing::info;
+
+use super::{
+    retry::Retry,
+    secret::{Contents, Secret},
+};
+use crate::{
+    kubernetes::{Failure, Mirror, Resource, Versioned},
+    objects::Name,
+};
+
+const SECRET: &str = "penstock-webhook";
+const CONFIGURATION: &str = "penstock";
+const CERTIFICATE: &str = "tls.crt";
+const KEY: &str = "tls.key";
+/// Seconds since 1970.
+const RENEW_AT: &str = "renew-at";
+/// Those that the certificate is for, with commas between.
+const HOSTS: &str = "hosts";
+/// For an API server whose clock is behind ours.
+const SKEW: Duration = Duration::from_hours(1);
+/// A timer does not count the time that a machine is suspended.
+const LONGEST_SLEEP: Duration = Duration::from_hours(1);
+
+#[derive(Clone)]
+pub struct Certificate {
+    secret: Secret,
+    configurations: Mirror<Value>,
+    lifetime: Duration,
+}
+
+impl Certificate {
+    pub fn start(client: &Client, namespace: &str, lifetime: Duration) -> Self {
+        let configurations =
+            Resource::of::<MutatingWebhookConfiguration>(client).named(&configuration());
+        Self {
+            secret: Secret::start(client, namespace, SECRET),
+            configurations: Mirror::start(configurations),
+            lifetime,
+        }
+    }
+
+    pub fn is_made(&self) -> bool {
+        self.server().is_some()
+    }
+
+    pub fn server(&self) -> Option<ServerConfig> {
+        server(&self.secret.read())
+    }
+
+    pub async fn maintain(mut self) {
+        let mut retry = Retry::default();
+        loop {
+            let outcome = self.pass().await;
+            retry.by(Instant::now() + LONGEST_SLEEP.min(*outcome.as_ref().unwrap_or(&LONGEST_SLEEP)));
+            retry.after(outcome.err());
+            let news = async {
+                tokio::select! {
+                    () = self.secret.mirror.changed() => {}
+                    () = self.configurations.changed() => {}
+                }
+            };
+            retry.or(news).await;
+        }
+    }
+
+    /// Returns how long it is until the next renewal.
+    async fn pass(&self) -> Result<Duration, Failure> {
+        if !(self.secret.mirror.check()? && self.configurations.check()?) {
+            return Ok(Duration::MAX);
+        }
+        let missing = || {
+            Failure::Refused(format!(
+                "there is no MutatingWebhookConfiguration {CONFIGURATION}, so no pod gets a gate"
+            ))
+        };
+        let configuration = self.configurations.get(&configuration()).ok_or_else(missing)?;
+        let hosts: Vec<_> = webhooks(&configuration)
+            .iter()
+            .filter_map(|webhook| host(&webhook["clientConfig"]))
+            .collect();
+
+        let contents = self.secret.read();
+        let text = |key| {
+            contents.get(key).and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
+        };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let remaining =
+            Duration::from_secs(text(RENEW_AT).parse().unwrap_or(0)).saturating_sub(now);
+        let current = text(CERTIFICATE);
+        if !remaining.is_zero() && text(HOSTS) == hosts.join(",") && server(&contents).is_some() {
+            self.trust(&configuration, &current, "").await?;
+            return Ok(remaining);
+        }
+
+        let made = make(&hosts, now.saturating_sub(SKEW), now + self.lifetime)
+            .context("cannot make a certificate");
+        let (certificate, key) = made.map_err(|error| Failure::Refused(format!("{error:#}")))?;
+        self.trust(&configuration, &certificate, &current).await?;
+        let renew_at = (now + self.lifetime / 2).as_secs().to_string();
+        let entries = [
+            (CERTIFICATE, &certificate),
+            (KEY, &key),
+            (RENEW_AT, &renew_at),
+            (HOSTS, &hosts.join(",")),
+        ];
+        contents.write(&entries.map(|(key, value)| (key, value.as_bytes()))).await?;
+        info!("made the webhook's certificate, in Secret {SECRET}");
+        Ok(self.lifetime / 2)
+    }
+
+    /// Has the API server trust `certificate` and, if that takes a write, `former`.
+    async fn trust(
+        &self,
+        current: &Versioned<Value>,
+        certificate: &str,
+        former: &str,
+    ) -> Result<(), Failure> {
+        let trusts = |webhook: &Value| {
+            let bundle = webhook["clientConfig"]["caBundle"]
+                .as_str()
+                .and_then(|bundle| BASE64_STANDARD.decode(bundle).ok());
+            bundle.is_some_and(|bundle| String::from_utf8_lossy(&bundle).contains(certificate))
+        };
+        let mut webhooks = webhooks(current).to_vec();
+        if webhooks.iter().all(trusts) {
+            return Ok(());
+        }
+        for webhook in &mut webhooks {
+            webhook["clientConfig"]["caBundle"] =
+                BASE64_STANDARD.encode([certificate, former].concat()).into();
+        }
+        self.configurations
+            .patch(&configuration(), &current.version, json!({"webhooks": webhooks}))
+            .await
+            .map(drop)
+    }
+}
+
+fn configuration() -> Name {
+    Name::new("", CONFIGURATION)
+}
+
+fn webhooks(configuration: &Versioned<Value>) -> &[Value] {
+    configuration.value["webhooks"].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The name by which the API server calls a webhook.
+fn host(client: &Value) -> Option<String> {
+    if let Some(url) = client["url"].as_str() {
+        return Some(url.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).into());
+    }
+    Some(format!(
+        "{}.{}.svc",
+        client["service"]["name"].as_str()?,
+        client["service"]["namespace"].as_str()?
+    ))
+}
+
+/// The times count from 1970. Returns the certificate and its key, in PEM.
+fn make(hosts: &[String], from: Duration, to: Duration) -> Result<(String, String), rcgen::Error> {
+    let (mut params, key) = (CertificateParams::new(hosts)?, KeyPair::generate()?);
+    [params.not_before, params.not_after] = [from, to].map(|time| date_time_ymd(1970, 1, 1) + time);
+    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
+}
+
+fn server(contents: &Contents) -> Option<ServerConfig> {
+    let certificate = CertificateDer::from_pem_slice(&contents.get(CERTIFICATE)?).ok()?;
+    let key = PrivateKeyDer::from_pem_slice(&contents.get(KEY)?).ok()?;
+    #[expect(deprecated, reason = "the other provider is not built")]
+    let builder =
+        ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    builder
+        .with_safe_default_protocol_versions()
+        .ok()?
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key)
+        .ok()
+}

@@ -1,0 +1,92 @@
+//! What `kubectl describe` tells of a Service. Each thing is told once.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use serde_json::json;
+
+use super::face::{MAX_MESSAGE, Summary, clip};
+use crate::{
+    kubernetes::{Failure, MANAGER, Resource},
+    objects::Name,
+    resolve::{Effect, Finding},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Notice {
+    /// It tells of a state that the Service may come back to, and is then news again.
+    recurs: bool,
+    pub is_warning: bool,
+    reason: &'static str,
+    pub message: String,
+}
+
+impl Notice {
+    pub fn all_of(summary: &Summary) -> BTreeSet<Self> {
+        let state = |is_warning, reason, message: &String| Self {
+            recurs: true,
+            is_warning,
+            reason,
+            message: message.clone(),
+        };
+        // The clouds' reasons, which scripts wait for.
+        let headline = match summary.reason {
+            None => state(false, "EnsuredLoadBalancer", &summary.headline),
+            Some(_) => state(true, "SyncLoadBalancerFailed", &summary.headline),
+        };
+        let warnings =
+            summary.warnings.iter().map(|warning| state(true, "AddressWarning", warning));
+        let finding = |finding: &Finding| {
+            let is_warning = finding.effect != Effect::Honoured;
+            let reason = if is_warning { "Ignored" } else { "Honoured" };
+            Self {
+                recurs: false,
+                is_warning,
+                reason,
+                message: format!("{}: {}", finding.key, finding.detail),
+            }
+        };
+        let untold =
+            summary.findings.iter().filter(|finding| !summary.headline.contains(&finding.detail));
+        untold.map(finding).chain(warnings).chain([headline]).collect()
+    }
+
+    pub fn of_rival(rival: &str) -> Self {
+        let message = format!(
+            "{rival} keeps changing this Service's status, which Penstock now puts right ever more \
+             slowly; stop one of the two, or have each serve a loadBalancerClass of its own"
+        );
+        Self { recurs: false, is_warning: true, reason: "RivalController", message }
+    }
+
+    /// An event is named by what it says, so the API server turns away another leader's repeat.
+    pub async fn tell(
+        &self,
+        events: &Resource,
+        service: &Name,
+        uid: &str,
+        version: &str,
+    ) -> Result<(), Failure> {
+        let occasion = if self.recurs { version } else { "" };
+        let digest =
+            blake3::hash([uid, occasion, self.reason, &self.message].join("\n").as_bytes());
+        let name =
+            Name::new(&service.namespace, &format!("{}.{:.16}", service.name, digest.to_hex()));
+        let now = Time(Timestamp::now());
+        let event = json!({
+            "involvedObject": {"apiVersion": "v1", "kind": "Service", "namespace": service.namespace, "name": service.name, "uid": uid},
+            "type": if self.is_warning { "Warning" } else { "Normal" },
+            "reason": self.reason,
+            "message": clip(&self.message, MAX_MESSAGE),
+            "source": {"component": MANAGER},
+            "reportingComponent": MANAGER,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        match events.create(&name, event).await {
+            Ok(_) | Err(Failure::Stale(_)) => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Opens each pod's readiness gate once its node's agent vouches for it as a backend of every
+//! Service that selects it.
+//!
+//! A gate never closes again. From then on the probes keep a sick backend out of the rotation, and
+//! an agent's absence must not make its pods unready.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use k8s_openapi::{
+    api::core::v1 as api,
+    apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString},
+    jiff::Timestamp,
+};
+use kube::Client;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{
+    Options, View, key::ClusterKey, observed::Observed, retry::Retry, steward::CONCURRENCY,
+};
+use crate::{
+    kubernetes::{Failure, Mirror, Mirrored, Resource},
+    objects::{Catalog, Name},
+    peers::inquiry::{Applicant, Post, Verdict},
+};
+
+pub const GATE_PREFIX: &str = "podreadiness.loadbalancer.oraclecloud.com/";
+pub const LABEL: &str = "penstock.dev/gated";
+/// How often an agent is asked while one of its pods waits.
+const POLL: Duration = Duration::from_millis(250);
+
+/// A pod whose gate is shut.
+#[derive(Clone, PartialEq)]
+pub struct Waiting {
+    uid: String,
+    labels: BTreeMap<String, String>,
+    port_names: Vec<String>,
+    node: String,
+    addresses: Vec<IpAddr>,
+    /// Only the gate keeps it from being ready.
+    is_running: bool,
+    /// Each gate, and what its condition says.
+    gates: Vec<(String, Option<String>)>,
+}
+
+impl Mirrored for Waiting {
+    fn read(document: Value) -> Option<Self> {
+        let api::Pod { metadata, spec, status } = serde_json::from_value(document).ok()?;
+        let (spec, status) = (spec?, status.unwrap_or_default());
+        let condition = |kind: &str| {
+            status.conditions.iter().flatten().find(|condition| condition.type_ == kind)
+        };
+        let is_true =
+            |kind: &str| condition(kind).is_some_and(|condition| condition.status == "True");
+        let gates: Vec<_> = (spec.readiness_gates.into_iter().flatten())
+            .map(|gate| gate.condition_type)
+            .filter(|gate| gate.starts_with(GATE_PREFIX) && !is_true(gate))
+            .map(|gate| {
+                (gate.clone(), condition(&gate).and_then(|condition| condition.message.clone()))
+            })
+            .collect();
+        let containers =
+            spec.containers.into_iter().chain(spec.init_containers.into_iter().flatten());
+        (!gates.is_empty() && metadata.deletion_timestamp.is_none()).then(|| Self {
+            uid: metadata.uid.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default(),
+            port_names: containers
+                .flat_map(|container| container.ports)
+                .flatten()
+                .filter_map(|port| port.name)
+                .collect(),
+            node: spec.node_name.unwrap_or_default(),
+            addresses: status
+                .pod_ips
+                .iter()
+                .flatten()
+                .filter_map(|pod| pod.ip.parse().ok())
+                .collect(),
+            is_running: is_true("ContainersReady"),
+            gates,
+        })
+    }
+}
+
+impl Waiting {
+    /// As the EndpointSlice controller has it: a pod without a named port is no backend of that.
+    fn is_backend_of(&self, service: &Observed) -> bool {
+        let has_port = |port: &api::ServicePort| match &port.target_port {
+            Some(IntOrString::String(name)) => self.port_names.contains(name),
+            _ => true,
+        };
+        let is_selected = |selector: &BTreeMap<String, String>| {
+            !selector.is_empty()
+                && selector.iter().all(|(label, value)| self.labels.get(label) == Some(value))
+        };
+        service.spec.selector.as_ref().is_some_and(is_selected)
+            && service.spec.ports.iter().flatten().any(has_port)
+    }
+
+    /// Writes a verdict into its conditions, unless they have it already.
+    pub async fn record(
+        &self,
+        name: &Name,
+        verdict: &Verdict,
+        pods: &Resource,
+    ) -> Result<(), Failure> {
+        let (status, reason) =
+            if verdict.is_ok() { ("True", "Programmed") } else { ("False", "Waiting") };
+        let message = verdict.as_ref().err();
+        let outdated =
+            self.gates.iter().filter(|(_, said)| message.is_none() || said.as_ref() != message);
+        let now = Time(Timestamp::now());
+        let conditions: Vec<_> = outdated
+            .map(|(gate, _)| json!({"type": gate, "status": status, "reason": reason, "message": message, "lastTransitionTime": now}))
+            .collect();
+        if conditions.is_empty() {
+            return Ok(());
+        }
+        pods.set_conditions(name, &self.uid, conditions.into()).await.map(drop)
+    }
+}
+
+pub fn gated_pods(client: &Client) -> Resource {
+    Resource::of::<api::Pod>(client).with_labels(LABEL)
+}
+
+pub async fn run(client: &Client, mut view: View, key: &ClusterKey, options: &Options) {
+    let mut pods = Mirror::<Waiting>::start(gated_pods(client));
+    let mut retry = Retry::default();
+    view.services.listed().await;
+    loop {
+        let mut running = pods.all();
+        running.retain(|_, pod| pod.value.is_running);
+        let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        running.iter().for_each(|(name, pod)| {
+            by_node.entry(&pod.value.node).or_default().push((name, &pod.value))
+        });
+
+        let mut failures = Vec::from_iter(pods.check().err());
+        if !running.is_empty() {
+            let mut services = view.services.all();
+            services.retain(|_, service| service.value.is_wanted(options.classes));
+            let services =
+                services.into_iter().map(|(name, service)| (name, service.value)).collect();
+            let Catalog { nodes, .. } = view.surroundings.read().0.collect();
+            let post = |node: &str| {
+                let addresses =
+                    nodes.get(node).map(|node| node.internal.clone()).unwrap_or_default();
+                key.get().map(|key| Post { addresses, port: options.membership_port, key })
+            };
+            let nodes = by_node.iter().map(|(node, pods)| judge(pods, &services, post(node)));
+            let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
+            let writes = stream::iter(&verdicts)
+                .map(|((name, pod), verdict)| pod.record(name, verdict, &pods.resource));
+            failures.extend(
+                writes
+                    .buffer_unordered(CONCURRENCY)
+                    .collect::<Vec<_>>()
+                    .await
+                    .into_iter()
+                    .filter_map(Result::err),
+            );
+            retry.by(Instant::now() + POLL);
+        }
+        retry.after(failures);
+        retry.or(pods.changed()).await;
+    }
+}
+
+type Pod<'a> = (&'a Name, &'a Waiting);
+
+/// Asks one agent about all its `pods` at once.
+async fn judge<'a>(
+    pods: &[Pod<'a>],
+    services: &BTreeMap<Name, Arc<Observed>>,
+    agent: Option<Post>,
+) -> Vec<(Pod<'a>, Verdict)> {
+    let (mut askers, mut applicants) = (Vec::new(), Vec::new());
+    for (index, (name, pod)) in pods.iter().enumerate() {
+        let neighbours = services
+            .range(Name::new(&name.namespace, "")..)
+            .take_while(|(other, _)| other.namespace == name.namespace);
+        for (service, _) in neighbours.filter(|(_, service)| pod.is_backend_of(service)) {
+            askers.push(index);
+            applicants
+                .push(Applicant { service: service.clone(), addresses: pod.addresses.clone() });
+        }
+    }
+    let answer = match agent {
+        _ if applicants.is_empty() => Ok(Vec::new()),
+        Some(agent) => agent
+            .ask(&applicants)
+            .await
+            .map_err(|error| format!("cannot ask its node's agent: {error:#}")),
+        None => Err("there is no cluster key yet, to ask its node's agent with".into()),
+    };
+    let answers = answer.unwrap_or_else(|problem| vec![Err(problem); applicants.len()]);
+
+    let mut verdicts: Vec<_> = pods.iter().map(|&pod| (pod, Ok(()))).collect();
+    for ((index, applicant), answer) in askers.into_iter().zip(&applicants).zip(answers) {
+        if let Err(problem) = answer {
+            verdicts[index].1 = Err(format!("Service {}: {problem}", applicant.service));
+        }
+    }
+    verdicts
+}

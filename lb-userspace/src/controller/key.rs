@@ -1,0 +1,60 @@
+//! Makes the cluster key, once. A template would make another at each upgrade.
+
+use std::path::Path;
+
+use anyhow::Result;
+use kube::Client;
+use tracing::info;
+
+use super::{retry::Retry, secret::Secret};
+use crate::{
+    kubernetes::Failure,
+    peers::{KEY_LEN, Key},
+};
+
+const SECRET: &str = "penstock-key";
+const ENTRY: &str = "key";
+
+#[derive(Clone)]
+pub enum ClusterKey {
+    Given(Key),
+    Kept(Box<Secret>),
+}
+
+impl ClusterKey {
+    pub fn start(client: &Client, namespace: &str, file: Option<&Path>) -> Result<Self> {
+        Ok(match file {
+            Some(file) => Self::Given(Key::read(file)?),
+            None => Self::Kept(Secret::start(client, namespace, SECRET).into()),
+        })
+    }
+
+    pub fn get(&self) -> Option<Key> {
+        match self {
+            Self::Given(key) => Some(key.clone()),
+            Self::Kept(secret) => secret.read().get(ENTRY).map(|key| Key::derive(&key)),
+        }
+    }
+
+    pub async fn provide(self) {
+        let Self::Kept(mut secret) = self else { return };
+        let mut retry = Retry::default();
+        loop {
+            retry.after(fill(&secret).await.err());
+            retry.or(secret.mirror.changed()).await;
+        }
+    }
+}
+
+async fn fill(secret: &Secret) -> Result<(), Failure> {
+    let is_listed = secret.mirror.check()?;
+    let contents = secret.read();
+    if is_listed && contents.get(ENTRY).is_none() {
+        let mut key = [0; KEY_LEN];
+        getrandom::fill(&mut key)
+            .map_err(|error| Failure::Refused(format!("cannot make a key: {error}")))?;
+        contents.write(&[(ENTRY, &key)]).await?;
+        info!("made the cluster key, in Secret {SECRET}");
+    }
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! Elects the one replica that writes.
+//!
+//! No replica reads another's clock: a Lease has lapsed when it has not changed for its duration.
+//! Should two lead for a moment even so, each write names the version that it was decided on, and
+//! the later one fails.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::coordination::v1 as api, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
+};
+use kube::Client;
+use serde_json::json;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tracing::warn;
+
+use super::retry::Retry;
+use crate::{
+    kubernetes::{Failure, Mirror, Mirrored, Resource, Versioned},
+    objects::Name,
+};
+
+const NAME: &str = "penstock";
+const DURATION: Duration = Duration::from_secs(15);
+/// A leader that has not renewed for this long stops, well before another may start.
+const DEADLINE: Duration = Duration::from_secs(12);
+const RENEWAL: Duration = Duration::from_secs(3);
+const PAUSE: Duration = Duration::from_millis(500);
+const FAREWELL: Duration = Duration::from_secs(3);
+
+impl Mirrored for api::LeaseSpec {
+    fn read(mut document: serde_json::Value) -> Option<Self> {
+        Some(serde_json::from_value(document["spec"].take()).unwrap_or_default())
+    }
+}
+
+pub struct Lease {
+    mirror: Mirror<api::LeaseSpec>,
+    name: Name,
+    identity: String,
+    /// When the last renewal that succeeded was sent.
+    renewed: Instant,
+}
+
+impl Lease {
+    pub fn start(client: &Client, namespace: &str) -> Self {
+        let name = Name::new(namespace, NAME);
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        Self {
+            mirror: Mirror::start(Resource::of::<api::Lease>(client).named(&name)),
+            name,
+            identity: format!(
+                "{}_{:08x}",
+                host.display(),
+                getrandom::u32().unwrap_or(std::process::id())
+            ),
+            renewed: Instant::now(),
+        }
+    }
+
+    pub async fn acquire(&mut self) {
+        let (mut retry, mut seen) = (Retry::default(), (None, Instant::now()));
+        loop {
+            let current = self.mirror.get(&self.name);
+            let version = current.as_ref().map(|current| current.version.clone());
+            if seen.0 != version {
+                seen = (version, Instant::now());
+            }
+            let lapses = match current.as_ref().map(|current| &current.value) {
+                Some(lease) if self.is_anothers(lease) => {
+                    let seconds =
+                        lease.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
+                    seen.1 + seconds.map_or(DURATION, Duration::from_secs)
+                }
+                _ => seen.1,
+            };
+            if !self.mirror.is_listed() {
+                retry.after(self.mirror.check().err());
+            } else if Instant::now() < lapses {
+                retry.by(lapses);
+            } else {
+                match self.write(current).await {
+                    Ok(()) => return,
+                    Err(failure) => retry.after([failure]),
+                }
+            }
+            retry.or(self.mirror.changed()).await;
+        }
+    }
+
+    /// Returns when the Lease is lost.
+    pub async fn hold(&mut self) {
+        loop {
+            let deadline = self.renewed + DEADLINE;
+            if timeout_at(deadline, self.renew()).await != Ok(true) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether it is still ours.
+    async fn renew(&mut self) -> bool {
+        sleep_until(self.renewed + RENEWAL).await;
+        loop {
+            let current = self.mirror.get(&self.name);
+            if current.as_ref().is_some_and(|current| self.is_anothers(&current.value)) {
+                return false;
+            }
+            if self.write(current).await.is_ok() {
+                return true;
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Lets a successor start at once.
+    pub async fn release(&self) {
+        let release = async {
+            // A renewal may have been under way.
+            self.mirror.refresh(&self.name).await?;
+            let Some(own) = self.own() else { return Ok(()) };
+            self.mirror
+                .patch(&self.name, &own.version, json!({"spec": {"holderIdentity": null}}))
+                .await
+                .map(drop)
+        };
+        let outcome: Result<Result<(), Failure>, _> = timeout(FAREWELL, release).await;
+        if outcome != Ok(Ok(())) && self.own().is_some() {
+            warn!("cannot give up the Lease; a successor waits up to {DURATION:?}");
+        }
+    }
+
+    pub async fn delete(&self) -> Result<(), Failure> {
+        self.mirror.refresh(&self.name).await?;
+        let Some(own) = self.own() else { return Ok(()) };
+        self.mirror.delete(&self.name, &own.version).await
+    }
+
+    fn own(&self) -> Option<Versioned<api::LeaseSpec>> {
+        self.mirror
+            .get(&self.name)
+            .filter(|lease| lease.value.holder_identity.as_ref() == Some(&self.identity))
+    }
+
+    fn is_anothers(&self, lease: &api::LeaseSpec) -> bool {
+        lease
+            .holder_identity
+            .as_ref()
+            .is_some_and(|holder| !holder.is_empty() && *holder != self.identity)
+    }
+
+    async fn write(&mut self, current: Option<Versioned<api::LeaseSpec>>) -> Result<(), Failure> {
+        let (sent, now) = (Instant::now(), MicroTime(Timestamp::now()));
+        let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": DURATION.as_secs(), "renewTime": now});
+        if self.own().is_none() {
+            let before = current.as_ref().and_then(|current| current.value.lease_transitions);
+            spec["leaseTransitions"] = before.map_or(0, |count| count.saturating_add(1)).into();
+            spec["acquireTime"] = json!(now);
+        }
+        match current {
+            Some(current) => {
+                drop(self.mirror.patch(&self.name, &current.version, json!({"spec": spec})).await?)
+            }
+            None => self.mirror.create(&self.name, json!({"spec": spec})).await?,
+        }
+        self.renewed = sent;
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Reads the reservations, and writes what the allocator has made of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use super::steward::CONCURRENCY;
+use crate::{
+    allocate::Ledger,
+    kubernetes::{Failure, Mirror, Reading, Versioned},
+    objects::{Manifest, Name, Object, Place},
+};
+
+/// The ledger as the API server has it.
+pub struct Recorded<'a> {
+    pub ledger: Ledger,
+    versions: BTreeMap<Place, String>,
+    mirror: &'a Mirror<Reading>,
+}
+
+/// What is not on record as the allocator would have it.
+#[derive(Default)]
+pub struct Shortfall {
+    pub services: BTreeSet<Name>,
+    pub failures: Vec<Failure>,
+}
+
+impl<'a> Recorded<'a> {
+    pub fn read(mirror: &'a Mirror<Reading>) -> Self {
+        let mut recorded = Self { ledger: Ledger::new(), versions: BTreeMap::new(), mirror };
+        for Versioned { version, value } in mirror.all().into_values() {
+            if let Ok(Manifest { object: Object::AddressReservation(reservation), .. }) = value {
+                recorded.ledger.insert(reservation.place.clone(), reservation.terms.clone());
+                recorded.versions.insert(reservation.place.clone(), version);
+            }
+        }
+        recorded
+    }
+
+    /// A Service that moves loses its old address only once it has the new.
+    pub async fn update(&self, wanted: &Ledger) -> Shortfall {
+        let places: BTreeSet<_> = self.ledger.keys().chain(wanted.keys()).collect();
+        let changed =
+            places.into_iter().filter(|place| self.ledger.get(place) != wanted.get(place));
+        let (gains, others): (Vec<_>, Vec<_>) = changed
+            .partition(|place| !holders(wanted, place).is_subset(&holders(&self.ledger, place)));
+
+        let mut shortfall = Shortfall::default();
+        for mut places in [gains, others] {
+            let affected = |place: &Place| &holders(&self.ledger, place) | &holders(wanted, place);
+            let waiting: Vec<_> = places
+                .extract_if(.., |place| !affected(place).is_disjoint(&shortfall.services))
+                .collect();
+            shortfall.services.extend(waiting.into_iter().flat_map(affected));
+            let writes = stream::iter(places)
+                .map(|place| async move { (place, self.write(place, wanted).await) });
+            for (place, outcome) in writes.buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
+                if let Err(failure) = outcome {
+                    shortfall.services.extend(affected(place));
+                    shortfall.failures.push(failure);
+                }
+            }
+        }
+        shortfall
+    }
+
+    async fn write(&self, place: &Place, wanted: &Ledger) -> Result<(), Failure> {
+        let name = Name::new("", &place.name());
+        match (self.versions.get(place), wanted.get(place)) {
+            (None, terms) => self.mirror.create(&name, json!({"spec": terms})).await,
+            (Some(version), None) => self.mirror.delete(&name, version).await,
+            (Some(version), terms) => {
+                self.mirror.patch(&name, version, json!({"spec": terms})).await.map(drop)
+            }
+        }
+    }
+}
+
+fn holders(ledger: &Ledger, place: &Place) -> BTreeSet<Name> {
+    ledger.get(place).into_iter().flat_map(|terms| terms.holders()).map(|(name, _)| name).collect()
+}

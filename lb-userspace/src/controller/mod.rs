@@ -1,0 +1,149 @@
+//! The controller: the only writer to the API. It needs no privileges, and no agent.
+//!
+//! Every replica follows the cluster, so a successor has nothing to load. The one that holds the
+//! Lease also writes, in four jobs of which none waits for another:
+//!
+//! | Job | Writes |
+//! |---|---|
+//! | [`steward`] | reservations, and the finalizers, status and events of Services |
+//! | [`gates`] | pods' readiness gates |
+//! | [`key`] | the cluster key |
+//! | [`certificate`] | the webhook's certificate |
+
+mod case;
+mod certificate;
+mod events;
+mod face;
+mod gates;
+mod http;
+mod key;
+mod lease;
+mod ledger;
+mod observed;
+mod options;
+mod pools;
+mod retry;
+mod rivalry;
+mod secret;
+mod steward;
+pub mod uninstall;
+mod webhook;
+
+use std::{collections::BTreeSet, pin::pin, sync::Arc};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Service;
+use kube::Client;
+use tracing::{info, warn};
+
+pub use self::options::Options;
+use self::{
+    certificate::Certificate, http::Meters, key::ClusterKey, lease::Lease, observed::Observed,
+    steward::Steward,
+};
+use crate::{
+    kubernetes::{self, Mirror, Reader, Reading, Resource},
+    objects::Kind,
+    stop,
+};
+
+/// What all replicas follow.
+#[derive(Clone)]
+struct View {
+    services: Mirror<Arc<Observed>>,
+    reservations: Mirror<Reading>,
+    /// Nodes, pools and groups.
+    surroundings: Reader,
+}
+
+impl View {
+    fn start(client: &Client) -> Self {
+        let kinds = [Kind::Node, Kind::AddressPool, Kind::SecurityGroup];
+        Self {
+            services: Mirror::start(Resource::of::<Service>(client)),
+            reservations: Mirror::start(Resource::of_kind(client, Kind::AddressReservation)),
+            surroundings: Reader::start(client, &kinds, Vec::new()),
+        }
+    }
+
+    fn is_listed(&self) -> bool {
+        self.services.is_listed() && self.reservations.is_listed() && self.surroundings.is_listed()
+    }
+
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = self.services.changed() => {}
+            () = self.reservations.changed() => {}
+            () = self.surroundings.changed() => {}
+        }
+    }
+
+    /// Logs each problem as it appears.
+    async fn report(mut self) {
+        let mut known = BTreeSet::new();
+        loop {
+            let own = [self.services.problem(), self.reservations.problem()];
+            let problems: BTreeSet<_> =
+                own.into_iter().flatten().chain(self.surroundings.problems()).collect();
+            problems.difference(&known).for_each(|problem| warn!("{problem}"));
+            known = problems;
+            self.changed().await;
+        }
+    }
+}
+
+/// Runs until it is told to stop, and then gives up the Lease.
+pub async fn run(options: Options) -> Result<()> {
+    let stop = pin!(stop::requested()?);
+    let client = kubernetes::connect(options.access.kubeconfig.as_deref()).await?;
+    let namespace = options.access.namespace(&client);
+    let view = View::start(&client);
+    tokio::spawn(view.clone().report());
+
+    let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
+    let certificate = options
+        .webhook_addr
+        .map(|_| Certificate::start(&client, namespace, options.certificate_lifetime));
+    if let Some((address, certificate)) = options.webhook_addr.zip(certificate.clone()) {
+        webhook::serve(address, certificate).await?;
+    }
+    let meters = Arc::new(Meters::default());
+    if let Some(address) = options.metrics_addr {
+        let (view, certificate) = (view.clone(), certificate.clone());
+        let is_ready =
+            move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_made);
+        http::serve(address, meters.clone(), is_ready).await?;
+    }
+
+    let mut lease = Lease::start(&client, namespace);
+    let terms = async {
+        loop {
+            lease.acquire().await;
+            info!("leading");
+            meters.lead(true);
+            let jobs = async {
+                tokio::join!(
+                    Steward::new(&client, view.clone(), options.classes, &meters).run(),
+                    gates::run(&client, view.clone(), &key, &options),
+                    key.clone().provide(),
+                    async {
+                        if let Some(certificate) = certificate.clone() {
+                            certificate.maintain().await;
+                        }
+                    },
+                )
+            };
+            tokio::select! {
+                _ = jobs => {}
+                () = lease.hold() => warn!("the Lease is lost; writing nothing until it is regained"),
+            }
+            meters.lead(false);
+        }
+    };
+    tokio::select! {
+        () = terms => {}
+        () = stop => {}
+    }
+    lease.release().await;
+    Ok(())
+}

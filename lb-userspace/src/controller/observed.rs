@@ -1,0 +1,123 @@
+//! A Service as the controller sees it: what its author wrote, and what others have added.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    api::core::v1 as api,
+    apimachinery::pkg::apis::meta::v1::{Condition, ManagedFieldsEntry, ObjectMeta},
+    jiff::Timestamp,
+};
+use serde_json::{Value, json};
+
+use super::options::Classes;
+use crate::{
+    kubernetes::{MANAGER, Mirrored},
+    objects::{Invalid, Manifest, Object, Service, parse_address},
+};
+
+/// The clouds' own, so that a Service which one of them has left behind can be deleted too.
+pub const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+pub const CONDITION: &str = "penstock.dev/Served";
+pub const ADDRESS_NOTE: &str = "loadbalancer.openstack.org/load-balancer-address";
+
+#[derive(Debug, PartialEq)]
+pub struct Observed {
+    pub metadata: ObjectMeta,
+    pub spec: api::ServiceSpec,
+    pub ingress: Vec<api::LoadBalancerIngress>,
+    pub conditions: Vec<Condition>,
+    /// Who wrote `ingress`.
+    pub writer: Option<String>,
+    /// `None` unless it is a load balancer that could be ours.
+    pub service: Option<Result<Arc<Service>, Invalid>>,
+}
+
+/// A Service that is no load balancer matters only for what it may still carry from being one.
+impl Mirrored for Arc<Observed> {
+    fn read(document: Value) -> Option<Self> {
+        let mut whole: api::Service = serde_json::from_value(document).ok()?;
+        let writer =
+            whole.metadata.managed_fields.take().into_iter().flatten().find(has_written_ingress);
+        whole.metadata.resource_version = None;
+        let service = Manifest::read(json!(whole)).and_then(|reading| match reading {
+            Ok(Manifest { object: Object::Service(service), .. }) => Some(Ok(service)),
+            Ok(_) => None,
+            Err(rejected) => Some(Err(rejected.invalid)),
+        });
+        let status = whole.status.unwrap_or_default();
+        let observed = Observed {
+            metadata: whole.metadata,
+            spec: whole.spec.unwrap_or_default(),
+            ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
+            conditions: status.conditions.unwrap_or_default(),
+            writer: writer.and_then(|entry| entry.manager),
+            service,
+        };
+        (observed.is_balancer() || observed.has_finalizer() || observed.condition().is_some())
+            .then(|| observed.into())
+    }
+}
+
+fn has_written_ingress(entry: &ManagedFieldsEntry) -> bool {
+    entry
+        .fields_v1
+        .as_ref()
+        .is_some_and(|fields| !fields.0["f:status"]["f:loadBalancer"]["f:ingress"].is_null())
+}
+
+impl Observed {
+    fn is_balancer(&self) -> bool {
+        self.spec.type_.as_deref() == Some("LoadBalancer")
+    }
+
+    fn is_of(&self, classes: Classes) -> bool {
+        classes.include(self.spec.load_balancer_class.as_deref())
+    }
+
+    /// Whether it is to have an address of ours.
+    pub fn is_wanted(&self, classes: Classes) -> bool {
+        self.is_balancer() && self.is_of(classes) && self.metadata.deletion_timestamp.is_none()
+    }
+
+    /// Whether it falls to us to tidy it, once it is not wanted. A Service loses its class with its
+    /// type, so only our condition tells that it was ours.
+    pub fn is_in_our_care(&self, classes: Classes) -> bool {
+        let is_active = self.is_balancer() || self.metadata.deletion_timestamp.is_some();
+        self.condition().is_some() || (self.is_of(classes) && is_active)
+    }
+
+    /// How long ago its deletion was asked for.
+    pub fn deleted_for(&self) -> Option<Duration> {
+        let since = Timestamp::now().duration_since(self.metadata.deletion_timestamp.as_ref()?.0);
+        Some(since.try_into().unwrap_or_default())
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn finalizers(&self) -> impl Iterator<Item = &str> {
+        self.metadata.finalizers.iter().flatten().map(String::as_str)
+    }
+
+    pub fn has_finalizer(&self) -> bool {
+        self.finalizers().any(|finalizer| finalizer == FINALIZER)
+    }
+
+    pub fn condition(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == CONDITION)
+    }
+
+    pub fn address_note(&self) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(ADDRESS_NOTE).map(String::as_str)
+    }
+
+    pub fn shown(&self) -> Vec<IpAddr> {
+        self.ingress.iter().filter_map(|entry| parse_address(entry.ip.as_ref()?).ok()).collect()
+    }
+
+    /// Whether `ingress` is there, and another's work.
+    pub fn is_inherited(&self) -> bool {
+        !self.ingress.is_empty() && self.writer.as_deref() != Some(MANAGER)
+    }
+}

@@ -1,0 +1,38 @@
+//! Writes each pool's status.
+
+use serde_json::{Value, json};
+
+use crate::{
+    allocate::{Ledger, Usage},
+    kubernetes::{Failure, Mirror},
+    objects::{Kind, Rejected},
+    resolve::Rules,
+};
+
+pub async fn update(
+    pools: &Mirror<Value>,
+    ledger: &Ledger,
+    rules: &Rules,
+    rejected: &[Rejected],
+) -> Vec<Failure> {
+    let mut failures = Vec::new();
+    for (name, current) in pools.all() {
+        let usage = rules
+            .pools
+            .iter()
+            .find(|pool| pool.name == name.name)
+            .map(|pool| Usage::of(pool, ledger, rules));
+        let problem =
+            rejected.iter().find(|bad| bad.id.kind == Kind::AddressPool && bad.id.name == name);
+        let fields = [
+            ("used", json!(usage.map(|usage| usage.used))),
+            ("free", json!(usage.and_then(|usage| usage.free))),
+            ("problem", json!(problem.map(|bad| bad.invalid.to_string()))),
+        ];
+        if fields.iter().any(|(field, value)| current.value["status"][field] != *value) {
+            let changes = json!({"status": Value::from_iter(fields)});
+            failures.extend(pools.patch(&name, &current.version, changes).await.err());
+        }
+    }
+    failures
+}

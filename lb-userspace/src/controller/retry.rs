@@ -1,0 +1,62 @@
+//! Paces a job whose last pass left something undone, and logs why.
+
+use std::{collections::BTreeSet, future::pending, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+use tracing::warn;
+
+use crate::kubernetes::Failure;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Retry {
+    /// Zero while all is well.
+    pause: Duration,
+    logged: BTreeSet<String>,
+    next: Option<Instant>,
+}
+
+impl Retry {
+    /// Takes in all the failures of one pass.
+    pub fn after(&mut self, failures: impl IntoIterator<Item = Failure>) {
+        let (stale, problems): (Vec<_>, Vec<_>) =
+            failures.into_iter().partition(|failure| matches!(failure, Failure::Stale(_)));
+        let problems: BTreeSet<_> = problems.iter().map(ToString::to_string).collect();
+        // Whatever fails for one Service tends to fail for all.
+        let mut new = problems.difference(&self.logged);
+        match (new.next(), new.count()) {
+            (Some(problem), 0) => warn!("{problem}"),
+            (Some(problem), more) => warn!("{problem}; and {more} more requests failed"),
+            (None, _) => {}
+        }
+        if stale.is_empty() && problems.is_empty() {
+            self.pause = Duration::ZERO;
+        } else {
+            self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            self.by(Instant::now() + self.pause);
+        }
+        self.logged = problems;
+    }
+
+    /// Asks for another pass, no later than `time`.
+    pub fn by(&mut self, time: Instant) {
+        self.next = Some(self.next.map_or(time, |next| next.min(time)));
+    }
+
+    /// Waits for `news`, or until a pass is due without any.
+    pub async fn or(&mut self, news: impl Future<Output = ()>) {
+        let next = self.next.take();
+        let due = async {
+            match next {
+                Some(time) => sleep_until(time).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            () = news => {}
+            () = due => {}
+        }
+    }
+}

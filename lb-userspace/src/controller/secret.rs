@@ -1,0 +1,58 @@
+//! A Secret that the controller fills.
+//!
+//! The chart makes it, empty: permission to create Secrets cannot be limited to one name.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::core::v1 as api;
+use kube::Client;
+use serde_json::{Value, json};
+
+use crate::{
+    kubernetes::{Failure, Mirror, Resource},
+    objects::Name,
+};
+
+#[derive(Clone)]
+pub struct Secret {
+    pub mirror: Mirror<Value>,
+    name: Name,
+}
+
+/// A Secret at one moment.
+pub struct Contents<'a> {
+    secret: &'a Secret,
+    /// `None` if it does not exist.
+    version: Option<String>,
+    data: Value,
+}
+
+impl Secret {
+    pub fn start(client: &Client, namespace: &str, name: &str) -> Self {
+        let name = Name::new(namespace, name);
+        Self { mirror: Mirror::start(Resource::of::<api::Secret>(client).named(&name)), name }
+    }
+
+    pub fn read(&self) -> Contents<'_> {
+        let current = self.mirror.get(&self.name);
+        let (version, mut document) =
+            current.map_or((None, Value::Null), |current| (Some(current.version), current.value));
+        Contents { secret: self, version, data: document["data"].take() }
+    }
+}
+
+impl Contents<'_> {
+    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
+        BASE64_STANDARD.decode(self.data[key].as_str()?).ok()
+    }
+
+    /// Fails if the Secret has changed since it was read.
+    pub async fn write(&self, entries: &[(&str, &[u8])]) -> Result<(), Failure> {
+        let data: Value =
+            entries.iter().map(|&(key, value)| (key, BASE64_STANDARD.encode(value))).collect();
+        let Secret { mirror, name } = self.secret;
+        match &self.version {
+            Some(version) => mirror.patch(name, version, json!({"data": data})).await.map(drop),
+            None => mirror.create(name, json!({"data": data})).await,
+        }
+    }
+}

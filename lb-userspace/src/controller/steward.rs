@@ -1,0 +1,177 @@
+//! One pass from the Services to their reservations and back. It compares what should be with what
+//! is, so it may run at any time, and writes nothing while all is well.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Event;
+use kube::Client;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{
+    View,
+    case::{Case, Desk},
+    http::Meters,
+    ledger::Recorded,
+    observed::Observed,
+    options::Classes,
+    pools,
+    retry::Retry,
+};
+use crate::{
+    allocate::{self, Allocation, Claim, Ledger, Stance},
+    kubernetes::{Failure, Mirror, Resource, Versioned},
+    objects::{Kind, Name},
+    resolve::{Request, Rules},
+};
+
+/// How many objects are written at once.
+pub const CONCURRENCY: usize = 16;
+/// A deletion waits this long for its reservations. After that they are tidied when they can be.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub struct Steward<'a> {
+    view: View,
+    pools: Mirror<Value>,
+    desk: Desk,
+    classes: Classes,
+    meters: &'a Meters,
+    rules: Rules,
+    cases: BTreeMap<Name, Case>,
+    retry: Retry,
+}
+
+impl<'a> Steward<'a> {
+    pub fn new(client: &Client, view: View, classes: Classes, meters: &'a Meters) -> Self {
+        Self {
+            desk: Desk { services: view.services.clone(), events: Resource::of::<Event>(client) },
+            pools: Mirror::start(Resource::of_kind(client, Kind::AddressPool)),
+            view,
+            classes,
+            meters,
+            rules: Rules::default(),
+            cases: BTreeMap::new(),
+            retry: Retry::default(),
+        }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let failures = self.pass().await;
+            self.retry.after(failures);
+            let news = async {
+                tokio::select! {
+                    () = self.view.changed() => {}
+                    () = self.pools.changed() => {}
+                }
+            };
+            self.retry.or(news).await;
+        }
+    }
+
+    async fn pass(&mut self) -> Vec<Failure> {
+        if !self.view.is_listed() {
+            self.open_cases(Rules::default());
+            let everyone = self.cases.keys().cloned().collect();
+            return self.attend(Allocation::default(), &everyone).await;
+        }
+        let reservations = self.view.reservations.clone();
+        let recorded = Recorded::read(&reservations);
+        let (vanished, mut failures) = self.vanished(&recorded.ledger).await;
+        let (manifests, rejected) = self.view.surroundings.read();
+        let rules = Rules::new(&manifests.collect(), false);
+        self.open_cases(rules);
+
+        let nothing = Request::default();
+        let gone = |name| Claim {
+            name,
+            stance: Stance::Leaves,
+            request: &nothing,
+            shown: &[],
+            is_inherited: false,
+        };
+        let mut cases: Vec<_> = self.cases.iter().collect();
+        cases.sort_by_key(|(_, case)| &case.observed.metadata.creation_timestamp);
+        let present = cases.into_iter().map(|(name, case)| case.claim(name));
+        let claims: Vec<_> = present
+            .chain(vanished.iter().filter(|name| !self.cases.contains_key(name)).map(gone))
+            .collect();
+        let mut allocation = allocate::allocate(&claims, &recorded.ledger, &self.rules);
+
+        let shortfall = recorded.update(&allocation.ledger).await;
+        let ledger = std::mem::take(&mut allocation.ledger);
+        failures.extend(self.attend(allocation, &shortfall.services).await);
+        if shortfall.failures.is_empty() {
+            failures.extend(pools::update(&self.pools, &ledger, &self.rules, &rejected).await);
+            self.meters.count(self.cases.values().filter_map(Case::reason), &ledger, &self.rules);
+        }
+        failures.extend(shortfall.failures);
+        failures
+    }
+
+    /// The holders that are no more. Our copy of the Services may just be behind that of the
+    /// reservations, so the API server has the last word.
+    async fn vanished(&self, ledger: &Ledger) -> (Vec<Name>, Vec<Failure>) {
+        let services = &self.view.services;
+        let holders = ledger.values().flat_map(|terms| terms.holders()).map(|(name, _)| name);
+        let missing: BTreeSet<_> = holders.filter(|name| services.get(name).is_none()).collect();
+        let (mut vanished, mut failures) = (Vec::new(), Vec::new());
+        for name in missing {
+            match services.refresh(&name).await {
+                Ok(()) => vanished.push(name),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        (vanished, failures)
+    }
+
+    fn open_cases(&mut self, rules: Rules) {
+        let has_new_rules = std::mem::replace(&mut self.rules, rules) != self.rules;
+        let mut before = std::mem::take(&mut self.cases);
+        let open = |(name, latest): (Name, Versioned<Arc<Observed>>)| {
+            let earlier =
+                before.remove(&name).filter(|case| case.observed.uid() == latest.value.uid());
+            let mut case = earlier.unwrap_or_else(|| Case::new(latest.value.clone()));
+            case.update(latest, self.classes, &self.rules, has_new_rules);
+            (name, case)
+        };
+        self.cases = self.view.services.all().into_iter().map(open).collect();
+    }
+
+    /// Brings the Services themselves up to date, but for the `unsettled`, whose reservations are not.
+    async fn attend(
+        &mut self,
+        mut allocation: Allocation,
+        unsettled: &BTreeSet<Name>,
+    ) -> Vec<Failure> {
+        let (desk, rules, mut jobs) = (&self.desk, &self.rules, Vec::new());
+        for (name, case) in &mut self.cases {
+            if unsettled.contains(name) {
+                let Some(waited) = case.observed.deleted_for() else { continue };
+                if waited < GRACE {
+                    self.retry.by(Instant::now() + (GRACE - waited));
+                    continue;
+                }
+            }
+            jobs.push(case.attend(
+                name,
+                allocation.outcomes.remove(name).unwrap_or_default(),
+                rules,
+                desk,
+            ));
+        }
+        let mut failures = Vec::new();
+        for outcome in stream::iter(jobs).buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
+            match outcome {
+                Ok(again) => again.into_iter().for_each(|time| self.retry.by(time)),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        failures
+    }
+}

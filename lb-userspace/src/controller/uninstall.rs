@@ -1,0 +1,110 @@
+//! `penstock uninstall`: takes what the controller wrote off Services and pods, so that none of them
+//! waits for it again. The reservations stay, and give a later install the same addresses.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Service};
+use kube::Client;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{
+    case::dismiss,
+    gates::{Waiting, gated_pods},
+    lease::Lease,
+    observed::Observed,
+    options::{Access, Classes},
+    steward::CONCURRENCY,
+};
+use crate::{
+    kubernetes::{self, Failure, Resource, list},
+    objects::Name,
+};
+
+/// It runs `penstock cleanup` on each node, and is ready where that is done.
+const CLEANERS: &str = "penstock-cleanup";
+/// Long enough for a killed controller's Lease to lapse.
+const LEASE_WAIT: Duration = Duration::from_secs(60);
+const ATTEMPTS: usize = 10;
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, Args)]
+pub struct Options {
+    #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
+    classes: Classes,
+    /// Then wait this long for the DaemonSet penstock-cleanup to be ready on every node
+    #[arg(long, env = "PENSTOCK_AWAIT_CLEANUP", value_name = "TIME", value_parser = humantime::parse_duration)]
+    await_cleanup: Option<Duration>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let client = kubernetes::connect(options.access.kubeconfig.as_deref()).await?;
+    let namespace = options.access.namespace(&client);
+    let mut lease = Lease::start(&client, namespace);
+    timeout(LEASE_WAIT, lease.acquire()).await.ok().with_context(|| {
+        format!("cannot take the Lease in namespace {namespace}; if a controller is still running, stop it first")
+    })?;
+    tokio::select! {
+        outcome = tidy(&client, options.classes) => outcome?,
+        () = lease.hold() => anyhow::bail!("the Lease is lost; try again"),
+    }
+    lease.delete().await?;
+    info!("no Service or pod waits for Penstock any more");
+
+    if let Some(patience) = options.await_cleanup {
+        let cleaners = Name::new(namespace, CLEANERS);
+        match timeout(patience, all_ready(&client, &cleaners)).await {
+            Ok(()) => info!("every node is clean"),
+            // A node that is down must not hold up the rest for good. It is clean after a reboot.
+            Err(_) => warn!(
+                "DaemonSet {cleaners} is not ready on every node; run `penstock cleanup` on the others, or reboot them"
+            ),
+        }
+    }
+    Ok(())
+}
+
+/// Others may be changing the same objects, so it goes on until a round finds nothing to do.
+async fn tidy(client: &Client, classes: Classes) -> Result<(), Failure> {
+    let mut outcome = Ok(());
+    for _ in 0..ATTEMPTS {
+        outcome = round(client, classes).await;
+        if outcome.is_ok() {
+            break;
+        }
+        sleep(PAUSE).await;
+    }
+    outcome
+}
+
+async fn round(client: &Client, classes: Classes) -> Result<(), Failure> {
+    let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
+    let mut ours = list::<Arc<Observed>>(&services).await?;
+    ours.retain(|_, service| service.value.is_in_our_care(classes));
+    let dismissals = stream::iter(&ours)
+        .map(|(name, service)| dismiss(name, &service.value, &service.version, &services));
+    let mut outcomes: Vec<_> = dismissals.buffer_unordered(CONCURRENCY).collect().await;
+
+    for (name, pod) in list::<Waiting>(&pods).await? {
+        outcomes.push(pod.value.record(&name, &Ok(()), &pods).await);
+    }
+    outcomes.into_iter().collect()
+}
+
+async fn all_ready(client: &Client, name: &Name) {
+    let sets = Resource::of::<DaemonSet>(client);
+    loop {
+        if let Ok(Some(set)) = sets.get(name).await
+            && set["status"]["observedGeneration"] == set["metadata"]["generation"]
+            && set["status"]["numberReady"] == set["status"]["desiredNumberScheduled"]
+        {
+            return;
+        }
+        sleep(PAUSE).await;
+    }
+}

@@ -1,0 +1,143 @@
+//! A cluster, as a source of objects.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures_util::future::select_all;
+use k8s_openapi::api::core::v1 as api;
+use kube::Client;
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::{Mirror, Mirrored, Resource};
+use crate::objects::{Catalog, Id, Kind, Manifest, Object, Rejected, Snapshot};
+
+const KINDS: [Kind; 6] = [
+    Kind::Service,
+    Kind::EndpointSlice,
+    Kind::Node,
+    Kind::AddressPool,
+    Kind::AddressReservation,
+    Kind::SecurityGroup,
+];
+
+/// An API server that has listed nothing by then is taken for absent.
+const SILENCE: Duration = Duration::from_secs(3);
+/// So is one that still withholds a list by then.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Reading = Result<Manifest, Rejected>;
+
+impl Mirrored for Reading {
+    fn read(mut document: Value) -> Option<Self> {
+        // A field that we do not know is a later Kubernetes' here, and no slip of the pen.
+        if document["kind"] == "Service" {
+            document = json!(serde_json::from_value::<api::Service>(document).ok()?);
+        }
+        Manifest::read(document)
+    }
+}
+
+/// Follows some kinds, and keeps the last good version of each of their objects.
+#[derive(Clone)]
+pub struct Reader {
+    mirrors: Vec<Mirror<Reading>>,
+    good: BTreeMap<Id, Manifest>,
+}
+
+impl Reader {
+    /// `earlier` stand in for objects that have gone bad since.
+    pub fn start(client: &Client, kinds: &[Kind], earlier: Vec<Manifest>) -> Self {
+        let mirror = |&kind: &Kind| {
+            let all = Resource::of_kind(client, kind);
+            let wanted = match kind {
+                Kind::Service => all.with_fields("spec.type=LoadBalancer"),
+                Kind::EndpointSlice => {
+                    all.with_labels("kubernetes.io/service-name,!service.kubernetes.io/headless")
+                }
+                _ => all,
+            };
+            Mirror::start(wanted)
+        };
+        Self { mirrors: kinds.iter().map(mirror).collect(), good: by_id(earlier) }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.mirrors.iter().all(Mirror::is_listed)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.mirrors.iter().filter_map(Mirror::problem)
+    }
+
+    pub async fn changed(&mut self) {
+        select_all(self.mirrors.iter_mut().map(|mirror| Box::pin(mirror.changed()))).await;
+    }
+
+    /// The objects that are of use, and what is wrong with the latest version of some. Until every
+    /// first list is complete, they are the earlier ones.
+    pub fn read(&mut self) -> (impl Iterator<Item = &Manifest>, Vec<Rejected>) {
+        let mut rejected = Vec::new();
+        if self.is_listed() {
+            let mut before = std::mem::take(&mut self.good);
+            let usable = |reading: Reading| {
+                reading.map(Some).unwrap_or_else(|bad| before.remove(&rejected.push_mut(bad).id))
+            };
+            let readings = self.mirrors.iter().flat_map(|mirror| mirror.all().into_values());
+            self.good = by_id(readings.map(|latest| latest.value).filter_map(usable));
+        }
+        (self.good.values(), rejected)
+    }
+}
+
+fn by_id(manifests: impl IntoIterator<Item = Manifest>) -> BTreeMap<Id, Manifest> {
+    manifests.into_iter().map(|manifest| (manifest.id.clone(), manifest)).collect()
+}
+
+/// Follows all that an agent needs. While the API server is absent, `saved` stands in for it.
+pub fn watch(client: &Client, saved: Vec<Manifest>) -> watch::Receiver<Arc<Snapshot>> {
+    let has_saved = !saved.is_empty();
+    let mut reader = Reader::start(client, &KINDS, saved);
+    let (publisher, snapshots) =
+        watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
+    tokio::spawn(async move {
+        let (began, mut is_whole) = (Instant::now(), false);
+        loop {
+            let given_up_at = if reader.mirrors.iter().any(Mirror::is_listed) {
+                began + PATIENCE
+            } else if reader.problems().count() < KINDS.len() {
+                began + SILENCE
+            } else {
+                began
+            };
+            is_whole |= reader.is_listed() || (has_saved && given_up_at <= Instant::now());
+            let new = Snapshot { is_partial: !is_whole, ..snapshot(&mut reader) };
+            publisher.send_if_modified(|old| new.replace(old));
+            tokio::select! {
+                () = reader.changed() => {}
+                () = sleep_until(given_up_at), if has_saved && !is_whole => {}
+            }
+        }
+    });
+    snapshots
+}
+
+/// A Service is an agent's business once it has been granted an address, and only then.
+fn snapshot(reader: &mut Reader) -> Snapshot {
+    let mut problems: Vec<_> = reader.problems().collect();
+    let (manifests, rejected) = reader.read();
+    let mut cluster: Vec<_> = manifests.cloned().collect();
+    let is_reservation = |manifest: &&Manifest| manifest.id.kind == Kind::AddressReservation;
+    let Catalog { grants, .. } = cluster.iter().filter(is_reservation).collect();
+    cluster.retain(|manifest| match &manifest.object {
+        Object::Service(_) => grants.contains_key(&manifest.id.name),
+        Object::EndpointSlice(slice) => grants.contains_key(&slice.service),
+        _ => true,
+    });
+    let matters =
+        |Rejected { id, .. }: &&Rejected| id.kind != Kind::Service || grants.contains_key(&id.name);
+    problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
+    Snapshot { catalog: cluster.iter().collect(), cluster, problems, ..Snapshot::default() }
+}

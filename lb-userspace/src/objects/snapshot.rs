@@ -1,0 +1,35 @@
+//! What a source of objects hands to the agent.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use super::{Catalog, Manifest};
+
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub catalog: Catalog,
+    /// What the catalog was made from, if that is files.
+    pub files: BTreeMap<PathBuf, Accepted>,
+    /// And if it is a cluster.
+    pub cluster: Vec<Manifest>,
+    pub problems: Vec<String>,
+    /// Some objects may be missing, so nothing is to be done on its word.
+    pub is_partial: bool,
+}
+
+/// A file as it was last accepted.
+#[derive(Clone, Default)]
+pub struct Accepted {
+    pub text: Arc<str>,
+    /// Those in the text, and earlier versions of those that are bad there.
+    pub manifests: Arc<[Manifest]>,
+}
+
+impl Snapshot {
+    /// Takes the place of `old`. Returns whether that is news to the agent.
+    pub fn replace(self, old: &mut Arc<Self>) -> bool {
+        let is_news = (&self.catalog, &self.problems, self.is_partial)
+            != (&old.catalog, &old.problems, old.is_partial);
+        *old = Arc::new(self);
+        is_news
+    }
+}
