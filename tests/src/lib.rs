@@ -14,6 +14,7 @@ mod agent;
 pub mod foreign;
 pub mod frames;
 mod jumbo;
+pub mod kubernetes;
 mod manifests;
 mod netns;
 mod network;

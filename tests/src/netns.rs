@@ -128,6 +128,11 @@ impl Netns {
 }
 
 fn succeed(command: &mut Command, input: &str) -> String {
+    attempt(command, input).unwrap_or_else(|error| panic!("{command:?} {input}: {error}"))
+}
+
+/// What a command prints, or its complaint if it fails.
+pub fn attempt(command: &mut Command, input: &str) -> Result<String, String> {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -136,10 +141,6 @@ fn succeed(command: &mut Command, input: &str) -> String {
         .unwrap_or_else(|error| panic!("{command:?}: {error}"));
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
-    assert!(
-        output.status.success(),
-        "{command:?} {input}: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    String::from_utf8(output.stdout).unwrap()
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }

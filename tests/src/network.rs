@@ -18,6 +18,8 @@ const MASQUERADE: &str = "table inet cni { chain out { type nat hook postrouting
     ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade;
     ip6 saddr fd00::/16 ip6 daddr != fd00::/16 masquerade; }; }\n";
 
+const BY_THE_ROUTER: &str = "route add default via 192.0.2.1\nroute add default via 2001:db8::1";
+
 pub struct Node {
     pub netns: Netns,
     pub agent: Agent,
@@ -61,16 +63,10 @@ impl Deref for Pod {
 pub fn build(config: Config) -> Lab {
     let switch = Netns::new("switch", "0.0.0.0", "::");
     switch.ip("link add switch type bridge mcast_snooping 0\nlink set switch up");
-    let plug_in = |host: &Netns| {
-        let (name, [v4, v6]) = (&host.name, host.addresses);
-        switch.ip(&format!("link add {name}-port type veth peer name eth0 netns {name}\nlink set {name}-port master switch up"));
-        host.ip(&format!("addr add {v4}/24 dev eth0\naddr add {v6}/64 dev eth0\nlink set eth0 up"));
-    };
-    let by_the_router = "route add default via 192.0.2.1\nroute add default via 2001:db8::1";
 
     let router = Netns::new("router", "192.0.2.1", "2001:db8::1");
     let client = Netns::new("client", "198.51.100.10", "2001:db8:1::10");
-    plug_in(&router);
+    plug_in(&switch, &router);
     forward(&router);
     router.ip("link add outside type veth peer name eth0 netns client
                addr add 198.51.100.1/24 dev outside\naddr add 2001:db8:1::1/64 dev outside\nlink set outside up");
@@ -79,8 +75,8 @@ pub fn build(config: Config) -> Lab {
                route add default via 198.51.100.1\nroute add default via 2001:db8:1::1",
     );
     let neighbour = Netns::new("neighbour", "192.0.2.50", "2001:db8::50");
-    plug_in(&neighbour);
-    neighbour.ip(by_the_router);
+    plug_in(&switch, &neighbour);
+    neighbour.ip(BY_THE_ROUTER);
 
     let node = |number: u8| {
         let netns = Netns::new(
@@ -88,16 +84,16 @@ pub fn build(config: Config) -> Lab {
             &format!("192.0.2.1{number}"),
             &format!("2001:db8::1{number}"),
         );
-        plug_in(&netns);
+        plug_in(&switch, &netns);
         if config.attach == Attach::Native {
             // Makes the veth behave as a wire: checksums are finished, and XDP_TX frames arrive.
             switch.run(&format!("ethtool -K n{number}-port tx off gro on"));
         }
         forward(&netns);
-        netns.ip(by_the_router);
+        netns.ip(BY_THE_ROUTER);
         netns.nft(MASQUERADE);
         for other in (1..=config.nodes).filter(|&other| other != number) {
-            netns.ip(&format!("route add 10.244.{other}.0/24 via 192.0.2.1{other}\nroute add fd00:{other}::/64 via 2001:db8::1{other}"));
+            route_to_pods(&netns, other);
         }
         if config.cni == Cni::Bridged {
             netns.ip(&format!(
@@ -120,12 +116,31 @@ pub fn build(config: Config) -> Lab {
     }
 }
 
+fn plug_in(switch: &Netns, host: &Netns) {
+    let (name, [v4, v6]) = (&host.name, host.addresses);
+    switch.ip(&format!("link add {name}-port type veth peer name eth0 netns {name}\nlink set {name}-port master switch up"));
+    host.ip(&format!("addr add {v4}/24 dev eth0\naddr add {v6}/64 dev eth0\nlink set eth0 up"));
+}
+
+fn route_to_pods(host: &Netns, node: u8) {
+    host.ip(&format!("route add 10.244.{node}.0/24 via 192.0.2.1{node}\nroute add fd00:{node}::/64 via 2001:db8::1{node}"));
+}
+
 fn forward(host: &Netns) {
     host.sysctl("ipv4/ip_forward", "1");
     host.sysctl("ipv6/conf/all/forwarding", "1");
 }
 
 impl Lab {
+    /// Plugs another host into the switch, with routes to the pods.
+    pub(crate) fn add_host(&self, name: &str, v4: &str, v6: &str) -> Netns {
+        let host = Netns::new(name, v4, v6);
+        plug_in(&self.switch, &host);
+        host.ip(BY_THE_ROUTER);
+        self.nodes.iter().for_each(|node| route_to_pods(&host, node.number));
+        host
+    }
+
     /// Adds a pod to the node with this index, and waits until its agent has found it.
     pub fn pod(&self, node: usize) -> Pod {
         let node = &self.nodes[node];

@@ -64,11 +64,14 @@ pub fn is_installed(program: &str) -> bool {
     installed(program).is_ok()
 }
 
-/// Also looks where only root's `PATH` leads.
+/// Also looks where only root's `PATH` leads, and where distributions put the CNI plugins.
 pub fn installed(program: &str) -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
-        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .chain(
+            ["/usr/sbin", "/sbin", "/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"]
+                .map(Into::into),
+        )
         .map(|dir| dir.join(program))
         .find(|file| file.is_file())
         .with_context(|| format!("{program} is not installed"))

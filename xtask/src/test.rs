@@ -13,6 +13,7 @@ use crate::{
 };
 
 const SCENARIOS: &str = "--test=scenarios";
+const KUBERNETES: &str = "--test=kubernetes";
 /// What needs more than this machine's kernel can be counted on for.
 const VM_ONLY: &str = "--test=vm";
 
@@ -22,13 +23,14 @@ const ON_THE_OLDEST: [(&str, &str); 2] =
 
 pub fn here(filter: Option<&str>) -> Result<()> {
     prepare()?;
+    tools::for_kubernetes()?;
     if filter.is_none() {
         lint()?;
     }
     build()?;
     run(tests(&["--lib", "--bin=xtask", "--test=check"]).args(filter))?;
 
-    let mut scenarios = tests(&[SCENARIOS]);
+    let mut scenarios = tests(&[SCENARIOS, KUBERNETES]);
     if !is_root() {
         eprintln!("xtask: asking for root, to run the scenarios in network namespaces");
         scenarios.args(["--config", "target.'cfg(all())'.runner = 'sudo'"]);

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{as_root, cargo, is_installed, output, run};
+use crate::shell::{as_root, cargo, is_installed, output, run, target_dir};
 
 /// The last version that uses rustc's own LLVM rather than the system's.
 const BPF_LINKER: &str = "0.10.4";
@@ -36,8 +36,27 @@ const LAB: [Need; 10] = [
     ("haproxy", ["haproxy"; 3]),
 ];
 
-/// Those of [`LAB`] that come with a system service. The lab starts its own.
-const SERVERS: [&str; 2] = ["nginx", "haproxy"];
+/// What a node of a cluster needs besides.
+const NODE: [Need; 6] = [
+    ("containerd", ["containerd"; 3]),
+    ("runc", ["runc"; 3]),
+    ("host-local", ["containernetworking-plugins", "containernetworking-plugins", "cni-plugins"]),
+    ("iptables", ["iptables", "iptables-nft", "iptables-nft"]),
+    ("conntrack", ["conntrack", "conntrack-tools", "conntrack-tools"]),
+    ("strip", ["binutils"; 3]),
+];
+
+/// Those that come with a system service. The lab starts its own.
+const SERVERS: [&str; 3] = ["nginx", "haproxy", "containerd"];
+
+/// conda-forge's packages.
+const KUBERNETES: [&str; 5] = [
+    "kubernetes-server=1.34.3",
+    "kubernetes-node=1.34.3",
+    "kubernetes-client=1.34.3",
+    "kubernetes-helm=4",
+    "etcd",
+];
 
 /// Debian's packages. Its other busybox would need libraries in the initramfs.
 const VM: [&str; 3] = ["qemu-system-x86", "busybox-static", "kmod"];
@@ -64,7 +83,29 @@ pub fn for_linting() -> Result<()> {
 }
 
 pub fn for_the_lab() -> Result<()> {
-    let missing: Vec<_> = LAB.iter().filter(|(program, _)| !is_installed(program)).collect();
+    provide(&LAB)
+}
+
+/// Kubernetes' own programs go into `target/kubernetes/`.
+pub fn for_kubernetes() -> Result<()> {
+    provide(&NODE)?;
+    let prefix = target_dir().join("kubernetes");
+    let (receipt, packages) = (prefix.join("installed"), KUBERNETES.join(" "));
+    if fs::read_to_string(&receipt).is_ok_and(|installed| installed == packages) {
+        return Ok(());
+    }
+    ensure!(
+        is_installed("micromamba"),
+        "the lab takes Kubernetes from conda-forge; install micromamba and try again"
+    );
+    eprintln!("xtask: installing {packages} from conda-forge, into {}", prefix.display());
+    let _ = fs::remove_dir_all(&prefix);
+    run(micromamba(&prefix).args(KUBERNETES))?;
+    Ok(fs::write(receipt, packages)?)
+}
+
+fn provide(needs: &[Need]) -> Result<()> {
+    let missing: Vec<_> = needs.iter().filter(|(program, _)| !is_installed(program)).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -78,11 +119,21 @@ pub fn for_the_lab() -> Result<()> {
 
     // Debian starts a server as it installs it, and again at each boot.
     let is_started = |program: &&str| MANAGERS[column] == APT && SERVERS.contains(program);
-    for server in missing.iter().map(|(program, _)| *program).filter(is_started) {
-        run(as_root("invoke-rc.d", "to stop the new service")?.args([server, "stop"]))?;
-        run(as_root("update-rc.d", "to disable the new service")?.args([server, "disable"]))?;
+    missing.iter().map(|(program, _)| *program).filter(is_started).try_for_each(disable)
+}
+
+fn disable(service: &str) -> Result<()> {
+    let purpose = "to stop and disable the new service";
+    if Path::new("/etc/init.d").join(service).exists() {
+        run(as_root("invoke-rc.d", purpose)?.args([service, "stop"]))?;
+        run(as_root("update-rc.d", purpose)?.args([service, "disable"]))
+    } else if Path::new("/run/systemd/system").exists() {
+        run(as_root("systemctl", purpose)?.args(["disable", "--now", service]))
+    } else if is_installed("systemctl") {
+        run(as_root("systemctl", purpose)?.args(["disable", service]))
+    } else {
+        Ok(())
     }
-    Ok(())
 }
 
 pub fn for_the_vm() -> Result<()> {
@@ -145,10 +196,17 @@ fn rust_src() -> Result<()> {
 }
 
 fn from_conda_forge(version: &str, prefix: &Path, source: &Path) -> Result<()> {
-    let create =
-        ["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"];
-    run(Command::new("micromamba").args(create).arg(prefix).arg(format!("rust-src={version}")))?;
+    run(micromamba(prefix).arg("--no-deps").arg(format!("rust-src={version}")))?;
     // A link that leads nowhere would be in the way.
     let _ = fs::remove_file(source);
     run(Command::new("cp").args(["-R", "-L", "-T"]).arg(prefix.join("lib/rustlib/src")).arg(source))
+}
+
+/// Installs the packages that are added to it, into a new folder.
+fn micromamba(prefix: &Path) -> Command {
+    let mut command = Command::new("micromamba");
+    command
+        .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+        .arg(prefix);
+    command
 }

@@ -1,0 +1,1 @@
+//! The chart, installed in a whole cluster.

@@ -1,0 +1,3 @@
+//! Penstock in real Kubernetes. These need root.
+
+mod cluster;
