@@ -1,3 +1,4 @@
 //! Penstock in real Kubernetes. These need root.
 
 mod cluster;
+mod controller;

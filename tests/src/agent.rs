@@ -4,8 +4,7 @@ use std::{
     collections::BTreeSet,
     env,
     fs::{self, File},
-    io::{Read, Write},
-    net::{IpAddr, TcpStream},
+    net::IpAddr,
     os::unix::process::CommandExt,
     path::PathBuf,
     process::{Child, Command, Output},
@@ -215,14 +214,8 @@ impl Agent {
         backend.cloned().unwrap_or_default()
     }
 
-    /// The status code and the body of a request to the metrics address.
     pub fn http(&self, method: &str, path: &str) -> Option<(u16, String)> {
-        let mut stream = self.netns.enter(|| TcpStream::connect("127.0.0.1:7682")).ok()?;
-        write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").ok()?;
-        let mut response = String::new();
-        stream.read_to_string(&mut response).ok()?;
-        let (head, body) = response.split_once("\r\n\r\n")?;
-        Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+        self.netns.http(method, path)
     }
 }
 

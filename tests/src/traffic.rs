@@ -206,6 +206,16 @@ impl Netns {
         Datagrams { socket: socket.unwrap().into(), to }
     }
 
+    /// The status code and the body of a request to Penstock's metrics address.
+    pub fn http(&self, method: &str, path: &str) -> Option<(u16, String)> {
+        let mut stream = self.enter(|| TcpStream::connect("127.0.0.1:7682")).ok()?;
+        write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").ok()?;
+        let mut response = String::new();
+        stream.read_to_string(&mut response).ok()?;
+        let (head, body) = response.split_once("\r\n\r\n")?;
+        Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+    }
+
     pub fn can_ping(&self, address: IpAddr) -> bool {
         self.command("ping")
             .args(["-c", "1", "-W", "5", &address.to_string()])

@@ -167,9 +167,13 @@ impl ControlPlane {
 
     /// Starts `penstock controller` on this host, as the user `controller`.
     pub fn controller(&self, flags: &[&str]) -> Controller {
+        self.controller_by(&self.kubeconfig_for("controller"), flags)
+    }
+
+    pub fn controller_by(&self, kubeconfig: &Path, flags: &[&str]) -> Controller {
         let number = self.controllers_started.fetch_add(1, Ordering::Relaxed) + 1;
         let mut command = self.netns.command(binary());
-        command.args(["controller", "--kubeconfig"]).arg(self.kubeconfig_for("controller"));
+        command.args(["controller", "--kubeconfig"]).arg(kubeconfig);
         Daemon::spawn(command.args(flags), file(&format!("controller-{number}.log")), 200)
     }
 }

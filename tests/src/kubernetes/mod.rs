@@ -3,6 +3,7 @@
 mod api;
 mod control_plane;
 mod daemon;
+mod relay;
 
 use std::path::PathBuf;
 
