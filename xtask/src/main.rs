@@ -5,13 +5,14 @@ mod test;
 mod tools;
 mod vm;
 
-use std::process::ExitCode;
+use std::{env::consts::ARCH, fs, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
+use xtask::image::{self, Image};
 
 use crate::{
-    shell::{as_root, cargo, release_binary, replace_self, run},
+    shell::{as_root, cargo, release_binary, replace_self, run, target_dir},
     vm::Series,
 };
 
@@ -24,6 +25,12 @@ const PACKAGES: [&str; 2] = ["--workspace", "--exclude=lb-ebpf"];
 enum Task {
     /// Build target/release/penstock, with the eBPF programs inside
     Build,
+    /// Make the container image, as an archive in target/package/
+    Package {
+        /// Write the image's files into this folder instead
+        #[arg(long, value_name = "DIR")]
+        root: Option<PathBuf>,
+    },
     /// Build the agent and run it on this machine
     Run {
         /// Flags for `penstock agent`
@@ -32,6 +39,9 @@ enum Task {
     },
     /// Show three nodes at work, in network namespaces
     Demo {
+        /// In a real Kubernetes cluster, with Helm
+        #[arg(long)]
+        kubernetes: bool,
         /// Leave the lab up to play with
         #[arg(long)]
         keep: bool,
@@ -62,12 +72,16 @@ enum Task {
         /// Another `penstock` binary to compare with
         #[arg(long, value_name = "FILE")]
         against: Option<String>,
+        /// Measure instead how soon a new Service works, in a real Kubernetes cluster
+        #[arg(long, conflicts_with = "against")]
+        kubernetes: bool,
     },
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Build => build(),
+        Task::Package { root } => build().and_then(|()| package(root)),
         Task::Run { arguments } => {
             let flags = arguments.strip_prefix(&["agent".to_owned()]).unwrap_or(&arguments);
             build().and_then(|()| {
@@ -78,17 +92,19 @@ fn main() -> ExitCode {
                 )
             })
         }
-        Task::Demo { keep, down } => {
-            in_the_lab("demo", keep.then_some("--keep").or(down.then_some("--down")))
+        Task::Demo { kubernetes, keep, down } => {
+            in_the_lab("demo", kubernetes, keep.then_some("--keep").or(down.then_some("--down")))
         }
         Task::Test { filter, vm: false, .. } => test::here(filter.as_deref()),
         Task::Test { filter, vm: true, kernel } => {
             test::in_the_vm(kernel, &filter.unwrap_or_default())
         }
         Task::Vm { kernel, command } => vm::run(kernel, &command),
-        Task::Bench { against } => {
-            in_the_lab("bench", against.map(|file| format!("--against={file}")).as_deref())
-        }
+        Task::Bench { against, kubernetes } => in_the_lab(
+            "bench",
+            kubernetes,
+            against.map(|file| format!("--against={file}")).as_deref(),
+        ),
     };
     result.map_or_else(
         |error| {
@@ -104,9 +120,30 @@ fn build() -> Result<()> {
     run(cargo().args(["build", "--release", "--bin=penstock"]).args(PACKAGES))
 }
 
-fn in_the_lab(program: &str, flag: Option<&str>) -> Result<()> {
+fn package(root: Option<PathBuf>) -> Result<()> {
+    let image = Image::of(&release_binary("penstock"))?;
+    if let Some(root) = root {
+        return image.unpack(&root);
+    }
+    let folder = target_dir().join("package");
+    let file = folder.join(format!("penstock-{}-{ARCH}.tar", env!("CARGO_PKG_VERSION")));
+    fs::create_dir_all(folder)?;
+    fs::write(&file, image.archive(image::PENSTOCK, &[])?)?;
+    println!("{} holds the image {}.", file.display(), image::PENSTOCK);
+    println!(
+        "Load it with `ctr --namespace k8s.io images import FILE` or `docker load --input FILE`."
+    );
+    Ok(())
+}
+
+fn in_the_lab(program: &str, with_kubernetes: bool, flag: Option<&str>) -> Result<()> {
     tools::for_building()?;
     tools::for_the_lab()?;
-    run(cargo().args(["build", "--release", "--bin=penstock", "--bin", program]).args(PACKAGES))?;
-    replace_self(as_root(release_binary(program), "to make network namespaces")?.args(flag))
+    if with_kubernetes {
+        tools::for_kubernetes()?;
+    }
+    let programs = ["--bin=penstock", "--bin=pod", "--bin", program];
+    run(cargo().args(["build", "--release"]).args(programs).args(PACKAGES))?;
+    let mut command = as_root(release_binary(program), "to make network namespaces")?;
+    replace_self(command.args(flag).args(with_kubernetes.then_some("--kubernetes")))
 }

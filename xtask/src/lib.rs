@@ -1,0 +1,3 @@
+//! What the lab shares with `cargo xtask`, so that its tests run what is shipped.
+
+pub mod image;
