@@ -1,0 +1,71 @@
+image:
+  # `cargo xtask package` makes the image. Import it on each node, or push it and name it here.
+  repository: localhost/penstock
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# Serve Services that have no loadBalancerClass. Turn this off beside another load balancer:
+# Penstock then serves only the class penstock.dev/lb.
+defaultClass: true
+
+# Where Penstock's pods find the API server. Empty means the Service `kubernetes`, which needs
+# kube-proxy or something in its place.
+apiServer:
+  host: ""
+  port: 6443
+
+# Where the pods serve metrics, probes and the webhook. Use 0.0.0.0 on kernels without IPv6.
+listenAddress: "[::]"
+
+# The agent uses these on every node. Nodes must reach each other on the first two.
+ports:
+  # UDP: packets on their way to a backend's node.
+  tunnel: 7680
+  # UDP: agents among themselves. TCP: the controller asks an agent about its backends.
+  membership: 7681
+  # TCP: /metrics, /healthz and /readyz.
+  metrics: 7682
+
+agent:
+  # The devices by which clients and other nodes reach a node. Empty finds them from its addresses
+  # and routes.
+  interfaces: []
+  # auto, native (XDP in the driver) or tc.
+  attach: auto
+  # More flags for `penstock agent`.
+  extraArgs: []
+  # The node's folder for the agent's socket and saved state.
+  stateDir: /var/lib/penstock
+  # Where the node has a bpffs mounted. systemd mounts one here.
+  bpffs: /sys/fs/bpf
+  # The kernel charges the maps to the agent that made them. A memory limit must leave room for them.
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+  # A backend on a node with no agent sees a node's address, not the client's.
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  podAnnotations: {}
+
+controller:
+  # One leads and writes. All serve the webhook.
+  replicas: 2
+  # More flags for `penstock controller`.
+  extraArgs: []
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - key: node-role.kubernetes.io/control-plane
+      effect: NoSchedule
+  podAnnotations: {}
+
+uninstall:
+  # How long `helm uninstall` waits for the nodes to be cleaned. It then succeeds all the same, so
+  # that a dead node cannot block it. Keep this below Helm's --timeout, which is 5m unless set.
+  timeout: 3m
