@@ -4,6 +4,7 @@
 mod bystander;
 mod features;
 mod feeder;
+mod kubernetes;
 mod steer;
 
 use std::{path::PathBuf, thread};
@@ -15,10 +16,16 @@ struct Options {
     /// Another `penstock` binary to compare with
     #[arg(long)]
     against: Option<PathBuf>,
+    /// Measure instead how soon a new Service works, in a real Kubernetes cluster
+    #[arg(long)]
+    kubernetes: bool,
 }
 
 fn main() {
-    let Options { against } = Options::parse();
+    let Options { against, kubernetes } = Options::parse();
+    if kubernetes {
+        return kubernetes::run();
+    }
     // A lab belongs to its thread, and so does the choice of processor.
     thread::spawn(steer::run).join().unwrap();
     thread::spawn(|| features::run(against)).join().unwrap();

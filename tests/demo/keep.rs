@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use lab::{Lab, wait_until};
+use lab::wait_until;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::{Pid, setsid},
@@ -18,10 +18,11 @@ const HOLD: &str = "--hold";
 const LAST_LINE: &str = "Take it down with `cargo xtask demo --down`.";
 
 /// Passes on what the holder prints. Interrupted, this closes the pipe, and that ends the holder.
-pub fn start_holder() {
+pub fn start_holder(in_kubernetes: bool) {
     let (output, writer) = std::io::pipe().unwrap();
     Command::new(env::current_exe().unwrap())
         .arg(HOLD)
+        .args(in_kubernetes.then_some("--kubernetes"))
         .stdin(Stdio::null())
         .stdout(writer.try_clone().unwrap())
         .stderr(writer)
@@ -36,28 +37,21 @@ pub fn start_holder() {
     process::exit(1);
 }
 
-pub fn hold(show: fn() -> Lab) {
+pub fn hold<T>(show: fn() -> T, hints: fn(&T) -> String) {
     setsid().unwrap();
     let lab = show();
-    let (id, penstock, n1) = (process::id(), lab::binary(), &lab.nodes[0].agent);
     println!(
         "\nThe lab is still up. Get a root shell that sees it:
 
-    sudo nsenter --target {id} --mount
+    sudo nsenter --target {} --mount
 
 and there try:
 
-    ip netns list
-    ip netns exec client curl -s 192.0.2.200
-    ip netns exec pod3 curl -s 192.0.2.200
-    ip netns exec n1 curl -s 127.0.0.1:7682/metrics
-    {} status --state-dir {}
-    $EDITOR {}/web.yaml    # each node has its own copy
+{}
 
 {LAST_LINE}",
-        penstock.display(),
-        n1.folder("state").display(),
-        n1.folder("manifests").display(),
+        process::id(),
+        hints(&lab),
     );
     loop {
         thread::park();
@@ -67,7 +61,8 @@ and there try:
 pub fn take_down() {
     let command_line = format!("{}\0{HOLD}\0", env::current_exe().unwrap().display());
     let holds = |id: &i32| {
-        fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| line == command_line.as_bytes())
+        fs::read(format!("/proc/{id}/cmdline"))
+            .is_ok_and(|line| line.starts_with(command_line.as_bytes()))
     };
     let processes = fs::read_dir("/proc")
         .unwrap()

@@ -1,6 +1,7 @@
 //! `cargo xtask demo`: three nodes at work on the manifests in `examples/`.
 
 mod keep;
+mod kubernetes;
 
 use std::{collections::BTreeMap, fs, net::IpAddr};
 
@@ -13,6 +14,9 @@ const CONNECTIONS: usize = 1000;
 
 #[derive(Parser)]
 struct Flags {
+    /// In a real Kubernetes cluster, with Helm
+    #[arg(long)]
+    kubernetes: bool,
     /// Leave the lab up to play with
     #[arg(long)]
     keep: bool,
@@ -27,11 +31,18 @@ struct Flags {
 fn main() {
     match Flags::parse() {
         Flags { down: true, .. } => keep::take_down(),
-        Flags { keep: true, .. } => keep::start_holder(),
-        Flags { hold: true, .. } => keep::hold(show),
-        _ => {
-            drop(show());
-            println!("\nThe lab is gone. `cargo xtask demo --keep` leaves it up to play with.");
+        Flags { keep: true, kubernetes, .. } => keep::start_holder(kubernetes),
+        Flags { hold: true, kubernetes: true, .. } => {
+            keep::hold(kubernetes::show, kubernetes::hints)
+        }
+        Flags { hold: true, .. } => keep::hold(show, hints),
+        Flags { kubernetes, .. } => {
+            if kubernetes {
+                drop(kubernetes::show())
+            } else {
+                drop(show())
+            }
+            println!("\nThe lab is gone. With `--keep`, it stays up to play with.");
         }
     }
 }
@@ -95,6 +106,22 @@ fn show() -> Lab {
     lab
 }
 
+/// What to try in a lab that is kept.
+fn hints(lab: &Lab) -> String {
+    let n1 = &lab.nodes[0].agent;
+    format!(
+        "    ip netns list
+    ip netns exec client curl -s 192.0.2.200
+    ip netns exec pod3 curl -s 192.0.2.200
+    ip netns exec n1 curl -s 127.0.0.1:7682/metrics
+    {} status --state-dir {}
+    $EDITOR {}/web.yaml    # each node has its own copy",
+        lab::binary().display(),
+        n1.folder("state").display(),
+        n1.folder("manifests").display(),
+    )
+}
+
 fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
     let mut counts = BTreeMap::new();
     items.for_each(|item| *counts.entry(item).or_default() += 1);
@@ -104,11 +131,10 @@ fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
 fn print_spread(pods: &[Pod], spread: &BTreeMap<String, usize>) {
     for pod in pods {
         let count = spread.get(&pod.name).copied().unwrap_or(0);
-        println!(
-            "   {} on {}  {count:4}  {}",
-            pod.name,
-            pod.node,
-            "█".repeat(count * 100 / CONNECTIONS)
-        );
+        println!("   {} on {}  {}", pod.name, pod.node, bar(count));
     }
+}
+
+fn bar(count: usize) -> String {
+    format!("{count:4}  {}", "█".repeat(count * 100 / CONNECTIONS))
 }

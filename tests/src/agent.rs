@@ -205,6 +205,13 @@ impl Agent {
         Some(frontend(&self.status(), vip)?["owner"].as_str()?.into())
     }
 
+    /// How many backends of the TCP frontend at `vip` get new flows.
+    pub fn in_rotation(&self, vip: IpAddr) -> usize {
+        let status = self.status();
+        let backends = frontend(&status, vip).into_iter().flat_map(|it| items(&it["backends"]));
+        backends.filter(|backend| backend["in_rotation"] == true).count()
+    }
+
     /// What the status says of a backend of the TCP frontend at `vip`.
     pub fn backend(&self, vip: IpAddr, pod: &Netns) -> Value {
         let address = pod.address_like(vip).to_string();

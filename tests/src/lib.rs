@@ -19,13 +19,14 @@ mod manifests;
 mod netns;
 mod network;
 pub mod programs;
-mod server;
+mod responders;
+pub mod server;
 pub mod traffic;
 
 use std::{
-    cell::RefCell,
     env, fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::atomic::AtomicU8,
     thread,
     time::{Duration, Instant},
 };
@@ -99,7 +100,7 @@ pub struct Lab {
     pub router: Netns,
     pub switch: Netns,
     pub nodes: Vec<Node>,
-    pods_made: RefCell<u8>,
+    pods_made: AtomicU8,
     servers: server::Servers,
 }
 

@@ -1,9 +1,11 @@
 //! Wires the lab's hosts, and plays the part of a CNI.
 
 use std::{
-    cell::RefCell,
     ops::Deref,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU8, Ordering},
+    },
 };
 
 use serde_json::{Value, json};
@@ -111,7 +113,7 @@ pub fn build(config: Config) -> Lab {
         router,
         switch,
         nodes,
-        pods_made: RefCell::new(0),
+        pods_made: AtomicU8::new(0),
         servers: Servers::new(),
     }
 }
@@ -159,7 +161,7 @@ impl Lab {
     }
 
     fn plug_in_pod(&self, node: &Node) -> Pod {
-        let (n, id) = (node.number, self.pods_made.replace_with(|made| *made + 1) + 1);
+        let (n, id) = (node.number, self.pods_made.fetch_add(1, Ordering::Relaxed) + 1);
         let name = format!("pod{id}");
         let netns = Netns::new(
             &name,

@@ -22,7 +22,7 @@ use crate::{Netns, Pod, TARGET_PORT};
 pub type Heard = Mutex<Vec<String>>;
 
 /// Dropping it stops them all.
-pub struct Servers(Runtime);
+pub(crate) struct Servers(Runtime);
 
 impl Servers {
     pub fn new() -> Self {
@@ -76,7 +76,7 @@ async fn accept(listener: TcpListener, name: String) {
     }
 }
 
-async fn converse(mut stream: TcpStream, greeting: String) -> io::Result<()> {
+pub async fn converse(mut stream: TcpStream, greeting: String) -> io::Result<()> {
     let mut request = [0; 2048];
     match stream.read(&mut request).await? {
         0 => Ok(()),
@@ -97,7 +97,7 @@ async fn converse(mut stream: TcpStream, greeting: String) -> io::Result<()> {
     }
 }
 
-async fn answer(socket: UdpSocket, name: String, heard: Arc<Heard>) {
+pub async fn answer(socket: UdpSocket, name: String, heard: Arc<Heard>) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok((len, peer)) = socket.recv_from(&mut buffer).await {
         match &buffer[..len] {

@@ -188,9 +188,13 @@ impl Netns {
 
     /// A new flow. A port of the kernel's choosing might be that of one that the nodes remember.
     pub fn udp(&self, vip: IpAddr) -> Datagrams {
+        self.udp_to((vip, PORT).into())
+    }
+
+    pub fn udp_to(&self, to: SocketAddr) -> Datagrams {
         static FLOWS: AtomicU32 = AtomicU32::new(0);
         let port = 21_000 + FLOWS.fetch_add(1, Ordering::Relaxed) % 11_000;
-        self.udp_from(port as u16, (vip, PORT).into())
+        self.udp_from(port as u16, to)
     }
 
     pub fn udp_from(&self, port: u16, to: SocketAddr) -> Datagrams {

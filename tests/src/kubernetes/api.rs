@@ -12,7 +12,7 @@ use rustls::{
 use serde_json::Value;
 
 use super::{ControlPlane, control_plane::API_PORT};
-use crate::{PATIENCE, scaled};
+use crate::{PATIENCE, items, scaled};
 
 /// Trusts only `authority`.
 pub fn tls(authority: CertificateDer<'static>) -> Arc<ClientConfig> {
@@ -32,6 +32,12 @@ impl ControlPlane {
         let (code, body) = self.request("GET", path, &Value::Null).unwrap();
         assert!(code == 200 || code == 404, "GET {path}: {body}");
         (code == 200).then_some(body)
+    }
+
+    /// The objects in the list at `path`.
+    #[track_caller]
+    pub fn list(&self, path: &str) -> Vec<Value> {
+        items(&self.demand("GET", path, &Value::Null)["items"]).cloned().collect()
     }
 
     /// Adds an object to the list at `path`, and returns it as it was stored.

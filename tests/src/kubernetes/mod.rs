@@ -1,14 +1,24 @@
 //! Real Kubernetes on the lab's network. `cargo xtask` installs its programs.
+//!
+//! A [`ControlPlane`] starts in two seconds and runs no pod. A [`Cluster`] has everything.
 
 mod api;
+mod cluster;
 mod control_plane;
 mod daemon;
+mod images;
+mod namespace;
+mod node;
+mod server;
 
 use std::path::PathBuf;
 
 pub use self::{
+    cluster::{Cluster, DEPLOY, KubeProxy, SYSTEM, Shape, holds},
     control_plane::{ControlPlane, USERS},
     daemon::Daemon,
+    namespace::{Namespace, POOLS},
+    server::Server,
 };
 use crate::binary;
 
