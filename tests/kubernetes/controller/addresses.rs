@@ -24,16 +24,24 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
         assert_says(&waiting, "there is no internal AddressPool");
     }
     plane.pool("inside", json!({"addresses": ["10.250.0.1-10.250.0.20"], "internal": true}));
-    (0..3).for_each(|number| drop(plane.expect(&format!("in{number}"), &format!("10.250.0.{}", number + 1))));
+    (0..3).for_each(|number| {
+        drop(plane.expect(&format!("in{number}"), &format!("10.250.0.{}", number + 1)))
+    });
 
     let aliases = ["ocid1.subnet.oc1..a", "internetFacing", "9b5f3a1c", "7d0c44e2"];
-    plane.pool("spare", json!({"addresses": ["198.51.100.64/28"], "automatic": false, "aliases": aliases}));
+    plane.pool(
+        "spare",
+        json!({"addresses": ["198.51.100.64/28"], "automatic": false, "aliases": aliases}),
+    );
     plane.pool("theirs", json!({"addresses": ["198.51.100.96/28"], "namespaces": ["other"]}));
     plane.node("n1", "203.0.113.2");
     let dual = |key: String, value: &str| json!({key: value, "ipFamilyPolicy": "RequireDualStack"});
     for (number, (settings, expected)) in [
         (json!({format!("{NLB}/subnet"): aliases[0]}), "198.51.100.64"),
-        (json!({"service.beta.kubernetes.io/oci-load-balancer-subnet1": aliases[0]}), "198.51.100.65"),
+        (
+            json!({"service.beta.kubernetes.io/oci-load-balancer-subnet1": aliases[0]}),
+            "198.51.100.65",
+        ),
         (json!({format!("{OS}/class"): aliases[1]}), "198.51.100.66"),
         (json!({format!("{OS}/floating-network-id"): aliases[2]}), "198.51.100.67"),
         (json!({format!("{OS}/floating-subnet-id"): aliases[3]}), "198.51.100.68"),
@@ -43,9 +51,18 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
         (json!({"metallb.io/address-pool": "theirs"}), "NoPool"),
         (json!({IP: "198.51.100.79"}), "198.51.100.79"),
         (json!({IP: "10.250.0.10", &internal[2]: "true"}), "10.250.0.10"),
-        (json!({format!("{NLB}/assigned-private-ipv4"): "10.250.0.11", &internal[0]: "true"}), "10.250.0.11"),
-        (dual("oci.oraclecloud.com/reserved-ips".into(), "203.0.113.50,2001:db8:2::50"), "203.0.113.50 2001:db8:2::50"),
-        (dual("metallb.io/loadBalancerIPs".into(), "2001:db8:2::51,203.0.113.51"), "203.0.113.51 2001:db8:2::51"),
+        (
+            json!({format!("{NLB}/assigned-private-ipv4"): "10.250.0.11", &internal[0]: "true"}),
+            "10.250.0.11",
+        ),
+        (
+            dual("oci.oraclecloud.com/reserved-ips".into(), "203.0.113.50,2001:db8:2::50"),
+            "203.0.113.50 2001:db8:2::50",
+        ),
+        (
+            dual("metallb.io/loadBalancerIPs".into(), "2001:db8:2::51,203.0.113.51"),
+            "203.0.113.51 2001:db8:2::51",
+        ),
         (dual(format!("{NLB}/assigned-ipv6"), "2001:db8:2::52"), "203.0.113.4 2001:db8:2::52"),
         (json!({IP: "203.0.113.60", &internal[0]: "true"}), "AddressNotAllowed"),
         (json!({IP: "192.0.2.77"}), "AddressNotAllowed"),
@@ -76,8 +93,14 @@ fn sharers_have_one_address_and_a_clash_or_a_stranger_is_refused_by_name() {
     }
     plane.remove("tcp");
     let undisturbed = [plane.service("udp"), plane.service("web")];
-    assert_says(&plane.add_and_expect("again", sharer(443, "TCP"), "PortTaken"), "443/TCP of 10.0.0.5 belongs to Service default/web");
-    assert_says(&plane.add_and_expect("other/x", sharer(8443, "TCP"), "AddressTaken"), "belongs to Service default/udp");
+    assert_says(
+        &plane.add_and_expect("again", sharer(443, "TCP"), "PortTaken"),
+        "443/TCP of 10.0.0.5 belongs to Service default/web",
+    );
+    assert_says(
+        &plane.add_and_expect("other/x", sharer(8443, "TCP"), "AddressTaken"),
+        "belongs to Service default/udp",
+    );
     assert_eq!([plane.service("udp"), plane.service("web")], undisturbed);
 
     let id = format!("{OS}/load-balancer-id");
@@ -85,7 +108,10 @@ fn sharers_have_one_address_and_a_clash_or_a_stranger_is_refused_by_name() {
     plane.add_and_expect("two", json!({&id: "2b224530", "port": 8080}), "10.0.0.1");
     plane.edit("two", json!({"port": 80}));
     let clashing = plane.expect("two", "10.0.0.1 PortTaken");
-    assert_eq!(clashing["status"]["loadBalancer"]["ingress"][0]["ports"][0]["error"], "penstock.dev/PortTaken");
+    assert_eq!(
+        clashing["status"]["loadBalancer"]["ingress"][0]["ports"][0]["error"],
+        "penstock.dev/PortTaken"
+    );
     plane.remove("one");
     plane.expect("two", "10.0.0.1");
 }
@@ -99,7 +125,8 @@ fn prefer_takes_what_exists_require_waits_and_a_second_family_keeps_the_first() 
     plane.pool("six", json!({"addresses": [v6(2)], "automatic": false}));
     plane.pool("both", json!({"addresses": [v4(3), v6(3)], "automatic": false}));
     for (name, range) in [("left", v4(4)), ("right", v6(4))] {
-        plane.pool(name, json!({"addresses": [range], "automatic": false, "aliases": ["separate"]}));
+        plane
+            .pool(name, json!({"addresses": [range], "automatic": false, "aliases": ["separate"]}));
     }
     for (pool, expected) in [
         ("four", ["10.0.1.1", "10.0.1.2", "NoPool"]),
@@ -107,7 +134,9 @@ fn prefer_takes_what_exists_require_waits_and_a_second_family_keeps_the_first() 
         ("both", ["10.0.3.1", "10.0.3.2 fd00:3::1", "10.0.3.3 fd00:3::2"]),
         ("separate", ["10.0.4.1", "10.0.4.2 fd00:4::1", "10.0.4.3 fd00:4::2"]),
     ] {
-        for (policy, expected) in ["SingleStack", "PreferDualStack", "RequireDualStack"].into_iter().zip(expected) {
+        for (policy, expected) in
+            ["SingleStack", "PreferDualStack", "RequireDualStack"].into_iter().zip(expected)
+        {
             let settings = json!({"penstock.dev/pool": pool, "ipFamilyPolicy": policy});
             plane.add_and_expect(&format!("{pool}-{policy}").to_lowercase(), settings, expected);
         }
@@ -134,11 +163,17 @@ fn a_pool_of_nodes_follows_them_and_keeps_the_hosts_ports() {
     let web = plane.expect("web", "192.0.2.11 192.0.2.12");
     assert_eq!(web["status"]["loadBalancer"]["ingress"][1]["ipMode"], "Proxy");
     assert_says(&plane.add_and_expect("other/web", json!({}), "PortTaken"), "Service default/web");
-    assert_says(&plane.add_and_expect("git", json!({"port": 22}), "PortTaken"), "22/TCP is the nodes' own");
+    assert_says(
+        &plane.add_and_expect("git", json!({"port": 22}), "PortTaken"),
+        "22/TCP is the nodes' own",
+    );
 
     let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"});
     plane.patch("/api/v1/nodes/n1", json!({"spec": {"taints": [taint]}}));
     plane.expect("web", "192.0.2.12");
-    plane.patch(&format!("{POOLS}/nodes"), json!({"spec": {"reservedPorts": [6443, "10000-20000"]}}));
+    plane.patch(
+        &format!("{POOLS}/nodes"),
+        json!({"spec": {"reservedPorts": [6443, "10000-20000"]}}),
+    );
     plane.expect("git", "192.0.2.12");
 }

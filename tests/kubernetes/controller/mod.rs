@@ -91,7 +91,9 @@ impl Plane {
     }
 
     fn define_kinds(&self) {
-        self.apply(String::from_utf8(Command::new(binary()).arg("crds").output().unwrap().stdout).unwrap());
+        self.apply(
+            String::from_utf8(Command::new(binary()).arg("crds").output().unwrap().stdout).unwrap(),
+        );
         self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
     }
 
@@ -156,15 +158,30 @@ impl Plane {
 
     /// Returns once the leader has been through all that was done to Services before.
     fn catch_up(&self) {
-        self.add_and_expect("marker", json!({"loadBalancerClass": "penstock.dev/lb", "penstock.dev/pool": "none"}), "NoPool");
+        self.add_and_expect(
+            "marker",
+            json!({"loadBalancerClass": "penstock.dev/lb", "penstock.dev/pool": "none"}),
+            "NoPool",
+        );
         self.remove("marker");
     }
 
     /// Each as `Reason: message`.
     fn events(&self, service: &str) -> Vec<String> {
         let (namespace, name) = split(service);
-        let events = self.list(&format!("/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}"));
-        events.iter().map(|event| format!("{}: {}", event["reason"].as_str().unwrap(), event["message"].as_str().unwrap())).collect()
+        let events = self.list(&format!(
+            "/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}"
+        ));
+        events
+            .iter()
+            .map(|event| {
+                format!(
+                    "{}: {}",
+                    event["reason"].as_str().unwrap(),
+                    event["message"].as_str().unwrap()
+                )
+            })
+            .collect()
     }
 
     fn times_told(&self, service: &str, text: &str) -> usize {
@@ -172,7 +189,10 @@ impl Plane {
     }
 
     fn reserved(&self) -> Vec<String> {
-        self.list(RESERVATIONS).iter().map(|one| one["metadata"]["name"].as_str().unwrap().into()).collect()
+        self.list(RESERVATIONS)
+            .iter()
+            .map(|one| one["metadata"]["name"].as_str().unwrap().into())
+            .collect()
     }
 }
 

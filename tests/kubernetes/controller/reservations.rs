@@ -13,12 +13,22 @@ fn a_kept_address_is_listed_reused_and_released_as_in_openstack() {
     plane.add_and_expect("old", json!({KEEP: "true"}), "10.0.0.1");
     plane.remove("old");
     let table = plane.kubectl(&["get", "reservations", "--no-headers"]);
-    assert_eq!(table.split_whitespace().take(3).collect::<Vec<_>>(), ["10.0.0.1", "default", "lan"]);
+    assert_eq!(
+        table.split_whitespace().take(3).collect::<Vec<_>>(),
+        ["10.0.0.1", "default", "lan"]
+    );
 
     plane.add_and_expect("any", json!({}), "10.0.0.2");
-    assert_says(&plane.add_and_expect("other/thief", json!({IP: "10.0.0.1"}), "AddressTaken"), "belongs to namespace default");
+    assert_says(
+        &plane.add_and_expect("other/thief", json!({IP: "10.0.0.1"}), "AddressTaken"),
+        "belongs to namespace default",
+    );
     plane.add_and_expect("other/sly", json!({NOTE: "10.0.0.1"}), "10.0.0.3");
-    plane.add_and_expect("new", json!({KEEP: "true", NOTE: "10.0.0.1", IP: "10.0.0.1"}), "10.0.0.1");
+    plane.add_and_expect(
+        "new",
+        json!({KEEP: "true", NOTE: "10.0.0.1", IP: "10.0.0.1"}),
+        "10.0.0.1",
+    );
 
     // The finalizer has the last edit count, even if no controller saw it in time.
     controller.stop();
@@ -45,5 +55,7 @@ fn an_address_is_reserved_before_its_service_exists() {
     plane.remove("shop/web");
     plane.remove("shop/any");
     assert_eq!(plane.reserved(), ["192.0.2.200"]);
-    wait_until("the pool to count it", || plane.get(&format!("{POOLS}/lan")).unwrap()["status"] == json!({"used": 1, "free": 276}));
+    wait_until("the pool to count it", || {
+        plane.get(&format!("{POOLS}/lan")).unwrap()["status"] == json!({"used": 1, "free": 276})
+    });
 }

@@ -14,7 +14,11 @@ fn a_live_service_moves_from_metallb_with_its_address() {
     let plane = Plane::start();
     let annotated = |port: u16| json!({"metallb.io/address-pool": "lan", "metallb.io/allow-shared-ip": "k", "metallb.io/ip-allocated-from-pool": "lan", "port": port});
     plane.add("early", json!({}));
-    for (name, settings, address) in [("a", annotated(80), "10.0.0.1"), ("b", annotated(81), "10.0.0.1"), ("c", json!({}), "10.0.1.7")] {
+    for (name, settings, address) in [
+        ("a", annotated(80), "10.0.0.1"),
+        ("b", annotated(81), "10.0.0.1"),
+        ("c", json!({}), "10.0.1.7"),
+    ] {
         plane.add(name, settings);
         overwrite(&plane, name, address);
     }

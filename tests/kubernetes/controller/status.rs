@@ -10,9 +10,16 @@ fn the_status_has_the_address_its_mode_and_the_ports_or_else_a_hostname() {
     let _controller = plane.leader(&["--metrics-addr=127.0.0.1:7682"]);
     plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     let ports = json!([{"name": "a", "port": 53, "protocol": "TCP"}, {"name": "b", "port": 53, "protocol": "UDP"}]);
-    let service = plane.add_and_expect("dns", json!({"ports": ports, "allocateLoadBalancerNodePorts": false}), "10.0.0.1");
+    let service = plane.add_and_expect(
+        "dns",
+        json!({"ports": ports, "allocateLoadBalancerNodePorts": false}),
+        "10.0.0.1",
+    );
     let ports = json!([{"port": 53, "protocol": "TCP"}, {"port": 53, "protocol": "UDP"}]);
-    assert_eq!(service["status"]["loadBalancer"]["ingress"], json!([{"ip": "10.0.0.1", "ipMode": "VIP", "ports": ports}]));
+    assert_eq!(
+        service["status"]["loadBalancer"]["ingress"],
+        json!([{"ip": "10.0.0.1", "ipMode": "VIP", "ports": ports}])
+    );
     assert_eq!(service["metadata"]["finalizers"], json!([FINALIZER]));
     assert_eq!(condition(&service)["status"], "True");
 
@@ -25,25 +32,49 @@ fn the_status_has_the_address_its_mode_and_the_ports_or_else_a_hostname() {
     .into_iter()
     .enumerate()
     {
-        let service = plane.add_and_expect(&format!("s{number}"), json!({key: value}), &format!("10.0.0.{}", number + 2));
+        let service = plane.add_and_expect(
+            &format!("s{number}"),
+            json!({key: value}),
+            &format!("10.0.0.{}", number + 2),
+        );
         assert_eq!(service["status"]["loadBalancer"]["ingress"][0]["ipMode"], "Proxy", "{key}");
     }
 
     plane.edit("dns", json!({format!("{OS}/hostname"): "dns.example.com"}));
     let service = plane.expect("dns", "dns.example.com");
-    assert_eq!(service["status"]["loadBalancer"]["ingress"], json!([{"hostname": "dns.example.com", "ports": ports}]));
-    assert_eq!(service["metadata"]["annotations"][format!("{OS}/load-balancer-address")], "10.0.0.1");
-    plane.edit("dns", json!({format!("{OS}/hostname"): null, format!("{OS}/load-balancer-address"): "10.0.0.9"}));
-    assert_eq!(plane.expect("dns", "10.0.0.1")["metadata"]["annotations"][format!("{OS}/load-balancer-address")], "10.0.0.1");
+    assert_eq!(
+        service["status"]["loadBalancer"]["ingress"],
+        json!([{"hostname": "dns.example.com", "ports": ports}])
+    );
+    assert_eq!(
+        service["metadata"]["annotations"][format!("{OS}/load-balancer-address")],
+        "10.0.0.1"
+    );
+    plane.edit(
+        "dns",
+        json!({format!("{OS}/hostname"): null, format!("{OS}/load-balancer-address"): "10.0.0.9"}),
+    );
+    assert_eq!(
+        plane.expect("dns", "10.0.0.1")["metadata"]["annotations"]
+            [format!("{OS}/load-balancer-address")],
+        "10.0.0.1"
+    );
 
-    let lines = ["leader 1", r#"services{reason="Served"} 5"#, r#"pool_addresses{pool="lan",state="free"} 4"#];
+    let lines = [
+        "leader 1",
+        r#"services{reason="Served"} 5"#,
+        r#"pool_addresses{pool="lan",state="free"} 4"#,
+    ];
     wait_until("the metrics to count them", || {
         let (_, metrics) = plane.netns.http("GET", "/metrics").unwrap();
         lines.iter().all(|line| metrics.contains(&format!("penstock_controller_{line}\n")))
     });
     assert_eq!(plane.netns.http("GET", "/readyz").unwrap().0, 200);
     let table = plane.kubectl(&["get", "addresspool", "lan", "--no-headers"]);
-    assert_eq!(table.split_whitespace().skip(2).take(4).collect::<Vec<_>>(), ["false", "true", "5", "4"]);
+    assert_eq!(
+        table.split_whitespace().skip(2).take(4).collect::<Vec<_>>(),
+        ["false", "true", "5", "4"]
+    );
 }
 
 #[test]
@@ -51,9 +82,16 @@ fn each_finding_is_told_once_whoever_leads_and_a_refusal_tears_nothing_down() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
     plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
-    let [shape, method, tls] = ["shape", "health-check-retries", "ssl-ports"].map(|name| format!("service.beta.kubernetes.io/oci-load-balancer-{name}"));
-    assert_says(&plane.add_and_expect("web", json!({&shape: "flexible", &method: "2"}), "10.0.0.1"), &format!("Ignored: {shape}"));
-    assert_says(&plane.add_and_expect("tls", json!({&tls: "443"}), "Refused"), "terminating TLS is not implemented");
+    let [shape, method, tls] = ["shape", "health-check-retries", "ssl-ports"]
+        .map(|name| format!("service.beta.kubernetes.io/oci-load-balancer-{name}"));
+    assert_says(
+        &plane.add_and_expect("web", json!({&shape: "flexible", &method: "2"}), "10.0.0.1"),
+        &format!("Ignored: {shape}"),
+    );
+    assert_says(
+        &plane.add_and_expect("tls", json!({&tls: "443"}), "Refused"),
+        "terminating TLS is not implemented",
+    );
 
     // A successor that finds all in order writes nothing to a Service.
     controller.stop();
@@ -61,7 +99,11 @@ fn each_finding_is_told_once_whoever_leads_and_a_refusal_tears_nothing_down() {
     let controller = plane.leader(&[]);
     plane.catch_up();
     let writes = plane.audit("controller").split_off(before);
-    let touches = |request: &&Value| ["web", "tls"].iter().any(|name| request["objectRef"]["name"].as_str().is_some_and(|object| object.starts_with(name)));
+    let touches = |request: &&Value| {
+        ["web", "tls"].iter().any(|name| {
+            request["objectRef"]["name"].as_str().is_some_and(|object| object.starts_with(name))
+        })
+    };
     assert_eq!(writes.iter().find(touches), None);
 
     // And one that finds a change tells only that.

@@ -18,7 +18,10 @@ fn it_makes_and_renews_its_certificate_without_missing_a_pod() {
     plane.create(CONFIGURATIONS, json!({"metadata": {"name": "penstock"}, "webhooks": [webhook]}));
     let gates = || {
         let spec = json!({"containers": [{"name": "a", "image": "a"}], "readinessGates": [{"conditionType": "example.com/own"}]});
-        let pod = plane.create("/api/v1/namespaces/default/pods?dryRun=All", json!({"metadata": {"name": "a"}, "spec": spec}));
+        let pod = plane.create(
+            "/api/v1/namespaces/default/pods?dryRun=All",
+            json!({"metadata": {"name": "a"}, "spec": spec}),
+        );
         items(&pod["spec"]["readinessGates"]).count()
     };
     assert_eq!(gates(), 1);

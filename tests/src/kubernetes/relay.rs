@@ -23,7 +23,9 @@ impl ControlPlane {
         let listener = netns.enter(|| TcpListener::bind((ADDRESS, PORT))).unwrap();
         thread::spawn(move || {
             for (number, client) in (0..).zip(listener.incoming().flatten()) {
-                let Ok(server) = netns.enter(|| TcpStream::connect((ADDRESS, API_PORT))) else { continue };
+                let Ok(server) = netns.enter(|| TcpStream::connect((ADDRESS, API_PORT))) else {
+                    continue;
+                };
                 thread::spawn(move || {
                     thread::sleep(delay(number));
                     thread::scope(|scope| {
