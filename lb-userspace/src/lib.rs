@@ -23,6 +23,7 @@ mod datapath;
 mod files;
 mod host;
 mod kubernetes;
+mod listen;
 mod objects;
 mod peers;
 mod plan;

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::{
     Router,
     extract::State,
@@ -10,16 +10,15 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
-use tokio::{net::TcpListener, task::spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use super::{Asker, metrics::Meters};
+use crate::listen;
 
 type Shared = (Asker, Arc<Meters>);
 
 pub async fn serve(address: SocketAddr, asker: Asker, meters: Arc<Meters>) -> Result<()> {
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on --metrics-addr {address}"))?;
+    let listener = listen::at(address, "--metrics-addr").await?;
     let router = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get("ok\n"))

@@ -147,6 +147,9 @@ impl Agent {
                 .map(|old| old.word.clone())
                 .unwrap_or_default();
             if !Arc::ptr_eq(&old, &peer.word) {
+                old.lacks
+                    .symmetric_difference(&peer.word.lacks)
+                    .for_each(|name| self.services.touch(name));
                 let (old, new) = (&old.reports, &peer.word.reports);
                 old.keys()
                     .chain(new.keys())
@@ -169,6 +172,7 @@ impl Agent {
             network: network.unwrap_or_default(),
             reports: self.probes.reports().clone(),
             loads: self.state.loads.0.clone(),
+            lacks: self.services.lacking().map(|(name, _)| name.clone()).collect(),
             is_earlier: false,
         };
         publish(&self.outputs.word, word);
@@ -182,14 +186,9 @@ impl Agent {
         problems: &mut BTreeSet<String>,
     ) -> Result<()> {
         self.write_network(host, problems)?;
-        let reports =
-            peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.reports)).collect();
-        self.state.unsaved |= self.services.apply(
-            &self.state.cluster,
-            &reports,
-            &mut self.probes,
-            &mut self.datapath,
-        );
+        let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &*peer.word)).collect();
+        self.state.unsaved |=
+            self.services.apply(&self.state.cluster, &words, &mut self.probes, &mut self.datapath);
 
         self.order_sweeps();
         if self.needs_nat() {

@@ -12,8 +12,9 @@ use tracing::{info, warn};
 use crate::{
     datapath::Datapath,
     objects::{Catalog, EndpointSlice, Grant, Name, Service},
+    peers::Word,
     plan::{self, Cluster, History, ServicePlan},
-    probes::{Failure, Probes, Reports},
+    probes::{Failure, Probes},
     resolve::{
         self, Candidate, Effect, Finding, Frontend, Outcome, Policy, Resolution, Rules, Verdict,
     },
@@ -106,6 +107,12 @@ impl Services {
             .collect()
     }
 
+    /// Those that have been granted an address, and have no version to serve there.
+    pub fn lacking(&self) -> impl Iterator<Item = (&Name, &Grant)> {
+        let unserved = self.entries.iter().filter(|(_, entry)| entry.served.is_none());
+        unserved.filter_map(|(name, entry)| Some((name, entry.grant.as_ref()?)))
+    }
+
     /// Decides which version of each Service serves.
     pub fn admit(&mut self, catalog: &Catalog, rules: Rules) {
         let new_rules = std::mem::replace(&mut self.rules, rules) != self.rules;
@@ -196,7 +203,7 @@ impl Services {
     pub fn apply(
         &mut self,
         cluster: &Cluster,
-        peers: &BTreeMap<&str, &Reports>,
+        peers: &BTreeMap<&str, &Word>,
         probes: &mut Probes,
         datapath: &mut Datapath,
     ) -> bool {
@@ -206,12 +213,18 @@ impl Services {
                 probes.set(name, &BTreeMap::new());
                 continue;
             };
+            let lacking: Vec<_> = peers
+                .iter()
+                .filter(|(_, word)| word.lacks.contains(name))
+                .map(|(&node, _)| node)
+                .collect();
+            let cluster = &*cluster.without(&lacking);
             let make = |probes: &Probes| {
                 let failures = |node: &str| -> &[Failure] {
                     let reports = if node == cluster.this {
                         Some(probes.reports())
                     } else {
-                        peers.get(node).copied()
+                        peers.get(node).map(|word| &word.reports)
                     };
                     reports.and_then(|reports| reports.get(name)).map_or(&[], |failures| failures)
                 };
@@ -225,6 +238,7 @@ impl Services {
             if probes.set(name, &plan.probes) {
                 plan = make(probes);
             }
+            plan.barred.extend(lacking.into_iter().map(str::to_owned));
             plan.warnings
                 .difference(&entry.plan.warnings)
                 .for_each(|warning| warn!("Service {name}: {warning}"));

@@ -35,6 +35,13 @@ impl Agent {
                 wishes.entry(plan.frontend.address).or_default().push(wish);
             }
         }
+        // Its peers hold that against it at an address which it shares, and so must this node.
+        let this = BTreeSet::from([self.membership.name.clone()]);
+        for vip in self.services.lacking().flat_map(|(_, grant)| &grant.addresses) {
+            wishes
+                .entry(*vip)
+                .and_modify(|wishes| wishes.push(Wish { barred: Some(&this), ..Wish::default() }));
+        }
         let owner = |(vip, wishes): (IpAddr, Vec<_>)| {
             (vip, plan::elect(vip, &wishes, &self.state.cluster).map(str::to_owned))
         };

@@ -1,28 +1,22 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`. Nothing here changes any state.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::{
     Router,
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
-use nix::errno::Errno;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
-use tokio::net::TcpListener;
 
 use crate::{
     allocate::{Ledger, Usage},
+    listen,
     resolve::Rules,
 };
 
@@ -89,9 +83,7 @@ pub async fn serve(
     meters: Arc<Meters>,
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Result<()> {
-    let listener = listen(address)
-        .await
-        .with_context(|| format!("cannot listen on --metrics-addr {address}"))?;
+    let listener = listen::at(address, "--metrics-addr").await?;
     let metrics = async move || {
         (
             [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
@@ -111,17 +103,4 @@ pub async fn serve(
         .route("/readyz", get(ready));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(())
-}
-
-/// `[::]` means every address, also on a kernel without IPv6.
-pub async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    match TcpListener::bind(address).await {
-        Err(error)
-            if address.ip().is_unspecified()
-                && error.raw_os_error() == Some(Errno::EAFNOSUPPORT as i32) =>
-        {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
-        }
-        outcome => outcome,
-    }
 }

@@ -22,8 +22,8 @@ use tracing::debug;
 use super::{
     certificate::Certificate,
     gates::{GATE_PREFIX, LABEL},
-    http,
 };
+use crate::listen;
 
 /// OCI's gates end in twenty hex digits. These spell "penstock".
 const GATE_SUFFIX: &str = "70656e73746f636b0001";
@@ -33,9 +33,7 @@ const MAX_CALLERS: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
-    let listener = http::listen(address)
-        .await
-        .with_context(|| format!("cannot listen on --webhook-addr {address}"))?;
+    let listener = listen::at(address, "--webhook-addr").await?;
     let callers = Arc::new(Semaphore::new(MAX_CALLERS));
     tokio::spawn(async move {
         while let Ok(permit) = callers.clone().acquire_owned().await {

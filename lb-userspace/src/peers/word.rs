@@ -2,6 +2,8 @@
 //!
 //! Releases share these: a key or a field may be added, since unknown ones are passed over.
 
+use std::collections::BTreeSet;
+
 use chitchat::NodeState;
 
 use crate::{
@@ -16,6 +18,8 @@ const NETWORK: &str = "network";
 const FAILURES: &str = "failures:";
 /// Followed by a frontend, as JSON.
 const LOAD: &str = "load:";
+/// Followed by a Service's namespace and name.
+const LACKS: &str = "lacks:";
 /// Releases that only hash do not have it.
 const POLICIES: &str = "policies";
 
@@ -26,6 +30,9 @@ pub struct Word {
     pub network: Network,
     pub reports: Reports,
     pub loads: Loads,
+    /// Services of a cluster that it does not serve, though others may: it has come too late for
+    /// their last good version.
+    pub lacks: BTreeSet<Name>,
     /// Its release only hashes.
     pub is_earlier: bool,
 }
@@ -42,18 +49,18 @@ impl Word {
                 json(serde_json::to_string(load)),
             )
         });
+        let lacks = self.lacks.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
         let policies = (!self.is_earlier).then(|| (POLICIES.into(), "1".into()));
         let rest = [
             (NETWORK.into(), json(serde_json::to_string(&self.network))),
             (FORWARDING.into(), self.forwarding.to_string()),
         ];
-        failures.chain(loads).chain(policies).chain(rest).collect()
+        failures.chain(loads).chain(lacks).chain(policies).chain(rest).collect()
     }
 
     pub fn write(&self, state: &mut NodeState) {
         let entries = self.entries();
-        let current: std::collections::BTreeSet<_> =
-            entries.iter().map(|(key, _)| key.as_str()).collect();
+        let current: BTreeSet<_> = entries.iter().map(|(key, _)| key.as_str()).collect();
         let stale: Vec<_> = state
             .key_values()
             .filter(|(key, _)| !current.contains(key))
@@ -67,11 +74,7 @@ impl Word {
     /// set.
     pub fn read(state: &NodeState) -> Option<Self> {
         let failures = |(key, value): (&str, &str)| {
-            let (namespace, name) = key.strip_prefix(FAILURES)?.split_once('/')?;
-            Some((
-                Name { namespace: namespace.into(), name: name.into() },
-                serde_json::from_str(value).ok()?,
-            ))
+            Some((service(key, FAILURES)?, serde_json::from_str(value).ok()?))
         };
         let load = |(key, value): (&str, &str)| {
             Some((
@@ -81,12 +84,18 @@ impl Word {
         };
         Some(Self {
             loads: state.key_values().filter_map(load).collect(),
+            lacks: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
             is_earlier: state.get(POLICIES).is_none(),
             forwarding: state.get(FORWARDING)? == "true",
             network: serde_json::from_str(state.get(NETWORK)?).ok()?,
             reports: state.key_values().filter_map(failures).collect(),
         })
     }
+}
+
+fn service(key: &str, prefix: &str) -> Option<Name> {
+    let (namespace, name) = key.strip_prefix(prefix)?.split_once('/')?;
+    Some(Name::new(namespace, name))
 }
 
 #[cfg(test)]
@@ -105,6 +114,7 @@ mod tests {
                 r#"load:{"address":"192.0.2.200","port":80,"protocol":"TCP"}"#,
                 r#"{"10.244.1.2:8080":7}"#,
             ),
+            ("lacks:default/broken", "1"),
             ("policies", "1"),
             (
                 "network",

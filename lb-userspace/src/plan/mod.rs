@@ -9,6 +9,7 @@ mod owner;
 pub mod table;
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::Arc,
@@ -84,6 +85,17 @@ impl NodeView {
 impl Cluster {
     pub fn peers(&self) -> impl Iterator<Item = (&String, &NodeView)> {
         self.nodes.iter().filter(|(name, _)| **name != self.this)
+    }
+
+    /// As it is to a Service that these nodes cannot serve.
+    pub fn without(&self, nodes: &[&str]) -> Cow<'_, Self> {
+        let mut cluster = Cow::Borrowed(self);
+        for &node in nodes {
+            if let Some(view) = cluster.to_mut().nodes.get_mut(node) {
+                view.alive = false;
+            }
+        }
+        cluster
     }
 
     pub fn has_earlier_peer(&self) -> bool {

@@ -39,8 +39,7 @@ pub fn asked(
     let has = |family: &Family| addresses.iter().any(|&address| Family::of(address) == *family);
     if addresses.is_empty() {
         let effect = if rules.address_required { Effect::Refused } else { Effect::Ignored };
-        let detail =
-            "no address is asked for, and an agent that reads files allocates none; set this field";
+        let detail = "no address is asked for; a cluster's controller picks one, but an agent that reads files needs this field";
         findings.push(Finding::new(FIELD, effect, detail));
     } else if !service.families.iter().all(has) {
         let detail = "it lists a family in which no address is asked for; add one to the annotation penstock.dev/addresses";

@@ -67,9 +67,22 @@ impl Request {
     ) -> Self {
         let internal = draft.internal.get() == Some(true);
         let names: Vec<_> = draft.picks.iter().flat_map(|pick| pick.names.clone()).collect();
+        let addresses = addresses(service, draft, findings);
+        let pools = pools(&draft.picks, internal, rules, findings);
+        if let Pools::Named(named) = &pools
+            && let Some((key, address)) = (addresses.values()).find(|(_, address)| {
+                !rules.pools_of(*address).any(|pool| named.contains(&pool.name))
+            })
+        {
+            for pick in &draft.picks {
+                let detail =
+                    format!("{key} asks for {address}, which lies elsewhere and takes precedence");
+                revise(findings, Finding::new(&pick.key, Effect::Ignored, detail));
+            }
+        }
         Self {
-            addresses: addresses(service, draft, findings),
-            pools: pools(&draft.picks, internal, rules, findings),
+            addresses,
+            pools,
             asked: names.join(","),
             is_deliberate: draft.picks.iter().any(|pick| pick.key.starts_with(PENSTOCK)),
             internal,
