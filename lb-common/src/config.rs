@@ -97,7 +97,9 @@ pub struct Frontend {
     pub memory: Memory,
     pub outside: Pool,
     pub inside: Pool,
-    pub zero: u32,
+    /// It is at a node's own address, so it may be a backend's socket too.
+    pub is_a_nodes: Flag,
+    pub zero: [u8; 3],
 }
 
 /// The backends that new flows of some clients go to.
@@ -280,7 +282,11 @@ pub struct Vip {
     pub answer_on: IfIndex,
     /// The host has it as an address of its own, and would answer ARP for it.
     pub is_local: Flag,
-    pub zero: [u8; 3],
+    /// It is a node's own address, so only its frontends are ours.
+    pub is_a_nodes: Flag,
+    /// It stands for whichever address of its own a host has dialled.
+    pub is_stand_in: Flag,
+    pub zero: u8,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

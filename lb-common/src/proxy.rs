@@ -46,13 +46,14 @@ impl Header {
         words.iter().fold(Sum::ZERO, |sum, &word| sum + Sum::word(u32::from_ne_bytes(word)))
     }
 
-    /// Makes this the header for a client's connection to a VIP. `write_address` must do what
-    /// [`Self::address`] does; the programs have it do so out of line.
+    /// Makes this the header for a client's connection to the VIP that it `dialled`. `write_address`
+    /// must do what [`Self::address`] does; the programs have it do so out of line.
     #[inline(always)]
     pub fn compose(
         &mut self,
         version: Version,
         flow: &Tuple,
+        dialled: &Addr,
         write_address: impl Fn(&mut Self, &Addr),
     ) {
         *self = Self::zeroed();
@@ -61,7 +62,7 @@ impl Header {
             self.put(0, *b"PROXY TCP");
             self.put(9, [if is_v4 { b'4' } else { b'6' }, b' ']);
             write_address(self, &flow.src);
-            write_address(self, &flow.dst);
+            write_address(self, dialled);
             self.port(flow.src_port, b' ');
             self.port(flow.dst_port, b'\r');
             return self.push(b'\n');
@@ -71,12 +72,12 @@ impl Header {
         if is_v4 {
             self.put(12, [0x21, 0x11, 0, 12]);
             self.put(16, flow.src.v4());
-            self.put(20, flow.dst.v4());
+            self.put(20, dialled.v4());
             self.put(24, ports);
         } else {
             self.put(12, [0x21, 0x21, 0, 36]);
             self.put(16, flow.src.v6());
-            self.put(32, flow.dst.v6());
+            self.put(32, dialled.v6());
             self.put(48, ports);
         }
     }
@@ -173,7 +174,7 @@ mod tests {
     fn composed(version: Version, client: SocketAddr, vip: SocketAddr) -> Header {
         let (mut header, flow) =
             (Header::zeroed(), Tuple::request(Protocol::TCP, client.into(), vip.into()));
-        header.compose(version, &flow, Header::address);
+        header.compose(version, &flow, &flow.dst, Header::address);
         header
     }
 

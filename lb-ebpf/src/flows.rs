@@ -31,6 +31,7 @@ subprogram!(record(packet: &Packet, frontend: &Frontend, backend: &Backend, orig
 subprogram!(stays(request: &Tuple, record: &Record));
 subprogram!(pub stays_away(request: &Tuple, detour: &Detour));
 subprogram!(pub own_backend(request: &Tuple, backend: &Endpoint, must_serve: bool) -> Result<BackendId, Reason>);
+subprogram!(pub is_carried(request: &Tuple));
 subprogram!(establish_reply(key: &Tuple, request: &Record));
 subprogram!(settle_half_open(request: &Record));
 subprogram!(answers_handshake(reply: &mut Record, packet: &Packet));
@@ -104,12 +105,30 @@ pub fn open(
         end::call(HalfOpen, key, earlier);
     }
     // Delivered to a VIP, a packet could be caught and delivered again without end.
-    if maps::vip(&backend.endpoint.addr).is_some()
+    if maps::is_wholly_ours(&backend.endpoint.addr)
         || !find_port::call(key, frontend, backend, origin, &mut port)
     {
         return None;
     }
-    record::call(packet, frontend, backend, origin, port).then(|| HalfOpen.get(key))?
+    let record =
+        record::call(packet, frontend, backend, origin, port).then(|| HalfOpen.get(key))??;
+    // Its requests name a VIP after translation too, and need the same care.
+    if is_at_a_vip(backend) {
+        record.keeps_destination = Flag::YES;
+    }
+    Some(record)
+}
+
+/// As a backend on the host's network is, once its node's address is one.
+#[inline(always)]
+pub fn is_at_a_vip(backend: &Backend) -> bool {
+    maps::vip(&backend.endpoint.addr).is_some()
+}
+
+/// Whether a request is one of a pod's that this node has translated already.
+#[inline(always)]
+fn is_carried(request: &Tuple) -> bool {
+    find(&request.reversed()).is_some_and(|reply| reply.origin == Origin::POD)
 }
 
 #[inline(always)]

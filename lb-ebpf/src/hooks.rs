@@ -84,7 +84,7 @@ pub fn uplink_ingress(frame: impl Frame, packet: &mut Packet) -> Verdict {
         tunnel::receive(frame, packet, settings)
     } else if neighbour::is_discovery(packet) {
         neighbour::discover(frame, packet, settings)
-    } else if maps::vip(&packet.tuple.dst).is_none() {
+    } else if !maps::is_wholly_ours(&packet.tuple.dst) {
         return Verdict::Pass;
     } else if is_for_us() {
         decide::stray(frame, packet)
@@ -168,7 +168,7 @@ pub fn uplink_egress(frame: Tc, packet: &mut Packet) -> Verdict {
     }
     let outcome = if let Some(record) = decide::claim_reply(packet) {
         decide::reply(frame, packet, record)
-    } else if maps::vip(&packet.tuple.dst).is_some() {
+    } else if is_ours(packet) {
         hairpin(frame, packet, Client::Host)
     } else if settings.has_sides.is_set() && packet.defect.is_none() {
         sides::follow::call(frame, packet)
@@ -194,7 +194,8 @@ pub fn pod_ingress(frame: Tc, packet: &mut Packet) -> Verdict {
         },
         // The request passed conntrack on its way from the uplink, and so must the reply.
         Some(_) => Ok(Verdict::Defer),
-        None => hairpin(frame, packet, Client::Pod),
+        None if is_ours(packet) => hairpin(frame, packet, Client::Pod),
+        None => Ok(Verdict::Pass),
     };
     act::or_drop(packet, outcome)
 }
@@ -218,6 +219,13 @@ pub fn pod_egress(frame: Tc, packet: &mut Packet) -> Verdict {
 fn read_as_reply(frame: Tc, packet: &mut Packet) -> bool {
     packet.tuple.side = Side::REPLY;
     frame.read(0).is_ok_and(|ethernet| packet.read(frame, &ethernet))
+}
+
+/// Whether a packet that starts on this node is ours to serve or to refuse.
+#[inline(always)]
+fn is_ours(packet: &Packet) -> bool {
+    maps::vip(&packet.tuple.dst)
+        .is_some_and(|vip| !vip.is_a_nodes.is_set() || maps::frontend(&packet.tuple).is_some())
 }
 
 #[inline(always)]

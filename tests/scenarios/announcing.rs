@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use lab::{Attach, Lab, Node, Service, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, wait_until};
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::moving::Flows;
 
@@ -14,7 +15,7 @@ fn mac_text(node: &Node) -> String {
 }
 
 /// The nodes that answer a neighbour with a cold cache, as the switch sees it.
-fn responders(lab: &Lab, vip: IpAddr) -> BTreeSet<String> {
+pub fn responders(lab: &Lab, vip: IpAddr) -> BTreeSet<String> {
     let answer = match vip {
         IpAddr::V4(_) => format!("arp operation reply arp saddr ip {vip} arp daddr ip 192.0.2.50"),
         IpAddr::V6(_) => {
@@ -72,5 +73,32 @@ fn one_node_answers_and_its_successor_announces_itself(attach: Attach) {
             responders(&lab, vip) == only(last) && router_believes(last)
         });
         flows.check();
+    }
+}
+
+#[test]
+fn a_pool_says_whether_its_addresses_are_announced() {
+    let lab = Lab::start(Config { nodes: 2, ..Attach::Native.into() });
+    let pods = lab.pods([0, 1]);
+    lab.declare_pool("near", json!({"addresses": VIPS, "announce": "Routed"}));
+    lab.declare_pool("far", json!({"addresses": ROUTED_VIPS, "announce": "Layer2"}));
+    let local = Service::web(&pods).set("externalTrafficPolicy", "Local");
+    lab.apply(&local.clone().at("near", VIPS));
+    lab.apply(&local.at("far", ROUTED_VIPS));
+
+    for vip in VIPS {
+        assert!(lab.agents().all(|agent| agent.owner(vip).is_none()));
+        assert!(lab.neighbour.is_ignored_by(vip));
+        for (node, pod) in lab.nodes.iter().zip(&pods) {
+            lab.router.ip(&format!("route replace {vip} via {}", node.address_like(vip)));
+            assert_eq!(lab.client.spread(vip, 20), [(pod.name.clone(), 20)].into());
+        }
+    }
+    for vip in ROUTED_VIPS {
+        for host in [&lab.router, &lab.neighbour] {
+            host.ip(&format!("route add {vip} dev eth0"));
+        }
+        assert_eq!(responders(&lab, vip), [lab.owner(vip).name().to_owned()].into());
+        assert_eq!(lab.client.spread(vip, 40).len(), 2);
     }
 }

@@ -34,6 +34,7 @@ mod limits;
 mod members;
 mod moving;
 mod networks;
+mod node_addresses;
 mod observing;
 mod packets;
 mod path_mtu;

@@ -78,7 +78,7 @@ fn a_lone_node_serves_while_its_agent_is_away(attach: Attach) {
     Flows::open(&lab.client, VIPS, 10).check();
 }
 
-fn snapshot(node: &Node) -> String {
+pub fn snapshot(node: &Node) -> String {
     let commands = [
         "ip -d link",
         "ip addr",

@@ -35,7 +35,7 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use self::{
     agent::{Agent, binary},
@@ -159,6 +159,11 @@ impl Lab {
 
     pub fn declare_nodes(&self, nodes: &[Node]) {
         self.write("nodes.json", &manifests::nodes(nodes, self.config.node_families));
+    }
+
+    pub fn declare_pool(&self, name: &str, spec: Value) {
+        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec});
+        self.write(&format!("pool-{name}.json"), &pool.to_string());
     }
 
     /// Gives every node a Service, and waits until the running agents serve it.

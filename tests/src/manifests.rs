@@ -121,10 +121,12 @@ impl Service {
             })
         };
         let [v4, v6] = self.vips;
-        let Self { annotations, spec, .. } =
-            (self.clone().annotate("penstock.dev/addresses", &format!("{v4},{v6}")))
-                .set("type", "LoadBalancer")
-                .set("ports", ports(PORT));
+        let Self { mut annotations, spec, .. } =
+            self.clone().set("type", "LoadBalancer").set("ports", ports(PORT));
+        // A pool of nodes gives it `vips` and more, unasked.
+        if !annotations.contains_key("penstock.dev/pool") {
+            annotations.insert("penstock.dev/addresses".into(), format!("{v4},{v6}"));
+        }
         let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": self.name, "annotations": annotations}, "spec": spec});
         let documents =
             std::iter::once(service).chain(["IPv4", "IPv6"].into_iter().enumerate().map(slice));

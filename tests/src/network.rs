@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    Agent, Attach, Cni, Config, Lab, Netns, ROUTED_VIPS,
+    Agent, Attach, Cni, Config, Lab, Netns, ROUTED_VIPS, TARGET_PORT,
     server::{Heard, Servers},
 };
 
@@ -44,7 +44,7 @@ impl Deref for Node {
     }
 }
 
-/// A server on [`crate::TARGET_PORT`], in a namespace of its own or in its node's.
+/// A server on [`TARGET_PORT`], in a namespace of its own or in its node's.
 #[derive(Clone)]
 pub struct Pod {
     pub netns: Netns,
@@ -186,20 +186,39 @@ impl Lab {
         netns.ip(&format!("route add default via {gateway4}\nroute add default via {gateway6}"));
         // A link takes up to a second to come up, and a CNI waits for that.
         netns.run(&format!("ping -c 1 -i 0.05 -w 10 {gateway6}"));
-        Pod { heard: self.servers.start(&netns, &name), netns, name, node: node.name().into() }
+        Pod {
+            heard: self.servers.start(&netns, &name, TARGET_PORT),
+            netns,
+            name,
+            node: node.name().into(),
+        }
     }
 
     /// Starts a server on a node's own addresses.
     pub fn host_network_pod(&self, node: usize) -> Pod {
+        self.host_network_pod_at(node, TARGET_PORT)
+    }
+
+    pub fn host_network_pod_at(&self, node: usize, port: u16) -> Pod {
         let netns = self.nodes[node].netns.clone();
         let name = format!("host-{}", netns.name);
-        Pod { heard: self.servers.start(&netns, &name), node: netns.name.clone(), netns, name }
+        Pod {
+            heard: self.servers.start(&netns, &name, port),
+            node: netns.name.clone(),
+            netns,
+            name,
+        }
     }
 
     /// Starts a server on the neighbour, which is no node and knows nothing of VIPs.
     pub fn plain_server(&self) -> Pod {
         let (netns, name) = (self.neighbour.clone(), "plain".to_owned());
-        Pod { heard: self.servers.start(&netns, &name), node: String::new(), netns, name }
+        Pod {
+            heard: self.servers.start(&netns, &name, TARGET_PORT),
+            node: String::new(),
+            netns,
+            name,
+        }
     }
 
     pub fn unplug(&self, pod: &Pod) {

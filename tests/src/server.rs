@@ -17,7 +17,7 @@ use tokio::{
     runtime::Runtime,
 };
 
-use crate::{Netns, Pod, TARGET_PORT};
+use crate::{Netns, Pod};
 
 pub type Heard = Mutex<Vec<String>>;
 
@@ -35,10 +35,10 @@ impl Servers {
         )
     }
 
-    pub fn start(&self, netns: &Netns, name: &str) -> Arc<Heard> {
+    pub fn start(&self, netns: &Netns, name: &str, port: u16) -> Arc<Heard> {
         let _context = self.0.enter();
         let heard = Arc::default();
-        for address in netns.addresses.map(|address| SocketAddr::new(address, TARGET_PORT)) {
+        for address in netns.addresses.map(|address| SocketAddr::new(address, port)) {
             let (tcp, udp) = netns.enter(|| {
                 (
                     std::net::TcpListener::bind(address).unwrap(),

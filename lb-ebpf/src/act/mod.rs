@@ -62,9 +62,9 @@ pub type Outcome = Result<Verdict, Reason>;
 
 /// A packet's trip through the tunnel.
 #[derive(Clone, Copy)]
-pub struct Message {
+pub struct Message<'a> {
     pub path: &'static Path,
-    pub addr: &'static Addr,
+    pub addr: &'a Addr,
     pub hash: FlowHash,
     pub port: Port,
     pub step: Step,
@@ -73,7 +73,7 @@ pub struct Message {
     pub may_grow: Flag,
 }
 
-impl Message {
+impl Message<'_> {
     /// A message that names no backend, and for an address the sender's own.
     #[inline(always)]
     pub fn new(kind: Kind, step: Step, path: &'static Path, hash: FlowHash) -> Self {

@@ -117,7 +117,7 @@ pub fn discover(frame: impl Frame, packet: &Packet, settings: &Settings) -> Outc
         }
     }
     // A neighbour that checks on the VIP's last owner writes to the VIP itself.
-    if maps::vip(&packet.tuple.dst).is_some() { Err(Reason::NotOwner) } else { Ok(Verdict::Pass) }
+    if maps::is_wholly_ours(&packet.tuple.dst) { Err(Reason::NotOwner) } else { Ok(Verdict::Pass) }
 }
 
 #[inline(always)]

@@ -166,7 +166,8 @@ fn open<F: Frame>(frame: F, packet: &Packet, frontend: &Frontend, arrival: &Arri
     let may_need_tc = backend.nat != Nat::NONE
         || frontend.proxy != Version::NONE
         || frontend.keeps_destination.is_set()
-        || maps::has_sides();
+        || maps::has_sides()
+        || flows::is_at_a_vip(backend);
     if F::XDP && may_need_tc {
         return Ok(Verdict::Defer);
     }

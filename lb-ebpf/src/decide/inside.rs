@@ -4,6 +4,7 @@
 //! tunnels it. So these flows follow no change of table, and need no search.
 
 use lb_common::{
+    Flag,
     config::{Backend, Frontend, NodeId},
     counters::Reason,
     flow::{Detour, Origin, Record},
@@ -35,6 +36,12 @@ pub enum Client {
 pub fn request(frame: impl Frame, packet: &Packet, frontend: &Frontend, client: Client) -> Outcome {
     admit(packet, frontend)?;
     let hash = FlowHash::new(frontend.method, &packet.tuple);
+    if client == Client::Host
+        && frontend.is_a_nodes.is_set()
+        && flows::is_carried::call(&packet.tuple)
+    {
+        return hand_over(frame, packet, frontend, hash);
+    }
     let is_final = frontend.trusts_inside.is_set() && packet.may_open();
     let step = if is_final { Step::DONE } else { Step::CURRENT_HOME };
     if !packet.is_syn() {
@@ -103,6 +110,16 @@ fn choose(
     } else {
         maps::backend(frontend.inside.hashed, hash).ok_or(Reason::NoBackend)
     }
+}
+
+/// A pod's request whose backend's socket is a frontend too. Outside the tunnel, the backend's node
+/// would take it for a client's and choose again.
+#[inline(always)]
+fn hand_over(frame: impl Frame, packet: &Packet, frontend: &Frontend, hash: FlowHash) -> Outcome {
+    let path = path_to(&packet.tuple.dst, packet).ok_or(Reason::NoNextHop)?;
+    let (addr, port, may_grow) = (&packet.tuple.dst, packet.tuple.dst_port, Flag(frontend.proxy.0));
+    let message = Message { path, addr, hash, port, step: Step::DONE, kind: Kind::STEER, may_grow };
+    act::send(frame, packet, &message)
 }
 
 /// A packet in the midst of a flow that this node does not know.

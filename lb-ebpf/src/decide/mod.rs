@@ -32,7 +32,7 @@ pub fn steer_to(
     step: Step,
     hash: FlowHash,
     frontend: &Frontend,
-) -> Message {
+) -> Message<'static> {
     let (addr, port, may_grow) = (&backend.addr, backend.port, Flag(frontend.proxy.0));
     Message { path, addr, hash, port, step, kind: Kind::STEER, may_grow }
 }

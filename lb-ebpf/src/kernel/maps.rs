@@ -106,6 +106,12 @@ pub fn vip(addr: &Addr) -> Option<&'static mut Vip> {
     value(VIPS.get_ptr_mut(addr))
 }
 
+/// Whether all that is sent to an address is ours, and not just what matches a frontend.
+#[inline(always)]
+pub fn is_wholly_ours(addr: &Addr) -> bool {
+    vip(addr).is_some_and(|vip| !vip.is_a_nodes.is_set())
+}
+
 /// The frontend that a request is addressed to.
 #[inline(always)]
 pub fn frontend(request: &Tuple) -> Option<&'static Frontend> {

@@ -20,7 +20,7 @@ use crate::{
     host::{Host, addresses, nat, routes},
     objects::Snapshot,
     peers::{Peers, Roster, Word, inquiry::Post},
-    plan::{self, Cluster, FrontendPlan, Links, Loads},
+    plan::{self, Cluster, FrontendPlan, Links, Loads, Reach},
     probes::Probes,
     resolve::Rules,
 };
@@ -62,7 +62,7 @@ pub struct State {
     pub inputs: Option<Inputs>,
     pub links: Links,
     pub cluster: Cluster,
-    /// Each VIP, and the node that answers for it on its subnet.
+    /// Each VIP that is announced, and the node that answers for it.
     pub owners: BTreeMap<IpAddr, Option<String>>,
     /// This node's live flows, and how long it is between two counts of them.
     pub loads: (Loads, Duration),
@@ -191,25 +191,25 @@ impl Agent {
             self.services.apply(&self.state.cluster, &words, &mut self.probes, &mut self.datapath);
 
         self.order_sweeps();
-        if self.needs_nat() {
-            problems.extend(self.nat.install().err().map(|error| format!("{error:#}")));
-        }
+        let translating = self.nat.reconcile(self.needs_nat(), self.redirects(host));
+        problems.extend(translating.err().map(|error| format!("{error:#}")));
         self.elect();
-        let (claims, local) = (self.claims(host), self.local_vips());
+        let (vips, claims, local) = (self.vips(), self.claims(host), self.local_vips());
         // The host has a VIP only while the hooks guard it.
         let kept = &host.ours.addresses & &local;
         problems.extend(addresses::reconcile(&self.netlink, &host.ours.addresses, &kept).await);
-        self.write_vips(&claims, &local)?;
+        self.write_vips(&vips, &claims, &local)?;
 
-        let State { links, owners, .. } = &self.state;
+        let links = &self.state.links;
         self.datapath.attach(host, links).await?;
         problems.extend(self.datapath.hooks.conflicts());
         for (device, failure) in &self.datapath.hooks.failures {
             ensure!(self.state.ready || !links.uplinks.contains(device), "{failure}");
             problems.insert(failure.clone());
         }
-        let wanted =
-            owners.keys().filter_map(|&vip| Some((vip, links.toward(host, vip)?.index))).collect();
+        let wanted = (vips.iter().filter(|(_, reach)| **reach != Reach::Node))
+            .filter_map(|(&vip, _)| Some((vip, links.toward(host, vip)?.index)))
+            .collect();
         problems.extend(routes::reconcile(&self.netlink, &host.ours, &wanted).await);
         problems.extend(addresses::reconcile(&self.netlink, &kept, &local).await);
         self.announcer.set(&claims, Instant::now());

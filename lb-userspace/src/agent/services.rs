@@ -231,7 +231,16 @@ impl Services {
                 entry
                     .served
                     .as_ref()
-                    .map(|served| plan::plan(&served.policy, &entry.slices, cluster, failures))
+                    .map(|served| {
+                        plan::plan(
+                            name,
+                            &served.policy,
+                            &entry.slices,
+                            &self.rules,
+                            cluster,
+                            failures,
+                        )
+                    })
                     .unwrap_or_default()
             };
             let mut plan = make(probes);

@@ -13,7 +13,7 @@ use super::{reconcile::Agent, services::Entry};
 use crate::{
     datapath::{Mode, sweep::Census},
     objects::Name,
-    plan::{FrontendPlan, Memory, State},
+    plan::{FrontendPlan, Memory, Reach, State},
     probes::{Tally, Target},
     resolve::{Finding, Frontend, IpMode, Verdict},
 };
@@ -179,7 +179,9 @@ fn service(agent: &Agent, name: &Name, entry: &Entry) -> Service {
         ip_mode: entry.served.as_ref().map(|served| served.policy.ip_mode).unwrap_or_default(),
         description: pool.and_then(|pool| pool.description.clone()),
         tags: pool.map(|pool| pool.tags.clone()).unwrap_or_default(),
-        frontends: entry.plan.frontends.iter().map(|plan| frontend(agent, name, plan)).collect(),
+        frontends: (entry.plan.frontends.iter().filter(|plan| plan.reach != Reach::StandIn))
+            .map(|plan| frontend(agent, name, plan))
+            .collect(),
     }
 }
 

@@ -11,21 +11,25 @@ use lb_common::config::{Place, Vip};
 use super::reconcile::Agent;
 use crate::{
     announce::Claim,
-    host::Host,
-    plan::{self, FrontendPlan, Wish},
+    host::{Host, nat::Redirects},
+    plan::{self, FrontendPlan, Reach, Wish},
+    resolve::Frontend,
 };
 
 impl Agent {
+    /// The VIPs that have a frontend in the kernel.
+    pub(super) fn vips(&self) -> BTreeMap<IpAddr, Reach> {
+        let written = self.plans().filter(|plan| self.datapath.frontends.has(plan.frontend));
+        written.map(|plan| (plan.frontend.address, plan.reach)).collect()
+    }
+
     pub(super) fn elect(&mut self) {
         let mut wishes: BTreeMap<IpAddr, Vec<Wish>> = BTreeMap::new();
         for entry in self.services.entries.values() {
             let local = entry.served.as_ref().is_some_and(|served| served.policy.local);
-            for plan in entry
-                .plan
-                .frontends
-                .iter()
-                .filter(|plan| self.datapath.frontends.has(plan.frontend))
-            {
+            for plan in entry.plan.frontends.iter().filter(|plan| {
+                plan.reach == Reach::Layer2 && self.datapath.frontends.has(plan.frontend)
+            }) {
                 let preferred = plan
                     .rotation()
                     .filter(|_| local)
@@ -72,16 +76,36 @@ impl Agent {
         self.plans().filter(is_handed_over).map(|plan| plan.frontend.address).collect()
     }
 
+    /// Where this host's requests to its own addresses must go instead. A backend's socket is
+    /// spared, or neither our probes nor the kubelet's would reach it.
+    pub(super) fn redirects(&self, host: &Host) -> Redirects {
+        let own = host.own_addresses().map(|(address, _)| address).collect();
+        let is_a_backend = |frontend: &Frontend| {
+            let plans = self.plans().filter(|plan| plan.frontend.protocol == frontend.protocol);
+            plans
+                .flat_map(|plan| &plan.backends)
+                .any(|backend| backend.address == frontend.socket())
+        };
+        (self.services.entries.values().flat_map(|entry| entry.plan.stand_ins(&own)))
+            .filter(|(own, stand_in)| self.datapath.frontends.has(*stand_in) && !is_a_backend(own))
+            .map(|(own, stand_in)| (own, stand_in.address))
+            .collect()
+    }
+
     pub(super) fn write_vips(
         &mut self,
+        vips: &BTreeMap<IpAddr, Reach>,
         claims: &BTreeMap<IpAddr, Claim>,
         local: &BTreeSet<IpAddr>,
     ) -> Result<()> {
-        let entry = |vip| Vip {
+        let entry = |vip, reach| Vip {
             answer_on: claims.get(vip).map(|claim| claim.device).unwrap_or_default(),
             is_local: local.contains(vip).into(),
-            zero: [0; 3],
+            is_a_nodes: (reach == Reach::Node).into(),
+            is_stand_in: (reach == Reach::StandIn).into(),
+            zero: 0,
         };
-        self.datapath.set_vips(&self.state.owners.keys().map(|vip| (*vip, entry(vip))).collect())
+        self.datapath
+            .set_vips(&vips.iter().map(|(vip, &reach)| (*vip, entry(vip, reach))).collect())
     }
 }

@@ -36,7 +36,7 @@ use super::{
 };
 use crate::{
     objects::Protocol,
-    plan::{Backend, FrontendPlan, History},
+    plan::{Backend, FrontendPlan, History, Reach},
     resolve::Frontend,
 };
 
@@ -209,7 +209,8 @@ impl Frontends {
             memory: memory.unwrap_or_default(),
             outside: tables.outside,
             inside: tables.inside,
-            zero: 0,
+            is_a_nodes: (plan.reach == Reach::Node).into(),
+            zero: [0; 3],
         };
         Ok(Installed {
             id,

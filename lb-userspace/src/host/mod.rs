@@ -2,6 +2,7 @@
 
 pub mod addresses;
 pub mod nat;
+mod nftables;
 pub mod routes;
 mod snapshot;
 

@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -12,15 +12,16 @@ use ipnet::IpNet;
 use lb_common::{
     config::{Pick, Place},
     hash::Method,
+    mark::Nat,
     net::Family,
     proxy,
 };
 
-use super::{Backend, Cluster, Home, NodeView, backends, owner};
+use super::{Backend, Cluster, Home, NodeView, Reach, backends, owner, reach};
 use crate::{
-    objects::{EndpointSlice, Protocol, ServicePort},
+    objects::{EndpointSlice, Name, Protocol, ServicePort},
     probes::{Failure, Target, Watch},
-    resolve::{Balancing, Frontend, Policy},
+    resolve::{Balancing, Frontend, Policy, Rules},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +37,7 @@ pub struct ServicePlan {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrontendPlan {
     pub frontend: Frontend,
+    pub reach: Reach,
     /// What an entry node hashes.
     pub method: Method,
     pub memory: Option<Memory>,
@@ -123,21 +125,26 @@ impl FrontendPlan {
 
 /// `failures` gives what a node has reported about its backends of this Service.
 pub fn plan<'a>(
+    name: &Name,
     policy: &Policy,
     slices: &[Arc<EndpointSlice>],
+    rules: &Rules,
     cluster: &Cluster,
     failures: impl Fn(&str) -> &'a [Failure],
 ) -> ServicePlan {
     let mut plan = ServicePlan::default();
-    let policy = &*plan.agree(policy, cluster);
+    let policy = plan.agree(policy, cluster);
+    let policy = &*plan.spare_the_nodes(policy, rules);
     plan.bar(policy, cluster);
     for (frontend, port) in policy.frontends() {
+        let reach = Reach::of(frontend.address, rules, cluster);
         let mut backends = plan.backends(policy, (frontend, port), slices, cluster, &failures);
         plan.rotate(policy, frontend, &mut backends);
         let memory = Memory::of(policy, frontend, &plan.barred, cluster);
         let is_udp = frontend.protocol == Protocol::Udp;
         plan.frontends.push(FrontendPlan {
             frontend,
+            reach,
             method: match policy.balancing {
                 Balancing::Hash(method) if memory.is_none() => method,
                 _ => Method::TWO_TUPLE,
@@ -145,9 +152,7 @@ pub fn plan<'a>(
             sources: policy.admitted(frontend),
             excluded: plan.barred.contains(&cluster.this),
             // At layer 2 one node receives everything, and keeping it there would idle the others.
-            prefers_local: policy.local
-                && memory.is_none()
-                && !cluster.is_layer_2(frontend.address),
+            prefers_local: policy.local && memory.is_none() && reach != Reach::Layer2,
             keeps_destination: policy.preserve_destination,
             proxy: if frontend.protocol == Protocol::Tcp {
                 policy.proxy
@@ -160,10 +165,66 @@ pub fn plan<'a>(
             backends,
         });
     }
+    plan.add_stand_ins(name);
+    plan.keep_sources_at_own_addresses(cluster);
     plan
 }
 
 impl ServicePlan {
+    /// Each frontend at one of these addresses, and the one that stands in for it.
+    pub fn stand_ins(&self, own: &BTreeSet<IpAddr>) -> impl Iterator<Item = (Frontend, Frontend)> {
+        let with = |reach| {
+            self.frontends.iter().filter(move |plan| plan.reach == reach).map(|plan| plan.frontend)
+        };
+        let kind = |it: Frontend| (Family::of(it.address), it.port, it.protocol);
+        with(Reach::Node).filter(|frontend| own.contains(&frontend.address)).filter_map(
+            move |own| Some((own, with(Reach::StandIn).find(|&other| kind(other) == kind(own))?)),
+        )
+    }
+
+    /// Every node has them, since any may be the home of another's flows.
+    fn add_stand_ins(&mut self, name: &Name) {
+        let mut stand_ins = BTreeMap::new();
+        for plan in self.frontends.iter().filter(|plan| plan.reach == Reach::Node) {
+            let address = reach::stand_in(name, Family::of(plan.frontend.address));
+            let frontend = Frontend { address, ..plan.frontend };
+            stand_ins.entry(frontend).or_insert_with(|| FrontendPlan {
+                frontend,
+                reach: Reach::StandIn,
+                excluded: true,
+                ..plan.clone()
+            });
+        }
+        self.frontends.extend(stand_ins.into_values());
+    }
+
+    /// To hand a backend a node's address as destination, its host would have to take that over.
+    fn spare_the_nodes<'a>(
+        &mut self,
+        mut policy: Cow<'a, Policy>,
+        rules: &Rules,
+    ) -> Cow<'a, Policy> {
+        if policy.preserve_destination && policy.addresses.iter().any(|&vip| rules.is_a_nodes(vip))
+        {
+            self.warnings.insert("a node's address cannot be kept as destination, so it is translated; give the Service an address of its own".into());
+            policy.to_mut().preserve_destination = false;
+        }
+        policy
+    }
+
+    /// A host drops what arrives from its own address, so that cannot hide a client's.
+    fn keep_sources_at_own_addresses(&mut self, cluster: &Cluster) {
+        let is_own = |plan: &&mut FrontendPlan| {
+            plan.reach == Reach::Node
+                && cluster.nodes[&cluster.this].has_address(plan.frontend.address)
+        };
+        let backends = self.frontends.iter_mut().filter(is_own).flat_map(|plan| &mut plan.backends);
+        for backend in backends.filter(|backend| backend.nat == Nat::VIP) {
+            backend.nat = Nat::NONE;
+            self.warnings.insert(format!("endpoint {} is on the host's network, and sees the addresses of clients that come by its own node's", backend.address.ip()));
+        }
+    }
+
     /// Nodes must agree on tables and owners, so what an earlier release cannot do waits for it.
     fn agree<'a>(&mut self, policy: &'a Policy, cluster: &Cluster) -> Cow<'a, Policy> {
         if !cluster.has_earlier_peer() {
@@ -275,8 +336,8 @@ mod tests {
         *,
     };
     use crate::{
-        objects::{Endpoint, Name, Protocol, Service},
-        resolve::{Rules, resolve},
+        objects::{Endpoint, Service},
+        resolve::resolve,
     };
 
     fn port(port: u16) -> Vec<ServicePort> {
@@ -311,8 +372,10 @@ mod tests {
         };
         let failures: Vec<_> = down.iter().map(failure).collect();
         plan(
+            &Name::default(),
             &resolve(&service, None, &Rules::default()).policy.unwrap(),
             &[slice.into()],
+            &Rules::default(),
             cluster,
             |_| &failures,
         )
@@ -373,7 +436,7 @@ mod tests {
     fn an_endpoint_on_no_known_node_is_a_plain_server_that_every_node_probes() {
         let plan = planned([READY; 3], &[], &Cluster::example(2));
         let server = &plan.frontends[0].backends[2];
-        assert_eq!((server.place, server.nat), (Place::PLAIN, lb_common::mark::Nat::MASQUERADE));
+        assert_eq!((server.place, server.nat), (Place::PLAIN, Nat::MASQUERADE));
         assert_eq!(plan.probes.len(), 2);
     }
 
@@ -389,7 +452,9 @@ mod tests {
             balancing: Balancing::RoundRobin,
             ..resolve(&service, None, &Rules::default()).policy.unwrap()
         };
-        let planned = |cluster: &Cluster| plan(&policy, &[], cluster, |_| &[]);
+        let planned = |cluster: &Cluster| {
+            plan(&Name::default(), &policy, &[], &Rules::default(), cluster, |_| &[])
+        };
         assert_eq!(planned(&cluster).frontends[0].homes().len(), 3);
         cluster.nodes.get_mut("n2").unwrap().is_earlier = true;
         let ServicePlan { frontends, warnings, .. } = planned(&cluster);

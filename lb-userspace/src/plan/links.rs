@@ -136,7 +136,10 @@ impl Links {
 
     /// The uplink on which this node would answer for a VIP.
     pub fn facing<'a>(&'a self, host: &'a Host, vip: IpAddr) -> Option<&'a Device> {
-        self.connected(host, vip).or_else(|| self.bare(host))
+        let is_main =
+            |device: &&Device| device.has_carrier && !self.network_of(host, device).is_side();
+        (self.connected(host, vip).or_else(|| self.bare(host)))
+            .or_else(|| self.uplinks(host).find(is_main))
     }
 
     /// The uplink on a VIP's subnet.

@@ -6,6 +6,7 @@ mod history;
 mod links;
 mod load;
 mod owner;
+mod reach;
 pub mod table;
 
 use std::{
@@ -25,6 +26,7 @@ pub use self::{
     links::{Links, Way, segment_sizes, ways},
     load::{Estimate, Loads},
     owner::{Wish, elect},
+    reach::Reach,
 };
 use crate::objects::Node;
 
@@ -100,20 +102,6 @@ impl Cluster {
 
     pub fn has_earlier_peer(&self) -> bool {
         self.nodes.values().any(|node| node.alive && node.is_earlier)
-    }
-
-    /// The nodes that could answer for a VIP: those on its subnet or, if it is on nobody's, those
-    /// with an uplink that has no address.
-    fn neighbours_of(&self, vip: IpAddr) -> impl Iterator<Item = (&String, &NodeView)> {
-        let has_subnet = self.nodes.values().any(|node| node.is_connected_to(vip));
-        self.nodes.iter().filter(move |(_, node)| {
-            if has_subnet { node.is_connected_to(vip) } else { node.network.has_bare_uplink }
-        })
-    }
-
-    /// Whether a VIP is announced, rather than routed to the nodes.
-    pub fn is_layer_2(&self, vip: IpAddr) -> bool {
-        self.neighbours_of(vip).next().is_some()
     }
 }
 

@@ -30,7 +30,8 @@ pub fn elect<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Option<&
         let preferred = wishes.iter().filter(|wish| wish.preferred.contains(node)).count();
         (wishes.iter().filter(takes).count(), preferred, rank(vip, node), node)
     };
-    let able = cluster.neighbours_of(vip).filter(|(_, node)| node.alive && node.agent_alive);
+    let able =
+        cluster.able_to_answer(vip).into_iter().filter(|(_, node)| node.alive && node.agent_alive);
     able.map(|(name, _)| merit(name)).max().filter(|&(taken, ..)| taken > 0).map(|(.., node)| node)
 }
 
@@ -67,8 +68,16 @@ mod tests {
     }
 
     #[test]
-    fn a_routed_address_has_no_owner() {
-        assert_eq!(elect([203, 0, 113, 1].into(), &[Wish::default()], &Cluster::example(3)), None);
+    fn off_the_subnet_any_node_with_a_link_may_own() {
+        let mut cluster = Cluster::example(2);
+        let owner = |cluster: &Cluster| {
+            elect([203, 0, 113, 1].into(), &[Wish::default()], cluster).map(str::to_owned)
+        };
+        for _ in 0..2 {
+            let cut_off = owner(&cluster).unwrap();
+            cluster.nodes.get_mut(&cut_off).unwrap().network.subnets.clear();
+        }
+        assert_eq!(owner(&cluster), None);
     }
 
     /// A change here gives an address two owners in a cluster of mixed releases.

@@ -1,0 +1,152 @@
+//! Speaks nftables' netlink: the steps that rules are made of, and transactions.
+
+use std::{io, net::IpAddr};
+
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
+    nftables::{
+        Bitwise, Cmp, DataAttribute, Expressions, Immediate, Meta, MetaKey, NfTablesMessage,
+        Operator, Payload, Register::Reg1,
+    },
+    none::ControlMessage,
+};
+use nix::{
+    libc,
+    sys::socket::{setsockopt, sockopt::SndBufForce},
+};
+use rtnetlink::{
+    packet_core::{
+        DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkBuffer,
+        NetlinkMessage,
+    },
+    sys::{Socket, protocols::NETLINK_NETFILTER},
+};
+
+// Every step loads one and the same register, or uses it.
+
+pub fn meta(key: MetaKey) -> Expressions {
+    Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Reg1)])
+}
+
+pub fn source(family: Family) -> Expressions {
+    let (offset, len) = if family == Family::IPv4 { (12, 4) } else { (8, 16) };
+    payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
+}
+
+pub fn destination(family: Family) -> Expressions {
+    let (offset, len) = if family == Family::IPv4 { (16, 4) } else { (24, 16) };
+    payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
+}
+
+pub fn destination_port() -> Expressions {
+    payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+}
+
+fn payload(header: i32, offset: u32, len: u32) -> Expressions {
+    Expressions::Payload(vec![
+        Payload::DestinationRegister(Reg1),
+        Payload::Base(header as u32),
+        Payload::Offset(offset),
+        Payload::Len(len),
+    ])
+}
+
+pub fn constant(value: Vec<u8>) -> Expressions {
+    Expressions::Immediate(vec![
+        Immediate::DestinationRegister(Reg1),
+        Immediate::Data(DataAttribute::Value(value)),
+    ])
+}
+
+pub fn mask(bits: u32) -> Expressions {
+    Expressions::Bitwise(vec![
+        Bitwise::SourceRegister(Reg1),
+        Bitwise::DestinationRegister(Reg1),
+        Bitwise::Length(4),
+        Bitwise::Mask(DataAttribute::Value(bits.to_ne_bytes().into())),
+        Bitwise::Xor(DataAttribute::Value(vec![0; 4])),
+    ])
+}
+
+pub fn equals(value: impl Into<Vec<u8>>) -> Expressions {
+    Expressions::Cmp(vec![
+        Cmp::SourceRegister(Reg1),
+        Cmp::Op(Operator::Equal),
+        Cmp::Data(DataAttribute::Value(value.into())),
+    ])
+}
+
+pub fn masquerade() -> Expressions {
+    other("masq", &[])
+}
+
+/// Makes the loaded address the source or the destination, as `kind` says.
+pub fn translate(kind: i32, family: Family) -> Expressions {
+    const TYPE: u16 = 1;
+    const FAMILY: u16 = 2;
+    const ADDRESS: u16 = 3;
+
+    other("nat", &[(TYPE, kind), (FAMILY, u8::from(family).into()), (ADDRESS, libc::NFT_REG_1)])
+}
+
+fn other(name: &str, attributes: &[(u16, i32)]) -> Expressions {
+    let attribute = |&(kind, value): &(u16, i32)| DefaultNla::new(kind, value.to_be_bytes().into());
+    Expressions::Other {
+        expression_type: name.into(),
+        attributes: attributes.iter().map(attribute).collect(),
+    }
+}
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(v4) => v4.octets().into(),
+        IpAddr::V6(v6) => v6.octets().into(),
+    }
+}
+
+/// Whether the kernel has what `question` asks for. Where it has no nftables, it has not.
+pub fn has(family: Family, question: NfTablesMessage) -> bool {
+    exchange(&[message(family, question, NLM_F_ACK)]).is_ok()
+}
+
+fn message(family: Family, body: impl Into<NetfilterMessageInner>, flags: u16) -> Vec<u8> {
+    let header = NetfilterHeader::new(family, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
+    let mut message = NetlinkMessage::from(NetfilterMessage::new(header, body));
+    message.header.flags = NLM_F_REQUEST | flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// Makes all of the changes, or none.
+pub fn commit(
+    family: Family,
+    changes: impl IntoIterator<Item = NfTablesMessage>,
+) -> io::Result<()> {
+    let changes = changes.into_iter().map(|change| {
+        let creates = !matches!(change, NfTablesMessage::DeleteTable(_));
+        message(family, change, if creates { NLM_F_CREATE | NLM_F_APPEND } else { 0 })
+    });
+    let [begin, end] = [ControlMessage::BatchBegin, ControlMessage::BatchEnd]
+        .map(|mark| message(Family::Unspec, mark, 0));
+    exchange(&Vec::from_iter([begin].into_iter().chain(changes).chain([end])))
+}
+
+/// The kernel has answered by the time that it has taken the messages.
+fn exchange(messages: &[Vec<u8>]) -> io::Result<()> {
+    let socket = Socket::new(NETLINK_NETFILTER)?;
+    socket.set_non_blocking(true)?;
+    // A transaction must fit in the buffer. If it may not grow, sending tells whether it had to.
+    let bytes = messages.concat();
+    let _ = setsockopt(&socket, SndBufForce, &bytes.len());
+    socket.send(&bytes, 0)?;
+    while let Ok((answer, _)) = socket.recv_from_full() {
+        let answer = NetlinkBuffer::new_checked(&answer).map_err(io::Error::other)?;
+        let code = answer.payload().first_chunk().map_or(0, |&code| i32::from_ne_bytes(code));
+        if i32::from(answer.message_type()) == libc::NLMSG_ERROR && code != 0 {
+            return Err(io::Error::from_raw_os_error(-code));
+        }
+    }
+    Ok(())
+}

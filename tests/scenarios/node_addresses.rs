@@ -1,0 +1,261 @@
+//! The nodes' own addresses as VIPs: the declared ports are ours, and all else stays the host's.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, ErrorKind},
+    net::{IpAddr, SocketAddr},
+};
+
+use lab::{
+    Attach, Cni, Config, Lab, Netns, PORT, Pod, Service, TARGET_PORT, items, traffic::Greeting,
+    wait_until,
+};
+use serde_json::json;
+
+use crate::restarting::snapshot;
+
+in_both_modes!(
+    every_client_reaches_every_backend_by_every_node,
+    a_backend_may_have_the_very_port_that_is_declared,
+    all_that_is_undeclared_is_untouched,
+    a_lone_node_lends_a_port_and_gets_it_back,
+);
+
+fn start(config: Config) -> Lab {
+    let lab = Lab::wire(config);
+    lab.declare_nodes(&lab.nodes);
+    lab.declare_pool("nodes", json!({"nodeAddresses": "InternalIP"}));
+    lab.start_agents();
+    lab
+}
+
+fn two_nodes(attach: Attach) -> Lab {
+    let cni = if attach == Attach::Native { Cni::Bridged } else { Cni::Routed };
+    start(Config { nodes: 2, cni, ..attach.into() })
+}
+
+/// A Service at every node's addresses.
+fn on_the_nodes<'a>(lab: &Lab, pods: impl IntoIterator<Item = &'a Pod>) -> Service {
+    Service::web(pods).at("web", lab.nodes[0].addresses).ask("pool", "nodes")
+}
+
+fn addresses(lab: &Lab) -> impl Iterator<Item = IpAddr> {
+    lab.nodes.iter().flat_map(|node| node.addresses)
+}
+
+/// Who answers over TCP, and over UDP.
+fn greet(client: &Netns, to: SocketAddr) -> [Greeting; 2] {
+    let cell = format!("{} to {to}", client.name);
+    let stream = client.connect_from(0, to).unwrap_or_else(|error| panic!("{cell}: {error}"));
+    stream.echo(100_000).unwrap_or_else(|error| panic!("{cell}, bulk: {error}"));
+    let flow = client.udp_to(to);
+    let greeting = flow.greet().unwrap_or_else(|error| panic!("{cell}, UDP: {error}"));
+    let large = [b'='; 4000];
+    let echoed = flow.exchange(&large).unwrap_or_else(|error| panic!("{cell}, fragments: {error}"));
+    assert!(echoed == large, "{cell}");
+    [stream.greeting, greeting]
+}
+
+/// Checks that a backend answers, and sees the client unless its reply would then pass no hook.
+fn check(client: &Netns, vip: IpAddr, backend: &Pod) {
+    let is_hidden = client.name == backend.netns.name || client.name == backend.node;
+    for Greeting { pod, saw } in greet(client, (vip, PORT).into()) {
+        assert_eq!(pod, backend.name, "{} to {vip}", client.name);
+        assert!(
+            is_hidden || saw.ip() == client.address_like(vip),
+            "{pod} took {} for {saw}",
+            client.name
+        );
+    }
+}
+
+fn every_client_reaches_every_backend_by_every_node(attach: Attach) {
+    let lab = two_nodes(attach);
+    let [backend, mate, remote] = lab.pods([0, 0, 1]);
+    let clients = [&lab.client, &backend, &mate, &remote, &lab.nodes[0], &lab.nodes[1]];
+    for backend in [&backend, &lab.host_network_pod(1)] {
+        lab.apply(&on_the_nodes(&lab, [backend]));
+        for vip in addresses(&lab) {
+            clients.iter().for_each(|client| check(client, vip, backend));
+        }
+    }
+    lab.assert_no_drops_but(&[]);
+
+    let both = on_the_nodes(&lab, [&backend, &remote]);
+    lab.apply(&both);
+    addresses(&lab).for_each(|vip| assert_eq!(lab.client.spread(vip, 40).len(), 2));
+    lab.apply(&both.set("externalTrafficPolicy", "Local"));
+    for (node, own) in lab.nodes.iter().zip([&backend, &remote]) {
+        for vip in node.addresses {
+            assert_eq!(lab.client.spread(vip, 20), [(own.name.clone(), 20)].into());
+        }
+    }
+}
+
+fn a_backend_may_have_the_very_port_that_is_declared(attach: Attach) {
+    let lab = two_nodes(attach);
+    let [first, second] = [0, 1].map(|node| lab.host_network_pod_at(node, PORT));
+    let pods = lab.pods([0, 1]);
+
+    // The first node's server is no backend, so nobody reaches it.
+    lab.apply(&on_the_nodes(&lab, [&second]).to_port(PORT));
+    for vip in addresses(&lab) {
+        for client in [&lab.client, &pods[0], &pods[1], &lab.nodes[0], &lab.nodes[1]] {
+            check(client, vip, &second);
+        }
+    }
+
+    // A second choice, by the frontend that the first has led to, would spoil the turns.
+    let both = on_the_nodes(&lab, [&first, &second]).to_port(PORT);
+    lab.apply(&both.annotate("loadbalancer.openstack.org/lb-method", "ROUND_ROBIN"));
+    for vip in addresses(&lab) {
+        for client in [&lab.client, &pods[0]] {
+            assert_eq!(Vec::from_iter(client.spread(vip, 20).into_values()), [10, 10], "{vip}");
+            let greetings = [(); 4].map(|()| client.udp(vip).greet().unwrap());
+            assert!(greetings.windows(2).all(|pair| pair[0].pod != pair[1].pod), "{greetings:?}");
+        }
+    }
+    // As probes do, the kubelet's among them.
+    for (node, own) in lab.nodes.iter().zip([&first, &second]) {
+        for vip in node.addresses {
+            assert_eq!(node.spread(vip, 4), [(own.name.clone(), 4)].into());
+        }
+    }
+    lab.assert_no_drops_but(&[]);
+}
+
+fn all_that_is_undeclared_is_untouched(attach: Attach) {
+    let lab = two_nodes(attach);
+    let (pods, ssh) = (lab.pods([0, 1]), [0, 1].map(|node| lab.host_network_pod(node)));
+    let outsider = lab.plain_server();
+    lab.apply(&on_the_nodes(&lab, &pods));
+
+    let check_all = || {
+        let clients = [&lab.client, &lab.neighbour, &pods[0], &lab.nodes[0], &lab.nodes[1]];
+        for (client, server) in
+            clients.iter().flat_map(|client| ssh.iter().map(move |server| (client, server)))
+        {
+            for address in server.addresses {
+                for greeting in greet(client, (address, TARGET_PORT).into()) {
+                    assert_eq!(greeting.pod, server.name);
+                }
+            }
+        }
+        for (node, pod) in lab.nodes.iter().zip(&pods) {
+            for address in outsider.addresses {
+                // The replies come to the node's address, for a masqueraded pod too.
+                for client in [&node.netns, &pod.netns] {
+                    for Greeting { saw, .. } in greet(client, (address, TARGET_PORT).into()) {
+                        assert_eq!(saw.ip(), node.address_like(address));
+                    }
+                    let closed = client.udp_to((address, 9).into()).connected();
+                    assert_eq!(closed.greet().unwrap_err().kind(), ErrorKind::ConnectionRefused);
+                }
+            }
+        }
+    };
+    for host in [&lab.neighbour, &lab.router, &lab.nodes[0], &lab.nodes[1]] {
+        host.ip("neigh flush dev eth0");
+    }
+    lab.neighbour.sysctl("ipv4/icmp_ratelimit", "0");
+    lab.neighbour.sysctl("ipv6/icmp/ratelimit", "0");
+    check_all();
+    for (node, address) in lab.nodes.iter().flat_map(|node| node.addresses.map(|it| (node, it))) {
+        let echoes = || node.kernel_count("InEchos");
+        let before = echoes();
+        assert!(lab.client.can_ping(address));
+        assert_eq!(echoes(), before + 1, "the host itself answers");
+        for agent in lab.agents() {
+            assert_eq!(agent.owner(address), None);
+        }
+    }
+    for node in &lab.nodes {
+        let ours = node.run("ip route show table all proto 112");
+        assert!(addresses(&lab).all(|address| !ours.contains(&address.to_string())), "{ours}");
+    }
+    lab.settle();
+    lab.assert_no_drops_but(&[]);
+
+    lab.nodes.iter().for_each(|node| node.agent.kill());
+    check_all();
+}
+
+fn a_lone_node_lends_a_port_and_gets_it_back(attach: Attach) {
+    let lab = start(Config { nodes: 1, ..attach.into() });
+    let (node, [pod], own) = (&lab.nodes[0], lab.pods([0]), lab.host_network_pod_at(0, PORT));
+    let answers = |backend: &Pod| {
+        for vip in node.addresses {
+            [&lab.client, &pod, node].iter().for_each(|client| check(client, vip, backend));
+        }
+    };
+    let traces = || (snapshot(node), node.run("nft --stateless list ruleset"));
+    node.agent.stop();
+    assert!(node.agent.penstock(&["cleanup"]).status.success());
+    let before = traces();
+    node.agent.start();
+
+    let service = Service::web([&pod]).at("web", node.addresses);
+    lab.apply(&service);
+    answers(&pod);
+    // The Service goes while the agent is away.
+    node.agent.stop();
+    fs::remove_file(node.agent.folder("manifests").join(service.file())).unwrap();
+    node.agent.start();
+    answers(&own);
+
+    lab.apply(&service);
+    node.nft("delete table ip penstock\n");
+    wait_until("the rules to be restored", || node.run("nft list ruleset ip").contains("dnat"));
+    answers(&pod);
+    node.agent.kill();
+    assert!(node.agent.penstock(&["cleanup"]).status.success());
+    assert_eq!(traces(), before);
+    answers(&own);
+}
+
+#[test]
+fn the_address_that_stands_in_for_a_hosts_own_does_not_show() {
+    let lab = two_nodes(Attach::Native);
+    let (node, [pod]) = (&lab.nodes[0], lab.pods([1]));
+    let server = pod.listen(9000);
+    let service = on_the_nodes(&lab, [&pod]).to_port(9000).over("TCP");
+    lab.apply(&service.annotate("loadbalancer.openstack.org/proxy-protocol", "true"));
+    for vip in node.addresses {
+        let port = node.dial(vip).unwrap().local_addr().unwrap().port();
+        // Probes come too.
+        let mut headers =
+            server.incoming().filter_map(|stream| BufReader::new(stream.unwrap()).lines().next());
+        let header =
+            headers.find_map(|line| line.ok().filter(|line| line.contains(&format!(" {port} "))));
+        assert!(
+            header.as_ref().unwrap().ends_with(&format!(" {vip} {vip} {port} {PORT}")),
+            "{header:?}"
+        );
+    }
+
+    let status = node.agent.status();
+    assert_eq!(items(&status["services"][0]["frontends"]).count(), addresses(&lab).count());
+    let routes = node.run("ip route show table all proto 112");
+    let stand_ins: Vec<IpAddr> =
+        routes.lines().map(|route| route.split(' ').next().unwrap().parse().unwrap()).collect();
+    assert_eq!(stand_ins.len(), 2);
+    for stand_in in stand_ins {
+        lab.router.ip(&format!("route add {stand_in} via {}", node.address_like(stand_in)));
+        assert!(lab.client.is_ignored_by(stand_in));
+    }
+    assert!(lab.count(["drops", "excluded"]) >= 2);
+}
+
+#[test]
+fn two_services_may_have_one_port_on_different_nodes() {
+    let lab = two_nodes(Attach::Tc);
+    let pods = lab.pods([1, 0]);
+    for (node, pod) in lab.nodes.iter().zip(&pods) {
+        lab.apply(&Service::web([pod]).at(node.name(), node.addresses));
+    }
+    for (node, pod) in lab.nodes.iter().zip(&pods) {
+        for vip in node.addresses {
+            lab.nodes.iter().for_each(|client| check(client, vip, pod));
+        }
+    }
+}
