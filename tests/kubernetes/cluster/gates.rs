@@ -5,7 +5,7 @@ use std::slice;
 use lab::{
     items,
     kubernetes::{Cluster, Namespace, SYSTEM, Server, Shape, holds},
-    wait_for, wait_until,
+    wait_until,
 };
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
@@ -28,7 +28,7 @@ fn injects(namespace: &Namespace) -> bool {
     !gates(&namespace.cluster.create(&namespace.path("pods?dryRun=All"), pod)).is_empty()
 }
 
-fn gated_namespace(cluster: &Cluster) -> Namespace<'_> {
+pub fn gated_namespace(cluster: &Cluster) -> Namespace<'_> {
     let namespace = cluster.namespace();
     assert!(!injects(&namespace));
     let label = "loadbalancer.oci.oraclecloud.com/pod-readiness-gate-inject=enabled";
@@ -65,8 +65,12 @@ fn a_pod_stays_gated_while_its_port_is_closed() {
     let vips = namespace.expose(&[], json!({}), json!({}));
     let deaf = namespace.create_pod(&Server::on(0).unprobed().flag("--delay=3600"));
     let deaf = namespace.pod_when(&deaf, "ContainersReady");
-    wait_for("a probe to fail", || {
-        cluster.lab.nodes[0].agent.backend(vips[0], &deaf)["error"].as_str().map(drop)
+    wait_until("the gate to say why it is shut", || {
+        let pod = namespace.get(&format!("pods/{}", deaf.name));
+        items(&pod["status"]["conditions"]).any(|condition| {
+            condition["type"] == gates(&pod)[0]
+                && condition["message"].to_string().contains("refused")
+        })
     });
 
     // That a later pod's gate opens shows that the controller has had its chance.

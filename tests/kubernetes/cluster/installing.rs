@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{
     clients::{Protocol, names, reached, under_load},
     editing::has_finalizer,
+    gates::gated_namespace,
 };
 
 /// The objects of some kinds that the chart has made, wherever they are.
@@ -59,7 +60,7 @@ fn an_upgrade_breaks_no_connection_and_keeps_the_key() {
 
     namespace.create_service("later", json!({}), json!({"selector": {"app": "web"}}));
     assert_eq!(reached(client, namespace.wait_until_served("later", &pods)[0]), names(&pods));
-    assert_eq!(cluster.forbidden_requests(), [""; 0]);
+    cluster.assert_roles_suffice(&["agent", "controller"]);
 }
 
 #[test]
@@ -112,19 +113,18 @@ fn the_plain_manifests_install_and_uninstall_too() {
     };
     kubectl("apply -f penstock.yaml");
     cluster.wait_for_penstock();
-    let namespace = cluster.namespace();
+    let namespace = gated_namespace(&cluster);
     let pods = namespace.run([0, 1].map(Server::on));
     for vip in namespace.expose(&pods, json!({}), json!({})) {
         assert_eq!(reached(&cluster.lab.client, vip), names(&pods));
     }
 
-    // A gate that only Penstock would open, on a pod that no probe will ever pass.
-    let gate = "podreadiness.loadbalancer.oraclecloud.com/0123456789abcdef0123";
-    let server = Server::on(0).unprobed().flag("--delay=3600");
-    let gated =
-        namespace.create_pod(&server.set("readinessGates", json!([{"conditionType": gate}])));
+    // It never listens, so only the uninstall can open its gate.
+    let gated = namespace.create_pod(&Server::on(0).unprobed().flag("--delay=3600"));
     namespace.pod_when(&gated, "ContainersReady");
     assert!(!holds(&namespace.get(&format!("pods/{gated}")), "Ready"));
+
+    cluster.assert_roles_suffice(&["agent", "controller"]);
 
     let instructions = fs::read_to_string(format!("{DEPLOY}/uninstall.yaml")).unwrap();
     instructions.lines().filter_map(|line| line.strip_prefix("#   kubectl ")).for_each(kubectl);
@@ -144,7 +144,8 @@ fn assert_uninstalled(namespace: &Namespace) {
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/penstock");
     assert_eq!(cluster.get(&lease), None);
     assert_eq!(cluster.list(POOLS).len(), 1);
-    assert_eq!(cluster.forbidden_requests(), [""; 0]);
+    // The others lose their roles a moment before they end.
+    cluster.assert_roles_suffice(&["uninstall"]);
 }
 
 /// A line for each thing that an agent might change.

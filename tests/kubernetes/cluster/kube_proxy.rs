@@ -38,7 +38,7 @@ fn alone_with_bridged_pods() {
 fn check(cluster: &Cluster) {
     every_client_reaches_every_backend(&cluster.namespace());
     every_client_is_named_in_the_proxy_header(&cluster.namespace());
-    assert_eq!(cluster.forbidden_requests(), [""; 0]);
+    cluster.assert_roles_suffice(&["agent", "controller"]);
 }
 
 /// Those that are not pods.

@@ -175,14 +175,18 @@ impl Cluster {
         self.lab.nodes.iter().map(|node| &node.agent)
     }
 
-    /// The requests of Penstock's accounts that its roles did not allow.
-    pub fn forbidden_requests(&self) -> Vec<String> {
-        let account = |name| format!("system:serviceaccount:{SYSTEM}:penstock-{name}");
-        (["agent", "controller", "uninstall"].into_iter())
-            .flat_map(|name| self.audit(&account(name)))
-            .filter(|event| event["annotations"]["authorization.k8s.io/decision"] == "forbid")
-            .map(|event| format!("{} {}", event["verb"], event["requestURI"]))
-            .collect()
+    /// Fails if the roles of these of Penstock's components have not allowed a request of theirs.
+    #[track_caller]
+    pub fn assert_roles_suffice(&self, components: &[&str]) {
+        for component in components {
+            let events =
+                self.audit(&format!("system:serviceaccount:{SYSTEM}:penstock-{component}"));
+            let forbidden: Vec<_> = (events.iter())
+                .filter(|event| event["annotations"]["authorization.k8s.io/decision"] == "forbid")
+                .map(|event| format!("{} {}", event["verb"], event["requestURI"]))
+                .collect();
+            assert!(!events.is_empty() && forbidden.is_empty(), "{component}: {forbidden:#?}");
+        }
     }
 
     /// Prints what helps to explain a failure in a namespace.
