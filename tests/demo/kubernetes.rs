@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use lab::{
     VIPS,
-    kubernetes::{Cluster, DEPLOY, SYSTEM, Server, Shape, program},
+    kubernetes::{Cluster, DEPLOY, Server, Shape, program},
     wait_until,
 };
 
@@ -51,15 +51,19 @@ pub fn show() -> Cluster {
     };
     kubectl("get nodes");
 
-    println!("\n1. Install Penstock\n   $ helm install penstock deploy/chart --namespace {SYSTEM}");
+    let system = cluster.shape.system;
+    println!("\n1. Install Penstock");
+    println!("   $ helm install penstock deploy/chart --namespace {system} --create-namespace");
+    let chart = format!("{DEPLOY}/chart");
     print_indented(&cluster.helm(&[
         "install",
         "penstock",
-        &format!("{DEPLOY}/chart"),
+        &chart,
+        "--create-namespace",
         "--hide-notes",
     ]));
     cluster.wait_for_penstock();
-    kubectl(&format!("get pods --namespace {SYSTEM}"));
+    kubectl(&format!("get pods --namespace {system}"));
 
     println!("\n2. Give it addresses");
     apply(POOL);
@@ -87,7 +91,7 @@ pub fn show() -> Cluster {
     }
 
     println!("\n5. Ask an agent what it does");
-    kubectl(&format!("exec --namespace {SYSTEM} daemonset/penstock-agent -- /penstock status"));
+    kubectl(&format!("exec --namespace {system} daemonset/penstock-agent -- /penstock status"));
     cluster
 }
 

@@ -49,7 +49,7 @@ enum Task {
         #[arg(long, conflicts_with = "keep")]
         down: bool,
     },
-    /// Check formatting and lints, then run the unit tests and the scenarios
+    /// Check formatting and lints, then run the unit tests, the scenarios and the Kubernetes tests
     Test {
         /// Run only the tests whose names contain this, and skip the checks
         filter: Option<String>,

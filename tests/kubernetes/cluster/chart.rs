@@ -2,7 +2,7 @@
 
 use std::{env, fs, process::Command};
 
-use lab::kubernetes::{DEPLOY, SYSTEM, program};
+use lab::kubernetes::{DEPLOY, program};
 
 /// What is written in `deploy/`, its first lines, and how the rest is picked from the chart.
 const RENDERED: [(&str, &str, &str); 2] = [
@@ -24,7 +24,7 @@ const RENDERED: [(&str, &str, &str); 2] = [
 /// What Helm prints for the chart, or its complaint.
 fn helm(command: &str, flags: &str) -> Result<String, String> {
     let mut helm = Command::new(program("helm"));
-    helm.current_dir(DEPLOY).args(command.split(' ')).args(["chart", "--namespace", SYSTEM]);
+    helm.current_dir(DEPLOY).args(command.split(' ')).args(["chart", "--namespace", "kube-system"]);
     let output = helm.args(flags.split(' ')).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() {

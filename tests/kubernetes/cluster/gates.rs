@@ -4,7 +4,7 @@ use std::slice;
 
 use lab::{
     items,
-    kubernetes::{Cluster, Namespace, SYSTEM, Server, Shape, holds},
+    kubernetes::{Cluster, Namespace, Server, Shape, holds},
     wait_until,
 };
 use nix::sys::signal::{Signal, kill};
@@ -98,10 +98,8 @@ fn without_a_controller_pods_are_still_created_and_served() {
     let namespace = gated_namespace(&cluster);
     namespace.expose(&[], json!({}), json!({}));
     cluster.install(&["controller.replicas=0"]);
-    let controllers = format!(
-        "/api/v1/namespaces/{SYSTEM}/pods?labelSelector=app.kubernetes.io/component=controller"
-    );
-    wait_until("the controllers to go", || cluster.list(&controllers).is_empty());
+    let controllers = "/api/v1/pods?labelSelector=app.kubernetes.io/component=controller";
+    wait_until("the controllers to go", || cluster.list(controllers).is_empty());
 
     let pods = namespace.run([Server::on(0)]);
     assert_eq!(gates(&namespace.get(&format!("pods/{}", pods[0].name))), [""; 0]);

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use lab::{
     Attach, Cni, Node, PORT, items,
-    kubernetes::{Cluster, DEPLOY, Namespace, POOLS, SYSTEM, Server, Shape, holds},
+    kubernetes::{Cluster, DEPLOY, Namespace, POOLS, Server, Shape, holds},
     wait_until,
 };
 use serde_json::{Value, json};
@@ -102,8 +102,28 @@ fn helm_uninstall_leaves_no_trace_and_a_reinstall_finds_the_addresses() {
 }
 
 #[test]
+fn a_dead_node_does_not_block_the_uninstall() {
+    let cluster = Cluster::start(Shape { nodes: 1, ..Shape::default() });
+    cluster.install(&["uninstall.timeout=10s"]);
+    let namespace = cluster.namespace();
+    namespace.expose(&[], json!({}), json!({}));
+    // It is given an agent and a cleaner, and has no kubelet to run them.
+    let dead = json!({"metadata": {"name": "dead", "labels": {"kubernetes.io/os": "linux"}}});
+    cluster.create("/api/v1/nodes", dead);
+
+    cluster.helm(&["uninstall", "penstock"]);
+    assert!(!has_finalizer(&namespace, "web"));
+    assert!(!cluster.lab.nodes[0].agent.folder("state").exists());
+}
+
+#[test]
 fn the_plain_manifests_install_and_uninstall_too() {
-    let cluster = Cluster::start(Shape { nodes: 2, attach: Attach::Tc, ..Shape::default() });
+    let cluster = Cluster::start(Shape {
+        nodes: 2,
+        attach: Attach::Tc,
+        system: "kube-system",
+        ..Shape::default()
+    });
     let kubectl = |line: &str| {
         let mut command = cluster.client("kubectl");
         assert!(
@@ -141,7 +161,8 @@ fn assert_uninstalled(namespace: &Namespace) {
     }
     let kinds = "all,secrets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations";
     wait_until("Penstock's objects to go", || ours(cluster, kinds).is_empty());
-    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/penstock");
+    let lease =
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases/penstock", cluster.shape.system);
     assert_eq!(cluster.get(&lease), None);
     assert_eq!(cluster.list(POOLS).len(), 1);
     // The others lose their roles a moment before they end.

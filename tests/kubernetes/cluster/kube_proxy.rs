@@ -27,6 +27,7 @@ fn beside_nftables_with_routed_pods() {
         cni: Cni::Routed,
         kube_proxy,
         attach: Attach::Tc,
+        ..Shape::default()
     }));
 }
 

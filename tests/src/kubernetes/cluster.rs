@@ -15,8 +15,6 @@ use crate::{Agent, Attach, Cni, Config, Lab, items, netns::attempt, wait_until};
 
 /// The repository's `deploy/`.
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
-/// Where Penstock is installed.
-pub const SYSTEM: &str = "kube-system";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KubeProxy {
@@ -30,12 +28,20 @@ pub struct Shape {
     pub cni: Cni,
     pub kube_proxy: Option<KubeProxy>,
     pub attach: Attach,
+    /// The namespace for Penstock.
+    pub system: &'static str,
 }
 
 impl Default for Shape {
     fn default() -> Self {
         let kube_proxy = Some(KubeProxy::Iptables);
-        Self { nodes: 3, cni: Cni::Bridged, kube_proxy, attach: Attach::Native }
+        Self {
+            nodes: 3,
+            cni: Cni::Bridged,
+            kube_proxy,
+            attach: Attach::Native,
+            system: "penstock-system",
+        }
     }
 }
 
@@ -120,7 +126,8 @@ impl Cluster {
         let chart = format!("{DEPLOY}/chart");
         let attach = format!("agent.attach={:?}", self.shape.attach).to_lowercase();
         let api_server = format!("apiServer.host={}", control_plane::ADDRESS);
-        let mut arguments = vec!["upgrade", "--install", "penstock", &chart, "--set", &attach];
+        let mut arguments = vec!["upgrade", "--install", "penstock", &chart, "--create-namespace"];
+        arguments.extend(["--set", &attach]);
         if self.shape.kube_proxy.is_none() {
             arguments.extend(["--set", &api_server]);
         }
@@ -131,12 +138,13 @@ impl Cluster {
 
     #[track_caller]
     pub fn helm(&self, arguments: &[&str]) -> String {
-        attempt(self.client("helm").args(["--namespace", SYSTEM]).args(arguments), "").unwrap()
+        attempt(self.client("helm").args(["--namespace", self.shape.system]).args(arguments), "")
+            .unwrap()
     }
 
     /// Waits until Penstock's pods are current and ready, and its agents see each other.
     pub fn wait_for_penstock(&self) {
-        let apps = format!("/apis/apps/v1/namespaces/{SYSTEM}");
+        let apps = format!("/apis/apps/v1/namespaces/{}", self.shape.system);
         self.wait_for_rollout(&format!("{apps}/deployments/penstock-controller"));
         self.wait_for_rollout(&format!("{apps}/daemonsets/penstock-agent"));
         for agent in self.agents() {
@@ -179,8 +187,10 @@ impl Cluster {
     #[track_caller]
     pub fn assert_roles_suffice(&self, components: &[&str]) {
         for component in components {
-            let events =
-                self.audit(&format!("system:serviceaccount:{SYSTEM}:penstock-{component}"));
+            let events = self.audit(&format!(
+                "system:serviceaccount:{}:penstock-{component}",
+                self.shape.system
+            ));
             let forbidden: Vec<_> = (events.iter())
                 .filter(|event| event["annotations"]["authorization.k8s.io/decision"] == "forbid")
                 .map(|event| format!("{} {}", event["verb"], event["requestURI"]))
@@ -218,7 +228,7 @@ impl Deref for Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.show(SYSTEM);
+            self.show(self.shape.system);
         }
     }
 }

@@ -15,7 +15,7 @@ mod server;
 use std::path::PathBuf;
 
 pub use self::{
-    cluster::{Cluster, DEPLOY, KubeProxy, SYSTEM, Shape, holds},
+    cluster::{Cluster, DEPLOY, KubeProxy, Shape, holds},
     control_plane::{ControlPlane, USERS},
     daemon::Daemon,
     namespace::{Namespace, POOLS},
