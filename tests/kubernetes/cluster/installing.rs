@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use lab::{
     Attach, Cni, Node, PORT, items,
-    kubernetes::{Cluster, DEPLOY, Namespace, POOLS, SYSTEM, Server, Shape, holds},
+    kubernetes::{Cluster, DEPLOY, Namespace, POOLS, Server, Shape, holds},
     wait_until,
 };
 use serde_json::{Value, json};
@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{
     clients::{Protocol, names, reached, under_load},
     editing::has_finalizer,
+    gates::gated_namespace,
 };
 
 /// The objects of some kinds that the chart has made, wherever they are.
@@ -59,7 +60,7 @@ fn an_upgrade_breaks_no_connection_and_keeps_the_key() {
 
     namespace.create_service("later", json!({}), json!({"selector": {"app": "web"}}));
     assert_eq!(reached(client, namespace.wait_until_served("later", &pods)[0]), names(&pods));
-    assert_eq!(cluster.forbidden_requests(), [""; 0]);
+    cluster.assert_roles_suffice(&["agent", "controller"]);
 }
 
 #[test]
@@ -101,8 +102,28 @@ fn helm_uninstall_leaves_no_trace_and_a_reinstall_finds_the_addresses() {
 }
 
 #[test]
+fn a_dead_node_does_not_block_the_uninstall() {
+    let cluster = Cluster::start(Shape { nodes: 1, ..Shape::default() });
+    cluster.install(&["uninstall.timeout=10s"]);
+    let namespace = cluster.namespace();
+    namespace.expose(&[], json!({}), json!({}));
+    // It is given an agent and a cleaner, and has no kubelet to run them.
+    let dead = json!({"metadata": {"name": "dead", "labels": {"kubernetes.io/os": "linux"}}});
+    cluster.create("/api/v1/nodes", dead);
+
+    cluster.helm(&["uninstall", "penstock"]);
+    assert!(!has_finalizer(&namespace, "web"));
+    assert!(!cluster.lab.nodes[0].agent.folder("state").exists());
+}
+
+#[test]
 fn the_plain_manifests_install_and_uninstall_too() {
-    let cluster = Cluster::start(Shape { nodes: 2, attach: Attach::Tc, ..Shape::default() });
+    let cluster = Cluster::start(Shape {
+        nodes: 2,
+        attach: Attach::Tc,
+        system: "kube-system",
+        ..Shape::default()
+    });
     let kubectl = |line: &str| {
         let mut command = cluster.client("kubectl");
         assert!(
@@ -112,19 +133,18 @@ fn the_plain_manifests_install_and_uninstall_too() {
     };
     kubectl("apply -f penstock.yaml");
     cluster.wait_for_penstock();
-    let namespace = cluster.namespace();
+    let namespace = gated_namespace(&cluster);
     let pods = namespace.run([0, 1].map(Server::on));
     for vip in namespace.expose(&pods, json!({}), json!({})) {
         assert_eq!(reached(&cluster.lab.client, vip), names(&pods));
     }
 
-    // A gate that only Penstock would open, on a pod that no probe will ever pass.
-    let gate = "podreadiness.loadbalancer.oraclecloud.com/0123456789abcdef0123";
-    let server = Server::on(0).unprobed().flag("--delay=3600");
-    let gated =
-        namespace.create_pod(&server.set("readinessGates", json!([{"conditionType": gate}])));
+    // It never listens, so only the uninstall can open its gate.
+    let gated = namespace.create_pod(&Server::on(0).unprobed().flag("--delay=3600"));
     namespace.pod_when(&gated, "ContainersReady");
     assert!(!holds(&namespace.get(&format!("pods/{gated}")), "Ready"));
+
+    cluster.assert_roles_suffice(&["agent", "controller"]);
 
     let instructions = fs::read_to_string(format!("{DEPLOY}/uninstall.yaml")).unwrap();
     instructions.lines().filter_map(|line| line.strip_prefix("#   kubectl ")).for_each(kubectl);
@@ -141,10 +161,12 @@ fn assert_uninstalled(namespace: &Namespace) {
     }
     let kinds = "all,secrets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations";
     wait_until("Penstock's objects to go", || ours(cluster, kinds).is_empty());
-    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/penstock");
+    let lease =
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases/penstock", cluster.shape.system);
     assert_eq!(cluster.get(&lease), None);
     assert_eq!(cluster.list(POOLS).len(), 1);
-    assert_eq!(cluster.forbidden_requests(), [""; 0]);
+    // The others lose their roles a moment before they end.
+    cluster.assert_roles_suffice(&["uninstall"]);
 }
 
 /// A line for each thing that an agent might change.
