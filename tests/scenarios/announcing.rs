@@ -15,7 +15,7 @@ fn mac_text(node: &Node) -> String {
 }
 
 /// The nodes that answer a neighbour with a cold cache, as the switch sees it.
-pub fn responders(lab: &Lab, vip: IpAddr) -> BTreeSet<String> {
+fn responders(lab: &Lab, vip: IpAddr) -> BTreeSet<String> {
     let answer = match vip {
         IpAddr::V4(_) => format!("arp operation reply arp saddr ip {vip} arp daddr ip 192.0.2.50"),
         IpAddr::V6(_) => {
@@ -80,8 +80,14 @@ fn one_node_answers_and_its_successor_announces_itself(attach: Attach) {
 fn a_pool_says_whether_its_addresses_are_announced() {
     let lab = Lab::start(Config { nodes: 2, ..Attach::Native.into() });
     let pods = lab.pods([0, 1]);
-    lab.declare_pool("near", json!({"addresses": VIPS, "announce": "Routed"}));
-    lab.declare_pool("far", json!({"addresses": ROUTED_VIPS, "announce": "Layer2"}));
+    lab.declare_pool(
+        "near",
+        json!({"addresses": ["192.0.2.200/32", "2001:db8::200/128"], "announce": "Routed"}),
+    );
+    lab.declare_pool(
+        "far",
+        json!({"addresses": ["203.0.113.0/24", "2001:db8:2::/64"], "announce": "Layer2"}),
+    );
     let local = Service::web(&pods).set("externalTrafficPolicy", "Local");
     lab.apply(&local.clone().at("near", VIPS));
     lab.apply(&local.at("far", ROUTED_VIPS));

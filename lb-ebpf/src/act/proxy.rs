@@ -80,7 +80,8 @@ fn prepare(frame: Tc, packet: &Packet, record: &mut Record) -> Outcome {
     }
     let header = maps::proxy_header().ok_or(Reason::Rewrite)?;
     // A host that dials its own address has that as source too.
-    let stands_in = maps::vip(&packet.tuple.dst).is_some_and(|vip| vip.is_stand_in.is_set());
+    let vip = packet.tuple.dst;
+    let stands_in = maps::vip(&vip).is_some_and(|vip| vip.is_stand_in.is_set());
     let dialled = if stands_in { &packet.tuple.src } else { &packet.tuple.dst };
     header.compose(record.header, &packet.tuple, dialled, |header, addr| {
         write_address::call(header, addr);
