@@ -2,3 +2,4 @@
 
 mod cluster;
 mod controller;
+mod watching;

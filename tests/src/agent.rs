@@ -6,7 +6,7 @@ use std::{
     fs::{self, File},
     net::IpAddr,
     os::unix::process::CommandExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Output},
     sync::Mutex,
 };
@@ -32,6 +32,7 @@ pub struct Agent {
     dir: PathBuf,
     binary: Mutex<PathBuf>,
     flags: Mutex<Vec<String>>,
+    kubeconfig: Mutex<Option<PathBuf>>,
     process: Mutex<Option<Child>>,
 }
 
@@ -47,6 +48,7 @@ impl Agent {
             dir,
             binary: binary().into(),
             flags: Mutex::new(flags),
+            kubeconfig: Mutex::new(None),
             process: Mutex::new(None),
         }
     }
@@ -63,6 +65,11 @@ impl Agent {
     /// Replaces the flags of the next start, `--attach` among them.
     pub fn set_flags(&self, flags: &[&str]) {
         *self.flags.lock().unwrap() = flags.iter().map(|flag| flag.to_string()).collect();
+    }
+
+    /// Has the next start read a cluster instead of files.
+    pub fn set_kubeconfig(&self, kubeconfig: &Path) {
+        *self.kubeconfig.lock().unwrap() = Some(kubeconfig.into());
     }
 
     /// Has the next start run another release.
@@ -93,6 +100,9 @@ impl Agent {
             .arg("agent")
             .args(&*self.flags.lock().unwrap())
             .process_group(0);
+        if let Some(kubeconfig) = &*self.kubeconfig.lock().unwrap() {
+            command.env_remove("PENSTOCK_MANIFESTS").arg("--kubeconfig").arg(kubeconfig);
+        }
         let child = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
         assert!(
             self.process.lock().unwrap().replace(child).is_none(),

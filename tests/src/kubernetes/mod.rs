@@ -9,6 +9,7 @@ mod daemon;
 mod images;
 mod namespace;
 mod node;
+mod plain;
 mod relay;
 mod server;
 
@@ -19,6 +20,7 @@ pub use self::{
     control_plane::{ControlPlane, USERS},
     daemon::Daemon,
     namespace::{Namespace, POOLS},
+    plain::{Plain, SERVICES, SLICES, endpoint},
     server::Server,
 };
 use crate::binary;

@@ -1,0 +1,132 @@
+//! A relay in front of the API server that can turn requests away, or make them wait.
+
+use std::{
+    fs,
+    io::{self, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    path::PathBuf,
+    process::{Child, Stdio},
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
+
+use lab::{kubernetes::ControlPlane, wait_until};
+use serde_json::json;
+
+/// Where `kubectl proxy` takes care of TLS, so that the relay can see requests.
+const UPSTREAM: &str = "127.0.0.1:8001";
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Mood {
+    #[default]
+    Open,
+    /// Every request gets a 429.
+    Overloaded,
+    Slow(Duration),
+}
+
+#[derive(Default)]
+struct State {
+    mood: Mood,
+    clients: Vec<TcpStream>,
+    turned_away: usize,
+}
+
+pub struct Gate {
+    pub kubeconfig: PathBuf,
+    state: Arc<Mutex<State>>,
+    proxy: Child,
+}
+
+impl Gate {
+    pub fn start(plane: &ControlPlane) -> Self {
+        let mut kubectl = plane.client("kubectl");
+        kubectl.args(["proxy", "--accept-hosts=.*"]).stdout(Stdio::null()).stderr(Stdio::null());
+        let (proxy, netns) = (kubectl.spawn().unwrap(), plane.netns.clone());
+        wait_until("kubectl to listen", || netns.enter(|| TcpStream::connect(UPSTREAM)).is_ok());
+
+        let listener = netns.enter(|| TcpListener::bind((netns.addresses[0], 0))).unwrap();
+        let server = format!("http://{}", listener.local_addr().unwrap());
+        let kubeconfig = plane.kubeconfig().with_file_name("gate.kubeconfig");
+        let text = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "gate",
+            "clusters": [{"name": "gate", "cluster": {"server": server}}],
+            "contexts": [{"name": "gate", "context": {"cluster": "gate"}}],
+        });
+        fs::write(&kubeconfig, text.to_string()).unwrap();
+
+        let state = Arc::<Mutex<State>>::default();
+        let shared = state.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Ok(server) = netns.enter(|| TcpStream::connect(UPSTREAM)) else { continue };
+                shared.lock().unwrap().clients.push(client.try_clone().unwrap());
+                let state = shared.clone();
+                thread::spawn(move || relay(&client, &server, &state));
+            }
+        });
+        Self { kubeconfig, state, proxy }
+    }
+
+    /// Also ends every connection, or the watches would not notice.
+    pub fn set(&self, mood: Mood) {
+        let mut state = self.state.lock().unwrap();
+        state.mood = mood;
+        state.clients.drain(..).for_each(|client| drop(client.shutdown(Shutdown::Both)));
+    }
+
+    pub fn turned_away(&self) -> usize {
+        self.state.lock().unwrap().turned_away
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        let _ = self.proxy.kill();
+        let _ = self.proxy.wait();
+    }
+}
+
+fn relay(mut client: &TcpStream, mut server: &TcpStream, state: &Mutex<State>) {
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let _ = io::copy(&mut server, &mut client);
+            let _ = client.shutdown(Shutdown::Both);
+        });
+        let _ = pass_requests(client, server, state);
+        let _ = server.shutdown(Shutdown::Both);
+    });
+}
+
+fn pass_requests(
+    mut client: &TcpStream,
+    mut server: &TcpStream,
+    state: &Mutex<State>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while let len @ 1.. = client.read(&mut buffer)? {
+        let is_new = String::from_utf8_lossy(&buffer[..len]).contains(" HTTP/1.1\r\n");
+        let mood = state.lock().unwrap().mood;
+        match mood {
+            Mood::Overloaded => {
+                state.lock().unwrap().turned_away += 1;
+                return client.write_all(too_many_requests().as_bytes());
+            }
+            Mood::Slow(latency) if is_new => thread::sleep(latency),
+            _ => {}
+        }
+        server.write_all(&buffer[..len])?;
+    }
+    Ok(())
+}
+
+/// As the API server's priority and fairness words it.
+fn too_many_requests() -> String {
+    let body = "Too many requests, please try again later.\n";
+    format!(
+        "HTTP/1.1 429 Too Many Requests\r\nRetry-After: 1\r\nConnection: close\r\n\
+         Content-Type: text/plain\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+}
