@@ -7,7 +7,10 @@ use std::{
 };
 
 use lab::{
-    Attach, Cni, Config, Lab, Netns, PORT, Pod, Service, TARGET_PORT, items, traffic::Greeting,
+    Attach, Cni, Config, Lab, Netns, PORT, Pod, Service, TARGET_PORT,
+    frames::{Wire, fragments},
+    items,
+    traffic::Greeting,
     wait_until,
 };
 use serde_json::json;
@@ -130,7 +133,16 @@ fn all_that_is_undeclared_is_untouched(attach: Attach) {
     let outsider = lab.plain_server();
     lab.apply(&on_the_nodes(&lab, &pods));
 
-    let check_all = || {
+    let mut ids = 1..;
+    let mut check_all = || {
+        // Until its first comes, nothing tells that a fragment is for an undeclared port.
+        for (address, id) in ssh[0].addresses.into_iter().zip(&mut ids) {
+            let flow = lab.client.udp_to((address, TARGET_PORT).into());
+            let from = (lab.client.address_like(address), flow.socket.local_addr().unwrap().port());
+            let whole = Wire::between(from, (address, TARGET_PORT)).udp(&[b'='; 3000]);
+            lab.client.send_raw(address, fragments(&whole, id, 1000).into_iter().rev());
+            assert_eq!(flow.socket.recv(&mut [0; 4000]).unwrap(), 3000);
+        }
         let clients = [&lab.client, &lab.neighbour, &pods[0], &lab.nodes[0], &lab.nodes[1]];
         for (client, server) in
             clients.iter().flat_map(|client| ssh.iter().map(move |server| (client, server)))
@@ -244,6 +256,24 @@ fn the_address_that_stands_in_for_a_hosts_own_does_not_show() {
         assert!(lab.client.is_ignored_by(stand_in));
     }
     assert!(lab.count(["drops", "excluded"]) >= 2);
+}
+
+#[test]
+fn what_a_nodes_address_rules_out_is_reported_and_the_service_still_works() {
+    let lab = two_nodes(Attach::Tc);
+    let backend = lab.host_network_pod(0);
+    for (key, value, warning) in [
+        ("preserve-destination", "true", "cannot be kept as destination"),
+        ("preserve-source", "false", "sees the addresses of clients"),
+    ] {
+        lab.apply(&on_the_nodes(&lab, [&backend]).ask(key, value));
+        assert!(lab.nodes[0].agent.describe().contains(warning));
+        for vip in addresses(&lab) {
+            for client in [&lab.client, &lab.nodes[0], &lab.nodes[1]] {
+                assert!(greet(client, (vip, PORT).into()).iter().all(|it| it.pod == backend.name));
+            }
+        }
+    }
 }
 
 #[test]

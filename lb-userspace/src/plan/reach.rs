@@ -121,6 +121,9 @@ mod tests {
     #[test]
     fn golden() {
         let web = Name::new("default", "web");
-        assert_eq!(Family::BOTH.map(|family| stand_in(&web, family).to_string()), ["A", "B"]);
+        assert_eq!(
+            Family::BOTH.map(|family| stand_in(&web, family).to_string()),
+            ["198.19.77.61", "fd70:656e:7374:0:4b9f:4f9:feae:4d3d"]
+        );
     }
 }
