@@ -1,6 +1,7 @@
 //! What needs Debian's kernels, or QEMU's devices. `cargo xtask test --vm` runs these.
 
 mod bonds;
+mod ipvs;
 mod sctp;
 mod uplinks;
 mod verifier;

@@ -51,6 +51,7 @@ pub fn here(filter: Option<&str>) -> Result<()> {
 pub fn in_the_vm(only: Option<Series>, filter: &str) -> Result<()> {
     tools::for_the_vm()?;
     prepare()?;
+    tools::for_kubernetes()?;
     build()?;
     let mut targets = Vec::new();
     for target in [VM_ONLY, SCENARIOS] {

@@ -59,7 +59,7 @@ const KUBERNETES: [&str; 5] = [
 ];
 
 /// Debian's packages. Its other busybox would need libraries in the initramfs.
-const VM: [&str; 3] = ["qemu-system-x86", "busybox-static", "kmod"];
+const VM: [&str; 4] = ["qemu-system-x86", "busybox-static", "kmod", "ipset"];
 
 pub fn for_building() -> Result<()> {
     rust_src()?;
