@@ -1,10 +1,18 @@
-//! Opens the ports that flags name.
+//! Opens TCP ports, and shares them fairly among their callers.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use tokio::net::TcpListener;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
+use tracing::debug;
 
 /// `[::]` means every address, also on a kernel without IPv6.
 pub async fn at(address: SocketAddr, flag: &str) -> Result<TcpListener> {
@@ -17,4 +25,30 @@ pub async fn at(address: SocketAddr, flag: &str) -> Result<TcpListener> {
         outcome => outcome,
     };
     listener.with_context(|| format!("cannot listen on {flag} {address}"))
+}
+
+/// Has `converse` serve each caller. No one address can take more than a quarter of the `places`.
+pub async fn accept<F>(listener: TcpListener, places: usize, converse: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    // An entry for each call, of which that holds a clone while it lasts.
+    let mut calls: Vec<Arc<IpAddr>> = Vec::new();
+    loop {
+        let Ok((stream, caller)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            sleep(Duration::from_secs(1)).await;
+            continue;
+        };
+        calls.retain(|call| Arc::strong_count(call) > 1);
+        let own = calls.iter().filter(|call| ***call == caller.ip()).count();
+        if calls.len() < places && own < places / 4 {
+            let (place, call) = (calls.push_mut(caller.ip().into()).clone(), converse(stream));
+            tokio::spawn(async move {
+                if let Err(error) = call.await {
+                    debug!("a call from {place} has ended: {error}");
+                }
+            });
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! The ledger while it is being changed, with the indexes that keep one Service's turn short.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
@@ -140,6 +141,9 @@ impl<'a> Books<'a> {
             if !(is_kept || terms.permanent) || place.address().is_none() {
                 self.ledger.remove(place);
             }
+        } else {
+            // The wish must outlive the sharers too.
+            terms.permanent |= is_kept;
         }
     }
 
@@ -147,9 +151,15 @@ impl<'a> Books<'a> {
     pub fn shed(&mut self, claim: &Claim) {
         let Claim { name, stance, request, .. } = *claim;
         let mut places = self.places_of(name);
-        // Two controllers that both took themselves for the leader may each have given one.
-        places.sort_by_key(|place| {
-            !place.address().is_some_and(|address| claim.shown.contains(&address))
+        // A move may have been cut short, or two leaders may each have given it one.
+        places.sort_by_cached_key(|place| {
+            let is_as_asked = |holder: &mut Holder| {
+                holder.asked == request.asked && holder.internal == request.internal
+            };
+            let is_named =
+                request.addresses.values().any(|&(_, named)| place.address() == Some(named));
+            let is_shown = place.address().is_some_and(|address| claim.shown.contains(&address));
+            Reverse((is_named, self.holder(place, name).is_some_and(is_as_asked), is_shown))
         });
         let mut kept: Vec<Place> = Vec::new();
         for place in places {

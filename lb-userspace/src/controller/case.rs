@@ -18,7 +18,7 @@ use super::{
 use crate::{
     allocate::{Claim, Outcome, Stance},
     kubernetes::{Failure, Mirror, Resource, Versioned, identify},
-    objects::{Grant, Name},
+    objects::{Grant, Name, Service},
     resolve::{self, Effect, Finding, Request, Resolution, Rules},
 };
 
@@ -84,7 +84,14 @@ impl Case {
             Some(Ok(service)) => resolve::resolve(service, Some(grant), rules),
             Some(Err(invalid)) => {
                 let finding = Finding::new(&invalid.field, Effect::Refused, &invalid.problem);
-                Resolution { findings: vec![finding], ..Resolution::default() }
+                // Whatever else is wrong with it, it may ask to be internal.
+                let annotations = self.observed.metadata.annotations.clone().unwrap_or_default();
+                let Resolution { request, .. } = resolve::resolve(
+                    &Service { annotations, ..Service::default() },
+                    Some(grant),
+                    rules,
+                );
+                Resolution { policy: None, request, findings: vec![finding] }
             }
             None => Resolution::default(),
         }
@@ -98,6 +105,10 @@ impl Case {
             shown: &self.shown,
             is_inherited: self.observed.is_inherited(),
         }
+    }
+
+    pub fn version(&self) -> &str {
+        &self.version
     }
 
     /// That of its condition.
@@ -126,7 +137,8 @@ impl Case {
                 desk.services.refresh(name).await.and(dismissal)?;
             }
             Stance::Asks | Stance::Refused => {
-                let face = Face::of(&self.observed, &self.resolve(&outcome.grant, rules), &outcome);
+                let face =
+                    Face::of(&self.observed, &self.resolve(&outcome.grant, rules), &outcome, rules);
                 again = self.show(name, &face, desk).await?;
             }
         }

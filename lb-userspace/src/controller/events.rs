@@ -12,6 +12,9 @@ use crate::{
     resolve::{Effect, Finding},
 };
 
+/// More than any real manifest has, and few enough that one Service cannot hold up the rest.
+const MAX_FINDINGS: usize = 48;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Notice {
     /// It tells of a state that the Service may come back to, and is then news again.
@@ -48,7 +51,7 @@ impl Notice {
         };
         let untold =
             summary.findings.iter().filter(|finding| !summary.headline.contains(&finding.detail));
-        untold.map(finding).chain(warnings).chain([headline]).collect()
+        untold.take(MAX_FINDINGS).map(finding).chain(warnings).chain([headline]).collect()
     }
 
     pub fn of_rival(rival: &str) -> Self {

@@ -12,10 +12,10 @@ use super::observed::{ADDRESS_NOTE, CONDITION, FINALIZER, Observed};
 use crate::{
     allocate::{Outcome, Reason, Trouble},
     objects::{Grant, Port},
-    resolve::{Effect, Finding, Resolution},
+    resolve::{Effect, Finding, IpMode, Resolution, Rules},
 };
 
-/// The API server takes twice as much. It takes no more than this in an event.
+/// Of an event. A condition's may be 32 times as long.
 pub const MAX_MESSAGE: usize = 1024;
 const SERVED: &str = "Served";
 const PORT_ERROR: &str = "penstock.dev/PortTaken";
@@ -48,7 +48,12 @@ impl Face {
     }
 
     /// `resolution` is of the Service with its grant.
-    pub fn of(observed: &Observed, resolution: &Resolution, outcome: &Outcome) -> Self {
+    pub fn of(
+        observed: &Observed,
+        resolution: &Resolution,
+        outcome: &Outcome,
+        rules: &Rules,
+    ) -> Self {
         let Outcome { grant, trouble, warnings } = outcome;
         let addresses: Vec<_> =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string).collect();
@@ -75,18 +80,21 @@ impl Face {
             };
         }
 
-        // The last good version is serving, and only the status still says how.
-        let before = observed.ingress.first().filter(|_| !observed.is_inherited());
-        let (mode, hostname) = match &resolution.policy {
-            Some(policy) => (
-                json!(policy.ip_mode).as_str().map(str::to_owned),
-                resolution.request.hostname.clone(),
-            ),
-            None => before.map_or((Some("Proxy".into()), None), |before| {
-                (before.ip_mode.clone(), before.hostname.clone())
-            }),
-        };
         let ports = ports(observed, grant);
+        // After a refusal the last good version serves, and only the status still says how.
+        let before = observed.ingress.first().filter(|_| !observed.is_inherited());
+        let hostname = match resolution.policy {
+            Some(_) => resolution.request.hostname.clone(),
+            None => before.and_then(|before| before.hostname.clone()),
+        };
+        let was_vip = before.is_some_and(|before| before.ip_mode.as_deref() == Some("VIP"));
+        let may_be_vip =
+            resolution.policy.as_ref().map_or(was_vip, |policy| policy.ip_mode == IpMode::Vip);
+        // Under VIP, kube-proxy gives a Service every port in its spec, granted or not.
+        let is_all_its_own = grant.node_addresses.is_empty()
+            && !grant.addresses.iter().any(|&address| rules.is_a_nodes(address))
+            && ports.iter().flatten().all(|port| port.error.is_none());
+        let mode = Some(if may_be_vip && is_all_its_own { "VIP" } else { "Proxy" }.to_owned());
         let at = |address: &String| LoadBalancerIngress {
             ip: Some(address.clone()),
             ip_mode: mode.clone(),

@@ -20,7 +20,6 @@ pub struct Recorded<'a> {
 }
 
 /// What is not on record as the allocator would have it.
-#[derive(Default)]
 pub struct Shortfall {
     pub services: BTreeSet<Name>,
     pub failures: Vec<Failure>,
@@ -38,15 +37,27 @@ impl<'a> Recorded<'a> {
         recorded
     }
 
-    /// A Service that moves loses its old address only once it has the new.
-    pub async fn update(&self, wanted: &Ledger) -> Shortfall {
+    pub fn holders(&self) -> impl Iterator<Item = Name> {
+        self.ledger.values().flat_map(|terms| terms.holders()).map(|(name, _)| name)
+    }
+
+    /// The Services that have a place which they are not to have.
+    pub fn losers(&self, wanted: &Ledger) -> BTreeSet<Name> {
+        let changed = self.ledger.iter().filter(|&(place, terms)| wanted.get(place) != Some(terms));
+        changed
+            .flat_map(|(place, _)| &holders(&self.ledger, place) - &holders(wanted, place))
+            .collect()
+    }
+
+    /// Touches no reservation of a Service that is in the `shortfall`, and adds to that. So one that
+    /// moves loses its old address only once it has the new.
+    pub async fn update(&self, wanted: &Ledger, shortfall: &mut Shortfall) {
         let places: BTreeSet<_> = self.ledger.keys().chain(wanted.keys()).collect();
         let changed =
             places.into_iter().filter(|place| self.ledger.get(place) != wanted.get(place));
         let (gains, others): (Vec<_>, Vec<_>) = changed
             .partition(|place| !holders(wanted, place).is_subset(&holders(&self.ledger, place)));
 
-        let mut shortfall = Shortfall::default();
         for mut places in [gains, others] {
             let affected = |place: &Place| &holders(&self.ledger, place) | &holders(wanted, place);
             let waiting: Vec<_> = places
@@ -62,7 +73,6 @@ impl<'a> Recorded<'a> {
                 }
             }
         }
-        shortfall
     }
 
     async fn write(&self, place: &Place, wanted: &Ledger) -> Result<(), Failure> {

@@ -28,6 +28,8 @@ pub struct Observed {
     pub conditions: Vec<Condition>,
     /// Who wrote `ingress`.
     pub writer: Option<String>,
+    /// We added it, and not another balancer.
+    has_our_finalizer: bool,
     /// `None` unless it is a load balancer that could be ours.
     pub service: Option<Result<Arc<Service>, Invalid>>,
 }
@@ -36,8 +38,14 @@ pub struct Observed {
 impl Mirrored for Arc<Observed> {
     fn read(document: Value) -> Option<Self> {
         let mut whole: api::Service = serde_json::from_value(document).ok()?;
-        let writer =
-            whole.metadata.managed_fields.take().into_iter().flatten().find(has_written_ingress);
+        let writers = whole.metadata.managed_fields.take().unwrap_or_default();
+        let writer_of = |field: &str| {
+            let has_written = |entry: &&ManagedFieldsEntry| {
+                entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer(field).is_some())
+            };
+            writers.iter().find(has_written)?.manager.clone()
+        };
+        let finalizer = format!("/f:metadata/f:finalizers/v:{:?}", FINALIZER.replace('/', "~1"));
         whole.metadata.resource_version = None;
         let service = Manifest::read(json!(whole)).and_then(|reading| match reading {
             Ok(Manifest { object: Object::Service(service), .. }) => Some(Ok(service)),
@@ -50,19 +58,13 @@ impl Mirrored for Arc<Observed> {
             spec: whole.spec.unwrap_or_default(),
             ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
             conditions: status.conditions.unwrap_or_default(),
-            writer: writer.and_then(|entry| entry.manager),
+            writer: writer_of("/f:status/f:loadBalancer/f:ingress"),
+            has_our_finalizer: writer_of(&finalizer).as_deref() == Some(MANAGER),
             service,
         };
         (observed.is_balancer() || observed.has_finalizer() || observed.condition().is_some())
             .then(|| observed.into())
     }
-}
-
-fn has_written_ingress(entry: &ManagedFieldsEntry) -> bool {
-    entry
-        .fields_v1
-        .as_ref()
-        .is_some_and(|fields| !fields.0["f:status"]["f:loadBalancer"]["f:ingress"].is_null())
 }
 
 impl Observed {
@@ -80,10 +82,10 @@ impl Observed {
     }
 
     /// Whether it falls to us to tidy it, once it is not wanted. A Service loses its class with its
-    /// type, so only our condition tells that it was ours.
+    /// type, so only what we wrote tells that it was ours.
     pub fn is_in_our_care(&self, classes: Classes) -> bool {
         let is_active = self.is_balancer() || self.metadata.deletion_timestamp.is_some();
-        self.condition().is_some() || (self.is_of(classes) && is_active)
+        self.has_our_finalizer || self.condition().is_some() || (self.is_of(classes) && is_active)
     }
 
     /// How long ago its deletion was asked for.

@@ -17,14 +17,14 @@ use super::{
     View,
     case::{Case, Desk},
     http::Meters,
-    ledger::Recorded,
+    ledger::{Recorded, Shortfall},
     observed::Observed,
     options::Classes,
     pools,
     retry::Retry,
 };
 use crate::{
-    allocate::{self, Allocation, Claim, Ledger, Stance},
+    allocate::{self, Allocation, Claim, Stance},
     kubernetes::{Failure, Mirror, Resource, Versioned},
     objects::{Kind, Name},
     resolve::{Request, Rules},
@@ -82,7 +82,6 @@ impl<'a> Steward<'a> {
         }
         let reservations = self.view.reservations.clone();
         let recorded = Recorded::read(&reservations);
-        let (vanished, mut failures) = self.vanished(&recorded.ledger).await;
         let (manifests, rejected) = self.view.surroundings.read();
         let rules = Rules::new(&manifests.collect(), false);
         self.open_cases(rules);
@@ -98,14 +97,15 @@ impl<'a> Steward<'a> {
         let mut cases: Vec<_> = self.cases.iter().collect();
         cases.sort_by_key(|(_, case)| &case.observed.metadata.creation_timestamp);
         let present = cases.into_iter().map(|(name, case)| case.claim(name));
-        let claims: Vec<_> = present
-            .chain(vanished.iter().filter(|name| !self.cases.contains_key(name)).map(gone))
-            .collect();
+        let vanished: BTreeSet<_> =
+            recorded.holders().filter(|name| !self.cases.contains_key(name)).collect();
+        let claims: Vec<_> = present.chain(vanished.iter().map(gone)).collect();
         let mut allocation = allocate::allocate(&claims, &recorded.ledger, &self.rules);
 
-        let shortfall = recorded.update(&allocation.ledger).await;
+        let mut shortfall = self.confirm(recorded.losers(&allocation.ledger)).await;
+        recorded.update(&allocation.ledger, &mut shortfall).await;
         let ledger = std::mem::take(&mut allocation.ledger);
-        failures.extend(self.attend(allocation, &shortfall.services).await);
+        let mut failures = self.attend(allocation, &shortfall.services).await;
         if shortfall.failures.is_empty() {
             failures.extend(pools::update(&self.pools, &ledger, &self.rules, &rejected).await);
             self.meters.count(self.cases.values().filter_map(Case::reason), &ledger, &self.rules);
@@ -114,20 +114,24 @@ impl<'a> Steward<'a> {
         failures
     }
 
-    /// The holders that are no more. Our copy of the Services may just be behind that of the
-    /// reservations, so the API server has the last word.
-    async fn vanished(&self, ledger: &Ledger) -> (Vec<Name>, Vec<Failure>) {
+    /// Our copy of the Services may be behind that of the reservations. So before one loses an
+    /// address, the API server is asked whether it still is as we think, or gone.
+    async fn confirm(&self, losers: BTreeSet<Name>) -> Shortfall {
         let services = &self.view.services;
-        let holders = ledger.values().flat_map(|terms| terms.holders()).map(|(name, _)| name);
-        let missing: BTreeSet<_> = holders.filter(|name| services.get(name).is_none()).collect();
-        let (mut vanished, mut failures) = (Vec::new(), Vec::new());
-        for name in missing {
-            match services.refresh(&name).await {
-                Ok(()) => vanished.push(name),
-                Err(failure) => failures.push(failure),
-            }
-        }
-        (vanished, failures)
+        let confirm = async |name: &Name| {
+            services.refresh(name).await?;
+            let now = services.get(name).map(|latest| latest.version);
+            let is_unchanged = now.as_deref() == self.cases.get(name).map(Case::version);
+            if is_unchanged { Ok(()) } else { Err(Failure::Stale(format!("Service {name}"))) }
+        };
+        let outcomes: Vec<_> =
+            stream::iter(&losers).map(confirm).buffered(CONCURRENCY).collect().await;
+        let doubts = losers
+            .into_iter()
+            .zip(outcomes)
+            .filter_map(|(name, outcome)| Some((name, outcome.err()?)));
+        let (services, failures) = doubts.unzip();
+        Shortfall { services, failures }
     }
 
     fn open_cases(&mut self, rules: Rules) {

@@ -11,13 +11,8 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
-use tokio::{
-    net::TcpStream,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
-use tracing::debug;
 
 use super::{
     certificate::Certificate,
@@ -29,31 +24,18 @@ use crate::listen;
 const GATE_SUFFIX: &str = "70656e73746f636b0001";
 /// Twice what the API server stores of an object.
 const MAX_REVIEW: usize = 3 << 20;
-const MAX_CALLERS: usize = 256;
+const MAX_CALLERS: usize = 512;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
     let listener = listen::at(address, "--webhook-addr").await?;
-    let callers = Arc::new(Semaphore::new(MAX_CALLERS));
-    tokio::spawn(async move {
-        while let Ok(permit) = callers.clone().acquire_owned().await {
-            let Ok((stream, caller)) = listener.accept().await else {
-                sleep(Duration::from_secs(1)).await;
-                continue;
-            };
-            let certificate = certificate.clone();
-            tokio::spawn(async move {
-                if let Err(error) = converse(stream, &certificate).await {
-                    debug!("the webhook's call from {caller} ended: {error}");
-                }
-                drop(permit);
-            });
-        }
-    });
+    tokio::spawn(listen::accept(listener, MAX_CALLERS, move |stream| {
+        converse(stream, certificate.clone())
+    }));
     Ok(())
 }
 
-async fn converse(stream: TcpStream, certificate: &Certificate) -> Result<()> {
+async fn converse(stream: TcpStream, certificate: Certificate) -> Result<()> {
     stream.set_nodelay(true)?;
     let acceptor =
         TlsAcceptor::from(Arc::new(certificate.server().context("there is no certificate yet")?));

@@ -1,5 +1,6 @@
 //! The Kubernetes API: as a source of objects, and as the place that the controller writes to.
 
+mod document;
 mod mirror;
 mod resource;
 mod source;

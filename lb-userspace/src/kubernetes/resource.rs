@@ -6,14 +6,15 @@ use futures_util::{Stream, StreamExt};
 use kube::{
     Api, Client,
     api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
-        PostParams, Preconditions,
+        ApiResource, DeleteParams, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+        Preconditions,
     },
     runtime::watcher::{self, Event},
 };
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+use super::document::Document;
 use crate::objects::{Kind, Name};
 
 /// The name under which the API server notes who wrote a field.
@@ -104,10 +105,10 @@ impl Resource {
         watcher::watcher(self.api(&self.namespace), selection).map(|event| {
             Ok(match event? {
                 Event::Init => Event::Init,
-                Event::InitApply(object) => Event::InitApply(self.document(object)),
+                Event::InitApply(object) => Event::InitApply(self.typed(object)),
                 Event::InitDone => Event::InitDone,
-                Event::Apply(object) => Event::Apply(self.document(object)),
-                Event::Delete(object) => Event::Delete(self.document(object)),
+                Event::Apply(object) => Event::Apply(self.typed(object)),
+                Event::Delete(object) => Event::Delete(self.typed(object)),
             })
         })
     }
@@ -119,21 +120,22 @@ impl Resource {
         };
         let list =
             self.send("list", &Name::default(), self.api(&self.namespace).list(&selection)).await?;
-        Ok(list.items.into_iter().map(|object| self.document(object)).collect())
+        Ok(list.items.into_iter().map(|object| self.typed(object)).collect())
     }
 
     pub async fn get(&self, name: &Name) -> Result<Option<Value>, Failure> {
         let object = self.send("get", name, self.api(&name.namespace).get_opt(&name.name)).await?;
-        Ok(object.map(|object| self.document(object)))
+        Ok(object.map(|object| self.typed(object)))
     }
 
     /// `fields` are those beside `metadata`.
-    pub async fn create(&self, name: &Name, fields: Value) -> Result<Value, Failure> {
-        let object = DynamicObject::new(&name.name, &self.kind).data(fields);
+    pub async fn create(&self, name: &Name, mut fields: Value) -> Result<Value, Failure> {
+        fields["metadata"] = json!({"name": name.name});
+        let object = self.typed(fields).into();
         let options = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         let made =
             self.send("create", name, self.api(&name.namespace).create(&options, &object)).await?;
-        Ok(self.document(made))
+        Ok(self.typed(made))
     }
 
     /// Merges `changes` into an object that is still at `version`, if one is given. Changes to
@@ -174,7 +176,7 @@ impl Resource {
         } else {
             self.send("change", name, api.patch(&name.name, &options, &patch)).await?
         };
-        Ok(self.document(changed))
+        Ok(self.typed(changed))
     }
 
     pub async fn delete(&self, name: &Name, version: &str) -> Result<(), Failure> {
@@ -185,7 +187,7 @@ impl Resource {
             .map(drop)
     }
 
-    fn api(&self, namespace: &str) -> Api<DynamicObject> {
+    fn api(&self, namespace: &str) -> Api<Document> {
         match namespace {
             "" => Api::all_with(self.client.clone(), &self.kind),
             namespace => Api::namespaced_with(self.client.clone(), namespace, &self.kind),
@@ -193,11 +195,10 @@ impl Resource {
     }
 
     /// The items of a list do not say what they are.
-    fn document(&self, object: DynamicObject) -> Value {
-        let mut document = if object.data.is_object() { object.data } else { json!({}) };
+    fn typed(&self, object: impl Into<Value>) -> Value {
+        let mut document = object.into();
         document["apiVersion"] = self.kind.api_version.as_str().into();
         document["kind"] = self.kind.kind.as_str().into();
-        document["metadata"] = json!(object.metadata);
         document
     }
 

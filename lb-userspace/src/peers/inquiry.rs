@@ -5,7 +5,6 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
     time::Duration,
 };
 
@@ -14,17 +13,19 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, watch},
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tracing::{debug, warn};
+use tracing::warn;
 
 use super::{Key, seal::Seal};
-use crate::objects::Name;
+use crate::{listen, objects::Name};
 
 const MAX_MESSAGE: u64 = 1 << 18;
-const MAX_CALLERS: usize = 32;
+/// So many fit in a message, with the longest names and verdicts.
+const BATCH: usize = 128;
+const MAX_CALLERS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -60,8 +61,17 @@ struct Answer {
 }
 
 impl Post {
-    /// Returns a verdict for each. The first address that answers counts.
+    /// Returns a verdict for each.
     pub async fn ask(&self, applicants: &[Applicant]) -> Result<Vec<Verdict>> {
+        let mut verdicts = Vec::new();
+        for batch in applicants.chunks(BATCH) {
+            verdicts.extend(self.ask_once(batch).await?);
+        }
+        Ok(verdicts)
+    }
+
+    /// The first address that answers counts.
+    async fn ask_once(&self, applicants: &[Applicant]) -> Result<Vec<Verdict>> {
         let mut outcome = None.context("it has no address");
         for &address in &self.addresses {
             let agent = SocketAddr::new(address, self.port);
@@ -99,7 +109,7 @@ where
         let listeners = current.iter().flat_map(|Post { addresses, port, key }| {
             addresses
                 .iter()
-                .map(|&address| listen((address, *port).into(), key.clone(), judge.clone()))
+                .map(|&address| answer_at((address, *port).into(), key.clone(), judge.clone()))
         });
         let _listening = JoinSet::from_iter(listeners);
         if post.changed().await.is_err() {
@@ -108,7 +118,7 @@ where
     }
 }
 
-async fn listen<J, F>(address: SocketAddr, key: Key, judge: J)
+async fn answer_at<J, F>(address: SocketAddr, key: Key, judge: J)
 where
     J: Fn(Vec<Applicant>) -> F + Clone + Send + 'static,
     F: Future<Output = Option<Vec<Verdict>>> + Send + 'static,
@@ -124,25 +134,16 @@ where
         }
         sleep(RETRY).await;
     };
-    let callers = Arc::new(Semaphore::new(MAX_CALLERS));
-    while let Ok(permit) = callers.clone().acquire_owned().await {
-        let Ok((mut stream, caller)) = listener.accept().await else {
-            sleep(TIMEOUT).await;
-            continue;
-        };
+    let converse = move |mut stream: TcpStream| {
         let (key, judge) = (key.clone(), judge.clone());
         let answer = async move {
             let Question { challenge, applicants } = receive(&mut stream, &key).await?;
             let verdicts = judge(applicants).await.context("the agent is stopping")?;
             send(&mut stream, &key, &Answer { challenge, verdicts }).await
         };
-        tokio::spawn(async move {
-            if let Ok(Err(error)) = timeout(TIMEOUT, answer).await {
-                debug!("no answer for {caller}: {error}");
-            }
-            drop(permit);
-        });
-    }
+        async { timeout(TIMEOUT, answer).await? }
+    };
+    listen::accept(listener, MAX_CALLERS, converse).await;
 }
 
 async fn send(stream: &mut TcpStream, key: &Key, message: &impl Serialize) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs,
     time::Duration,
 };
 
@@ -135,4 +136,48 @@ fn two_controllers_that_both_lead_give_no_address_twice() {
         }
         served.len() == 30 && now.values().filter(|state| *state == "PoolFull").count() == 10
     });
+}
+
+#[test]
+fn a_leader_whose_copy_of_the_services_is_behind_releases_nothing() {
+    let plane = Plane::start();
+    let rule = |group: &str, resource: &str, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
+    let rules = |on_services: &[&str]| {
+        let free = [
+            ("penstock.dev", "*"),
+            ("coordination.k8s.io", "*"),
+            ("", "nodes"),
+            ("", "services/status"),
+        ];
+        let free = free.into_iter().map(|(group, resource)| rule(group, resource, &["*"]));
+        json!({"metadata": {"name": "limited"}, "rules": free.chain([rule("", "services", on_services)]).collect::<Value>()})
+    };
+    let roles = "/apis/rbac.authorization.k8s.io/v1/clusterroles";
+    plane.create(roles, rules(&["*"]));
+    plane.kubectl(&[
+        "create",
+        "clusterrolebinding",
+        "limited",
+        "--clusterrole=limited",
+        "--user=limited",
+    ]);
+    let kubeconfig = plane.kubeconfig().with_file_name("limited.kubeconfig");
+    let mut config: Value = serde_json::from_slice(&fs::read(plane.kubeconfig()).unwrap()).unwrap();
+    config["users"][0]["user"]["as"] = "limited".into();
+    fs::write(&kubeconfig, config.to_string()).unwrap();
+    let controller = plane.controller_by(&kubeconfig, &[]);
+    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_and_expect("old", json!({}), "10.0.0.1");
+
+    plane.patch(&format!("{roles}/limited"), rules(&["get", "patch"]));
+    plane.stop_api();
+    plane.start_api();
+    wait_until("its watch to fail", || {
+        controller.log().contains("cannot watch services: services is forbidden")
+    });
+    // As the leader before it would have left them.
+    plane.add("new", json!({}));
+    let terms = json!({"namespace": "default", "permanent": false, "services": [{"name": "new", "ports": ["80/TCP"]}]});
+    plane.create(RESERVATIONS, json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressReservation", "metadata": {"name": "10.0.0.7"}, "spec": terms}));
+    plane.expect("new", "10.0.0.7");
 }

@@ -35,7 +35,10 @@ fn other_classes_are_left_alone_and_so_is_no_class_if_that_is_turned_off() {
 
     controller.stop();
     plane.edit("ours", json!({"type": "ClusterIP", "loadBalancerClass": null}));
+    // As if the controller had stopped between the finalizer and the status.
+    plane.patch(&(path("ours") + "/status"), json!({"status": {"conditions": null}}));
     let _controller = plane.leader(&["--default-class=false"]);
+    wait_until("the finalizer to go", || plane.service("ours")["metadata"]["finalizers"].is_null());
     ["plain", "next", "ours"]
         .iter()
         .for_each(|name| assert_untouched(&plane.expect(name, "untouched")));

@@ -7,6 +7,7 @@ mod reservations;
 mod rivals;
 mod schemas;
 mod status;
+mod tenants;
 mod webhook;
 
 use std::{ops::Deref, process::Command};

@@ -142,6 +142,32 @@ fn a_kept_address_waits_for_its_namespace_to_ask() {
 }
 
 #[test]
+fn a_sharers_wish_to_keep_outlives_the_other_sharers() {
+    let mut world = lan();
+    world.apply("a", json!({SHARE: "k", KEEP: "true"}));
+    world.apply("b", json!({SHARE: "k", "port": 81}));
+    ["a", "b"].iter().for_each(|name| world.delete(name));
+    assert_eq!(world.reserved(), ["10.0.0.1"]);
+}
+
+#[test]
+fn a_move_that_was_cut_short_is_finished() {
+    for settings in [json!({IP: "10.1.0.1"}), json!({POOL: "far"})] {
+        let mut world = lan();
+        world.pool("far", json!({"addresses": ["10.1.0.1/32"], "automatic": false}));
+        world.apply("a", json!({}));
+        let old = world.allocation.ledger.clone();
+        world.apply("a", settings);
+        let new = world.allocation.ledger.clone();
+
+        world.allocation.ledger.extend(old);
+        world.services[0].shown = vec![[10, 0, 0, 1].into()];
+        world.turn();
+        assert_eq!(world.allocation.ledger, new);
+    }
+}
+
+#[test]
 fn a_permanent_reservation_ends_only_by_an_outright_no() {
     let mut world = lan();
     let terms = Terms { namespace: "default".into(), permanent: true, ..Terms::default() };

@@ -22,6 +22,9 @@ pub use self::{draft::Draft, table::PENSTOCK};
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
 
+/// Each unknown key is held against all the known ones, and a cluster takes tens of thousands.
+const MAX_KEYS: usize = 512;
+
 #[derive(Clone, Copy)]
 struct Annotation<'a> {
     key: &'a str,
@@ -52,6 +55,11 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
     });
 
     let (mut draft, mut findings) = (Draft::default(), Vec::new());
+    if annotations.len() > MAX_KEYS {
+        let problem = format!("has more keys than the limit of {MAX_KEYS}; remove some");
+        findings.push(finding("metadata.annotations", Err(problem)));
+        annotations.retain(|(found, _)| found.is_some());
+    }
     for (found, annotation) in annotations {
         let reading = match found {
             Some((_, handling)) => Some(handle(handling, &mut draft, annotation)),
