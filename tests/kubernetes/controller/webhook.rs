@@ -38,6 +38,11 @@ fn it_makes_and_renews_its_certificate_without_missing_a_pod() {
         certificates.len() == 4
     });
 
+    // A replica may hear of a renewal late, so the bundle has room for the certificate before.
+    let bundle = &plane.get(&format!("{CONFIGURATIONS}/penstock")).unwrap()["webhooks"][0]["clientConfig"]
+        ["caBundle"];
+    assert!(bundle.to_string().len() > certificates.first().unwrap().len() * 3 / 2);
+
     // As a tool would that applies the configuration anew.
     webhook["timeoutSeconds"] = 3.into();
     plane.patch(&format!("{CONFIGURATIONS}/penstock"), json!({"webhooks": [webhook]}));
