@@ -198,7 +198,7 @@ impl Agent {
         // The host has a VIP only while the hooks guard it.
         let kept = &host.ours.addresses & &local;
         problems.extend(addresses::reconcile(&self.netlink, &host.ours.addresses, &kept).await);
-        self.write_vips(&vips, &claims, &local)?;
+        self.write_vips(host, &vips, &claims, &local)?;
 
         let links = &self.state.links;
         self.datapath.attach(host, links).await?;

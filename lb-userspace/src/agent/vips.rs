@@ -94,13 +94,17 @@ impl Agent {
 
     pub(super) fn write_vips(
         &mut self,
+        host: &Host,
         vips: &BTreeMap<IpAddr, Reach>,
         claims: &BTreeMap<IpAddr, Claim>,
         local: &BTreeSet<IpAddr>,
     ) -> Result<()> {
+        // kube-proxy's IPVS mode gives VIPs to every host, and each would answer ARP for them.
+        let held: BTreeSet<_> =
+            host.devices.values().flat_map(|device| &device.addresses).collect();
         let entry = |vip, reach| Vip {
             answer_on: claims.get(vip).map(|claim| claim.device).unwrap_or_default(),
-            is_local: local.contains(vip).into(),
+            is_local: (reach != Reach::Node && (local.contains(vip) || held.contains(vip))).into(),
             is_a_nodes: (reach == Reach::Node).into(),
             is_stand_in: (reach == Reach::StandIn).into(),
             zero: 0,
