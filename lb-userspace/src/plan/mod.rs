@@ -5,6 +5,7 @@ mod frontend;
 mod history;
 mod links;
 mod load;
+mod node_addresses;
 mod owner;
 mod reach;
 pub mod table;

@@ -1,0 +1,71 @@
+//! Adapts the plan of a Service whose VIPs are the nodes' own addresses.
+
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use lb_common::{mark::Nat, net::Family};
+
+use super::{Cluster, FrontendPlan, Reach, ServicePlan, reach};
+use crate::{
+    objects::Name,
+    resolve::{Frontend, Policy, Rules},
+};
+
+impl ServicePlan {
+    /// Each frontend at one of these addresses, and the one that stands in for it.
+    pub fn stand_ins(&self, own: &BTreeSet<IpAddr>) -> impl Iterator<Item = (Frontend, Frontend)> {
+        let with = |reach| {
+            self.frontends.iter().filter(move |plan| plan.reach == reach).map(|plan| plan.frontend)
+        };
+        let kind = |it: Frontend| (Family::of(it.address), it.port, it.protocol);
+        with(Reach::Node).filter(|frontend| own.contains(&frontend.address)).filter_map(
+            move |own| Some((own, with(Reach::StandIn).find(|&other| kind(other) == kind(own))?)),
+        )
+    }
+
+    /// Every node has them, since any may be the home of another's flows.
+    pub(super) fn add_stand_ins(&mut self, name: &Name) {
+        let mut stand_ins = BTreeMap::new();
+        for plan in self.frontends.iter().filter(|plan| plan.reach == Reach::Node) {
+            let address = reach::stand_in(name, Family::of(plan.frontend.address));
+            let frontend = Frontend { address, ..plan.frontend };
+            stand_ins.entry(frontend).or_insert_with(|| FrontendPlan {
+                frontend,
+                reach: Reach::StandIn,
+                excluded: true,
+                ..plan.clone()
+            });
+        }
+        self.frontends.extend(stand_ins.into_values());
+    }
+
+    /// To hand a backend a node's address as destination, its host would have to take that over.
+    pub(super) fn spare_the_nodes<'a>(
+        &mut self,
+        mut policy: Cow<'a, Policy>,
+        rules: &Rules,
+    ) -> Cow<'a, Policy> {
+        if policy.preserve_destination && policy.addresses.iter().any(|&vip| rules.is_a_nodes(vip))
+        {
+            self.warnings.insert("a node's address cannot be kept as destination, so it is translated; give the Service an address of its own".into());
+            policy.to_mut().preserve_destination = false;
+        }
+        policy
+    }
+
+    /// A host drops what arrives from its own address, so that cannot hide a client's.
+    pub(super) fn keep_sources_at_own_addresses(&mut self, cluster: &Cluster) {
+        let is_own = |plan: &&mut FrontendPlan| {
+            plan.reach == Reach::Node
+                && cluster.nodes[&cluster.this].has_address(plan.frontend.address)
+        };
+        let backends = self.frontends.iter_mut().filter(is_own).flat_map(|plan| &mut plan.backends);
+        for backend in backends.filter(|backend| backend.nat == Nat::VIP) {
+            backend.nat = Nat::NONE;
+            self.warnings.insert(format!("endpoint {} is on the host's network, and sees the addresses of clients that come by its own node's", backend.address.ip()));
+        }
+    }
+}
