@@ -1,9 +1,9 @@
 //! Beside kube-proxy in IPVS mode, with no `strictARP`: "kube-proxy captures the VIP"
 //! (kubernetes/kubernetes#93456).
 
-use std::{fs, net::IpAddr};
+use std::fs;
 
-use lab::{Attach, Config, Netns, TARGET_PORT, kubernetes::Plain, wait_until};
+use lab::{Attach, Config, kubernetes::Plain, wait_until};
 use serde_json::json;
 
 #[test]
@@ -23,7 +23,7 @@ fn one_node_answers_and_everyone_connects() {
     for node in &lab.nodes {
         let bound = || node.run("ip -brief address");
         wait_until("kube-proxy to take the address", || bound().contains(&format!("{captured}/")));
-        wait_until("kube-proxy to balance it", || is_in_ipvs(node, captured));
+        wait_until("kube-proxy to balance it", || node.connect(captured).is_ok());
         assert!(!bound().contains(&format!("{proxied}/")));
         let arp_ignore =
             node.enter(|| fs::read_to_string("/proc/sys/net/ipv4/conf/all/arp_ignore"));
@@ -44,15 +44,4 @@ fn one_node_answers_and_everyone_connects() {
             assert_eq!(client.udp(vip).greet().expect(&cell).pod, backend.name);
         }
     }
-}
-
-/// Whether IPVS has a backend for both of an address's ports.
-fn is_in_ipvs(node: &Netns, vip: IpAddr) -> bool {
-    let IpAddr::V4(vip) = vip else { unreachable!("the pool is IPv4") };
-    let vip = format!("{:08X}:", vip.to_bits());
-    let table = node.enter(|| fs::read_to_string("/proc/thread-self/net/ip_vs")).unwrap();
-    let lines: Vec<_> = table.lines().collect();
-    let is_served =
-        |pair: &&[&str]| pair[0].contains(&vip) && pair[1].contains(&format!(":{TARGET_PORT:04X}"));
-    lines.windows(2).filter(is_served).count() == 2
 }
