@@ -42,7 +42,8 @@ fn replace_the_pod(old_node: usize, new_node: usize) {
     wait_for_answers_of(&old.name);
     let [new] = namespace.run([Server::on(new_node)]);
     namespace.wait_until_served("web", &[old.clone(), new.clone()]);
-    flows.iter().for_each(|flow| assert_eq!(flow.greet().unwrap().pod, old.name));
+    // Another pod is no reason to move.
+    wait_for_answers_of(&old.name);
     namespace.delete(&format!("pods/{}", old.name));
     wait_for_answers_of(&new.name);
 }
