@@ -17,7 +17,7 @@ apiServer:
   host: ""
   port: 6443
 
-# Where the pods serve metrics, probes and the webhook. Use 0.0.0.0 on kernels without IPv6.
+# Where the pods serve metrics, probes and the webhook.
 listenAddress: "[::]"
 
 # The agent uses these on every node. Nodes must reach each other on the first two.
@@ -44,7 +44,7 @@ agent:
   # The kernel charges the maps to the agent that made them. A memory limit must leave room for them.
   resources:
     requests: {cpu: 50m, memory: 256Mi}
-  # A backend on a node with no agent sees a node's address, not the client's.
+  # A pod on a node with no agent gets no traffic.
   nodeSelector:
     kubernetes.io/os: linux
   tolerations:

@@ -276,3 +276,40 @@ fn an_address_that_the_controller_did_not_give_is_not_served() {
     }
     lab.client.connect(vip).unwrap();
 }
+
+#[test]
+fn a_node_that_comes_too_late_for_the_last_good_version_takes_no_part() {
+    let cluster = wire(2);
+    let (lab, _controller) = (&cluster.lab, cluster.controller(&[]));
+    let pods = lab.pods([0, 1]);
+    cluster.start_agents(&cluster.kubeconfig_for("agent"));
+    let vip = serve(&cluster, &pods);
+    let annotate = |method: &str| {
+        let annotations = json!({"metadata": {"annotations": {"penstock.dev/method": method}}});
+        cluster.patch(&format!("{SERVICES}/web"), annotations);
+    };
+    annotate("no such method");
+    let is_refused = |status: &Value| status["services"][0]["verdict"] == "refused";
+    lab.agents().for_each(|agent| agent.wait_for("the refusal", is_refused));
+    assert_eq!(lab.client.spread(vip, 40).len(), 2);
+
+    // The owner is replaced by a new machine of the same name, which would own the address again.
+    let late = lab.owner(vip);
+    let other = lab.nodes.iter().find(|node| node.name() != late.name()).unwrap();
+    late.agent.stop();
+    assert!(late.agent.penstock(&["cleanup"]).status.success());
+    late.agent.start();
+    lab.settle();
+    other.agent.wait_for("that it serves alone", |status| {
+        let frontend = &status["services"][0]["frontends"][0];
+        let mut used =
+            items(&frontend["backends"]).filter(|backend| backend["in_rotation"] == true);
+        frontend["owner"] == other.name() && used.all(|backend| backend["node"] == other.name())
+    });
+    assert_eq!(lab.responders(vip), [other.name().into()].into());
+    assert_eq!(lab.neighbour.spread(vip, 40).len(), 1);
+
+    annotate("five-tuple");
+    cluster.wait_for_rotation(vip, &pods);
+    assert_eq!(lab.neighbour.spread(vip, 40).len(), 2);
+}

@@ -1,6 +1,6 @@
 //! One node answers for a VIP on its subnet, and says so when it takes it.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::collections::BTreeSet;
 
 use lab::{Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, wait_until};
 use nix::sys::signal::Signal;
@@ -12,31 +12,6 @@ in_both_modes!(one_node_answers_and_its_successor_announces_itself);
 
 fn mac_text(node: &Node) -> String {
     node.device("eth0").1.map(|octet| format!("{octet:02x}")).join(":")
-}
-
-/// The nodes that answer a neighbour with a cold cache, as the switch sees it.
-fn responders(lab: &Lab, vip: IpAddr) -> BTreeSet<String> {
-    let answer = match vip {
-        IpAddr::V4(_) => format!("arp operation reply arp saddr ip {vip} arp daddr ip 192.0.2.50"),
-        IpAddr::V6(_) => {
-            format!("icmpv6 type nd-neighbor-advert ip6 saddr {vip} ip6 daddr != ff02::1")
-        }
-    };
-    let rules: String = lab
-        .nodes
-        .iter()
-        .map(|node| {
-            format!("iifname {}-port oifname neighbour-port {answer} counter; ", node.name())
-        })
-        .collect();
-    lab.switch.nft(&format!("table bridge answers {{ chain crossing {{ type filter hook forward priority 0; {rules} }}; }}\n"));
-    lab.neighbour.ip("neigh flush dev eth0");
-    assert!(lab.neighbour.can_ping(vip));
-    let counters = lab.switch.run("nft list table bridge answers");
-    lab.switch.nft("delete table bridge answers\n");
-    let counted =
-        counters.lines().filter(|line| line.contains("counter") && !line.contains("packets 0 "));
-    counted.map(|line| line.split('"').nth(1).unwrap().replace("-port", "")).collect()
 }
 
 fn one_node_answers_and_its_successor_announces_itself(attach: Attach) {
@@ -55,7 +30,7 @@ fn one_node_answers_and_its_successor_announces_itself(attach: Attach) {
             |node: &Node| lab.router.run(&format!("ip neigh show {vip}")).contains(&mac_text(node));
         let only = |node: &Node| BTreeSet::from([node.name().to_owned()]);
         let first = lab.owner(vip);
-        assert_eq!(responders(&lab, vip), only(first));
+        assert_eq!(lab.responders(vip), only(first));
 
         // Its agent hangs. Its datapath must yield the address without that agent's help.
         first.agent.signal(Signal::SIGSTOP);
@@ -63,14 +38,14 @@ fn one_node_answers_and_its_successor_announces_itself(attach: Attach) {
         let second = lab::wait_for("another node to take over", || {
             others().find(|node| router_believes(node))
         });
-        wait_until("the old owner to fall silent", || responders(&lab, vip) == only(second));
+        wait_until("the old owner to fall silent", || lab.responders(vip) == only(second));
         flows.check();
 
         first.agent.signal(Signal::SIGCONT);
         lab.settle();
         let last = lab.owner(vip);
         wait_until("one node to answer again", || {
-            responders(&lab, vip) == only(last) && router_believes(last)
+            lab.responders(vip) == only(last) && router_believes(last)
         });
         flows.check();
     }
@@ -104,7 +79,7 @@ fn a_pool_says_whether_its_addresses_are_announced() {
         for host in [&lab.router, &lab.neighbour] {
             host.ip(&format!("route add {vip} dev eth0"));
         }
-        assert_eq!(responders(&lab, vip), [lab.owner(vip).name().to_owned()].into());
+        assert_eq!(lab.responders(vip), [lab.owner(vip).name().to_owned()].into());
         assert_eq!(lab.client.spread(vip, 40).len(), 2);
     }
 }
