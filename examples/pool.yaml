@@ -1,4 +1,5 @@
-# Optional. Once there is a pool, a Service may only ask for addresses in one.
+# The addresses that Services may have: put in free ones of your nodes' network. A cluster needs a
+# pool. With files it is optional.
 apiVersion: penstock.dev/v1alpha1
 kind: AddressPool
 metadata:

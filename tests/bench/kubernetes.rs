@@ -1,4 +1,5 @@
-//! How long it takes from `kubectl apply` of a Service to its first working connection.
+//! How long it takes from `kubectl apply` of a Service to its first working connection, and how
+//! long a controller's successor takes to start work.
 
 use std::{
     thread,
@@ -7,12 +8,14 @@ use std::{
 
 use lab::{
     PATIENCE, PORT, TARGET_PORT, items,
-    kubernetes::{Cluster, Server, Shape},
+    kubernetes::{Cluster, Namespace, Server, Shape},
     traffic::Stream,
+    wait_until,
 };
 use serde_json::json;
 
 const SERVICES: usize = 50;
+const SUCCESSIONS: usize = 7;
 /// A lost SYN is sent again only after a second, so the client gives up early and starts anew.
 const ATTEMPT: Duration = Duration::from_millis(10);
 const POLL: Duration = Duration::from_millis(5);
@@ -58,4 +61,34 @@ pub fn run() {
         times.sort_unstable();
         println!("{step:32} {:8} {:8}", times[SERVICES / 2], times[SERVICES - 1]);
     }
+
+    let mut times: Vec<_> =
+        (0..SUCCESSIONS).map(|round| succession(&cluster, &namespace, round).as_millis()).collect();
+    times.sort_unstable();
+    println!("\nMilliseconds from deleting the leader's pod, over {SUCCESSIONS} times\n");
+    println!(
+        "{:32} {:8} {:8}",
+        "its successor gives an address",
+        times[SUCCESSIONS / 2],
+        times[SUCCESSIONS - 1]
+    );
+}
+
+/// The Service is made only once the leader has let go, so that it is the successor's work.
+fn succession(cluster: &Cluster, namespace: &Namespace, round: usize) -> Duration {
+    let system = cluster.shape.system;
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{system}/leases/penstock");
+    let holder =
+        || cluster.get(&lease).unwrap()["spec"]["holderIdentity"].as_str().map(str::to_owned);
+    cluster.wait_for_penstock();
+    let (leader, name, start) = (holder().unwrap(), format!("next-{round}"), Instant::now());
+    let (pod, _) = leader.split_once('_').unwrap();
+    let pod = format!("/api/v1/namespaces/{system}/pods/{pod}");
+    cluster.delete(&pod);
+    wait_until("the leader to let go", || holder().as_ref() != Some(&leader));
+    namespace.create_service(&name, json!({}), json!({"ipFamilyPolicy": "SingleStack"}));
+    namespace.addresses(&name);
+    let time = start.elapsed();
+    wait_until("its pod to go", || cluster.get(&pod).is_none());
+    time
 }

@@ -2,6 +2,7 @@
 
 mod gate;
 mod load;
+mod sharing;
 
 use std::{fs, net::IpAddr, path::PathBuf};
 

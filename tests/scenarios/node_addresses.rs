@@ -216,8 +216,11 @@ fn a_lone_node_lends_a_port_and_gets_it_back(attach: Attach) {
     answers(&own);
 
     lab.apply(&service);
-    node.nft("delete table ip penstock\n");
-    wait_until("the rules to be restored", || node.run("nft list ruleset ip").contains("dnat"));
+    for harm in ["delete table ip penstock\n", "flush chain ip6 penstock own\n"] {
+        let rules = traces().1.matches("dnat").count();
+        node.nft(harm);
+        wait_until("the rules to be restored", || traces().1.matches("dnat").count() == rules);
+    }
     answers(&pod);
     node.agent.kill();
     assert!(node.agent.penstock(&["cleanup"]).status.success());

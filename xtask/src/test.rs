@@ -23,11 +23,14 @@ const ON_THE_OLDEST: [(&str, &str); 2] =
 
 pub fn here(filter: Option<&str>) -> Result<()> {
     prepare()?;
-    tools::for_kubernetes()?;
     if filter.is_none() {
+        tools::for_kubernetes()?;
         lint()?;
     }
     build()?;
+    if filter.map_or(Ok(false), |filter| has_tests(KUBERNETES, filter))? {
+        tools::for_kubernetes()?;
+    }
     run(tests(&["--lib", "--bin=xtask", "--test=check"]).args(filter))?;
 
     let mut scenarios = tests(&[SCENARIOS, KUBERNETES]);
@@ -51,8 +54,10 @@ pub fn here(filter: Option<&str>) -> Result<()> {
 pub fn in_the_vm(only: Option<Series>, filter: &str) -> Result<()> {
     tools::for_the_vm()?;
     prepare()?;
-    tools::for_kubernetes()?;
     build()?;
+    if list(VM_ONLY, filter)?.iter().any(|test| test.starts_with("ipvs::")) {
+        tools::for_kubernetes()?;
+    }
     let mut targets = Vec::new();
     for target in [VM_ONLY, SCENARIOS] {
         if has_tests(target, filter)? {
@@ -89,8 +94,13 @@ fn tests(targets: &[&str]) -> Command {
 }
 
 fn has_tests(target: &str, filter: &str) -> Result<bool> {
+    Ok(!list(target, filter)?.is_empty())
+}
+
+fn list(target: &str, filter: &str) -> Result<Vec<String>> {
     let list = output(tests(&[target]).args(["--", "--list", filter]));
-    Ok(list.context("cannot list the tests")?.lines().any(|line| line.ends_with(": test")))
+    let list = list.context("cannot list the tests")?;
+    Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
 }
 
 /// Has cargo run a target's tests through `xtask vm`, one at a time.

@@ -23,7 +23,7 @@ const MANAGERS: [Manager; 3] =
 /// A program, and its package for each of [`MANAGERS`].
 type Need = (&'static str, [&'static str; 3]);
 
-const LAB: [Need; 10] = [
+const LAB: [Need; 12] = [
     ("ip", ["iproute2", "iproute", "iproute2"]),
     ("tc", ["iproute2", "iproute-tc", "iproute2"]),
     ("nft", ["nftables"; 3]),
@@ -32,6 +32,8 @@ const LAB: [Need; 10] = [
     ("nsenter", ["util-linux"; 3]),
     ("setpriv", ["util-linux"; 3]),
     ("bpftool", ["bpftool", "bpftool", "bpf"]),
+    ("sysctl", ["procps", "procps-ng", "procps-ng"]),
+    ("curl", ["curl"; 3]),
     ("nginx", ["nginx-light", "nginx", "nginx"]),
     ("haproxy", ["haproxy"; 3]),
 ];
@@ -96,7 +98,7 @@ pub fn for_kubernetes() -> Result<()> {
     }
     ensure!(
         is_installed("micromamba"),
-        "the lab takes Kubernetes from conda-forge; install micromamba and try again"
+        "the lab takes Kubernetes from conda-forge; install micromamba (mamba.readthedocs.io) and try again"
     );
     eprintln!("xtask: installing {packages} from conda-forge, into {}", prefix.display());
     let _ = fs::remove_dir_all(&prefix);

@@ -81,10 +81,18 @@ impl Rules {
         if self.seen.is_none_or(|seen| now < seen + CHECK) {
             return false;
         }
-        // The table's first chain has the first handle, and its rules the next.
-        let mut last = RuleMessage { attributes: SOURCE.place() };
-        last.attributes.push(RuleAttribute::Handle(3));
-        self.seen = nft::has(IPv4, NfTablesMessage::GetRule(last)).then_some(now);
+        let has = |family, chain: Chain, handle| {
+            let mut rule = RuleMessage { attributes: chain.place() };
+            rule.attributes.push(RuleAttribute::Handle(handle));
+            nft::has(family, NfTablesMessage::GetRule(rule))
+        };
+        let has_redirects = |family| {
+            let mut stand_ins = self.redirects.iter().flat_map(Redirects::values);
+            !stand_ins.any(|to| to.is_ipv4() == (family == IPv4)) || has(family, OWN, 5)
+        };
+        // Chains and rules get their handles in the order in which they are made.
+        let is_whole = has(IPv4, SOURCE, 3) && [IPv4, IPv6].into_iter().all(has_redirects);
+        self.seen = is_whole.then_some(now);
         self.seen.is_none()
     }
 }

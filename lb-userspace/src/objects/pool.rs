@@ -11,11 +11,13 @@ use super::{
     present,
 };
 
-/// What a node itself needs: SSH, BGP, etcd, overlays, the API server, Penstock, the kubelet and its
+/// What a node itself needs: SSH, DHCP, BGP, etcd, overlays, the API server, Penstock, the kubelet and its
 /// companions, and from 30000 on the node ports and the ports that its own connections start from.
-const HOSTS_PORTS: [RangeInclusive<u16>; 10] = [
+const HOSTS_PORTS: [RangeInclusive<u16>; 12] = [
     22..=22,
+    68..=68,
     179..=179,
+    546..=546,
     2379..=2381,
     4789..=4789,
     6081..=6081,

@@ -13,6 +13,32 @@ use super::clients::{Protocol, names, reached};
 
 const OURS: &str = "/apis/penstock.dev/v1alpha1";
 
+#[test]
+fn the_clouds_manifests_work_as_they_are() {
+    let cluster = Cluster::shared();
+    let (namespace, client) = (cluster.namespace(), &cluster.lab.client);
+    let pods = namespace.run([0, 2].map(Server::on));
+    let manifests = concat!(env!("CARGO_MANIFEST_DIR"), "/kubernetes/cluster/manifests");
+    cluster.kubectl(&["apply", "--namespace", &namespace.name, "--filename", manifests]);
+    for service in ["network", "flexible", "octavia"] {
+        let [vip] = namespace.wait_until_served(service, &pods)[..] else {
+            panic!("not one address")
+        };
+        let row = cluster.kubectl(&[
+            "get",
+            "svc",
+            service,
+            "--no-headers",
+            "--namespace",
+            &namespace.name,
+        ]);
+        assert_eq!(row.split_whitespace().nth(3), Some(&*vip.to_string()));
+        let held = client.connect_many(vip, 40, |stream| stream);
+        assert!(held.iter().all(|stream| stream.greeting.saw.ip() == client.address_like(vip)));
+        assert!(pods.iter().all(|pod| held.iter().any(|stream| stream.greeting.pod == pod.name)));
+    }
+}
+
 /// The pool is off the nodes' subnet, so the router is told where it is.
 #[test]
 fn an_internal_balancer_gets_a_private_address_in_both_dialects() {

@@ -55,11 +55,15 @@ fn idle_load(cluster: &Plain) -> Load {
         work() - before
     };
     wait_until("the work to end", || work_during(1) == 0);
-    let requests = work_during(3);
+    let watches = || all().filter(|it| it["verb"] == "watch");
+    let (earlier, requests) = (watches().count(), work_during(3));
+    let begun = watches().count() - earlier;
     // Each watch is renewed once a minute, so it is their number that must not grow.
     let subject = |watch: Value| format!("{} {}", watch["user"]["username"], watch["objectRef"]);
-    let watches = BTreeSet::from_iter(all().filter(|it| it["verb"] == "watch").map(subject));
-    Load { requests, watches: watches.len() }
+    let watches = BTreeSet::from_iter(watches().map(subject)).len();
+    // The controller has two of the pools.
+    assert!(begun <= watches + 1, "{begun} watches were begun");
+    Load { requests, watches }
 }
 
 #[test]
