@@ -60,7 +60,9 @@ fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String
             return Err(hosts_port(port.into(), pool));
         }
     }
-    if rules.is_lenient {
+    // Outside the pools, it may be that of a machine whose Node has gone, and which still runs.
+    let may_be_a_hosts = pools.is_empty() && rules.pools.iter().any(|pool| pool.is_of_nodes());
+    if rules.is_lenient && !may_be_a_hosts {
         return Ok(());
     }
     if let Some(closed) = pools.iter().find(|pool| !pool.is_open_to(&service.namespace)) {

@@ -151,6 +151,19 @@ fn an_internal_service_has_private_addresses_or_none() {
 }
 
 #[test]
+fn a_serving_version_keeps_an_address_outside_the_pools_unless_it_may_be_a_lost_nodes() {
+    for (spec, is_kept) in [
+        (json!({"addresses": ["10.0.0.0/24"]}), true),
+        (json!({"nodeAddresses": "InternalIP"}), false),
+    ] {
+        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": "a"}, "spec": spec});
+        let rules = Rules::new(&[Manifest::read(pool).unwrap().unwrap()].iter().collect(), true);
+        assert_eq!(resolve(&service(&[]), None, &rules).policy, None);
+        assert_eq!(resolve(&service(&[]), None, &rules.lenient()).policy.is_some(), is_kept);
+    }
+}
+
+#[test]
 fn only_a_public_version_exposes_an_internal_service() {
     let public = policy(&[]);
     let private = Policy { addresses: vec!["10.0.0.1".parse().unwrap()], ..policy(&[]) };
