@@ -17,6 +17,8 @@ const KUBERNETES: &str = "--test=kubernetes";
 /// What needs more than this machine's kernel can be counted on for.
 const VM_ONLY: &str = "--test=vm";
 
+const SCRIPTS: [&str; 2] = [".ci/run", "tests/src/kubernetes/node.sh"];
+
 /// What every full run repeats on the oldest kernel.
 const ON_THE_OLDEST: [(&str, &str); 2] =
     [(VM_ONLY, "verifier"), (SCENARIOS, "attaching::auto_falls_back_to_tc_and_says_why")];
@@ -120,6 +122,8 @@ fn boot(series: Series, target: &str, filter: &str) -> Result<()> {
 
 fn lint() -> Result<()> {
     tools::for_linting()?;
+    let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+    run(Command::new("shellcheck").current_dir(root).args(SCRIPTS))?;
     run(cargo().args(["fmt", "--all", "--check"]))?;
     run(cargo().args([
         "clippy",

@@ -81,7 +81,7 @@ pub fn for_linting() -> Result<()> {
             run(Command::new("rustup").args(["component", "add", component]))?;
         }
     }
-    Ok(())
+    provide(&[("shellcheck", ["shellcheck", "ShellCheck", "shellcheck"])])
 }
 
 pub fn for_the_lab() -> Result<()> {

@@ -159,7 +159,14 @@ impl<'a> Books<'a> {
             let is_named =
                 request.addresses.values().any(|&(_, named)| place.address() == Some(named));
             let is_shown = place.address().is_some_and(|address| claim.shown.contains(&address));
-            Reverse((is_named, self.holder(place, name).is_some_and(is_as_asked), is_shown))
+            // The note is written just before the status.
+            let is_noted = request.former.is_some() && request.former == place.address();
+            Reverse((
+                is_named,
+                self.holder(place, name).is_some_and(is_as_asked),
+                is_shown,
+                is_noted,
+            ))
         });
         let mut kept: Vec<Place> = Vec::new();
         for place in places {

@@ -8,6 +8,7 @@ const NLB: &str = "oci-network-load-balancer.oraclecloud.com";
 #[test]
 fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
     let plane = Plane::start();
+    plane.node("n1", "203.0.113.2");
     let _controller = plane.leader(&[]);
     let waiting = plane.add_and_expect("first", json!({}), "NoPool");
     assert_says(&waiting, "there is no public AddressPool; create one");
@@ -34,7 +35,7 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
         json!({"addresses": ["198.51.100.64/28"], "automatic": false, "aliases": aliases}),
     );
     plane.pool("theirs", json!({"addresses": ["198.51.100.96/28"], "namespaces": ["other"]}));
-    plane.node("n1", "203.0.113.2");
+    plane.wait_for_pool("theirs");
     let dual = |key: String, value: &str| json!({key: value, "ipFamilyPolicy": "RequireDualStack"});
     for (number, (settings, expected)) in [
         (json!({format!("{NLB}/subnet"): aliases[0]}), "198.51.100.64"),

@@ -87,6 +87,7 @@ fn the_finalizer_blocks_no_deletion_and_no_uninstall() {
 
     // Installed again, it gives the same addresses, and frees that of the Service that has vanished.
     let controller = plane.leader(&[]);
+    plane.expect("stays", "10.0.0.3");
     plane.expect("orphan", "10.0.0.4");
     assert_eq!(plane.reserved(), ["10.0.0.3", "10.0.0.4"]);
 

@@ -110,6 +110,13 @@ impl Plane {
         self.create(POOLS, pool);
     }
 
+    /// Pools and Services reach the leader by different watches.
+    fn wait_for_pool(&self, name: &str) {
+        wait_until("the pool to be counted", || {
+            self.get(&format!("{POOLS}/{name}")).unwrap()["status"].is_object()
+        });
+    }
+
     fn node(&self, name: &str, address: &str) {
         let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
         self.create("/api/v1/nodes", json!({"metadata": {"name": name}, "status": status}));

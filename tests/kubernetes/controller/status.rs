@@ -82,6 +82,7 @@ fn each_finding_is_told_once_whoever_leads_and_a_refusal_tears_nothing_down() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
     plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.wait_for_pool("lan");
     let [shape, method, tls] = ["shape", "health-check-retries", "ssl-ports"]
         .map(|name| format!("service.beta.kubernetes.io/oci-load-balancer-{name}"));
     assert_says(

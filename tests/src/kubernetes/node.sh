@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Makes a Kubernetes node of the network namespace that it is started in, until its input closes.
 # That happens however the lab ends, and the node's processes, mounts and cgroups then go with it.
 #

@@ -168,6 +168,19 @@ fn a_move_that_was_cut_short_is_finished() {
 }
 
 #[test]
+fn of_two_addresses_from_two_leaders_it_keeps_the_one_that_is_about_to_be_shown() {
+    let mut world = lan();
+    world.apply("a", json!({}));
+    let terms = world.allocation.ledger.values().next().unwrap().clone();
+    world.allocation.ledger.insert(Place::Address([10, 0, 0, 2].into()), terms);
+    world
+        .put("a", json!({"loadbalancer.openstack.org/load-balancer-address": "10.0.0.2"}))
+        .shown
+        .clear();
+    assert_eq!(world.state("a"), "10.0.0.2");
+}
+
+#[test]
 fn a_permanent_reservation_ends_only_by_an_outright_no() {
     let mut world = lan();
     let terms = Terms { namespace: "default".into(), permanent: true, ..Terms::default() };
