@@ -54,28 +54,26 @@ pub fn run() {
     let rounds: Vec<_> = (0..SERVICES).map(measure).collect();
 
     println!("\nMilliseconds from the start of `kubectl apply`, over {SERVICES} Services\n");
-    println!("{:32} {:>8} {:>8}", "Until", "Median", "Worst");
     let steps = ["kubectl returns", "the status has an address", "a pod has answered the client"];
+    print(steps, &rounds);
+
+    let rounds: Vec<_> =
+        (0..SUCCESSIONS).map(|round| succession(&cluster, &namespace, round)).collect();
+    println!("\nMilliseconds for each step of replacing the leader, over {SUCCESSIONS} times\n");
+    print(["pod deleted, to Lease given up", "then to a successor's address"], &rounds);
+}
+
+fn print<const N: usize>(steps: [&str; N], rounds: &[[Duration; N]]) {
+    println!("{:32} {:>8} {:>8}", "", "Median", "Worst");
     for (index, step) in steps.into_iter().enumerate() {
         let mut times: Vec<_> = rounds.iter().map(|round| round[index].as_millis()).collect();
         times.sort_unstable();
-        println!("{step:32} {:8} {:8}", times[SERVICES / 2], times[SERVICES - 1]);
+        println!("{step:32} {:8} {:8}", times[times.len() / 2], times[times.len() - 1]);
     }
-
-    let mut times: Vec<_> =
-        (0..SUCCESSIONS).map(|round| succession(&cluster, &namespace, round).as_millis()).collect();
-    times.sort_unstable();
-    println!("\nMilliseconds from deleting the leader's pod, over {SUCCESSIONS} times\n");
-    println!(
-        "{:32} {:8} {:8}",
-        "its successor gives an address",
-        times[SUCCESSIONS / 2],
-        times[SUCCESSIONS - 1]
-    );
 }
 
 /// The Service is made only once the leader has let go, so that it is the successor's work.
-fn succession(cluster: &Cluster, namespace: &Namespace, round: usize) -> Duration {
+fn succession(cluster: &Cluster, namespace: &Namespace, round: usize) -> [Duration; 2] {
     let system = cluster.shape.system;
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{system}/leases/penstock");
     let holder =
@@ -86,9 +84,10 @@ fn succession(cluster: &Cluster, namespace: &Namespace, round: usize) -> Duratio
     let pod = format!("/api/v1/namespaces/{system}/pods/{pod}");
     cluster.delete(&pod);
     wait_until("the leader to let go", || holder().as_ref() != Some(&leader));
+    let let_go = start.elapsed();
     namespace.create_service(&name, json!({}), json!({"ipFamilyPolicy": "SingleStack"}));
     namespace.addresses(&name);
-    let time = start.elapsed();
+    let times = [let_go, start.elapsed() - let_go];
     wait_until("its pod to go", || cluster.get(&pod).is_none());
-    time
+    times
 }
