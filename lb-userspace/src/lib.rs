@@ -24,6 +24,7 @@ mod files;
 mod host;
 mod kubernetes;
 mod listen;
+mod monitoring;
 mod objects;
 mod peers;
 mod plan;

@@ -35,7 +35,7 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub use self::{
     agent::{Agent, binary},
@@ -162,7 +162,7 @@ impl Lab {
     }
 
     pub fn declare_pool(&self, name: &str, spec: Value) {
-        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec});
+        let pool = manifests::pool(name, spec);
         self.write(&format!("pool-{name}.json"), &pool.to_string());
     }
 

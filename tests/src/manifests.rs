@@ -144,3 +144,7 @@ pub fn nodes(nodes: &[Node], families: [bool; 2]) -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": nodes.iter().map(node).collect::<Value>()})
         .to_string()
 }
+
+pub fn pool(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec})
+}

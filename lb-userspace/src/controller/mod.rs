@@ -15,10 +15,10 @@ mod certificate;
 mod events;
 mod face;
 mod gates;
-mod http;
 mod key;
 mod lease;
 mod ledger;
+mod metrics;
 mod observed;
 mod options;
 mod pools;
@@ -29,7 +29,7 @@ mod steward;
 pub mod uninstall;
 mod webhook;
 
-use std::{collections::BTreeSet, pin::pin, sync::Arc};
+use std::{collections::BTreeSet, future::ready, pin::pin, sync::Arc};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
@@ -38,11 +38,12 @@ use tracing::{info, warn};
 
 pub use self::options::Options;
 use self::{
-    certificate::Certificate, http::Meters, key::ClusterKey, lease::Lease, observed::Observed,
+    certificate::Certificate, key::ClusterKey, lease::Lease, metrics::Meters, observed::Observed,
     steward::Steward,
 };
 use crate::{
     kubernetes::{self, Mirror, Reader, Reading, Resource},
+    monitoring,
     objects::Kind,
     stop,
 };
@@ -112,7 +113,8 @@ pub async fn run(options: Options) -> Result<()> {
         let (view, certificate) = (view.clone(), certificate.clone());
         let is_ready =
             move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_made);
-        http::serve(address, meters.clone(), is_ready).await?;
+        let meters = meters.clone();
+        monitoring::serve(address, is_ready, move || ready(Ok(meters.render()))).await?;
     }
 
     let mut lease = Lease::start(&client, namespace);

@@ -1,27 +1,23 @@
 //! Writes each pool's status.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use crate::{
-    allocate::{Ledger, Usage},
+    allocate::Usage,
     kubernetes::{Failure, Mirror},
     objects::{Kind, Rejected},
-    resolve::Rules,
 };
 
 pub async fn update(
     pools: &Mirror<Value>,
-    ledger: &Ledger,
-    rules: &Rules,
+    usage: &BTreeMap<&str, Usage>,
     rejected: &[Rejected],
 ) -> Vec<Failure> {
     let mut failures = Vec::new();
     for (name, current) in pools.all() {
-        let usage = rules
-            .pools
-            .iter()
-            .find(|pool| pool.name == name.name)
-            .map(|pool| Usage::of(pool, ledger, rules));
+        let usage = usage.get(&*name.name);
         let problem =
             rejected.iter().find(|bad| bad.id.kind == Kind::AddressPool && bad.id.name == name);
         let fields = [

@@ -16,15 +16,15 @@ use tokio::time::Instant;
 use super::{
     View,
     case::{Case, Desk},
-    http::Meters,
     ledger::{Recorded, Shortfall},
+    metrics::Meters,
     observed::Observed,
     options::Classes,
     pools,
     retry::Retry,
 };
 use crate::{
-    allocate::{self, Allocation, Claim, Stance},
+    allocate::{self, Allocation, Claim, Stance, Usage},
     kubernetes::{Failure, Mirror, Resource, Versioned},
     objects::{Kind, Name},
     resolve::{Request, Rules},
@@ -107,8 +107,11 @@ impl<'a> Steward<'a> {
         let ledger = std::mem::take(&mut allocation.ledger);
         let mut failures = self.attend(allocation, &shortfall.services).await;
         if shortfall.failures.is_empty() {
-            failures.extend(pools::update(&self.pools, &ledger, &self.rules, &rejected).await);
-            self.meters.count(self.cases.values().filter_map(Case::reason), &ledger, &self.rules);
+            let usage = (self.rules.pools.iter())
+                .map(|pool| (&*pool.name, Usage::of(pool, &ledger, &self.rules)))
+                .collect();
+            failures.extend(pools::update(&self.pools, &usage, &rejected).await);
+            self.meters.count(self.cases.values().filter_map(Case::reason), &usage);
         }
         failures.extend(shortfall.failures);
         failures

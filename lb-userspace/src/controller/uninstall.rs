@@ -69,7 +69,7 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Others may be changing the same objects, so it goes on until a round finds nothing to do.
+/// Others may be changing the same objects, so it goes on until a round has no failure.
 async fn tidy(client: &Client, classes: Classes) -> Result<(), Failure> {
     let mut outcome = Ok(());
     for _ in 0..ATTEMPTS {

@@ -23,11 +23,11 @@ pub fn asked(
     }
     let is_picked = |pool: &AddressPool| matches!(&request.pools, Pools::Named(names) if names.contains(&pool.name));
     let mut addresses: Vec<_> = chosen.into_values().collect();
-    if let Some(pool) = rules.pools.iter().find(|pool| pool.is_of_nodes() && is_picked(pool)) {
+    if request.addresses.is_empty()
+        && let Some(pool) = rules.pools.iter().find(|pool| pool.is_of_nodes() && is_picked(pool))
+    {
         let lent = rules.lent_by(pool, &request.nodes, &service.families);
-        if request.addresses.is_empty() {
-            addresses = lent.into_iter().map(|address| (FIELD.into(), address)).collect();
-        }
+        addresses = lent.into_iter().map(|address| (FIELD.into(), address)).collect();
     }
     for (key, address) in &addresses {
         if let Err(problem) = check(*address, service, rules) {

@@ -12,7 +12,7 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
     let _controller = plane.leader(&[]);
     let waiting = plane.add_and_expect("first", json!({}), "NoPool");
     assert_says(&waiting, "there is no public AddressPool; create one");
-    plane.pool("public", json!({"addresses": ["203.0.113.0/24", "2001:db8:2::/64"]}));
+    plane.add_pool("public", json!({"addresses": ["203.0.113.0/24", "2001:db8:2::/64"]}));
     plane.expect("first", "203.0.113.1");
 
     let internal = [
@@ -24,17 +24,17 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
         let waiting = plane.add_and_expect(&format!("in{number}"), json!({key: "true"}), "NoPool");
         assert_says(&waiting, "there is no internal AddressPool");
     }
-    plane.pool("inside", json!({"addresses": ["10.250.0.1-10.250.0.20"], "internal": true}));
+    plane.add_pool("inside", json!({"addresses": ["10.250.0.1-10.250.0.20"], "internal": true}));
     (0..3).for_each(|number| {
         drop(plane.expect(&format!("in{number}"), &format!("10.250.0.{}", number + 1)))
     });
 
     let aliases = ["ocid1.subnet.oc1..a", "internetFacing", "9b5f3a1c", "7d0c44e2"];
-    plane.pool(
+    plane.add_pool(
         "spare",
         json!({"addresses": ["198.51.100.64/28"], "automatic": false, "aliases": aliases}),
     );
-    plane.pool("theirs", json!({"addresses": ["198.51.100.96/28"], "namespaces": ["other"]}));
+    plane.add_pool("theirs", json!({"addresses": ["198.51.100.96/28"], "namespaces": ["other"]}));
     plane.wait_for_pool("theirs");
     let dual = |key: String, value: &str| json!({key: value, "ipFamilyPolicy": "RequireDualStack"});
     for (number, (settings, expected)) in [
@@ -87,7 +87,7 @@ fn each_clouds_keys_pick_their_pool_and_internal_is_never_public() {
 fn sharers_have_one_address_and_a_clash_or_a_stranger_is_refused_by_name() {
     let plane = Plane::start();
     let _controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     let sharer = |port: u16, protocol: &str| json!({"metallb.io/allow-shared-ip": "dns", IP: "10.0.0.5", "ports": [{"port": port, "protocol": protocol}]});
     for (name, port, protocol) in [("tcp", 53, "TCP"), ("udp", 53, "UDP"), ("web", 443, "TCP")] {
         plane.add_and_expect(name, sharer(port, protocol), "10.0.0.5");
@@ -122,12 +122,14 @@ fn prefer_takes_what_exists_require_waits_and_a_second_family_keeps_the_first() 
     let plane = Plane::start();
     let _controller = plane.leader(&[]);
     let (v4, v6) = (|n: u8| format!("10.0.{n}.0/24"), |n: u8| format!("fd00:{n}::/64"));
-    plane.pool("four", json!({"addresses": [v4(1)]}));
-    plane.pool("six", json!({"addresses": [v6(2)], "automatic": false}));
-    plane.pool("both", json!({"addresses": [v4(3), v6(3)], "automatic": false}));
+    plane.add_pool("four", json!({"addresses": [v4(1)]}));
+    plane.add_pool("six", json!({"addresses": [v6(2)], "automatic": false}));
+    plane.add_pool("both", json!({"addresses": [v4(3), v6(3)], "automatic": false}));
     for (name, range) in [("left", v4(4)), ("right", v6(4))] {
-        plane
-            .pool(name, json!({"addresses": [range], "automatic": false, "aliases": ["separate"]}));
+        plane.add_pool(
+            name,
+            json!({"addresses": [range], "automatic": false, "aliases": ["separate"]}),
+        );
     }
     for (pool, expected) in [
         ("four", ["10.0.1.1", "10.0.1.2", "NoPool"]),
@@ -157,7 +159,7 @@ fn prefer_takes_what_exists_require_waits_and_a_second_family_keeps_the_first() 
 fn a_pool_of_nodes_follows_them_and_keeps_the_hosts_ports() {
     let plane = Plane::start();
     let _controller = plane.leader(&[]);
-    plane.pool("nodes", json!({"nodeAddresses": "InternalIP"}));
+    plane.add_pool("nodes", json!({"nodeAddresses": "InternalIP"}));
     plane.add_and_expect("web", json!({}), "NoNodes");
     plane.node("n1", "192.0.2.11");
     plane.node("n2", "192.0.2.12");

@@ -31,7 +31,7 @@ impl Plane {
 #[test]
 fn the_lease_is_handed_over_on_sigterm_and_taken_from_a_leader_that_stalls() {
     let plane = Plane::start();
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     let first = plane.leader(&[]);
     let second = plane.controller(&[]);
     plane.add_and_expect("a", json!({}), "10.0.0.1");
@@ -64,7 +64,7 @@ fn the_lease_is_handed_over_on_sigterm_and_taken_from_a_leader_that_stalls() {
 #[test]
 fn no_restart_and_no_edit_of_the_pool_changes_an_address() {
     let plane = Plane::start();
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.3"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.3"]}));
     let mut controller = plane.leader(&[]);
     // The order of the names is not that of the addresses.
     for (name, expected) in [
@@ -101,7 +101,7 @@ fn no_restart_and_no_edit_of_the_pool_changes_an_address() {
     plane.patch(&format!("{POOLS}/lan"), json!({"spec": {"addresses": ["10.0.0.0-10.0.0.3"]}}));
     plane.expect("d", "10.0.0.0");
     let before = plane.assignments();
-    plane.pool("upper", json!({"addresses": ["10.0.0.2/31", "10.0.1.0/24"]}));
+    plane.add_pool("upper", json!({"addresses": ["10.0.0.2/31", "10.0.1.0/24"]}));
     plane.patch(&format!("{POOLS}/lan"), json!({"spec": {"addresses": ["10.0.0.0/31"]}}));
     plane.delete(&format!("{POOLS}/lan"));
     wait_until("a warning", || {
@@ -114,7 +114,7 @@ fn no_restart_and_no_edit_of_the_pool_changes_an_address() {
 #[test]
 fn two_controllers_that_both_lead_give_no_address_twice() {
     let plane = Plane::start();
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.30"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.30"]}));
     // Each finds a Lease of its own.
     let _controllers = [plane.leader(&[]), plane.leader(&["--namespace=other"])];
     let mut first_seen = BTreeMap::new();
@@ -166,7 +166,7 @@ fn a_leader_whose_copy_of_the_services_is_behind_releases_nothing() {
     config["users"][0]["user"]["as"] = "limited".into();
     fs::write(&kubeconfig, config.to_string()).unwrap();
     let controller = plane.controller_by(&kubeconfig, &[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     plane.add_and_expect("old", json!({}), "10.0.0.1");
 
     plane.patch(&format!("{roles}/limited"), rules(&["get", "patch"]));

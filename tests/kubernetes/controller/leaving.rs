@@ -15,7 +15,7 @@ fn assert_untouched(service: &Value) {
 fn other_classes_are_left_alone_and_so_is_no_class_if_that_is_turned_off() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     plane.add("theirs", json!({"loadBalancerClass": "example.com/lb"}));
     plane.add("inner", json!({"type": "ClusterIP"}));
     plane.add_and_expect("ours", json!({"loadBalancerClass": "penstock.dev/lb"}), "10.0.0.1");
@@ -49,7 +49,7 @@ fn other_classes_are_left_alone_and_so_is_no_class_if_that_is_turned_off() {
 fn the_finalizer_blocks_no_deletion_and_no_uninstall() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     for (number, name) in ["forced", "held", "stays", "orphan"].iter().enumerate() {
         plane.add_and_expect(name, json!({}), &format!("10.0.0.{}", number + 1));
     }
@@ -102,7 +102,7 @@ fn the_finalizer_blocks_no_deletion_and_no_uninstall() {
     // The status is then the only record of an address, and is enough.
     controller.stop();
     plane.define_kinds();
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     let _controller = plane.leader(&[]);
     wait_until("the reservation to be made again", || plane.reserved() == ["10.0.0.3"]);
 }

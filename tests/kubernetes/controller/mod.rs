@@ -10,16 +10,15 @@ mod status;
 mod tenants;
 mod webhook;
 
-use std::{ops::Deref, process::Command};
+use std::ops::Deref;
 
 use lab::{
     Attach, Config, Lab, binary, items,
-    kubernetes::{ControlPlane, Controller},
+    kubernetes::{ControlPlane, Controller, POOLS},
     wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
-const POOLS: &str = "/apis/penstock.dev/v1alpha1/addresspools";
 const RESERVATIONS: &str = "/apis/penstock.dev/v1alpha1/addressreservations";
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 const IP: &str = "loadBalancerIP";
@@ -91,23 +90,11 @@ impl Plane {
         Self { plane: ControlPlane::start(&lab), _lab: lab }
     }
 
-    fn define_kinds(&self) {
-        self.apply(
-            String::from_utf8(Command::new(binary()).arg("crds").output().unwrap().stdout).unwrap(),
-        );
-        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
-    }
-
     /// A controller that leads.
     fn leader(&self, flags: &[&str]) -> Controller {
         let controller = self.controller(flags);
         wait_until("the controller to lead", || controller.log().contains("leading"));
         controller
-    }
-
-    fn pool(&self, name: &str, spec: Value) {
-        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec});
-        self.create(POOLS, pool);
     }
 
     /// Pools and Services reach the leader by different watches.

@@ -9,7 +9,7 @@ const NOTE: &str = "loadbalancer.openstack.org/load-balancer-address";
 fn a_kept_address_is_listed_reused_and_released_as_in_openstack() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.3"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.3"]}));
     plane.add_and_expect("old", json!({KEEP: "true"}), "10.0.0.1");
     plane.remove("old");
     let table = plane.kubectl(&["get", "reservations", "--no-headers"]);

@@ -24,13 +24,13 @@ fn a_live_service_moves_from_metallb_with_its_address() {
     }
     let _controller = plane.leader(&[]);
     plane.expect("a", "10.0.0.1 NoPool");
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     ["a", "b"].iter().for_each(|name| drop(plane.expect(name, "10.0.0.1")));
     plane.expect("early", "10.0.0.2");
     assert_says(&plane.expect("c", "10.0.1.7 InheritedAddress"), "10.0.1.7 lies in no AddressPool");
     assert_eq!(plane.reserved(), ["10.0.0.1", "10.0.0.2"]);
 
-    plane.pool("late", json!({"addresses": ["10.0.1.0/24"]}));
+    plane.add_pool("late", json!({"addresses": ["10.0.1.0/24"]}));
     plane.expect("c", "10.0.1.7");
     assert_eq!(plane.times_told("c", "RivalController"), 0);
 }
@@ -39,7 +39,7 @@ fn a_live_service_moves_from_metallb_with_its_address() {
 fn a_rival_for_the_status_is_named_and_not_fought() {
     let plane = Plane::start();
     let _controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     plane.add_and_expect("web", json!({}), "10.0.0.1");
 
     // The rival strikes back at once, three times: the pauses are 0, 2 and 4 seconds.

@@ -8,7 +8,7 @@ const OS: &str = "loadbalancer.openstack.org";
 fn the_status_has_the_address_its_mode_and_the_ports_or_else_a_hostname() {
     let plane = Plane::start();
     let _controller = plane.leader(&["--metrics-addr=127.0.0.1:7682"]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     let ports = json!([{"name": "a", "port": 53, "protocol": "TCP"}, {"name": "b", "port": 53, "protocol": "UDP"}]);
     let service = plane.add_and_expect(
         "dns",
@@ -81,7 +81,7 @@ fn the_status_has_the_address_its_mode_and_the_ports_or_else_a_hostname() {
 fn each_finding_is_told_once_whoever_leads_and_a_refusal_tears_nothing_down() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     plane.wait_for_pool("lan");
     let [shape, method, tls] = ["shape", "health-check-retries", "ssl-ports"]
         .map(|name| format!("service.beta.kubernetes.io/oci-load-balancer-{name}"));

@@ -8,7 +8,7 @@ const TLS: &str = "service.beta.kubernetes.io/oci-load-balancer-ssl-ports";
 fn an_odd_service_holds_up_no_other() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
     plane.add_and_expect("other/odd", json!({}), "10.0.0.1");
 
     // Neither fits the API's own types in Rust.
@@ -35,8 +35,8 @@ fn a_refused_edit_gains_a_service_nothing() {
     let plane = Plane::start();
     let controller = plane.leader(&[]);
     plane.node("n1", "192.0.2.11");
-    plane.pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
-    plane.pool("nodes", json!({"nodeAddresses": "InternalIP"}));
+    plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.9"]}));
+    plane.add_pool("nodes", json!({"nodeAddresses": "InternalIP"}));
 
     plane.add_and_expect("public", json!({}), "10.0.0.1");
     plane.edit("public", json!({"penstock.dev/internal": "true", IP: "10.0.0.300"}));

@@ -14,8 +14,8 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::{ClientConfig, pki_types::CertificateDer};
 use serde_json::{Value, json};
 
-use super::{Controller, Daemon, api, program};
-use crate::{DIR, Lab, Netns, binary, netns::attempt, wait_until};
+use super::{Controller, Daemon, POOLS, api, program};
+use crate::{DIR, Lab, Netns, binary, manifests, netns::attempt, wait_until};
 
 /// All are administrators. They have names so that their requests can be told apart.
 pub const USERS: [&str; 4] = ["admin", "agent", "controller", "rival"];
@@ -148,6 +148,17 @@ impl ControlPlane {
 
     pub fn try_apply(&self, manifests: impl ToString) -> Result<String, String> {
         attempt(self.client("kubectl").args(["apply", "--filename=-"]), &manifests.to_string())
+    }
+
+    /// Applies what `penstock crds` prints.
+    pub fn define_kinds(&self) {
+        let crds = Command::new(binary()).arg("crds").output().unwrap().stdout;
+        self.apply(String::from_utf8(crds).unwrap());
+        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
+    }
+
+    pub fn add_pool(&self, name: &str, spec: Value) {
+        self.create(POOLS, manifests::pool(name, spec));
     }
 
     /// How many requests a user or a service account has made. The administrator's are not kept.

@@ -75,8 +75,7 @@ impl Namespace<'_> {
     /// Adds a pool that only this namespace may use.
     pub fn pool(&self, name: &str, mut spec: Value) {
         spec["namespaces"] = json!([self.name]);
-        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec});
-        self.cluster.create(POOLS, pool);
+        self.cluster.add_pool(name, spec);
     }
 
     /// Starts pods, and waits until they are Ready.

@@ -1,12 +1,12 @@
 //! The lab's plain agents and pods around a real API server. With no kubelet and no controller
 //! manager, Nodes and EndpointSlices are made by hand.
 
-use std::{net::IpAddr, ops::Deref, path::Path, process::Command};
+use std::{net::IpAddr, ops::Deref, path::Path};
 
 use serde_json::{Value, json};
 
 use super::{ControlPlane, Daemon, control_plane::file, program};
-use crate::{Config, Lab, Node, PORT, Pod, TARGET_PORT, binary, items, wait_for};
+use crate::{Config, Lab, Node, PORT, Pod, TARGET_PORT, items, wait_for};
 
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
@@ -29,9 +29,7 @@ impl Plain {
     pub fn wire(config: Config) -> Self {
         let lab = Lab::wire(config);
         let plane = ControlPlane::start(&lab);
-        let crds = Command::new(binary()).arg("crds").output().unwrap().stdout;
-        plane.apply(String::from_utf8(crds).unwrap());
-        plane.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
+        plane.define_kinds();
         for node in &lab.nodes {
             let addresses = node.addresses.map(|it| json!({"type": "InternalIP", "address": it}));
             let object =
@@ -49,8 +47,7 @@ impl Plain {
     }
 
     pub fn pool(&self, name: &str, addresses: &[&str]) {
-        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": {"addresses": addresses}});
-        self.create("/apis/penstock.dev/v1alpha1/addresspools", pool);
+        self.add_pool(name, json!({"addresses": addresses}));
     }
 
     /// An IPv4 Service with [`PORT`] for TCP and UDP, under the names `tcp` and `udp`.

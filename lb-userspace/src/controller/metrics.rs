@@ -1,24 +1,14 @@
-//! Serves `/metrics`, `/healthz` and `/readyz`. Nothing here changes any state.
+//! The controller's metrics.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::collections::BTreeMap;
 
-use anyhow::Result;
-use axum::{
-    Router,
-    http::{StatusCode, header::CONTENT_TYPE},
-    routing::get,
-};
 use prometheus_client::{
     encoding::text::encode,
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
 
-use crate::{
-    allocate::{Ledger, Usage},
-    listen,
-    resolve::Rules,
-};
+use crate::allocate::Usage;
 
 type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
@@ -38,32 +28,25 @@ impl Meters {
     }
 
     /// `reasons` are those of the Services' conditions.
-    pub fn count<'a>(
-        &self,
-        reasons: impl Iterator<Item = &'a str>,
-        ledger: &Ledger,
-        rules: &Rules,
-    ) {
+    pub fn count<'a>(&self, reasons: impl Iterator<Item = &'a str>, pools: &BTreeMap<&str, Usage>) {
         let mut services: BTreeMap<_, i64> = BTreeMap::new();
         reasons.for_each(|reason| *services.entry(reason).or_default() += 1);
-        let pools: Vec<_> =
-            rules.pools.iter().map(|pool| (&pool.name, Usage::of(pool, ledger, rules))).collect();
         self.lead(true);
         for (reason, count) in services {
             self.services.get_or_create(&vec![("reason", reason.into())]).set(count);
         }
-        for (pool, Usage { used, free }) in pools {
+        for (&pool, &Usage { used, free }) in pools {
             for (state, count) in
                 [("used", used)].into_iter().chain(free.map(|free| ("free", free)))
             {
                 self.addresses
-                    .get_or_create(&vec![("pool", pool.clone()), ("state", state.into())])
+                    .get_or_create(&vec![("pool", pool.into()), ("state", state.into())])
                     .set(count as i64);
             }
         }
     }
 
-    fn render(&self) -> String {
+    pub fn render(&self) -> String {
         let mut registry = Registry::with_prefix("penstock_controller");
         registry.register("leader", "Whether this replica holds the Lease", self.leader.clone());
         registry.register(
@@ -76,31 +59,4 @@ impl Meters {
         let _ = encode(&mut text, &registry);
         text
     }
-}
-
-pub async fn serve(
-    address: SocketAddr,
-    meters: Arc<Meters>,
-    is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
-) -> Result<()> {
-    let listener = listen::at(address, "--metrics-addr").await?;
-    let metrics = async move || {
-        (
-            [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-            meters.render(),
-        )
-    };
-    let ready = async move || {
-        if is_ready() {
-            (StatusCode::OK, "ok\n")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "starting\n")
-        }
-    };
-    let router = Router::new()
-        .route("/metrics", get(metrics))
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready));
-    tokio::spawn(axum::serve(listener, router).into_future());
-    Ok(())
 }
