@@ -144,6 +144,10 @@ fn each_hash_reads_its_own_fields(attach: Attach) {
             );
             assert_eq!(BTreeSet::from_iter(pod_of_each(&lab, &aliases(&lab, vip), vip)).len(), 3);
             let from_one_port = [(); 3].map(|()| {
+                // A process that another test is starting holds our closed sockets until its exec.
+                wait_until("the port to be free", || {
+                    lab.client.run("ss --no-header --tcp --all sport = :20000").is_empty()
+                });
                 let stream = lab.client.connect_from(20_000, (vip, lab::PORT).into()).unwrap();
                 socket2::SockRef::from(&stream.socket)
                     .set_linger(Some(Default::default()))
