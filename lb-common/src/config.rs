@@ -13,7 +13,7 @@ use crate::{
     proxy,
     table::Table,
     time::{Millis, Moment},
-    tunnel::{Cookie, NetworkId},
+    tunnel::{Cookie, NetworkId, Template},
 };
 
 pub const MAX_UPLINKS: usize = 16;
@@ -54,7 +54,7 @@ pub struct Frontend {
     pub idle: Millis,
     /// One of this node's own backends, for a new flow that nodes cannot agree on.
     pub last_resort: BackendId,
-    /// Each bucket's [`BackendId`]. With [`Memory`], they stand for the nodes that choose, and have
+    /// Each bucket's [`Backend`]. With [`Memory`], they stand for the nodes that choose, and have
     /// port zero.
     pub table: Table,
     /// The same, over this node's backends alone.
@@ -236,12 +236,10 @@ impl NodeId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Path {
-    pub next_hop: Mac,
-    pub own_mac: Mac,
     /// Zero while the route or the next hop is unknown.
     pub device: IfIndex,
-    pub src: Addr,
-    pub dst: Addr,
+    /// The same, or zero if the node has a side network and so must note how a packet came.
+    pub express_device: IfIndex,
     /// The longest packet that fits in the tunnel.
     pub room: u32,
     pub family: Family,
@@ -250,6 +248,9 @@ pub struct Path {
     pub alive: Flag,
     /// The device is a veth, so the peer gets this very buffer rather than its bytes.
     pub is_veth: Flag,
+    pub template: Template,
+    pub src: Addr,
+    pub dst: Addr,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -16,7 +16,7 @@ use crate::{
 
 /// The default matches no packet that could use it, since zero is neither TCP nor UDP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Lane {
     pub vip: Addr,
     pub port: Port,
@@ -35,7 +35,11 @@ impl Lane {
 
     #[inline(always)]
     pub fn takes(&self, request: &Tuple) -> bool {
-        self.vip == request.dst
+        // The lane is aligned for this, which takes half the loads.
+        let halves = |addr: Addr| bytemuck::cast::<_, [u64; 2]>(addr);
+        let ([high, low], [other_high, other_low]) = (halves(self.vip), halves(request.dst));
+        high == other_high
+            && low == other_low
             && self.port == request.dst_port
             && self.protocol == request.protocol
     }
@@ -44,7 +48,7 @@ impl Lane {
 /// A frontend's place among `count` lanes.
 #[inline(always)]
 pub fn place(vip: &Addr, port: Port, protocol: Protocol, count: u32) -> u32 {
-    let rest = u32::from(port.number()) << 8 | u32::from(protocol.0);
+    let rest = u32::from(u16::from_ne_bytes(port.to_wire())) | u32::from(protocol.0) << 16;
     let hash = vip.digest().wrapping_add(rest.wrapping_mul(0x85eb_ca6b));
     ((u64::from(hash) * u64::from(count)) >> 32) as u32
 }

@@ -115,6 +115,28 @@ impl Header {
     }
 }
 
+/// What the tunnel's packets on one path begin with, up to the header's address. The lengths, the
+/// class, the source port and all that is said about the packet inside are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Template {
+    /// The kernel takes a frame to begin two bytes into a word.
+    pub zero: u16,
+    pub next_hop: Mac,
+    pub own_mac: Mac,
+    pub ether_type: [u8; 2],
+    /// The IP and UDP headers, and the start of a [`Header`].
+    pub packet: [u64; 8],
+}
+
+impl Template {
+    /// How many bytes of `packet` count.
+    #[inline(always)]
+    pub fn packet_len(outer: Family) -> usize {
+        overhead(outer) as usize - size_of::<Addr>()
+    }
+}
+
 /// Names a network alike on every node that is on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]

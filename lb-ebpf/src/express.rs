@@ -5,13 +5,13 @@
 //! other subprogram, so the compiler keeps it in registers and drops what is not needed. With the
 //! lane, that takes a third off the time.
 
-use lb_common::{config::Settings, hash::FlowHash, lane::Lane, net::Family, tunnel::Step};
+use lb_common::{hash::FlowHash, lane::Lane, net::Family, tunnel::Step};
 
 use crate::{
     act::{self, Outcome, Verdict},
     decide,
     kernel::{Frame, maps, subprogram::subprogram, tap, trace},
-    packet::{Ethernet, Form, IP, Packet, ether_type},
+    packet::{Ethernet, Form, IP, Packet, TcpHeader, ether_type},
 };
 
 // A call costs a fifth of the time. But IPv6 needs more stack than the whole way can spare.
@@ -22,9 +22,11 @@ const UNSETTLED: Outcome = Ok(Verdict::Defer);
 
 #[inline(always)]
 pub fn settle(frame: impl Frame) -> Option<Verdict> {
-    match frame.read::<Ethernet>(0).ok()?.ether_type {
+    // No frame on a wire is shorter.
+    let headers = frame.at_least(headers_len(Family::V4)).ok()?;
+    match headers.read::<Ethernet>(0).ok()?.ether_type {
         _ if trace::is_on() || tap::is_on() => None,
-        other if other == ether_type(Family::V4) => settle_in(Family::V4, frame),
+        other if other == ether_type(Family::V4) => settle_in(Family::V4, frame, headers),
         other if other == ether_type(Family::V6) => match settle_v6::call(frame) {
             UNSETTLED => None,
             outcome => outcome.ok(),
@@ -35,35 +37,40 @@ pub fn settle(frame: impl Frame) -> Option<Verdict> {
 
 #[inline(always)]
 fn settle_v6(frame: impl Frame) -> Outcome {
-    settle_in(Family::V6, frame).map_or(UNSETTLED, Ok)
+    let headers = frame.at_least(headers_len(Family::V6)).ok();
+    headers.and_then(|headers| settle_in(Family::V6, frame, headers)).map_or(UNSETTLED, Ok)
 }
 
 #[inline(always)]
-fn settle_in(family: Family, frame: impl Frame) -> Option<Verdict> {
+fn headers_len(family: Family) -> u32 {
+    IP + family.header_len() + TcpHeader::LEN
+}
+
+/// `headers` is the same frame, with its bounds checked once for all that is read.
+#[inline(always)]
+fn settle_in<F: Frame>(family: Family, frame: F, headers: F) -> Option<Verdict> {
     let mut packet = Packet::default();
-    if !packet.read_at(frame, IP, family) || packet.form != Form::Whole {
+    if !packet.read_at(headers, IP, family) || packet.form != Form::Whole {
         return None;
     }
-    let settings = maps::settings()?;
     match maps::lane(&packet.tuple) {
-        Some(lane) => steer(frame, &packet, lane, settings),
-        None => decide::is_plainly_foreign(&packet, settings).then_some(Verdict::Pass),
+        Some(lane) => steer(frame, headers, &packet, lane),
+        None => decide::is_plainly_foreign(&packet, maps::settings()?).then_some(Verdict::Pass),
     }
 }
 
 #[inline(always)]
-fn steer(frame: impl Frame, packet: &Packet, lane: &Lane, settings: &Settings) -> Option<Verdict> {
-    maps::warm(lane.table);
+fn steer<F: Frame>(frame: F, headers: F, packet: &Packet, lane: &Lane) -> Option<Verdict> {
     let hash = FlowHash::new(lane.method, &packet.tuple);
     let backend = maps::backend(lane.table, hash).filter(|backend| backend.place.is_on_a_peer())?;
     let path = maps::path(backend.path)?;
-    let turns_round =
-        path.device == frame.device() && frame.read::<Ethernet>(0).ok()?.dst == path.own_mac;
-    if !turns_round || packet.len > path.room || settings.has_sides.is_set() {
+    let turns_round = path.express_device == frame.device()
+        && headers.read::<Ethernet>(0).ok()?.dst == path.template.own_mac;
+    if !turns_round || packet.len > path.room {
         return None;
     }
     packet.count(frame, maps::frontend_traffic(lane.id)?);
     let message =
         decide::steer_to(&backend.endpoint, path, Step::CURRENT_HOME, hash, &Default::default());
-    Some(act::send_back(frame, packet, &message, settings))
+    Some(act::send_back(frame, packet, &message))
 }

@@ -24,8 +24,6 @@ pub struct Ip<'a> {
     pub dst: &'a Addr,
     pub protocol: Protocol,
     pub payload_len: u32,
-    /// DSCP and ECN.
-    pub class: u8,
 }
 
 impl<'a> Ip<'a> {
@@ -33,16 +31,15 @@ impl<'a> Ip<'a> {
     #[inline(always)]
     pub fn answering(packet: &'a Packet, protocol: Protocol, payload_len: u32) -> Self {
         let (src, dst) = (&packet.tuple.dst, &packet.tuple.src);
-        Self { family: packet.family, src, dst, protocol, payload_len, class: 0 }
+        Self { family: packet.family, src, dst, protocol, payload_len }
     }
 
     #[inline(always)]
     pub fn write(&self, frame: impl Frame) -> Result<(), Reason> {
-        // The kernel writes a length of zero on packets merged to over 64 KiB, and so do we.
-        let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
+        let length = |len: u32| (len as u16).to_be_bytes();
         if !self.family.is_v4() {
             let header = Ipv6Hdr {
-                vcf: [0x60 | self.class >> 4, self.class << 4, 0, 0],
+                vcf: [0x60, 0, 0, 0],
                 payload_len: length(self.payload_len),
                 next_hdr: self.protocol.0,
                 hop_limit: HOP_LIMIT,
@@ -52,7 +49,7 @@ impl<'a> Ip<'a> {
             return frame.write(IP, Aligned(header));
         }
         let (tot_len, dont_fragment) = (length(self.payload_len + 20), [0x40, 0]);
-        let sum = Sum::pair([0x45, self.class])
+        let sum = Sum::pair([0x45, 0])
             + Sum::pair(tot_len)
             + Sum::pair(dont_fragment)
             + Sum::pair([HOP_LIMIT, self.protocol.0])
@@ -60,7 +57,7 @@ impl<'a> Ip<'a> {
             + Sum::word(u32::from_ne_bytes(self.dst.v4()));
         let header = Ipv4Hdr {
             vihl: 0x45,
-            tos: self.class,
+            tos: 0,
             tot_len,
             id: [0; 2],
             frags: dont_fragment,

@@ -19,7 +19,7 @@ mod wrap;
 
 use lb_common::{
     Flag,
-    config::{Path, Settings},
+    config::Path,
     counters::Reason,
     fragment::Errand,
     hash::FlowHash,
@@ -113,13 +113,8 @@ fn count(packet: &Packet, reason: Reason) {
 
 /// [`send`] by the device that it came in on, for a bare packet that is known to fit.
 #[inline(always)]
-pub fn send_back(
-    frame: impl Frame,
-    packet: &Packet,
-    message: &Message,
-    settings: &Settings,
-) -> Verdict {
-    match wrap::send_with(settings, frame, packet, message.path, message.addr, &message.note()) {
+pub fn send_back(frame: impl Frame, packet: &Packet, message: &Message) -> Verdict {
+    match wrap::send(frame, packet, message.path, message.addr, &message.note()) {
         Ok(()) => Verdict::Back,
         Err(_) => {
             maps::count_drop(Reason::Rewrite);

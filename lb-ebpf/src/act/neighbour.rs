@@ -164,14 +164,8 @@ fn advertise(
         word([c, d, e, f]),
     ];
     let (at, payload_len) = (IP + Ipv6Hdr::LEN as u32, size_of_val(&message) as u32);
-    let ip = Ip {
-        family: Family::V6,
-        src: vip,
-        dst: &dst,
-        protocol: Protocol::ICMPV6,
-        payload_len,
-        class: 0,
-    };
+    let ip =
+        Ip { family: Family::V6, src: vip, dst: &dst, protocol: Protocol::ICMPV6, payload_len };
     frame.set_len(at + payload_len);
     frame.write(0, Ethernet { dst: dst_mac, src: mac, ..ethernet })?;
     ip.write(frame)?;

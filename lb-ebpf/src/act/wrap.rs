@@ -5,17 +5,20 @@ use core::mem::offset_of;
 use lb_common::{
     Flag,
     checksum::Sum,
-    config::{Path, Settings},
+    config::Path,
     counters::Reason,
-    net::{Addr, Endpoint, Family, Port, Protocol},
-    tunnel::{self, Header, Kind, Step, VERSION, Way},
+    net::{Addr, Family, Port, Protocol},
+    tunnel::{self, Header, Kind, Step, Template, VERSION, Way},
 };
-use network_types::udp::UdpHdr;
+use network_types::{
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+};
 
 use super::headers::{self, Ip};
 use crate::{
-    kernel::{Aligned, Change, Frame, Growth, maps, subprogram::subprogram},
-    packet::{Ethernet, IP, Packet, UDP_LEN, ether_type},
+    kernel::{Change, Frame, Growth, Stamp, maps, subprogram::subprogram},
+    packet::{Ethernet, IP, Packet, UDP_LEN},
 };
 
 subprogram!(pub send(frame, packet: &Packet, path: &Path, addr: &Addr, note: &Note));
@@ -32,23 +35,17 @@ pub struct Note {
     pub may_grow: Flag,
 }
 
+macro_rules! at {
+    ($header:ty, $field:ident) => {
+        offset_of!($header, $field) as u32
+    };
+}
+
 /// The dynamic ports, as RFC 8085 (5.1.1) asks of a source port that carries entropy.
 const DYNAMIC_PORTS: u16 = 0xc000;
 
 #[inline(always)]
-fn send(
-    frame: impl Frame,
-    packet: &Packet,
-    path: &Path,
-    addr: &Addr,
-    note: &Note,
-) -> Result<(), Reason> {
-    send_with(maps::settings().ok_or(Reason::Rewrite)?, frame, packet, path, addr, note)
-}
-
-#[inline(always)]
-pub fn send_with(
-    settings: &Settings,
+pub fn send(
     frame: impl Frame,
     packet: &Packet,
     path: &Path,
@@ -57,16 +54,15 @@ pub fn send_with(
 ) -> Result<(), Reason> {
     // Once for each family, so that every offset is a constant.
     if path.family.is_v4() {
-        send_over(Family::V4, settings, frame, packet, path, addr, note)
+        send_over(Family::V4, frame, packet, path, addr, note)
     } else {
-        send_over(Family::V6, settings, frame, packet, path, addr, note)
+        send_over(Family::V6, frame, packet, path, addr, note)
     }
 }
 
 #[inline(always)]
 fn send_over(
     outer: Family,
-    settings: &Settings,
     frame: impl Frame,
     packet: &Packet,
     path: &Path,
@@ -76,30 +72,41 @@ fn send_over(
     if packet.wrapping == 0 {
         make_room(outer, frame, packet, path, note)?;
     }
-    frame.write(
-        0,
-        Ethernet { dst: path.next_hop, src: path.own_mac, ether_type: ether_type(outer) },
-    )?;
+    let len = packet.len + overhead(outer, packet);
+    frame.stamp(&path.template, outer, |stamp| {
+        // The network treats the tunnel as it would the packet (RFC 2983, RFC 6040).
+        fill_ip(&stamp, &path.template, outer, len, packet.class);
 
-    let payload_len = packet.len + overhead(outer, packet) - outer.header_len();
-    // The network treats the tunnel as it would the packet (RFC 2983, RFC 6040).
-    let (src, dst, class) = (&path.src, &path.dst, packet.class);
-    Ip { family: outer, src, dst, protocol: Protocol::UDP, payload_len, class }.write(frame)?;
+        let udp = IP + outer.header_len();
+        stamp.fill(udp + at!(UdpHdr, src), Port::new(DYNAMIC_PORTS | note.entropy));
+        stamp.fill(udp + at!(UdpHdr, len), ((len - outer.header_len()) as u16).to_be_bytes());
 
-    let at = IP + outer.header_len();
-    let udp = UdpHdr {
-        src: Port::new(DYNAMIC_PORTS | note.entropy).to_wire(),
-        dst: settings.tunnel_port.to_wire(),
-        len: (payload_len as u16).to_be_bytes(),
-        // The packet inside has checksums of its own (RFC 6935).
-        check: [0; 2],
-    };
-    frame.write(at, Aligned(udp))?;
+        let header = udp + UDP_LEN;
+        stamp.fill(header + at!(Header, kind), note.kind.0);
+        stamp.fill(header + at!(Header, step), note.step);
+        stamp.fill(header + at!(Header, port), note.port);
+        stamp.fill(header + at!(Header, has_way), u8::from(packet.way_len != 0));
+        stamp.fill(header + at!(Header, addr), *addr);
+    })
+}
 
-    let [cookie, _] = settings.cookies;
-    let named = Endpoint::new(*addr, note.port);
-    let header = Header::new(note.kind, note.step, packet.family, cookie, &named);
-    frame.write(at + UDP_LEN, Header { has_way: (packet.way_len != 0).into(), ..header })
+#[inline(always)]
+fn fill_ip(stamp: &Stamp, template: &Template, family: Family, len: u32, class: u8) {
+    // The kernel writes a length of zero on packets merged to over 64 KiB, and so do we.
+    let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
+    if family.is_v4() {
+        let pairs: &[[u8; 2]; 32] = bytemuck::cast_ref(&template.packet);
+        let change = Sum::pair([0, class]) + Sum::pair(length(len));
+        stamp.fill(IP + at!(Ipv4Hdr, tos), class);
+        stamp.fill(IP + at!(Ipv4Hdr, tot_len), length(len));
+        stamp.fill(
+            IP + at!(Ipv4Hdr, check),
+            change.applied_to(pairs[offset_of!(Ipv4Hdr, check) / 2]),
+        );
+    } else {
+        stamp.fill(IP + at!(Ipv6Hdr, vcf), [0x60 | class >> 4, class << 4]);
+        stamp.fill(IP + at!(Ipv6Hdr, payload_len), length(len - family.header_len()));
+    }
 }
 
 #[inline(always)]
@@ -144,5 +151,5 @@ fn echo(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
     frame.write(at + UDP_LEN, new)?;
     let body = Sum::pair(new) - Sum::pair(old);
     let change = Change { family, pseudo_header: Sum::ZERO, body, optional: true };
-    frame.update_checksum(at + offset_of!(UdpHdr, check) as u32, change)
+    frame.update_checksum(at + at!(UdpHdr, check), change)
 }

@@ -7,6 +7,7 @@ pub mod maps;
 pub mod parcel;
 mod programs;
 mod routes;
+mod stamp;
 pub mod subprogram;
 pub mod tap;
 mod tc;
@@ -21,9 +22,9 @@ use lb_common::{
     claim::Bid,
     counters::Reason,
     explain::Question,
-    net::{Addr, Family, IfIndex},
+    net::{Addr, Family, IfIndex, Port},
     time::Moment,
-    tunnel::{self, Way},
+    tunnel::{self, Step, Template, Way},
 };
 use network_types::{
     arp::ArpHdr,
@@ -32,7 +33,10 @@ use network_types::{
     udp::UdpHdr,
 };
 
-pub use self::tc::{Direction, Tc};
+pub use self::{
+    stamp::Stamp,
+    tc::{Direction, Tc},
+};
 use crate::{
     act::Verdict,
     packet::{Ethernet, TcpHeader},
@@ -56,6 +60,13 @@ pub trait Frame: Copy {
     #[inline(always)]
     fn reaches(self, len: u32) -> bool {
         len <= self.len()
+    }
+
+    /// The same frame, with one check for all that is read or written in its first `len` bytes. That
+    /// holds until the frame is resized, after which the verifier refuses any use of it.
+    #[inline(always)]
+    fn at_least(self, _len: u32) -> Result<Self, Reason> {
+        Ok(self)
     }
 
     /// The same frame, for what only tc can do.
@@ -82,6 +93,14 @@ pub trait Frame: Copy {
     fn read<T: Wire>(self, at: u32) -> Result<T, Reason>;
 
     fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason>;
+
+    /// Writes the tunnel's headers into the room that there is for them.
+    fn stamp(
+        self,
+        template: &Template,
+        outer: Family,
+        fill: impl FnOnce(Stamp),
+    ) -> Result<(), Reason>;
 
     /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.
     fn grow(self, by: u32, kind: Growth) -> Result<(), Reason>;
@@ -133,7 +152,7 @@ macro_rules! wire {
     )+};
 }
 
-wire!(u8, u32, Ethernet, TcpHeader, tunnel::Header, Way, Bid, Question);
+wire!(u8, u32, Addr, Port, Step, Ethernet, TcpHeader, tunnel::Header, Way, Bid, Question);
 wire!(Aligned<ArpHdr>, Aligned<Ipv4Hdr>, Aligned<Ipv6Hdr>, Aligned<Icmpv4Hdr>, Aligned<UdpHdr>);
 
 // SAFETY: an array adds no padding to its elements.

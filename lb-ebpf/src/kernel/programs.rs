@@ -27,7 +27,7 @@ macro_rules! tapped {
 #[xdp(frags)]
 #[inline(always)]
 fn penstock_xdp(context: XdpContext) -> u32 {
-    let frame = Xdp::new(&context);
+    let frame = Xdp::new(context.ctx);
     Xdp::finish(match express::settle(frame) {
         Some(verdict) => verdict,
         None => {

@@ -180,7 +180,7 @@ macro_rules! subprogram {
     };
     ($vis:vis $name:ident(frame $(, $argument:ident: $type:ty)*) -> $result:ty) => {
         subprogram!(@module $vis $name {
-            subprogram!(@export xdp, $name, $result, [frame: XdpContext => Xdp], $($argument: $type),*);
+            subprogram!(@export xdp, $name, $result, [frame: XdpContext => Xdp::new], $($argument: $type),*);
             subprogram!(@export tc, $name, $result, [frame: TcContext => Tc], $($argument: $type),*);
 
             #[inline(always)]
@@ -222,7 +222,7 @@ macro_rules! subprogram {
             $($items)*
         }
     };
-    (@export $variant:ident, $name:ident, $result:ty, [$($frame:ident: $context:ty => $view:ident)?], $($argument:ident: $type:ty),*) => {
+    (@export $variant:ident, $name:ident, $result:ty, [$($frame:ident: $context:ty => $view:expr)?], $($argument:ident: $type:ty),*) => {
         #[unsafe(export_name = concat!(stringify!($name), "_", stringify!($variant)))]
         #[inline(never)]
         fn $variant($($frame: $context,)? $($argument: <$type as Argument>::Raw),*) -> i32 {

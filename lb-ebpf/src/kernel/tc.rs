@@ -24,10 +24,11 @@ use lb_common::{
     checksum::Sum,
     counters::Reason,
     mark,
-    net::{Family, IfIndex},
+    net::{Addr, Family, IfIndex},
+    tunnel::Template,
 };
 
-use super::{Aligned, Change, Frame, Growth, Wire, succeeded};
+use super::{Aligned, Change, Frame, Growth, Stamp, Wire, succeeded};
 use crate::{act::Verdict, packet::ether_type};
 
 const PACKET_HOST: u32 = 0;
@@ -219,6 +220,21 @@ impl Frame for Tc {
         let (from, len) = ((&raw const value.0).cast(), size_of::<T>() as u32);
         // SAFETY: `from` points to `len` initialised bytes, and the helper checks `at`.
         succeeded(unsafe { bpf_skb_store_bytes(self.0, at, from, len, 0) })
+    }
+
+    /// On the stack first, since each write to the frame is a call.
+    #[inline(always)]
+    fn stamp(
+        self,
+        template: &Template,
+        outer: Family,
+        fill: impl FnOnce(Stamp),
+    ) -> Result<(), Reason> {
+        let mut room = [0u64; (size_of::<Template>() + size_of::<Addr>()) / 8];
+        let headers = &mut bytemuck::bytes_of_mut(&mut room)[2..][..Stamp::len(outer) as usize];
+        // SAFETY: they are long enough, and begin two bytes into a word.
+        fill(unsafe { Stamp::press(headers.as_mut_ptr(), template, outer) });
+        self.write_bytes(0, headers)
     }
 
     #[inline(always)]

@@ -9,18 +9,23 @@ use aya_ebpf::{
         bpf_redirect, bpf_xdp_adjust_head, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len,
         bpf_xdp_load_bytes,
     },
-    programs::XdpContext,
 };
 use lb_common::{
     counters::Reason,
     net::{Family, IfIndex},
+    tunnel::Template,
 };
 
-use super::{Aligned, Change, Frame, Growth, Tc, Wire, succeeded};
+use super::{Aligned, Change, Frame, Growth, Stamp, Tc, Wire, succeeded};
 use crate::act::Verdict;
 
 #[derive(Clone, Copy)]
-pub struct Xdp(pub *mut xdp_md);
+pub struct Xdp {
+    context: *mut xdp_md,
+    /// The frame's start, and how many bytes from there on are known to be in it. That is a constant
+    /// once all is inlined.
+    known: (usize, u32),
+}
 
 /// Copies a `T` in the widest units that divide it. Headers are declared as bytes, and would be
 /// copied one byte at a time; those that are whole words long start at 2 modulo 4, which the kernel
@@ -47,8 +52,8 @@ unsafe fn copy<T>(from: *const T, to: *mut T) {
 
 impl Xdp {
     #[inline(always)]
-    pub fn new(context: &XdpContext) -> Self {
-        Self(context.ctx)
+    pub fn new(context: *mut xdp_md) -> Self {
+        Self { context, known: (0, 0) }
     }
 
     /// Volatile, since the verifier knows these as pointers only when they come straight from the
@@ -57,8 +62,8 @@ impl Xdp {
     fn bounds(self) -> (usize, usize) {
         // SAFETY: the kernel's context is valid while the program runs.
         unsafe {
-            let start = (&raw const (*self.0).data).read_volatile();
-            let end = (&raw const (*self.0).data_end).read_volatile();
+            let start = (&raw const (*self.context).data).read_volatile();
+            let end = (&raw const (*self.context).data_end).read_volatile();
             (start as usize, end as usize)
         }
     }
@@ -66,6 +71,10 @@ impl Xdp {
     /// The one bounds check behind every access.
     #[inline(always)]
     fn pointer<T>(self, at: u32) -> Result<*mut T, Reason> {
+        let (start, known) = self.known;
+        if at as usize + size_of::<T>() <= known as usize {
+            return Ok((start + at as usize) as *mut T);
+        }
         let (start, end) = self.bounds();
         let place = start + at as usize;
         if place + size_of::<T>() > end { Err(Reason::Malformed) } else { Ok(place as *mut T) }
@@ -74,7 +83,7 @@ impl Xdp {
     #[inline(always)]
     fn move_start(self, by: i32) -> Result<(), Reason> {
         // SAFETY: the context is valid, and no pointer into the frame is held.
-        succeeded(unsafe { bpf_xdp_adjust_head(self.0, by) })
+        succeeded(unsafe { bpf_xdp_adjust_head(self.context, by) })
     }
 
     #[inline(always)]
@@ -95,26 +104,34 @@ impl Frame for Xdp {
 
     #[inline(always)]
     fn context(self) -> *mut core::ffi::c_void {
-        self.0.cast()
+        self.context.cast()
     }
 
     #[inline(always)]
     fn device(self) -> IfIndex {
         // SAFETY: the kernel's context is valid while the program runs.
-        IfIndex(unsafe { (*self.0).ingress_ifindex })
+        IfIndex(unsafe { (*self.context).ingress_ifindex })
     }
 
     #[inline(always)]
     fn len(self) -> u32 {
         // SAFETY: the context is valid.
-        unsafe { bpf_xdp_get_buff_len(self.0) as u32 }
+        unsafe { bpf_xdp_get_buff_len(self.context) as u32 }
     }
 
     #[inline(always)]
     fn reaches(self, len: u32) -> bool {
         let (start, end) = self.bounds();
-        // The verifier allows pointers to be subtracted in 64 bits only.
-        len <= core::hint::black_box(end - start) as u32 || len <= self.len()
+        start + len as usize <= end || len <= self.len()
+    }
+
+    #[inline(always)]
+    fn at_least(self, len: u32) -> Result<Self, Reason> {
+        let (start, end) = self.bounds();
+        if start + len as usize > end {
+            return Err(Reason::Malformed);
+        }
+        Ok(Self { known: (start, len), ..self })
     }
 
     #[inline(always)]
@@ -125,7 +142,9 @@ impl Frame for Xdp {
     #[inline(always)]
     fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result<(), Reason> {
         // SAFETY: the helper writes no more than `to` holds.
-        succeeded(unsafe { bpf_xdp_load_bytes(self.0, 0, to.as_mut_ptr().cast(), to.len() as u32) })
+        succeeded(unsafe {
+            bpf_xdp_load_bytes(self.context, 0, to.as_mut_ptr().cast(), to.len() as u32)
+        })
     }
 
     #[inline(always)]
@@ -149,7 +168,7 @@ impl Frame for Xdp {
         let (place, value) = (self.pointer::<T>(at)?, Aligned(value));
         if size_of::<T>() % 4 == 2 {
             // As a block, it would be put together on the stack in halves and read back in words.
-            // A processor cannot forward two stores to one load, and stalls for a tenth of the time.
+            // A processor cannot forward two stores to one load, and stalls.
             let (from, to) = ((&raw const value.0).cast::<u16>(), place.cast::<u16>());
             for half in 0..size_of::<T>() / 2 {
                 // SAFETY: `place` lies within the frame, and both are aligned as for `copy`.
@@ -159,6 +178,19 @@ impl Frame for Xdp {
             // SAFETY: `place` lies within the frame.
             unsafe { copy(&value.0, place) };
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn stamp(
+        self,
+        template: &Template,
+        outer: Family,
+        fill: impl FnOnce(Stamp),
+    ) -> Result<(), Reason> {
+        let (start, _) = self.at_least(Stamp::len(outer))?.known;
+        // SAFETY: it is the start of a frame that is long enough.
+        fill(unsafe { Stamp::press(start as *mut u8, template, outer) });
         Ok(())
     }
 
@@ -175,7 +207,7 @@ impl Frame for Xdp {
     #[inline(always)]
     fn set_len(self, len: u32) {
         // SAFETY: the context is valid, and no pointer into the frame is held.
-        unsafe { bpf_xdp_adjust_tail(self.0, len.wrapping_sub(self.len()) as i32) };
+        unsafe { bpf_xdp_adjust_tail(self.context, len.wrapping_sub(self.len()) as i32) };
     }
 
     #[inline(always)]

@@ -90,7 +90,7 @@ impl Agent {
             }
         }
         let Datapath { nodes, hooks, .. } = &mut self.datapath;
-        nodes.set(cluster, &ways, |device| hooks.mode(device) == Some(&Mode::Native))
+        nodes.set(cluster, &ways, &settings, |device| hooks.mode(device) == Some(&Mode::Native))
     }
 }
 

@@ -32,7 +32,7 @@ use super::{
     nodes::Nodes,
     slots::{Allotment, Occupancy, Slots},
     sys::{Bulk, Hash, Raw},
-    tables::{Pages, Tables},
+    tables::{Entries, Pages, Tables},
     tallies::Tallies,
 };
 use crate::{
@@ -179,8 +179,15 @@ impl Frontends {
             None if plan.memory.is_some() => Some(self.backend_id(None)?),
             kept => kept,
         };
-        let id_of = |address| backends[&address].entry.id;
-        let tables = self.pages.tables(plan, outline, nodes, id_of, old.map(|old| &old.tables))?;
+        let differs = |(address, was): (_, &InstalledBackend)| {
+            backends.get(address).is_some_and(|backend| backend.entry != was.entry)
+        };
+        let entries = Entries {
+            of: |address| backends[&address].entry,
+            have_changed: old.is_some_and(|old| old.backends.iter().any(differs)),
+        };
+        let tables =
+            self.pages.tables(plan, outline, nodes, entries, old.map(|old| &old.tables))?;
 
         let Timers { udp_idle, tcp_idle, .. } = self.timers;
         let idle = plan.idle.unwrap_or(if plan.frontend.protocol == Protocol::Udp {
@@ -211,7 +218,7 @@ impl Frontends {
                 || old.is_some_and(|old| old.entry.prefers_local.is_set()))
             .into(),
             idle: idle.into(),
-            last_resort: own.map_or(BackendId::NONE, |own| id_of(own.address)),
+            last_resort: own.map_or(BackendId::NONE, |own| backends[&own.address].entry.id),
             table: tables.entry,
             local: tables.local,
             previous: tables.previous,

@@ -41,7 +41,7 @@ pub struct Limits {
     #[arg(long, env = "PENSTOCK_MAX_BACKENDS")]
     #[arg(value_parser = value_parser!(u32).range(1..=1 << 22))]
     max_backends: Option<u32>,
-    /// Memory for bucket tables; a frontend with up to 16 backends takes up to 6 KiB [default: 8, or
+    /// Memory for bucket tables; a frontend with up to 16 backends takes about 3 KiB [default: 8, or
     /// twice what is needed at the start]
     #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB")]
     #[arg(value_parser = value_parser!(u32).range(1..=4000))]
@@ -71,9 +71,8 @@ impl Limits {
 
     /// In MiB.
     pub(super) fn table_memory(&self) -> u32 {
-        // A sixteenth more is for the legends.
-        let needed = (self.needs.table_bytes * 17 / 16).div_ceil(1 << 20);
-        self.table_memory.unwrap_or(room_for(needed, TABLE_MEMORY))
+        self.table_memory
+            .unwrap_or(room_for(self.needs.table_bytes.div_ceil(1 << 20), TABLE_MEMORY))
     }
 
     pub(super) fn lines(&self) -> u32 {

@@ -14,6 +14,7 @@ mod limits;
 mod load;
 mod nodes;
 mod origins;
+mod paths;
 mod pins;
 mod slots;
 pub mod sweep;

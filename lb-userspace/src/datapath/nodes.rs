@@ -12,12 +12,12 @@ use aya::{
     maps::{Array, MapData},
 };
 use lb_common::{
-    config::{MAX_NODES, NodeId, Path, PathId},
+    config::{MAX_NODES, NodeId, Path, PathId, Settings},
     net::{Addr, Family, IfIndex},
 };
 
 use super::{
-    load,
+    load, paths,
     slots::{Allotment, Slots},
     sys::{Hash, Raw},
 };
@@ -54,6 +54,7 @@ impl Nodes {
         &mut self,
         cluster: &Cluster,
         ways: &BTreeMap<&str, [Option<Way>; 2]>,
+        settings: &Settings,
         is_native: impl Fn(IfIndex) -> bool,
     ) -> Result<()> {
         for (_, (id, _)) in self.peers.extract_if(.., |name, _| !ways.contains_key(name.as_str())) {
@@ -71,7 +72,10 @@ impl Nodes {
             let Some((id, written)) = self.peers.get_mut(name) else { continue };
             let id = NodeId(id.start());
             for ((family, way), written) in Family::BOTH.into_iter().zip(ways).zip(written) {
-                let path = way.map(|way| path(&way, view.alive, &is_native)).unwrap_or_default();
+                let path = way.map_or_else(Path::default, |way| Path {
+                    alive: view.alive.into(),
+                    ..paths::along(&way, family, settings, &is_native)
+                });
                 if *written != Some(path) {
                     self.paths.set(id.path(family).0, Raw(path), 0)?;
                     *written = Some(path);
@@ -134,18 +138,4 @@ impl Nodes {
     pub fn reclaim(&mut self, now: Instant) {
         self.ids.reclaim(now);
     }
-}
-
-fn path(way: &Way, alive: bool, is_native: impl Fn(IfIndex) -> bool) -> Path {
-    let (src, dst, family) = (way.src.into(), way.dst.into(), Family::of(way.dst));
-    let unlinked = Path { src, dst, family, alive: alive.into(), ..Path::default() };
-    way.link.map_or(unlinked, |link| Path {
-        next_hop: link.next_hop,
-        own_mac: link.own_mac,
-        device: link.device,
-        room: link.room,
-        is_veth: link.is_veth.into(),
-        native: is_native(link.device).into(),
-        ..unlinked
-    })
 }

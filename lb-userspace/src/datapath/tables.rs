@@ -4,8 +4,9 @@ use std::{net::SocketAddr, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use aya::Ebpf;
+use bytemuck::Pod;
 use lb_common::{
-    config::{BackendId, PathId, Pick, Place, Pool},
+    config::{self, PathId, Pick, Place, Pool},
     hash::Method,
     net::Family,
     table::{Draft, Line, Table},
@@ -44,7 +45,14 @@ pub struct Tables {
     _lines: Box<[Allotment]>,
 }
 
-/// All that tables are built from.
+/// The backends, as legends hold them.
+pub struct Entries<F> {
+    pub of: F,
+    /// Since the old tables were written.
+    pub have_changed: bool,
+}
+
+/// All else that tables are built from.
 #[derive(PartialEq)]
 struct Inputs {
     history: Arc<History>,
@@ -73,7 +81,7 @@ impl Pages {
         plan: &FrontendPlan,
         Outline { history, table }: Outline,
         nodes: &Nodes,
-        id_of: impl Fn(SocketAddr) -> BackendId,
+        entries: Entries<impl Fn(SocketAddr) -> config::Backend>,
         old: Option<&Rc<Tables>>,
     ) -> Result<Rc<Tables>> {
         let path = |node: &str| nodes.live_path_to(node, Family::of(plan.frontend.address));
@@ -94,11 +102,11 @@ impl Pages {
             inside: if *inside == *outside { outside.clone() } else { inside.into() },
             outside,
         };
-        if let Some(old) = old.filter(|old| old.inputs == inputs) {
+        if let Some(old) = old.filter(|old| old.inputs == inputs && !entries.have_changed) {
             return Ok(old.clone());
         }
 
-        let mut writer = Writer { pages: self, allotments: Vec::new(), id_of };
+        let mut writer = Writer { pages: self, allotments: Vec::new(), entry_of: entries.of };
         let present = table.unwrap_or_else(|| history.table());
         let (entry, outside) = match &plan.memory {
             Some(memory) => (
@@ -139,10 +147,10 @@ impl Pages {
 struct Writer<'a, F> {
     pages: &'a mut Pages,
     allotments: Vec<Allotment>,
-    id_of: F,
+    entry_of: F,
 }
 
-impl<F: Fn(SocketAddr) -> BackendId> Writer<'_, F> {
+impl<F: Fn(SocketAddr) -> config::Backend> Writer<'_, F> {
     fn pool(&mut self, shares: &[Share], pick: Pick) -> Result<Pool> {
         let listed = match pick {
             Pick::TURN => table::round(shares.iter().map(|&(_, weight)| weight)),
@@ -164,16 +172,16 @@ impl<F: Fn(SocketAddr) -> BackendId> Writer<'_, F> {
         backends: impl Iterator<Item = SocketAddr>,
         buckets: &[u16],
     ) -> Result<Table> {
-        let legend = Vec::from_iter(backends.map(|address| (self.id_of)(address).0));
+        let legend = Vec::from_iter(backends.map(&self.entry_of));
         self.write(Draft { legend: &legend, buckets })
     }
 
     fn homes(&mut self, homes: &Homes, path: impl Fn(&str) -> PathId) -> Result<Table> {
-        let legend = Vec::from_iter(homes.legend().map(|node| node.map_or(PathId::NONE, &path).0));
+        let legend = Vec::from_iter(homes.legend().map(|node| node.map_or(PathId::NONE, &path)));
         self.write(Draft { legend: &legend, buckets: &homes.buckets })
     }
 
-    fn write(&mut self, draft: Draft) -> Result<Table> {
+    fn write(&mut self, draft: Draft<impl Pod>) -> Result<Table> {
         if draft.buckets.is_empty() {
             return Ok(Table::default());
         }

@@ -105,7 +105,7 @@ impl Kit {
         let next = self.node_at(answer.path.dst.into()).map(|node| Next {
             node: node.clone(),
             device: self.device(answer.path.device).map(|it| it.name.clone()).unwrap_or_default(),
-            mac: format!("{:?}", answer.path.next_hop),
+            mac: format!("{:?}", answer.path.template.next_hop),
         });
         let reason = Reason::numbered(answer.reason).filter(|_| basis == Basis::Refusal);
         Ok(Hop {

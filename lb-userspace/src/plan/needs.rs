@@ -1,6 +1,10 @@
 //! Estimates the room that a catalog's Services will take in the kernel, before any is planned.
 
-use lb_common::net::Family;
+use lb_common::{
+    config::{Backend, PathId},
+    net::Family,
+    table::{Line, lines},
+};
 
 use super::table;
 use crate::objects::Catalog;
@@ -28,9 +32,10 @@ impl Needs {
                 let frontends = addresses * service.ports.len();
                 needs.frontends += frontends;
                 needs.backends += frontends * backends;
-                // One table of backends and one of previous homes, at a byte for each bucket or two.
-                let bytes = if backends > 256 { 3 } else { 2 } * table::size_for(backends);
-                needs.table_bytes += frontends * bytes;
+                // One table of backends, and one of previous homes, of which a bucket may have none.
+                let (buckets, homes) = (table::size_for(backends), catalog.nodes.len() + 1);
+                let lines = lines::<Backend>(backends, buckets) + lines::<PathId>(homes, buckets);
+                needs.table_bytes += frontends * lines * size_of::<Line>();
             }
         }
         needs

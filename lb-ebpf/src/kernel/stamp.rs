@@ -1,0 +1,74 @@
+//! The tunnel's headers in the making: a copy of a path's template, with gaps to fill.
+
+use core::ptr::from_ref;
+
+use lb_common::{
+    net::Family,
+    tunnel::{self, Template},
+};
+
+use super::{Aligned, Wire};
+use crate::packet::IP;
+
+pub struct Stamp {
+    start: *mut u8,
+    len: u32,
+}
+
+impl Stamp {
+    /// The length of the headers, Ethernet's included.
+    #[inline(always)]
+    pub(super) fn len(outer: Family) -> u32 {
+        IP + tunnel::overhead(outer)
+    }
+
+    /// # Safety
+    ///
+    /// `start` must have room for [`Self::len`] bytes, and lie two bytes into a word, as the kernel
+    /// takes a frame to.
+    #[inline(always)]
+    pub(super) unsafe fn press(start: *mut u8, template: &Template, outer: Family) -> Self {
+        let stamp = Self { start, len: Self::len(outer) };
+        let from = from_ref(template).cast::<u8>().wrapping_add(size_of_val(&template.zero));
+        // SAFETY: the last word ends within the header's address, and within the template.
+        unsafe {
+            copy::<u16>(from, start, 0);
+            copy::<u32>(from, start, 2);
+            for at in (6..IP as usize + Template::packet_len(outer)).step_by(size_of::<u64>()) {
+                copy::<u64>(from, start, at);
+            }
+        }
+        stamp
+    }
+
+    /// `at` counts from the frame's start. A value of whole words must begin two bytes into one.
+    #[inline(always)]
+    pub fn fill<T: Wire>(&self, at: u32, value: T) {
+        const { assert!(size_of::<T>() <= 2 || size_of::<T>().is_multiple_of(4)) };
+        let value = Aligned(value);
+        let from = from_ref(&value).cast();
+        if at as usize + size_of::<T>() > self.len as usize {
+            return;
+        }
+        // SAFETY: it fits, as just checked.
+        unsafe {
+            let to = self.start.add(at as usize);
+            match size_of::<T>() {
+                1 => copy::<u8>(from, to, 0),
+                2 => copy::<u16>(from, to, 0),
+                len => (0..len / 4).for_each(|word| copy::<u32>(from, to, 4 * word)),
+            }
+        }
+    }
+}
+
+/// Volatile, or the compiler would take these apart and put them together on the stack.
+///
+/// # Safety
+///
+/// Both must have a `T` at the offset `at`.
+#[inline(always)]
+unsafe fn copy<T>(from: *const u8, to: *mut u8, at: usize) {
+    // SAFETY: the caller vouches for both.
+    unsafe { to.add(at).cast::<T>().write_volatile(from.add(at).cast::<T>().read()) }
+}
