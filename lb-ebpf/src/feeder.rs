@@ -69,6 +69,12 @@ fn empty(_: XdpContext) -> u32 {
     xdp_action::XDP_PASS
 }
 
+/// The least that sending a frame on can cost in XDP.
+#[xdp(frags)]
+fn mirror(_: XdpContext) -> u32 {
+    xdp_action::XDP_TX
+}
+
 /// The least that a tc program can cost.
 #[classifier]
 fn empty_tc(_: TcContext) -> i32 {

@@ -20,10 +20,11 @@ use crate::{
     steer::far_service,
 };
 
-const ROUNDS: usize = 41;
+/// Many short ones, so that a round's contestants meet the same machine.
+const ROUNDS: usize = 401;
 /// Half of what a veth's ring holds.
 const WINDOW: u64 = 128;
-const PACKETS: u64 = 160 * WINDOW;
+const PACKETS: u64 = 16 * WINDOW;
 const PAYLOAD: usize = 22;
 /// The length of a frame, bare and in the tunnel.
 const BARE: u32 = 64;
@@ -66,8 +67,8 @@ impl Contestant {
 }
 
 pub fn run() -> Table {
-    let lab = Lab::wire(Config { nodes: 5, ..Attach::Native.into() });
-    let [ours, home, theirs, xdp_floor, tc_floor] = &lab.nodes[..] else { unreachable!() };
+    let lab = Lab::wire(Config { nodes: 6, ..Attach::Native.into() });
+    let [ours, home, theirs, xdp_floor, tc_floor, mirror] = &lab.nodes[..] else { unreachable!() };
     lab.declare_nodes(&lab.nodes[..2]);
     [ours, home].iter().for_each(|node| node.agent.spawn());
     lab.settle();
@@ -85,8 +86,10 @@ pub fn run() -> Table {
         (xdp_floor, "203.0.113.4", sink("sink", (xdp_floor, "eth0"), BARE, "203.0.113.4")),
         (theirs, "203.0.113.3", sink("sink_tc", (&lab.switch, "n3-port"), BARE, "10.244.2.100")),
         (tc_floor, "203.0.113.5", sink("sink_tc", (tc_floor, "eth0"), BARE, "203.0.113.5")),
+        (mirror, "203.0.113.6", sink("sink", (&lab.switch, "n6-port"), BARE, "203.0.113.6")),
     ]
     .map(|(node, vip, sink)| Contestant::new(&lab, node, vip, sink));
+    let _mirror = Attached::new("mirror", mirror, "eth0");
     crate::pin();
 
     let mut table = Table::new(
@@ -99,13 +102,16 @@ pub fn run() -> Table {
         [(1, "one at a time")].into_iter().chain(has_bursts.then_some((BURST, "in bursts")))
     {
         let rounds = Rounds::of(ROUNDS, contestants.len(), |index| contestants[index].time(burst));
-        for (name, at) in [("Penstock", 0), ("nftables", 2)] {
-            let added = |round: &[f64], at: usize| round[at] - round[at + 1];
-            let [whole, floor] = [at, at + 1].map(|index| rounds.figure(|round| round[index]));
-            let share = rounds.figure(|round| added(round, at) / added(round, 2));
+        // Each contestant, and the one that drops at its hook.
+        let nftables = [2, 3];
+        for (name, pair) in [("Penstock", [0, 1]), ("XDP_TX alone", [4, 1]), ("nftables", nftables)]
+        {
+            let added = |round: &[f64], [whole, floor]: [usize; 2]| round[whole] - round[floor];
+            let [whole, floor] = pair.map(|index| rounds.figure(|round| round[index]));
+            let share = rounds.figure(|round| added(round, pair) / added(round, nftables));
             table.push(
                 &format!("{name}, {manner}"),
-                [whole, floor, rounds.figure(|round| added(round, at)), share],
+                [whole, floor, rounds.figure(|round| added(round, pair)), share],
             );
         }
     }

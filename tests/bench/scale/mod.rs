@@ -34,7 +34,7 @@ use crate::{
 const STARTS: usize = 5;
 const CHANGES: u32 = 200;
 const ADDITIONS: u32 = 20;
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 45;
 /// One Service in so many has a backend on the node: 250 pods at the full size.
 const OWN_SHARE: u32 = 40;
 
