@@ -1,5 +1,12 @@
 //! `penstock doctor` passes a healthy cluster, and names the hop that fails in a broken one.
 
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Write},
+    os::unix::net::{UnixListener, UnixStream},
+    thread,
+};
+
 use lab::{
     Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, doctor::assert_all_say,
     foreign::Foreign, items, programs::attached_to, wait_until,
@@ -101,6 +108,37 @@ fn no_kind_of_healthy_service_fails_it() {
     wait_until("it to compare the nodes", || {
         agent.doctor("warning").iter().any(|it| it.contains("but n3 only 1400"))
     });
+}
+
+#[test]
+fn it_blames_no_hop_for_a_service_that_goes_while_it_probes() {
+    let lab = Lab::start(Config { nodes: 2, ..Attach::Tc.into() });
+    let (web, agent) = (Service::web(&lab.pods([0, 1])), &lab.nodes[0].agent);
+    lab.apply(&web);
+    VIPS.iter().for_each(|&vip| _ = lab.owner(vip));
+    agent.wait_for("the owners", |_| VIPS.iter().all(|&vip| agent.owner(vip).is_some()));
+    let mut stale = Some(agent.status());
+    lab.agents().for_each(|it| fs::remove_file(it.folder("manifests").join(web.file())).unwrap());
+    lab.agents().for_each(|it| it.wait_for("no Service", |status| status["services"] == json!([])));
+
+    // Between the command and the agent, this answers the first question as it was before.
+    let [socket, moved] = ["agent.sock", "moved.sock"].map(|it| agent.folder("state").join(it));
+    fs::rename(&socket, &moved).unwrap();
+    let relay = UnixListener::bind(socket).unwrap();
+    thread::spawn(move || {
+        for mut command in relay.incoming().map(Result::unwrap) {
+            let mut question = String::new();
+            BufReader::new(&command).read_line(&mut question).unwrap();
+            if let Some(stale) = stale.take() {
+                write!(command, "{stale}").unwrap();
+            } else {
+                let mut agent = UnixStream::connect(&moved).unwrap();
+                agent.write_all(question.as_bytes()).unwrap();
+                io::copy(&mut agent, &mut command).unwrap();
+            }
+        }
+    });
+    assert_all_say(&agent.doctor("warning"), &["probe: ", "while it was probed"]);
 }
 
 #[test]
