@@ -62,8 +62,8 @@ impl Table {
         }
         let (start, width) = (self.start >> Self::WIDTH_BITS, self.start % (1 << Self::WIDTH_BITS));
         let bit = bucket.wrapping_mul(width);
-        let word =
-            line(start.wrapping_add(bit / LINE_BITS))?[(bit % LINE_BITS / u32::BITS) as usize];
+        let words = line(start.wrapping_add(bit / LINE_BITS))?;
+        let word = words.get((bit % LINE_BITS / u32::BITS) as usize)?;
         let number = (word >> (bit % u32::BITS)) & !(u32::MAX << width);
         let values = line(start.wrapping_sub(1 + number / per_line::<T>() as u32))?;
         bytemuck::try_cast_slice(values).ok()?.get(number as usize % per_line::<T>())

@@ -95,14 +95,12 @@ fn fill_ip(stamp: &Stamp, template: &Template, family: Family, len: u32, class: 
     // The kernel writes a length of zero on packets merged to over 64 KiB, and so do we.
     let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
     if family.is_v4() {
-        let pairs: &[[u8; 2]; 32] = bytemuck::cast_ref(&template.packet);
+        // The header's second eight bytes hold the checksum.
+        let [_, _, high, low, ..] = template.packet[1].to_ne_bytes();
         let change = Sum::pair([0, class]) + Sum::pair(length(len));
         stamp.fill(IP + at!(Ipv4Hdr, tos), class);
         stamp.fill(IP + at!(Ipv4Hdr, tot_len), length(len));
-        stamp.fill(
-            IP + at!(Ipv4Hdr, check),
-            change.applied_to(pairs[offset_of!(Ipv4Hdr, check) / 2]),
-        );
+        stamp.fill(IP + at!(Ipv4Hdr, check), change.applied_to([high, low]));
     } else {
         stamp.fill(IP + at!(Ipv6Hdr, vcf), [0x60 | class >> 4, class << 4]);
         stamp.fill(IP + at!(Ipv6Hdr, payload_len), length(len - family.header_len()));
