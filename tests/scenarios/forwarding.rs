@@ -57,7 +57,9 @@ fn a_node_on_its_own_needs_no_node_object_and_no_key(attach: Attach) {
 
 fn the_tunnel_carries_either_family_over_the_other(attach: Attach) {
     for node_families in [[true, false], [false, true]] {
-        let lab = Lab::start(Config { nodes: 2, node_families, ..attach.into() });
+        // On a port of its own, as no other scenario has it.
+        let flags = vec!["--tunnel-port=7690"];
+        let lab = Lab::start(Config { nodes: 2, node_families, flags, ..attach.into() });
         let pods = lab.pods([0, 1]);
         lab.apply(&Service::web(&pods));
         reach_all(&lab, &lab.client, &pods, 2_000_000);

@@ -2,7 +2,7 @@
 
 use std::{io::ErrorKind, net::IpAddr};
 
-use lab::{Attach, Config, Lab, PORT, Pod, ROUTED_VIPS, Service, VIPS};
+use lab::{Attach, Config, Lab, PORT, Pod, ROUTED_VIPS, Service, VIPS, manifests};
 
 use crate::hairpin::check;
 
@@ -15,6 +15,13 @@ in_both_modes!(
 /// Plugs the router and each node's `eth1` into a second switch, on which the router has the subnets
 /// of [`ROUTED_VIPS`]. The default routes stay on `eth0`, and the router checks reverse paths.
 pub fn with_a_second_network(attach: Attach, nodes_have_addresses: bool) -> Lab {
+    let lab = wire_a_second_network(attach, nodes_have_addresses);
+    lab.declare_nodes(&lab.nodes);
+    lab.start_agents();
+    lab
+}
+
+fn wire_a_second_network(attach: Attach, nodes_have_addresses: bool) -> Lab {
     let lab = Lab::wire(Config { nodes: 2, flags: vec!["--interface=eth0,eth1"], ..attach.into() });
     lab.switch.ip("link add side type bridge mcast_snooping 0\nlink set side up");
     for (host, number) in [(&lab.router, 254), (&lab.nodes[0], 11), (&lab.nodes[1], 12)] {
@@ -32,8 +39,6 @@ pub fn with_a_second_network(attach: Attach, nodes_have_addresses: bool) -> Lab 
     }
     // IPv6 has no `rp_filter`.
     lab.router.nft("table ip6 strict { chain input { type filter hook prerouting priority 0; ip6 saddr 2001:db8::/32 meta l4proto { tcp, udp } fib saddr . iif oif missing drop; }; }\n");
-    lab.declare_nodes(&lab.nodes);
-    lab.start_agents();
     lab
 }
 
@@ -91,4 +96,18 @@ fn a_vip_may_be_routed_over_a_second_network(attach: Attach) {
     lab.router
         .ip("route add 100.64.0.1 via 203.0.113.11\nroute add 2001:db8:3::1 via 2001:db8:2::11");
     serves(&lab, ["100.64.0.1", "2001:db8:3::1"].map(|vip| vip.parse().unwrap()));
+}
+
+/// XDP could send such a request straight back out, and would not note how it came.
+#[test]
+fn the_tunnel_may_share_the_second_network_with_the_clients() {
+    let lab = wire_a_second_network(Attach::Native, true);
+    let nodes = manifests::nodes(&lab.nodes, [true; 2]);
+    let nodes = nodes.replace("192.0.2.", "203.0.113.").replace("2001:db8::", "2001:db8:2::");
+    lab.write("nodes.json", &nodes);
+    lab.start_agents();
+    for backend in &lab.pods([0, 1]) {
+        lab.apply(&Service::web([backend]).at("web", ROUTED_VIPS));
+        ROUTED_VIPS.iter().for_each(|&vip| check(&lab.client, vip, backend));
+    }
 }

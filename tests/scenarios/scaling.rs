@@ -46,11 +46,11 @@ fn more_backends_than_a_byte_can_number_get_even_shares() {
     assert!(shares.values().all(|share| (55..=150).contains(share)), "{shares:?}");
 }
 
-/// 4,200 frontends want more than the usual 8 MiB of tables, and many want the same lane.
+/// 5,880 frontends want more than the usual 8 MiB of tables, and many want the same lane.
 #[test]
 fn the_maps_are_as_large_as_the_first_objects_need_and_each_frontend_keeps_its_own_backend() {
     const SERVICES: u8 = 84;
-    const PORTS: u16 = 50;
+    const PORTS: u16 = 70;
 
     let lab = Lab::wire(Config { nodes: 2, ..Attach::Native.into() });
     let (node, vip, pod) =

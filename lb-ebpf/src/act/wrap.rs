@@ -75,7 +75,7 @@ fn send_over(
     let len = packet.len + overhead(outer, packet);
     frame.stamp(&path.template, outer, |stamp| {
         // The network treats the tunnel as it would the packet (RFC 2983, RFC 6040).
-        fill_ip(&stamp, &path.template, outer, len, packet.class);
+        fill_ip(stamp, &path.template, outer, len, packet.class);
 
         let udp = IP + outer.header_len();
         stamp.fill(udp + at!(UdpHdr, src), Port::new(DYNAMIC_PORTS | note.entropy));

@@ -99,7 +99,7 @@ pub trait Frame: Copy {
         self,
         template: &Template,
         outer: Family,
-        fill: impl FnOnce(Stamp),
+        fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason>;
 
     /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.

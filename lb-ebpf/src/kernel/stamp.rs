@@ -1,4 +1,7 @@
 //! The tunnel's headers in the making: a copy of a path's template, with gaps to fill.
+//!
+//! The verifier takes a frame to begin two bytes into a `u64` (`NET_IP_ALIGN`), and all access here is
+//! aligned by that reckoning. A driver may place it otherwise only where the processor does not mind.
 
 use core::ptr::from_ref;
 
@@ -24,8 +27,7 @@ impl Stamp {
 
     /// # Safety
     ///
-    /// `start` must have room for [`Self::len`] bytes, and lie two bytes into a word, as the kernel
-    /// takes a frame to.
+    /// `start` must have room for [`Self::len`] bytes, and be placed as a frame is.
     #[inline(always)]
     pub(super) unsafe fn press(start: *mut u8, template: &Template, outer: Family) -> Self {
         let stamp = Self { start, len: Self::len(outer) };
@@ -41,16 +43,18 @@ impl Stamp {
         stamp
     }
 
-    /// `at` counts from the frame's start. A value of whole words must begin two bytes into one.
+    /// `at` counts from the frame's start. A value that would be out of bounds or misaligned there is
+    /// left out; with constants, that check costs nothing.
     #[inline(always)]
     pub fn fill<T: Wire>(&self, at: u32, value: T) {
         const { assert!(size_of::<T>() <= 2 || size_of::<T>().is_multiple_of(4)) };
         let value = Aligned(value);
         let from = from_ref(&value).cast();
-        if at as usize + size_of::<T>() > self.len as usize {
+        let is_aligned = (at as usize + 2).is_multiple_of(size_of::<T>().min(4));
+        if !is_aligned || at as usize + size_of::<T>() > self.len as usize {
             return;
         }
-        // SAFETY: it fits, as just checked.
+        // SAFETY: it fits and is aligned, as just checked.
         unsafe {
             let to = self.start.add(at as usize);
             match size_of::<T>() {
@@ -66,7 +70,7 @@ impl Stamp {
 ///
 /// # Safety
 ///
-/// Both must have a `T` at the offset `at`.
+/// Both must have an aligned `T` at the offset `at`.
 #[inline(always)]
 unsafe fn copy<T>(from: *const u8, to: *mut u8, at: usize) {
     // SAFETY: the caller vouches for both.

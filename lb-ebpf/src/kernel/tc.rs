@@ -228,13 +228,13 @@ impl Frame for Tc {
         self,
         template: &Template,
         outer: Family,
-        fill: impl FnOnce(Stamp),
+        fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason> {
         let mut room = [0u64; (size_of::<Template>() + size_of::<Addr>()) / 8];
         let headers = bytemuck::bytes_of_mut(&mut room).get_mut(2..2 + Stamp::len(outer) as usize);
         let headers = headers.ok_or(Reason::Rewrite)?;
-        // SAFETY: they are long enough, and begin two bytes into a word.
-        fill(unsafe { Stamp::press(headers.as_mut_ptr(), template, outer) });
+        // SAFETY: they are long enough, and begin two bytes into a `u64`.
+        fill(&unsafe { Stamp::press(headers.as_mut_ptr(), template, outer) });
         self.write_bytes(0, headers)
     }
 

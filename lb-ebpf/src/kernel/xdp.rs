@@ -68,7 +68,7 @@ impl Xdp {
         }
     }
 
-    /// The one bounds check behind every access.
+    /// Every read and write goes through this check, unless [`Frame::at_least`] has made it already.
     #[inline(always)]
     fn pointer<T>(self, at: u32) -> Result<*mut T, Reason> {
         let (start, known) = self.known;
@@ -82,7 +82,7 @@ impl Xdp {
 
     #[inline(always)]
     fn move_start(self, by: i32) -> Result<(), Reason> {
-        // SAFETY: the context is valid, and no pointer into the frame is held.
+        // SAFETY: the context is valid, and the verifier lets no earlier pointer be used again.
         succeeded(unsafe { bpf_xdp_adjust_head(self.context, by) })
     }
 
@@ -186,11 +186,11 @@ impl Frame for Xdp {
         self,
         template: &Template,
         outer: Family,
-        fill: impl FnOnce(Stamp),
+        fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason> {
         let (start, _) = self.at_least(Stamp::len(outer))?.known;
-        // SAFETY: it is the start of a frame that is long enough.
-        fill(unsafe { Stamp::press(start as *mut u8, template, outer) });
+        // SAFETY: it is the start of a frame, which is long enough.
+        fill(&unsafe { Stamp::press(start as *mut u8, template, outer) });
         Ok(())
     }
 
@@ -206,7 +206,7 @@ impl Frame for Xdp {
 
     #[inline(always)]
     fn set_len(self, len: u32) {
-        // SAFETY: the context is valid, and no pointer into the frame is held.
+        // SAFETY: the context is valid, and the verifier lets no earlier pointer be used again.
         unsafe { bpf_xdp_adjust_tail(self.context, len.wrapping_sub(self.len()) as i32) };
     }
 

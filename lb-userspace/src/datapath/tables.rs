@@ -127,7 +127,7 @@ impl Pages {
         let (former_method, former) = history.former_homes();
         // Choosers remember their flows through any change of backends.
         let unmoved = old.filter(|old| {
-            plan.memory.is_some()
+            (plan.memory.is_some() || old.inputs == inputs)
                 && (&old.inputs.history, &old.inputs.paths) == (&inputs.history, &inputs.paths)
         });
         Ok(Rc::new(Tables {

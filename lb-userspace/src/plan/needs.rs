@@ -32,12 +32,16 @@ impl Needs {
                 let frontends = addresses * service.ports.len();
                 needs.frontends += frontends;
                 needs.backends += frontends * backends;
-                // One table of backends, and one of previous homes, of which a bucket may have none.
-                let (buckets, homes) = (table::size_for(backends), catalog.nodes.len() + 1);
-                let lines = lines::<Backend>(backends, buckets) + lines::<PathId>(homes, buckets);
-                needs.table_bytes += frontends * lines * size_of::<Line>();
+                needs.table_bytes += frontends * table_bytes(backends);
             }
         }
         needs
     }
+}
+
+/// The table that entry nodes use, a second one as many policies need, and one of previous homes.
+fn table_bytes(backends: usize) -> usize {
+    let buckets = table::size_for(backends);
+    let lines = 2 * lines::<Backend>(backends, buckets) + lines::<PathId>(backends, buckets);
+    lines * size_of::<Line>()
 }
