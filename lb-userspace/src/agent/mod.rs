@@ -60,7 +60,7 @@ use self::{
 };
 use crate::{
     announce::Announcer,
-    datapath::{Datapath, Pins, sweep::Swept, sys},
+    datapath::{Blanks, Datapath, Pins, sweep::Swept, sys},
     elect::Election,
     errands::MAX_SYMPTOMS,
     host::{self, Host, groups::Groups, nat},
@@ -121,6 +121,8 @@ pub async fn run(options: Options) -> Result<()> {
         .create(state_dir)
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
     let _state_lock = preflight::lock(state_dir)?;
+    let has_pins = || Pins::existing(&options.pins.pin_dir).is_some();
+    let blanks = (!has_pins()).then(|| Blanks::begin(options.limits));
     let mut saved = Saved::load(state_dir);
     let mut objects = source::open(&options, &mut saved).await?;
 
@@ -148,14 +150,14 @@ pub async fn run(options: Options) -> Result<()> {
     let host = Host::read(&netlink).await?;
     membership.adopt(&objects.borrow().catalog.nodes, &host)?;
 
-    let has_just_booted =
-        !saved.served.is_empty() && Pins::existing(&options.pins.pin_dir).is_none();
+    let has_just_booted = !saved.served.is_empty() && !has_pins();
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
     let datapath = Datapath::load(
         pins,
         options.attach,
         &options.limits.meeting(Needs::of(&objects.borrow().catalog)),
+        blanks,
         options.timers,
         options.trace_packets,
     )?;

@@ -42,7 +42,7 @@ use self::{
 pub use self::{
     explainer::Explainer,
     flow_state::FlowState,
-    handover::for_each_flow,
+    handover::{Blanks, for_each_flow},
     hooks::{Attach, Mode, native_objection, occupants, remove_all as remove_hooks},
     limits::Limits,
     origins::Origins,
@@ -100,10 +100,11 @@ impl Datapath {
         pins: Pins,
         attach: Attach,
         limits: &Limits,
+        blanks: Option<Blanks>,
         timers: Timers,
         trace: bool,
     ) -> Result<Self> {
-        let (handover, ebpf) = Handover::begin(&pins, limits, trace)?;
+        let (handover, ebpf) = Handover::begin(&pins, limits, blanks, trace)?;
         fragments::serve(&ebpf)?;
         Ok(Self {
             frontends: Frontends::new(&ebpf, limits, timers)?,

@@ -9,6 +9,7 @@
 //!
 //! So the pins always hold every flow, in at most two tables of a kind, and any agent can go on.
 
+mod blanks;
 mod generation;
 mod stage;
 mod table;
@@ -20,7 +21,7 @@ use aya::Ebpf;
 use tokio::sync::watch;
 use tracing::info;
 
-pub use self::{generation::for_each_flow, stage::Stage, table::Table};
+pub use self::{blanks::Blanks, generation::for_each_flow, stage::Stage, table::Table};
 use super::{Limits, Pins, load};
 
 pub struct Handover {
@@ -32,8 +33,14 @@ pub struct Handover {
 impl Handover {
     /// Returns the first stage's programs too. It attaches nothing, and pins nothing before the
     /// kernel has taken the programs of all stages, so a failure leaves the node as it was.
-    pub fn begin(pins: &Pins, limits: &Limits, trace: bool) -> Result<(Self, Ebpf)> {
-        let (first, later) = Stage::plan(pins, limits)?;
+    pub fn begin(
+        pins: &Pins,
+        limits: &Limits,
+        blanks: Option<Blanks>,
+        trace: bool,
+    ) -> Result<(Self, Ebpf)> {
+        let (first, later) =
+            Stage::plan(pins, limits, &blanks.map(Blanks::finish).unwrap_or_default())?;
         let mut loader = load::Loader::new(pins, limits, trace)?;
         let mut ebpf = loader.load(&first)?;
         let later = later.into_iter().map(|stage| loader.load(&stage).map(|ebpf| (stage, ebpf)));

@@ -37,7 +37,11 @@ pub struct Stage {
 impl Stage {
     /// The first stage and those after it: one to finish what an earlier agent was in the midst of,
     /// one to get to the tables that we want, and one with no former tables. Only the last is a must.
-    pub(super) fn plan(pins: &Pins, limits: &Limits) -> Result<(Self, Vec<Self>)> {
+    pub(super) fn plan(
+        pins: &Pins,
+        limits: &Limits,
+        blanks: &[Arc<Generation>],
+    ) -> Result<(Self, Vec<Self>)> {
         let (mut resuming, mut changing, mut last) = (Vec::new(), Vec::new(), Vec::new());
         for kind in Kind::ALL {
             let wanted = Shape::wanted(kind, limits);
@@ -46,6 +50,9 @@ impl Stage {
             // small would not end, and would keep us from making a larger one.
             inherited.sort_by_key(|table| (table.shape == wanted, table.shape.capacity));
             let (former, current) = match &inherited[..] {
+                [] if let Some(blank) = blanks.iter().find(|it| it.kind == kind) => {
+                    (None, blank.clone())
+                }
                 [] => (None, Generation::create(kind, wanted)?),
                 [only] => (None, only.clone()),
                 [former, current] => (Some(former.clone()), current.clone()),
