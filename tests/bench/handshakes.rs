@@ -13,12 +13,13 @@ use lab::{
 use crate::{
     feeder::FIRST_CLIENT,
     paths::{CASES, Case, empty},
+    relay::{self, Baton},
     report::{Figure, Rounds, Table},
     steer::far_service,
 };
 
-const ROUNDS: usize = 15;
-const CLIENTS: usize = 1_000;
+const ROUNDS: usize = 61;
+const CLIENTS: usize = 250;
 
 /// A hook, and an empty program of its kind.
 struct Timed(Hook, Hook);
@@ -75,7 +76,7 @@ fn carry(
     arrived
 }
 
-fn measure(case: &Case) -> [Figure; 4] {
+fn measure(case: &Case, baton: &Baton) -> [Figure; 4] {
     let lab = Lab::start(case.attach);
     let service = far_service(&lab);
     lab.apply(&case.annotation.iter().fold(service, |it, (key, value)| it.ask(key, value)));
@@ -91,6 +92,7 @@ fn measure(case: &Case) -> [Figure; 4] {
     crate::pin();
     let mut clients = (FIRST_CLIENT.to_bits()..).map(Ipv4Addr::from_bits);
     let rounds = Rounds::all(ROUNDS, || {
+        baton.pass();
         let wire = |it| Wire { dst_mac, ..Wire::between((it, 40_000), (ROUTED_VIPS[0], PORT)) };
         let wires = Vec::from_iter(clients.by_ref().take(CLIENTS).map(wire));
         let each = |flags, seq, ack| wires.iter().map(move |it| it.tcp(flags, seq, ack, &[], b""));
@@ -112,8 +114,9 @@ pub fn run() -> Table {
         "Nanoseconds on all nodes for a new client's handshake, with 100 backends",
         ["SYN", "SYN-ACK", "ACK", "sum"],
     );
-    for case in CASES.iter().filter(|case| !case.is_v6 && !case.is_udp) {
-        table.push(case.name, crate::apart(|| measure(case)));
+    let cases = Vec::from_iter(CASES.into_iter().filter(|case| !case.is_v6 && !case.is_udp));
+    for (case, figures) in cases.iter().zip(relay::run(&cases, measure)) {
+        table.push(case.name, figures);
     }
     table
 }

@@ -15,6 +15,7 @@ mod http;
 mod idle;
 mod kubernetes;
 mod paths;
+mod relay;
 mod report;
 mod scale;
 mod steer;

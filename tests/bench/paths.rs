@@ -12,10 +12,13 @@ use lab::{
     programs::{self, Fate, Hook, Program},
 };
 
-use crate::report::{Figure, Rounds, Table};
+use crate::{
+    relay::{self, Baton},
+    report::{Figure, Rounds, Table},
+};
 
-const ROUNDS: usize = 15;
-const RUNS: usize = 2_000;
+const ROUNDS: usize = 151;
+const RUNS: usize = 200;
 
 pub struct Case {
     pub name: &'static str,
@@ -108,7 +111,7 @@ fn follow(lab: &Lab, mut frame: Vec<u8>) -> Vec<Step> {
     }
 }
 
-fn measure(case: &Case) -> [Figure; 4] {
+fn measure(case: &Case, baton: &Baton) -> [Figure; 4] {
     let lab = Lab::start(case.attach);
     let (pod, vip) = (lab.pod(1), ROUTED_VIPS[usize::from(case.is_v6)]);
     let service = Service::web([&pod]).at("web", ROUTED_VIPS);
@@ -140,7 +143,10 @@ fn measure(case: &Case) -> [Figure; 4] {
     steps.extend([ingress, "empty_tc"].map(|name| Step::new(empty(home, name), frame(wire))));
 
     crate::pin();
-    let rounds = Rounds::of(ROUNDS, steps.len(), |index| steps[index].time());
+    let rounds = Rounds::all(ROUNDS, || {
+        baton.pass();
+        steps.iter().map(Step::time).collect()
+    });
     let parts = |round: &[f64]| {
         let [ref steering @ .., deliver, reply, ingress, egress] = *round else { unreachable!() };
         [steering.iter().map(|hop| hop - ingress).sum(), deliver - ingress, reply - egress]
@@ -154,6 +160,8 @@ pub fn run() -> Table {
         "Nanoseconds for a small packet of an established flow and its reply, one at a time",
         ["steer", "deliver", "reply", "sum"],
     );
-    CASES.iter().for_each(|case| table.push(case.name, crate::apart(|| measure(case))));
+    for (case, figures) in CASES.iter().zip(relay::run(&CASES, measure)) {
+        table.push(case.name, figures);
+    }
     table
 }
