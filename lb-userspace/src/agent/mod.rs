@@ -335,8 +335,9 @@ fn tick(agent: &mut Agent, may_retry: bool) -> bool {
     agent.datapath.reclaim(now);
     // One that cannot be read just now is no reason to give up the last.
     let has_new_key = agent.membership.key_file.read().unwrap_or(false);
+    let is_troubled = !agent.state.problems.is_empty() || agent.rivals.has_nodes();
     lapsed
         || has_new_key
         || lost_rules
-        || (may_retry && (agent.services.touch_failed() || !agent.state.problems.is_empty()))
+        || (may_retry && (agent.services.touch_failed() || is_troubled))
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -25,17 +26,23 @@ const DEFEND_INTERVAL: Duration = Duration::from_secs(10);
 /// How long after its last frame a stranger is still reported, and a node still counts as on the wire.
 const STRANGER_MEMORY: Duration = Duration::from_secs(90);
 const NODE_MEMORY: Duration = Duration::from_secs(10);
+/// A node that has just started may claim an address before its first gossip has come round.
+const GOSSIP_GRACE: Duration = Duration::from_secs(2);
 
 /// Who has been heard on the wire, and should not have been.
 #[derive(Default)]
 pub struct Rivals {
     /// By VIP, with when it was last defended.
     strangers: BTreeMap<IpAddr, (Mac, Instant)>,
-    /// Those that were not heard otherwise.
-    nodes: BTreeMap<String, Instant>,
+    /// Those that were not heard otherwise, from first to last.
+    nodes: BTreeMap<String, Range<Instant>>,
 }
 
 impl Rivals {
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
     pub fn strangers(&self) -> BTreeMap<IpAddr, String> {
         self.strangers.iter().map(|(&vip, (mac, _))| (vip, format!("{mac:?}"))).collect()
     }
@@ -118,7 +125,7 @@ impl Agent {
         let apart =
             self.state.cluster.peers().filter(|(_, peer)| !(peer.alive && peer.agent_alive));
         for (name, _) in apart.filter(|(name, _)| bidders.contains(&plan::bidder(name))) {
-            moves.has_changed |= self.rivals.nodes.insert(name.clone(), now).is_none();
+            self.rivals.nodes.entry(name.clone()).or_insert(now..now).end = now;
         }
         self.make(moves)
     }
@@ -152,12 +159,14 @@ impl Agent {
             format!("{mac:?}, which is no node with this cluster's key, also claims {vip}; give one of them another address")
         }));
         let is_silent = |name: &str| cluster.nodes.get(name).is_some_and(|it| !it.agent_alive);
-        nodes.retain(|name, &mut last| {
-            now < last + NODE_MEMORY
+        nodes.retain(|name, heard| {
+            now < heard.end + NODE_MEMORY
                 && !cluster.nodes.get(name).is_none_or(|it| it.alive && it.agent_alive)
         });
-        let silent = nodes.keys().filter(|name| is_silent(name));
-        problems.extend(silent.map(|name| {
+        let silent = nodes
+            .iter()
+            .filter(|(name, heard)| is_silent(name) && now >= heard.start + GOSSIP_GRACE);
+        problems.extend(silent.map(|(name, _)| {
             let ports = self.membership.ports;
             let ports = match cluster.nodes[name].alive {
                 true => format!("port {}", ports.membership),
