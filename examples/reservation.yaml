@@ -1,5 +1,5 @@
-# In a cluster: holds an address for a namespace, so that DNS can point at it before the Service
-# exists. The Service gets it by asking, with `loadBalancerIP: 192.0.2.200`.
+# In a cluster: holds a free address for a namespace, so that DNS can point at it before the
+# Service exists. The Service gets it by asking, with `loadBalancerIP: 192.0.2.200`.
 apiVersion: penstock.dev/v1alpha1
 kind: AddressReservation
 metadata:
