@@ -46,7 +46,8 @@ fn a_kept_address_is_listed_reused_and_released_as_in_openstack() {
 fn an_address_is_reserved_before_its_service_exists() {
     let plane = Plane::start();
     let _controller = plane.leader(&[]);
-    plane.apply(include_str!("../../../examples/reservation.yaml"));
+    // At the pool's first address, which any Service would otherwise get.
+    plane.apply(include_str!("../../../examples/reservation.yaml").replace(".220", ".200"));
     plane.apply(include_str!("../../../examples/pool.yaml"));
     plane.create("/api/v1/namespaces", json!({"metadata": {"name": "shop"}}));
     plane.add_and_expect("shop/any", json!({}), "192.0.2.201");
