@@ -46,6 +46,17 @@ impl Rivals {
     pub fn strangers(&self) -> BTreeMap<IpAddr, String> {
         self.strangers.iter().map(|(&vip, (mac, _))| (vip, format!("{mac:?}"))).collect()
     }
+
+    fn hear_node(&mut self, name: &str, now: Instant) {
+        self.nodes.entry(name.into()).or_insert(now..now).end = now;
+    }
+
+    /// The nodes that are still on the wire, and whose gossip has had its time.
+    fn overdue_nodes(&mut self, now: Instant) -> impl Iterator<Item = &String> {
+        self.nodes.retain(|_, heard| now < heard.end + NODE_MEMORY);
+        let overdue = self.nodes.iter().filter(move |(_, heard)| now >= heard.start + GOSSIP_GRACE);
+        overdue.map(|(name, _)| name)
+    }
 }
 
 impl Agent {
@@ -125,7 +136,7 @@ impl Agent {
         let apart =
             self.state.cluster.peers().filter(|(_, peer)| !(peer.alive && peer.agent_alive));
         for (name, _) in apart.filter(|(name, _)| bidders.contains(&plan::bidder(name))) {
-            self.rivals.nodes.entry(name.clone()).or_insert(now..now).end = now;
+            self.rivals.hear_node(name, now);
         }
         self.make(moves)
     }
@@ -159,14 +170,10 @@ impl Agent {
             format!("{mac:?}, which is no node with this cluster's key, also claims {vip}; give one of them another address")
         }));
         let is_silent = |name: &str| cluster.nodes.get(name).is_some_and(|it| !it.agent_alive);
-        nodes.retain(|name, heard| {
-            now < heard.end + NODE_MEMORY
-                && !cluster.nodes.get(name).is_none_or(|it| it.alive && it.agent_alive)
-        });
-        let silent = nodes
-            .iter()
-            .filter(|(name, heard)| is_silent(name) && now >= heard.start + GOSSIP_GRACE);
-        problems.extend(silent.map(|(name, _)| {
+        nodes
+            .retain(|name, _| !cluster.nodes.get(name).is_none_or(|it| it.alive && it.agent_alive));
+        let silent = self.rivals.overdue_nodes(now).filter(|name| is_silent(name));
+        problems.extend(silent.map(|name| {
             let ports = self.membership.ports;
             let ports = match cluster.nodes[name].alive {
                 true => format!("port {}", ports.membership),
@@ -174,5 +181,21 @@ impl Agent {
             };
             format!("node {name} is on the wire, but its gossip does not arrive; let UDP {ports} pass between it and {}", cluster.this)
         }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_overdue_from_its_first_claim_and_forgotten_after_its_last() {
+        let (mut rivals, start) = (Rivals::default(), Instant::now());
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        rivals.hear_node("node2", at(0));
+        rivals.hear_node("node2", at(1_500));
+        let overdue = [1_999, 2_000, 11_499, 11_500].map(|it| rivals.overdue_nodes(at(it)).count());
+        assert_eq!(overdue, [0, 1, 1, 0]);
+        assert!(!rivals.has_nodes());
     }
 }
