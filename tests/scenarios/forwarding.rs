@@ -169,13 +169,9 @@ fn a_vip_answers_ping_and_refuses_the_rest(attach: Attach) {
     let lab = Lab::start(attach);
     let [pod] = lab.pods([0]);
     lab.apply(&Service::web([]));
+    // Something of the host's that listens on every address must not be reached.
+    let _listeners = Vec::from_iter(lab.nodes.iter().map(|node| node.listen(TARGET_PORT)));
     for vip in VIPS {
-        // Something of the host's that listens on every address must not be reached.
-        let _listeners: Vec<_> = lab
-            .nodes
-            .iter()
-            .map(|node| node.enter(|| std::net::TcpListener::bind(("::", TARGET_PORT)).unwrap()))
-            .collect();
         for client in [&lab.client, &lab.neighbour, &pod]
             .into_iter()
             .chain(lab.nodes.iter().map(|node| &node.netns))

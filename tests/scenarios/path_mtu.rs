@@ -115,7 +115,10 @@ fn a_backends_own_error_reaches_every_client(attach: Attach) {
     // And the client's own reaches the backend.
     let server = backend.enter(|| std::net::UdpSocket::bind("[::]:9")).unwrap();
     for vip in ROUTED_VIPS {
-        lab.client.udp(vip).send(b"and gone");
+        let flow = lab.client.udp(vip);
+        flow.send(b"and gone");
+        // That closes the port to the backend at once, which dropping the socket need not.
+        flow.socket.connect((vip, 1)).unwrap();
         let (_, peer) = uninterrupted(|| server.recv_from(&mut [0])).unwrap();
         let unreachable = || backend.kernel_count("InDestUnreachs");
         let before = unreachable();
