@@ -58,7 +58,8 @@ fn an_idle_connection_is_reset_at_both_ends(attach: Attach) {
             idle.is_empty()
         });
     }
-    assert!(lab.count(["flow_events", "expired"]) >= 30);
+    // The sweep that sent the resets counts them when it ends.
+    wait_until("every reset to be counted", || lab.count(["flow_events", "expired"]) >= 30);
     for [mut near, mut far] in unannotated {
         far.write_all(b".").and_then(|()| near.read_exact(&mut [0])).unwrap();
     }
