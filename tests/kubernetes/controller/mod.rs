@@ -161,7 +161,8 @@ impl Plane {
         self.remove("marker");
     }
 
-    /// Each as `Reason: message`.
+    /// The controller's, each as `Reason: message`. The API server adds one of its own whenever its
+    /// repair loop sees a new Service before it sees the Service's ClusterIP.
     fn events(&self, service: &str) -> Vec<String> {
         let (namespace, name) = split(service);
         let events = self.list(&format!(
@@ -169,6 +170,7 @@ impl Plane {
         ));
         events
             .iter()
+            .filter(|event| event["reportingComponent"] == "penstock")
             .map(|event| {
                 format!(
                     "{}: {}",
