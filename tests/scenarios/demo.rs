@@ -17,7 +17,9 @@ const DEMO: &str = env!("CARGO_BIN_EXE_demo");
 
 /// A demo whose processes can be told from those of other tests.
 fn demo(mark: &str) -> Command {
-    let mut command = Command::new(DEMO);
+    // Tests that a script starts in the background inherit SIGINT as ignored.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", DEMO]);
     command.env("DEMO_MARK", format!("{mark}-{}", std::process::id())).process_group(0);
     command
 }
