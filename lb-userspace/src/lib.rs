@@ -26,6 +26,7 @@ mod datapath;
 mod doctor;
 mod elect;
 mod errands;
+mod escape;
 mod files;
 mod flags;
 #[cfg(test)]

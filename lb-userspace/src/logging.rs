@@ -1,7 +1,8 @@
-//! The log: its flags, its two formats, and the limit on its pace.
+//! The log: its flags, its two formats with their escaping, and the limit on its pace.
 
 use std::{
     collections::BTreeMap,
+    fmt,
     io::{self, IsTerminal},
     sync::{Arc, Mutex, PoisonError},
     thread,
@@ -9,13 +10,21 @@ use std::{
 };
 
 use clap::{Args, ValueEnum};
-use tracing::{Event, Level, Metadata, warn};
+use tracing::{Event, Level, Metadata, Subscriber, warn};
 use tracing_log::NormalizeEvent;
 use tracing_subscriber::{
+    field::RecordFields,
     filter::{FilterExt, LevelFilter, Targets},
-    layer::{Context, Filter},
+    fmt::{
+        FmtContext, FormatEvent, FormatFields, MakeWriter,
+        format::{DefaultFields, Writer},
+    },
+    layer::{Context, Filter, Layer},
     prelude::*,
+    registry::{LookupSpan, Registry},
 };
+
+use crate::escape::{self, Escaped};
 
 /// One place in the code logs at most so many lines in so long.
 const LINES: u64 = 100;
@@ -51,11 +60,7 @@ impl Log {
             .with_target(PACKETS, packets)
             // It logs each failed request, which we report once.
             .with_target("kube", LevelFilter::OFF);
-        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr);
-        let layer = match self.log_format {
-            Format::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
-            Format::Json => layer.json().flatten_event(true).boxed(),
-        };
+        let layer = self.log_format.layer(io::stderr, io::stderr().is_terminal());
         let pace = Pace::default();
         tracing_subscriber::registry().with(layer.with_filter(targets.and(pace.clone()))).init();
         thread::spawn(move || {
@@ -64,6 +69,51 @@ impl Log {
                 pace.renew();
             }
         });
+    }
+}
+
+impl Format {
+    fn layer(
+        self,
+        out: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+        in_colour: bool,
+    ) -> Box<dyn Layer<Registry> + Send + Sync> {
+        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(out);
+        match self {
+            Self::Text => layer.with_ansi(in_colour).fmt_fields(EscapedFields).boxed(),
+            Self::Json => layer.json().flatten_event(true).map_event_format(EscapedJson).boxed(),
+        }
+    }
+}
+
+/// The library's own fields let line breaks and bidirectional controls through.
+struct EscapedFields;
+
+impl<'a> FormatFields<'a> for EscapedFields {
+    fn format_fields<R: RecordFields>(&self, mut out: Writer<'a>, fields: R) -> fmt::Result {
+        let mut text = String::new();
+        DefaultFields::new().format_fields(Writer::new(&mut text), fields)?;
+        write!(out, "{}", Escaped(text))
+    }
+}
+
+struct EscapedJson<F>(F);
+
+impl<S, N, F> FormatEvent<S, N> for EscapedJson<F>
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+    F: FormatEvent<S, N>,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<S, N>,
+        mut out: Writer,
+        event: &Event,
+    ) -> fmt::Result {
+        let mut line = String::new();
+        self.0.format_event(context, Writer::new(&mut line), event)?;
+        out.write_str(&escape::json(&line))
     }
 }
 
@@ -98,5 +148,33 @@ impl<S> Filter<S> for Pace {
         let count = counts.entry(place.name()).or_default();
         *count += 1;
         *count <= LINES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\nFORGED\u{9b}\u{202e}";
+
+    fn logged(format: Format) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let log = tracing_subscriber::registry().with(format.layer(file.reopen().unwrap(), false));
+        tracing::subscriber::with_default(log, || warn!(field = %HOSTILE, "{HOSTILE}"));
+        fs::read_to_string(file).unwrap()
+    }
+
+    #[test]
+    fn an_event_is_one_line_of_plain_text_in_either_format() {
+        let [text, json] = [Format::Text, Format::Json].map(logged);
+        for line in [&text, &json] {
+            let line = line.strip_suffix('\n').unwrap();
+            assert!(line.chars().all(|c| matches!(c, ' '..='~')), "{line:?}");
+        }
+        assert_eq!(text.matches(r"[2J\nFORGED\u{9b}\u{202e}").count(), 2, "{text}");
+        let event: serde_json::Value = serde_json::from_str(&json).unwrap();
+        assert_eq!([&event["message"], &event["field"]], [HOSTILE; 2]);
     }
 }

@@ -329,3 +329,28 @@ fn a_missing_group_is_a_finding_and_the_service_is_served() {
     assert!(is_closed(&format!("{guarded}---\n{}", GROUP.replace("office", "home"))));
     assert!(!is_closed(&format!("{guarded}---\n{GROUP}")));
 }
+
+#[test]
+fn text_from_a_manifest_stays_text() {
+    let hostile = "x\x1b[2J\nFORGED\t\u{9b}\u{202e}";
+    let service = |port| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": hostile, "annotations": {format!("penstock.dev/{hostile}"): "1"}}, "spec": {"type": "LoadBalancer", "ports": [{"port": port}]}});
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(
+        folder.path().join(format!("{hostile}.json")),
+        format!("{}{}", service(80), service(0)),
+    )
+    .unwrap();
+    for format in ["text", "json"] {
+        let output = Command::new(env!("CARGO_BIN_EXE_penstock"))
+            .args(["check", "--output", format])
+            .arg(folder.path())
+            .env("CLICOLOR_FORCE", "1")
+            .output()
+            .unwrap();
+        for text in [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap()) {
+            assert!(text.chars().all(|c| matches!(c, '\n' | ' '..='~')), "{text:?}");
+            assert!(text.contains(r"[2J\nFORGED\t") && !text.contains("\nFORGED"), "{text}");
+        }
+    }
+    assert_eq!(check_path(folder.path()).services[0]["name"], hostile);
+}

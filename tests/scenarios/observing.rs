@@ -167,6 +167,14 @@ fn watching_shows_rates_and_only_a_terminal_gets_colour() {
     drop(lines);
     assert!(watcher.wait().unwrap().success(), "it ends with its reader");
 
+    let hostile = "penstock.dev/x\x1b[2J\nFORGED\t\u{202e}";
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "odd", "annotations": {hostile: "1"}}, "spec": {"type": "LoadBalancer", "ports": [{"port": 80}]}});
+    agent.write("odd.json", &service.to_string());
+    wait_until("its key to be shown as text", || {
+        agent.describe().contains(r"x\u{1b}[2J\nFORGED\t\u{202e}")
+    });
+    assert_eq!(agent.status()["services"][0]["findings"][0]["key"], hostile);
+
     let plain = agent.describe();
     assert!(plain.contains("established flows") && !plain.contains(['\x1b', '\t']), "{plain}");
     let terminal = openpty(None, None).unwrap();

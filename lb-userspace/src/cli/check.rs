@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode, s
 
 use serde::Serialize;
 
-use super::output::{Format, complain, print};
+use super::output::{Format, complain, print, print_json};
 use crate::{
+    escape::Escaped,
     files,
     objects::{Catalog, EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service},
     resolve::{self, Candidate, Effect, Finding, Resolution, Rules, Verdict},
@@ -30,13 +31,13 @@ pub fn run(paths: &[PathBuf], format: Format) -> ExitCode {
     if judgements.iter().any(|judgement| judgement.verdict == Verdict::Refused) {
         code = code.max(REFUSED);
     }
-    print(&match format {
-        Format::Json => serde_json::to_string_pretty(&judgements).unwrap_or_default() + "\n",
+    match format {
+        Format::Json => drop(print_json(&judgements)),
         Format::Text if judgements.is_empty() && code == 0 => {
-            "There is no Service of type LoadBalancer here.\n".into()
+            print("There is no Service of type LoadBalancer here.\n")
         }
-        Format::Text => judgements.iter().map(describe).collect(),
-    });
+        Format::Text => print(&judgements.iter().map(describe).collect::<String>()),
+    }
     code.into()
 }
 
@@ -135,9 +136,9 @@ fn unmatched_port(service: &Service, slices: &[Arc<EndpointSlice>]) -> Option<Fi
 }
 
 fn describe(Judgement { name, verdict, findings }: &Judgement) -> String {
-    let mut text = format!("Service {name}: {verdict}\n");
+    let mut text = format!("Service {}: {verdict}\n", Escaped(name));
     for finding in findings {
-        let _ = writeln!(text, "  {finding}");
+        let _ = writeln!(text, "  {}", Escaped(finding));
     }
     text
 }

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     agent::{StateDir, control, status::Status},
     errands::{Basis, Errand, Hop},
+    escape::Escaped,
     objects::Protocol,
     resolve::Frontend,
 };
@@ -159,7 +160,7 @@ impl Explanation {
 impl Display for Explanation {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let Self { client, frontend, service, .. } = self;
-        writeln!(out, "Client\t{client}\nFrontend\t{frontend} of Service {service}")?;
+        writeln!(out, "Client\t{client}\nFrontend\t{frontend} of Service {}", Escaped(service))?;
         let filter = match self.admitted {
             true => paint(GOOD, "admitted"),
             false => paint(BAD, "outside the source ranges or the security groups"),
@@ -171,9 +172,9 @@ impl Display for Explanation {
         writeln!(out, "Backend\t{}", self.backend.map_or("-".into(), |it| it.to_string()))?;
         writeln!(out, "\n{}", heading("NODE\tGOES BY\tAND"))?;
         for hop in &self.path {
-            writeln!(out, "{}\t{}\t{}", hop.node, basis(hop), action(hop))?;
+            writeln!(out, "{}\t{}\t{}", Escaped(&hop.node), Escaped(basis(hop)), action(hop))?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {note}"))
+        self.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", Escaped(note)))
     }
 }
 
@@ -193,7 +194,8 @@ fn action(hop: &Hop) -> String {
     match (&hop.reason, &hop.next, hop.backend) {
         (Some(reason), ..) => paint(BAD, format_args!("drops it: {reason}")),
         (_, Some(next), _) => {
-            format!("tunnels it to {}, by {} and {}", next.node, next.device, next.mac)
+            let [node, device] = [&next.node, &next.device].map(Escaped);
+            format!("tunnels it to {node}, by {device} and {}", next.mac)
         }
         (.., Some(backend)) => format!("delivers it to {backend}"),
         _ => "chooses a backend when the flow begins".into(),

@@ -10,12 +10,13 @@ use lb_common::{
 use serde::Serialize;
 
 use super::{
-    output::{Format, Output, heading, print_raw, try_print, word},
+    output::{Format, Output, heading, try_print, try_print_json, word},
     selection::Selection,
 };
 use crate::{
     agent::{StateDir, control},
     datapath::{self, FlowState},
+    escape::Escaped,
     objects::Protocol,
     resolve::Frontend,
 };
@@ -86,7 +87,7 @@ impl<'a> Flow<'a> {
 
     fn row(&self) -> String {
         let Self { protocol, client, frontend, backend, origin, idle_seconds: idle, .. } = self;
-        let (service, state) = (self.service.unwrap_or("-"), word(self.state));
+        let (service, state) = (Escaped(self.service.unwrap_or("-")), word(self.state));
         format!(
             "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{origin}\t{state}\t{idle}s\n"
         )
@@ -111,7 +112,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut flush = |page: &mut String| {
         let page = std::mem::take(page);
         if printed.is_ok() {
-            printed = if is_json { print_raw(page) } else { try_print(&page) };
+            printed = if is_json { try_print_json(&page) } else { try_print(&page) };
         }
     };
     let names = "SERVICE\tPROTO\tCLIENT\tFRONTEND\tBACKEND\tFROM\tSTATE\tIDLE";

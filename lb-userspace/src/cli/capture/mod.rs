@@ -16,7 +16,7 @@ use lb_common::tap::Filter;
 
 use self::{pcapng::Pcapng, sighting::Sighting};
 use super::{
-    output::{Format, Output, complain, print_raw, try_print},
+    output::{Format, Output, complain, try_print, try_print_json},
     selection::Selection,
 };
 use crate::{
@@ -74,7 +74,7 @@ pub async fn run(options: &Options) -> Result<()> {
             (Some(file), _) => file.write(&batch),
             (None, Format::Text) => batch.iter().try_for_each(|it| try_print(&format!("{it}\n"))),
             (None, Format::Json) => {
-                batch.iter().try_for_each(|it| print_raw(serde_json::to_string(it)? + "\n"))
+                batch.iter().try_for_each(|it| try_print_json(&(serde_json::to_string(it)? + "\n")))
             }
         };
         match written {

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::output::{Format, Output, print, print_raw};
+use super::output::{Format, Output, print, try_print_json};
 use crate::{
     agent::{
         StateDir,
         control::{self, Request},
         status::Status,
     },
+    escape,
     flags::duration,
 };
 
@@ -36,10 +37,12 @@ pub fn run(Options { watch, state, output }: &Options) -> Result<()> {
     }
     // As it is, since a later agent may have more to say than this release knows.
     let json = control::ask(&state.state_dir, Request::Status)?;
-    let status: Status =
-        serde_json::from_str(&json).context("cannot understand the agent's answer")?;
+    // Nearly every string in it is someone else's, so none is left to the report to escape.
+    let status: Status = serde_json::from_str(&json)
+        .and_then(|answer| serde_json::from_value(escape::strings(answer)))
+        .context("cannot understand the agent's answer")?;
     match output.output {
-        Format::Json => drop(print_raw(json + "\n")),
+        Format::Json => drop(try_print_json(&(json + "\n"))),
         Format::Text => print(&report::Report(&status).to_string()),
     }
     Ok(())

@@ -17,7 +17,8 @@ use crate::{
         control,
         status::{FrontendStatus, Status},
     },
-    cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print},
+    cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print, try_print_json},
+    escape::Escaped,
     resolve::Frontend,
 };
 
@@ -54,7 +55,7 @@ pub fn run(state_dir: &Path, pace: Duration, format: Format) -> Result<()> {
         let (status, now) = (control::status(state_dir)?, Instant::now());
         let rates = Rates::between(&before, &status, now - then);
         let printed = match format {
-            Format::Json => print_raw(serde_json::to_string(&rates)? + "\n"),
+            Format::Json => try_print_json(&(serde_json::to_string(&rates)? + "\n")),
             Format::Text => print_raw(if stdout().is_terminal() { CLEAR_SCREEN } else { "\n" })
                 .and_then(|()| try_print(&rates.to_string())),
         };
@@ -129,7 +130,11 @@ impl Display for Rates {
             writeln!(
                 out,
                 "{}\t{}\t{:.0}\t{entered:.2}\t{:.0}\t{:.0}\t{replied:.2}",
-                it.service, it.frontend, it.entered_packets, it.delivered_packets, it.reply_packets
+                Escaped(&it.service),
+                it.frontend,
+                it.entered_packets,
+                it.delivered_packets,
+                it.reply_packets
             )?;
         }
         if self.frontends.len() > BUSIEST {
