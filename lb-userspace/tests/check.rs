@@ -300,6 +300,29 @@ fn slips_in_a_hand_written_service_are_reported() {
 }
 
 #[test]
+fn a_target_port_that_differs_from_the_slices_is_a_finding() {
+    let slice = "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, ports: [{port: 8080}],
+                  endpoints: [{addresses: [10.0.0.1]}], metadata: {name: a, labels: {kubernetes.io/service-name: web}}}";
+    let written = |target: &str| format!("{WEB}      targetPort: {target}\n");
+    let exported = |target: &str| {
+        include_str!("fixtures/kubectl-get.yaml").replace("Port: http", &format!("Port: {target}"))
+    };
+    let finding = |service: &str| {
+        let checked = check(format!("{service}---\n{slice}"));
+        assert_eq!(checked.code, 0);
+        checked.services[0]["findings"][2].clone()
+    };
+    for service in [written("9090"), written("'9090'"), written("80"), exported("9090")] {
+        let finding = finding(&service);
+        assert_eq!(finding["key"], "spec.ports[0].targetPort", "{service}");
+        assert!(finding.to_string().contains("EndpointSlice's ports[].port, which is 8080"));
+    }
+    for service in [WEB.into(), written("8080"), written("http"), written("0"), exported("80")] {
+        assert_eq!(finding(&service), Value::Null, "{service}");
+    }
+}
+
+#[test]
 fn addresses_are_judged_only_against_pools_that_are_given() {
     let no_address = WEB.replace("  loadBalancerIP: 192.0.2.200\n", "");
     let alone = check(&no_address);

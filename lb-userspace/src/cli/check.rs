@@ -1,6 +1,12 @@
 //! `penstock check`: judges manifests as an agent would, with no root and no cluster.
 
-use std::{collections::BTreeMap, fmt::Write, path::PathBuf, process::ExitCode, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+};
 
 use serde::Serialize;
 
@@ -89,9 +95,9 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
     let resolve = |(path, object): &'_ Found| match object {
         Ok(Manifest { id, object: Object::Service(service), .. }) => {
             let mut resolution = resolve::resolve(service, catalog.grant(&id.name), &rules);
-            resolution.findings.extend(
-                catalog.slices.get(&id.name).and_then(|slices| unmatched_port(service, slices)),
-            );
+            if let Some(slices) = catalog.slices.get(&id.name) {
+                resolution.findings.extend(unmatched_ports(service, slices));
+            }
             Some((id.name.clone(), resolution))
         }
         Err(Rejected { id, invalid }) if id.kind == Kind::Service => {
@@ -124,15 +130,30 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
     services.into_iter().zip(admissions).map(judgement).collect()
 }
 
-/// Slices are often not given at all. Where they are, one that fits no port is a mistake.
-fn unmatched_port(service: &Service, slices: &[Arc<EndpointSlice>]) -> Option<Finding> {
-    let is_served = |port| {
-        slices.iter().any(|slice| slice.target_port(port).is_some() || slice.endpoints.is_empty())
-    };
-    let index = service.ports.iter().position(|port| !is_served(port))?;
-    let detail =
-        "no EndpointSlice has a port of this name and protocol, so it would have no backends";
-    Some(Finding::new(format!("spec.ports[{index}]"), Effect::Ignored, detail))
+/// Slices are often not given at all. Where they are, a port that they do not fit is a mistake.
+fn unmatched_ports(service: &Service, slices: &[Arc<EndpointSlice>]) -> Vec<Finding> {
+    let mut targets = BTreeMap::<_, BTreeSet<_>>::new();
+    for port in slices.iter().flat_map(|slice| &slice.ports) {
+        targets.entry(port.key()).or_default().insert(i32::from(port.port));
+    }
+    // A cluster lists no ports for a Service without pods.
+    let awaits_endpoints = slices.iter().any(|slice| slice.endpoints.is_empty());
+    let ports = service.ports.iter().zip(&service.target_ports).enumerate();
+    let findings = ports.filter_map(|(index, (port, &target))| {
+        let key = format!("spec.ports[{index}]");
+        let Some(numbers) = targets.get(&port.key()) else {
+            let detail =
+                "no EndpointSlice has a port of this name and protocol, so it would have no backends";
+            return (!awaits_endpoints).then(|| Finding::new(key, Effect::Ignored, detail));
+        };
+        let target = target?;
+        let used = numbers.iter().find(|&&number| number != target)?;
+        let detail = format!(
+            "it is {target}, but backends are reached at their EndpointSlice's ports[].port, which is {used}; correct that field, or this one to match"
+        );
+        Some(Finding::new(key + ".targetPort", Effect::Ignored, detail))
+    });
+    findings.collect()
 }
 
 fn describe(Judgement { name, verdict, findings }: &Judgement) -> String {

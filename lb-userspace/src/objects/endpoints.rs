@@ -15,6 +15,7 @@ const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 pub struct EndpointSlice {
     pub service: Name,
     pub family: Family,
+    /// Sorted by name and protocol.
     pub ports: Vec<ServicePort>,
     pub endpoints: Vec<Endpoint>,
 }
@@ -33,9 +34,8 @@ pub struct Endpoint {
 impl EndpointSlice {
     /// Where its endpoints serve one of the Service's ports.
     pub fn target_port(&self, port: &ServicePort) -> Option<u16> {
-        let target =
-            self.ports.iter().find(|own| own.name == port.name && own.protocol == port.protocol);
-        target.map(|target| target.port)
+        let place = self.ports.partition_point(|own| own.key() < port.key());
+        self.ports.get(place).filter(|own| own.key() == port.key()).map(|own| own.port)
     }
 
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
@@ -73,11 +73,13 @@ impl EndpointSlice {
                 .map(|number| ServicePort::parse(port.name, port.protocol.as_deref(), number))
                 .transpose()
         })?;
+        let mut ports: Vec<_> = ports.into_iter().flatten().collect();
+        ports.sort_by(|a, b| a.key().cmp(&b.key()));
         let endpoints = Option::<Vec<api::Endpoint>>::from(slice.endpoints).unwrap_or_default();
         Ok(Self {
             service: Name::new(&name.namespace, &service),
             family,
-            ports: ports.into_iter().flatten().collect(),
+            ports,
             endpoints: parse_each("endpoints", endpoints, |endpoint| {
                 Endpoint::read(endpoint, family)
             })?,
@@ -112,5 +114,32 @@ impl Endpoint {
             serving,
             terminating,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::objects::Protocol::{Sctp, Tcp, Udp};
+
+    #[test]
+    fn a_port_is_found_by_name_and_protocol_in_any_order() {
+        let ports = [
+            ("z", "TCP", 1),
+            ("a", "UDP", 2),
+            ("", "TCP", 3),
+            ("a", "TCP", 4),
+            ("z", "TCP", 5),
+        ]
+        .map(|(name, protocol, port)| json!({"name": name, "protocol": protocol, "port": port}));
+        let document = json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": {"labels": {SERVICE_LABEL: "web"}}, "addressType": "IPv4", "ports": ports});
+        let slice = EndpointSlice::read(&Name::default(), &document).unwrap();
+        let targets = [("z", Tcp), ("a", Udp), ("", Tcp), ("a", Tcp), ("a", Sctp), ("zz", Tcp)]
+            .map(|(name, protocol)| {
+                slice.target_port(&ServicePort { name: name.into(), protocol, port: 80 })
+            });
+        assert_eq!(targets, [Some(1), Some(2), Some(3), Some(4), None, None]);
     }
 }

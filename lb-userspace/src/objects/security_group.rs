@@ -1,6 +1,6 @@
 //! A SecurityGroup.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeSet, iter, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use serde::{Deserialize, de::IgnoredAny};
@@ -16,6 +16,34 @@ pub struct SecurityGroup {
     /// What else a Service may call it, such as the OCID that it had in a cloud.
     aliases: Vec<String>,
     rules: Vec<Rule>,
+    /// Each rule's index under the blocks that its ports make up, since a group may have a rule for
+    /// each of a Service's many ports.
+    by_port: BTreeSet<(Block, usize)>,
+}
+
+/// The ports that share a prefix, as a CIDR's addresses do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Block {
+    first: u32,
+    size: u32,
+}
+
+impl Block {
+    /// The fewest that make up a range.
+    fn covering(ports: &RangeInclusive<u16>) -> impl Iterator<Item = Self> {
+        let end = u32::from(*ports.end()) + 1;
+        let largest_at = move |first: u32| {
+            let bits = (end - first).checked_ilog2()?.min(first.trailing_zeros());
+            Some(Self { first, size: 1 << bits })
+        };
+        let first = largest_at((*ports.start()).into());
+        iter::successors(first, move |last| largest_at(last.first + last.size))
+    }
+
+    fn containing(port: u16) -> impl Iterator<Item = Self> {
+        (0..=u16::BITS)
+            .map(move |bits| Self { first: u32::from(port) >> bits << bits, size: 1 << bits })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +51,6 @@ struct Rule {
     ranges: Vec<IpNet>,
     /// Empty for all.
     protocols: Vec<Protocol>,
-    /// Empty for all.
     ports: Vec<RangeInclusive<u16>>,
 }
 
@@ -61,10 +88,15 @@ impl SecurityGroup {
             let problem = "is no field of a SecurityGroup; check its spelling and indentation";
             return Err(Invalid::new(stray, problem));
         }
+        let rules = parse_each("spec.rules", spec.rules, Rule::read)?;
+        let by_port = rules.iter().enumerate().flat_map(|(index, rule)| {
+            rule.ports.iter().flat_map(Block::covering).map(move |block| (block, index))
+        });
         Ok(Self {
             name: name.name.to_string(),
             aliases: spec.aliases.iter().flatten().map(|alias| alias.trim().into()).collect(),
-            rules: parse_each("spec.rules", spec.rules, Rule::read)?,
+            by_port: by_port.collect(),
+            rules,
         })
     }
 
@@ -74,8 +106,11 @@ impl SecurityGroup {
 
     /// The clients, of both families, that it admits to a port.
     pub fn admitted(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = &IpNet> {
-        let rules = self.rules.iter().filter(move |rule| rule.covers(protocol, port));
-        rules.flat_map(|rule| &rule.ranges)
+        Block::containing(port)
+            .flat_map(|block| self.by_port.range((block, 0)..=(block, usize::MAX)))
+            .map(|&(_, index)| &self.rules[index])
+            .filter(move |rule| rule.protocols.is_empty() || rule.protocols.contains(&protocol))
+            .flat_map(|rule| &rule.ranges)
     }
 
     pub fn range_count(&self) -> usize {
@@ -102,14 +137,30 @@ impl Rule {
                 Protocol::parse(Some(&name.trim().to_uppercase()))
                     .map_err(|invalid| Invalid::new("", invalid.problem))
             })?,
-            ports: parse_each("ports", ports.iter().flatten(), |ports| {
-                parse_ports(ports).map_err(at(""))
-            })?,
+            ports: match ports {
+                Some(ports) => {
+                    parse_each("ports", &ports, |ports| parse_ports(ports).map_err(at("")))?
+                }
+                None => vec![0..=u16::MAX],
+            },
         })
     }
+}
 
-    fn covers(&self, protocol: Protocol, port: u16) -> bool {
-        (self.protocols.is_empty() || self.protocols.contains(&protocol))
-            && (self.ports.is_empty() || self.ports.iter().any(|ports| ports.contains(&port)))
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_rule_covers_its_ports_and_no_other() {
+        for (first, last) in [(1, 1), (80, 89), (1023, 4097), (1, 65535), (65535, 65535)] {
+            let rule = json!({"cidrs": ["10.0.0.0/8"], "ports": [format!("{first}-{last}")]});
+            let document = json!({"spec": {"rules": [rule]}});
+            let group = SecurityGroup::read(&Name::default(), &document).unwrap();
+            let is_open = |&port: &u16| group.admitted(Protocol::Tcp, port).next().is_some();
+            assert!((0..=u16::MAX).filter(is_open).eq(first..=last), "{first}-{last}");
+        }
     }
 }

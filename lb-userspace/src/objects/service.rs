@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1 as api;
+use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::util::intstr::IntOrString};
 use lb_common::net::Family;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -66,6 +66,11 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
+    /// What the two are joined by.
+    pub fn key(&self) -> (&str, Protocol) {
+        (&self.name, self.protocol)
+    }
+
     pub(super) fn parse(
         name: Option<String>,
         protocol: Option<&str>,
@@ -81,6 +86,9 @@ pub struct Service {
     pub namespace: String,
     pub annotations: BTreeMap<String, String>,
     pub ports: Vec<ServicePort>,
+    /// For each of the `ports`, the number that its author gave as `targetPort`. Traffic goes by the
+    /// EndpointSlices alone.
+    pub target_ports: Vec<Option<i32>>,
     pub load_balancer_ip: Option<IpAddr>,
     /// The addresses that a cluster gave it.
     pub ingress: Vec<IpAddr>,
@@ -118,6 +126,9 @@ impl Service {
             ));
         }
 
+        let is_defaulted = spec.cluster_ips.is_some();
+        let target_ports =
+            spec.ports.iter().flatten().map(|port| target_port(port, is_defaulted)).collect();
         let ports = parse_each("spec.ports", spec.ports.into_iter().flatten(), |port| {
             ServicePort::parse(port.name, port.protocol.as_deref(), port.port)
         })?;
@@ -129,6 +140,7 @@ impl Service {
             namespace: metadata.namespace.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             ports,
+            target_ports,
             load_balancer_ip: requested
                 .as_deref()
                 .map(parse_address)
@@ -164,6 +176,15 @@ impl Service {
             document: document.to_string().into_boxed_str().into(),
         })
     }
+}
+
+/// An API server fills in a missing `targetPort` with the port, as it fills in `clusterIPs`.
+fn target_port(port: &api::ServicePort, is_defaulted: bool) -> Option<i32> {
+    let number = match port.target_port.as_ref()? {
+        IntOrString::Int(number) => *number,
+        IntOrString::String(name) => name.parse().ok()?,
+    };
+    (number != 0 && !(is_defaulted && number == port.port)).then_some(number)
 }
 
 /// Whether a field with two values has the one that is not its default.

@@ -1,5 +1,7 @@
 //! The keys that turn the PROXY protocol on. Each cloud has its own idea of which version is meant.
 
+use std::collections::BTreeSet;
+
 use lb_common::proxy::Version;
 
 use super::{Annotation, Draft, Reading, honoured, ignored, table::BETA, values};
@@ -70,13 +72,15 @@ pub fn aws_attributes(draft: &mut Draft, given: Annotation) -> Reading {
 
 /// A boolean, `*`, or the ports that it is on for. Off, it leaves the matter to other keys.
 fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
-    let lists =
-        |port: u16| values::list(given.value).any(|item| item == "*" || item.parse() == Ok(port));
+    let listed: BTreeSet<u16> = values::list(given.value).flat_map(str::parse).collect();
+    let lists_all = values::list(given.value).any(|item| item == "*");
     let mut tcp = given.service.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
     match values::boolean(given.value) {
         Ok(false) => honoured("it does not ask for a PROXY header"),
         Ok(true) => send(draft, given, version),
-        Err(_) if tcp.all(|port| lists(port.port)) => send(draft, given, version),
+        Err(_) if tcp.all(|port| lists_all || listed.contains(&port.port)) => {
+            send(draft, given, version)
+        }
         Err(_) => Err(format!(
             "{:?} is not valid, since all TCP ports of a Service get the header or none does; write \"true\", \"*\" or \"false\", or split the Service",
             given.value
