@@ -35,6 +35,15 @@ impl NodeSelector {
         terms(text).map(Requirement::parse).collect::<Result<_, _>>().map(Self)
     }
 
+    pub(super) fn label(label: &str, value: &str) -> Result<Self, String> {
+        if !value.chars().all(is_word) {
+            return Err(format!(
+                "{value:?} is not a label's value; write the one that the nodes have for {label}"
+            ));
+        }
+        Ok(Self(vec![Requirement { label: label.into(), test: Test::In(vec![value.into()]) }]))
+    }
+
     /// There `a=` asks only that the label exist, and of two values for one label the last counts.
     /// Any other operator would select no node, which nobody means, so it is read as Kubernetes'.
     pub(super) fn openstack(text: &str) -> Result<Self, String> {

@@ -60,7 +60,7 @@ pub fn openstack_node_selector(draft: &mut Draft, given: Annotation) -> Reading 
     select(draft, given, NodeSelector::openstack(given.value)?)
 }
 
-fn select(draft: &mut Draft, given: Annotation, nodes: NodeSelector) -> Reading {
+pub fn select(draft: &mut Draft, given: Annotation, nodes: NodeSelector) -> Reading {
     let detail = if nodes.selects_all() {
         "every node takes traffic from outside"
     } else {

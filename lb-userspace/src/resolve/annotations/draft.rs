@@ -65,6 +65,8 @@ pub struct Draft {
     /// Names or aliases.
     pub groups: Setting<Vec<String>>,
     pub(super) source_ranges: Setting<BTreeSet<IpNet>>,
+    /// If `spec.loadBalancerSourceRanges` is a deny list, all that lies outside it.
+    pub(super) not_denied: Option<BTreeSet<IpNet>>,
     pub(super) ip_mode: Setting<IpMode>,
     pub(super) balancing: Setting<Balancing>,
     pub(super) affinity: Setting<Option<Duration>>,
@@ -123,8 +125,10 @@ impl Draft {
     }
 
     fn source_ranges(&self, service: &Service) -> Option<BTreeSet<IpNet>> {
-        let field = (!service.source_ranges.is_empty())
-            .then(|| service.source_ranges.iter().copied().collect());
+        let field = self.not_denied.clone().or_else(|| {
+            (!service.source_ranges.is_empty())
+                .then(|| service.source_ranges.iter().copied().collect())
+        });
         field.into_iter().chain(self.source_ranges.get()).reduce(|a, b| intersection(&a, &b))
     }
 
@@ -138,12 +142,14 @@ impl Draft {
         }
     }
 
-    /// Under `ipMode: VIP`, kube-proxy takes host processes' traffic before Penstock sees it.
+    /// Under `ipMode: VIP`, kube-proxy takes host processes' traffic before Penstock sees it. It
+    /// also takes a deny list for an allow list. Under `Proxy` it has no rule for the address.
     fn skipped_by_kube_proxy(&self) -> Option<&'static str> {
         let features = [
             ("the PROXY header", self.proxy.get().is_some_and(|proxy| proxy != Version::NONE)),
             ("reading HTTP", self.reads_http.get() == Some(true)),
             ("source ranges that are in an annotation", self.source_ranges.key().is_some()),
+            ("the policy that makes the source ranges a deny list", self.not_denied.is_some()),
             ("the security groups", self.groups.key().is_some()),
             ("preserving the destination", self.preserve_destination.get() == Some(true)),
         ];

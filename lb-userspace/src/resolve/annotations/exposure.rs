@@ -57,7 +57,8 @@ fn confine(draft: &mut Draft, given: Annotation, internal: bool) -> Reading {
 }
 
 pub fn source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
-    if !given.service.source_ranges.is_empty() {
+    // A deny list in the field does not stand in for this allow list.
+    if !given.service.source_ranges.is_empty() && draft.not_denied.is_none() {
         return ignored("spec.loadBalancerSourceRanges is set, and takes precedence");
     }
     own_source_ranges(draft, given)
@@ -71,6 +72,8 @@ pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
     }
     let detail = if given.service.source_ranges.is_empty() {
         "only these clients may connect"
+    } else if draft.not_denied.is_some() {
+        "only clients that are in these and not in spec.loadBalancerSourceRanges may connect"
     } else {
         "only clients that are both in these and in spec.loadBalancerSourceRanges may connect"
     };

@@ -3,6 +3,7 @@
 mod allocation;
 mod backends;
 mod balancing;
+mod cilium;
 mod connections;
 mod draft;
 mod exposure;
@@ -20,7 +21,7 @@ mod values;
 
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::table::{Handling, NLB};
+use self::table::{CILIUM, Handling, NLB, RANGES_POLICY};
 pub use self::{draft::Draft, table::PENSTOCK};
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
@@ -56,7 +57,9 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
         .collect();
     annotations.sort_by_key(|&(found, Annotation { key, .. })| {
         let is_other_type = key.starts_with(NLB) && !is_nlb;
-        (!key.starts_with(PENSTOCK), is_other_type, found.map(|(place, _)| place))
+        // It says what the field means that the keys for ranges are combined with.
+        let is_first = key.strip_prefix(CILIUM) == Some(RANGES_POLICY);
+        (!is_first, !key.starts_with(PENSTOCK), is_other_type, found.map(|(place, _)| place))
     });
 
     let (mut draft, mut findings) = (Draft::default(), Vec::new());

@@ -2,7 +2,8 @@
 
 use self::Handling::{Guarded, Ignored, Optional, Read};
 use super::{
-    Reader, allocation, backends, balancing, connections, exposure, health, http, oke, proxy,
+    Reader, allocation, backends, balancing, cilium, connections, exposure, health, http, oke,
+    proxy,
     values::{self, is_blank},
 };
 
@@ -15,9 +16,12 @@ pub const OS: &str = "loadbalancer.openstack.org/";
 pub const BETA: &str = "service.beta.kubernetes.io/";
 pub const METALLB: &str = "metallb.io/";
 pub const OLD_METALLB: &str = "metallb.universe.tf/";
+pub const CILIUM: &str = "service.cilium.io/";
+pub const KUBE_VIP: &str = "kube-vip.io/";
 const GKE: &str = "networking.gke.io/";
 const HETZNER: &str = "load-balancer.hetzner.cloud/";
 
+pub const RANGES_POLICY: &str = "src-ranges-policy";
 pub const TLS: &str = "terminating TLS";
 
 /// A prefix and a name.
@@ -148,6 +152,14 @@ const BACKENDS: &[Row] = &[
         .takes("`a`, `a=b`, with commas between")
         .does("The same, but `a=` asks only that the label exist, and of two values for a label the last counts")
         .differs("Kubernetes' other operators work too; in OpenStack they select no node"),
+    row(&[(CILIUM, "node-selector")], Read(backends::node_selector))
+        .takes("as for `penstock.dev/node-selector`")
+        .does("Which nodes take traffic from outside")
+        .differs("Pods and processes on the other nodes still reach the Service. Cilium leaves those nodes without it"),
+    row(&[(CILIUM, "node")], Read(cilium::node))
+        .takes("a label's value")
+        .does("Only nodes whose label `service.cilium.io/node` has this value take traffic from outside")
+        .differs("The same"),
 ];
 
 #[rustfmt::skip]
@@ -340,7 +352,7 @@ const ADDRESSES: &[Row] = &[
     row(&[(PENSTOCK, "ip-mode"), (OCI, "ingress-ip-mode")], Read(exposure::ip_mode))
         .takes("`VIP` (default), `Proxy`")
         .does("Shown in the status; pods and nodes reach the address under both")
-        .differs("The PROXY protocol, HTTP, security groups, source ranges in an annotation, a preserved destination and a node's address make it `Proxy`, since kube-proxy would skip them"),
+        .differs("The PROXY protocol, HTTP, security groups, source ranges in an annotation, a deny list, a preserved destination and a node's address make it `Proxy`, since kube-proxy would skip them"),
     row(&[(PENSTOCK, "internal"), (NLB, "internal"), (LB, "internal"), (BETA, "openstack-internal-load-balancer")], Optional(exposure::internal))
         .takes(BOOLEAN)
         .does("Takes an address from an internal pool, and gives up a public one. From files, a private address will do too: RFC 1918, 100.64.0.0/10 or fc00::/7")
@@ -392,8 +404,15 @@ const FILTERS: &[Row] = &[
         .does("A client must be in one of these, and in `spec.loadBalancerSourceRanges` too if that is set"),
     row(&[(BETA, "load-balancer-source-ranges"), (BETA, "azure-allowed-ip-ranges")], Optional(exposure::source_ranges))
         .takes("the same")
-        .does("As `spec.loadBalancerSourceRanges`, if that is empty")
+        .does("A client must be in one of these, unless `spec.loadBalancerSourceRanges` is set and is an allow list")
         .differs("Always enforced; OCI does so only where it manages security rules"),
+    row(&[(CILIUM, RANGES_POLICY)], Read(cilium::source_ranges_policy))
+        .takes("`allow` (default), `deny`")
+        .does("`deny` makes `spec.loadBalancerSourceRanges` a [deny list](manifests.md#deny-lists). Ranges in an annotation stay allow lists")
+        .differs("Any other value is refused; Cilium takes it for `allow`. Clients inside the cluster are denied too"),
+    row(&[(CILIUM, "type")], Read(cilium::service_type))
+        .takes("`LoadBalancer`")
+        .does("It is reported as ignored, because node ports and the cluster IP are not Penstock's. `NodePort` and `ClusterIP` are refused, because they ask that the address not be served"),
     row(&[(PENSTOCK, "security-groups")], Read(exposure::security_groups))
         .takes("names or aliases, with commas between")
         .does("A client must be admitted by one of these [SecurityGroups](manifests.md#security-groups), and by the source ranges. An unknown group closes the Service. Blank is refused"),
@@ -412,12 +431,24 @@ const REFUSED: &[Row] = &[
         .takes("a boolean, which alone terminates nothing"),
     row(&[(OCI, "oci-load-balancer-rule-sets")], Guarded("filtering by rule set", |value| is_blank(value) || value.trim() == "{}"))
         .takes("`{}`"),
+    row(&[(KUBE_VIP, "serviceInterface")], Guarded("confining an address to one interface", |value| is_blank(value) || value.trim() == "auto"))
+        .takes("`auto`"),
+    row(&[(KUBE_VIP, "serviceVLAN")], Guarded("confining an address to one VLAN", is_blank))
+        .takes("blank"),
+    row(&[(CILIUM, "proxy-delegation")], Guarded("handing packets to a proxy on the node", |value| is_blank(value) || value.trim().eq_ignore_ascii_case("none")))
+        .takes("`none`"),
 ];
 
 #[rustfmt::skip]
 const IGNORED: &[Row] = &[
     row(&[(METALLB, "ip-allocated-from-pool"), (OLD_METALLB, "ip-allocated-from-pool")],
         Ignored("it is MetalLB's note to itself")),
+    row(&[(KUBE_VIP, "ignore")],
+        Ignored("it tells kube-vip to leave the Service to another balancer; spec.loadBalancerClass tells Penstock to")),
+    row(&[(KUBE_VIP, "ignore-service-security")],
+        Ignored("only the Service's ports are ever open at its address")),
+    row(&[(KUBE_VIP, "egress-internal"), (KUBE_VIP, "egress-no-internal-traffic")],
+        Ignored("it concerns the connections that pods make, which Penstock leaves alone")),
     row(&[(OS, "timeout-tcp-inspect")],
         Ignored("Penstock never waits for a connection's first bytes")),
     row(&[(OCI, "security-rule-management-mode"), (OCI, "oci-backend-network-security-group"),

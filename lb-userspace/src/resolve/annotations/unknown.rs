@@ -3,12 +3,12 @@
 
 use super::{
     Annotation, Reading, honoured, ignored, refusal,
-    table::{self, BETA, Handling, METALLB, OCI, OLD_METALLB, PENSTOCK},
+    table::{self, BETA, CILIUM, Handling, KUBE_VIP, METALLB, OCI, OLD_METALLB, PENSTOCK},
     values,
 };
 
 /// Every key under these is for a balancer, whatever its name.
-const PREFIXES: [&str; 12] = [
+const PREFIXES: [&str; 18] = [
     PENSTOCK,
     OCI,
     BETA,
@@ -19,12 +19,18 @@ const PREFIXES: [&str; 12] = [
     "kubernetes.io/elb.",
     "kubernetes.civo.com/",
     "lbipam.cilium.io/",
-    "kube-vip.io/",
+    CILIUM,
+    "cilium.io/",
+    "io.cilium/",
+    "io.cilium.service/",
+    KUBE_VIP,
+    "projectcalico.org/",
+    "lb.projectcalico.org/",
     "yawol.stackit.cloud/",
 ];
 
 /// A key with one of these in its name bears on who can connect, or on what the backend receives.
-pub const DELICATE: [&str; 28] = [
+pub const DELICATE: [&str; 29] = [
     "internal",
     "private",
     "disable-public",
@@ -38,6 +44,7 @@ pub const DELICATE: [&str; 28] = [
     "http3-port",
     "security-group",
     "source-range",
+    "src-range",
     "firewall",
     "allow-rules",
     "deny-rules",

@@ -1,3 +1,4 @@
+mod cilium;
 mod exposure;
 mod health;
 mod http;

@@ -90,6 +90,32 @@ fn another_clouds_key_is_judged_by_its_name_and_its_value() {
 }
 
 #[test]
+fn no_key_of_another_balancer_for_bare_metal_is_silent() {
+    for (key, value, effect) in [
+        ("service.cilium.io/type", "LoadBalancer", Ignored),
+        ("service.cilium.io/type", "ClusterIP", Refused),
+        ("service.cilium.io/type", "NodePort", Refused),
+        ("service.cilium.io/proxy-delegation", "none", Honoured),
+        ("service.cilium.io/proxy-delegation", "delegate-if-local", Refused),
+        ("service.cilium.io/src-range-policy", "deny", Refused),
+        ("cilium.io/src-ranges-policy", "deny", Refused),
+        ("service.cilium.io/forwarding-mode", "dsr", Ignored),
+        ("service.cilium.io/global", "true", Ignored),
+        ("io.cilium/shared-service", "false", Ignored),
+        ("kube-vip.io/serviceInterface", "eth1", Refused),
+        ("kube-vip.io/serviceInterface", "auto", Honoured),
+        ("kube-vip.io/serviceVLAN", "eth0.200", Refused),
+        ("kube-vip.io/ignore", "true", Ignored),
+        ("kube-vip.io/egress-internal", "true", Ignored),
+        ("kube-vip.io/forwardUPNP", "true", Ignored),
+        ("projectcalico.org/natExcludeService", "true", Ignored),
+        ("lb.projectcalico.org/external-traffic-strategy", "maglev", Ignored),
+    ] {
+        assert_eq!(effects(&[("", key, value)]), [effect], "{key}: {value}");
+    }
+}
+
+#[test]
 fn a_key_that_no_port_has_a_use_for_is_ignored() {
     use Protocol::{Sctp, Tcp, Udp};
     let cases: &[(Annotations, &[_], _)] = &[
