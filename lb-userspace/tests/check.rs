@@ -126,7 +126,6 @@ fn every_way_of_keeping_a_file_reads_alike() {
         ("CRLF", crlf.clone().into()),
         ("PowerShell's UTF-16", utf16(&format!("\u{feff}{crlf}"), u16::to_le_bytes)),
         ("big-endian UTF-16", utf16(&format!("\u{feff}{WEB}"), u16::to_be_bytes)),
-        ("UTF-16 without a BOM", utf16(WEB, u16::to_le_bytes)),
         ("no last newline", WEB.trim_end().into()),
         ("unquoted values", WEB.replace('"', "").into()),
         ("empty documents", format!("---\n---\n# nothing\n---\n{WEB}---\nnull\n...\n---\n").into()),
@@ -247,15 +246,16 @@ fn unreadable_input_exits_with_2() {
             format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(","))
         })
         .collect();
-    let cases: [(Vec<u8>, &str); 12] = [
+    let cases: [(Vec<u8>, &str); 13] = [
         ("{apiVersion: v1, kind: list, items: []}".into(), "has a `kind` that is misspelt"),
         (WEB.replace("kind: Service", "kind: Service.").into(), "has a `kind` that is misspelt"),
-        ("apiVersion: v1\nkind: Serv".into(), "nothing after it"),
+        (WEB.replace("kind: Service", "kind: Services").into(), "has a `kind` that is misspelt"),
+        (WEB.encode_utf16().flat_map(u16::to_be_bytes).collect(), "save it as UTF-8"),
         (WEB.replace("port: 80", "port: 80: 81").into(), "line 12"),
         (format!("{WEB}{WEB}").into(), "put a line with `---` between two objects"),
         (WEB.replace("kind: Service\n", "").into(), "document 1 has no `kind`"),
         ("Dear reader".into(), "is not a Kubernetes object"),
-        (vec![0x1f, 0x8b, 8, 0xff, 0], "is not UTF-8 or UTF-16 text"),
+        (vec![0x1f, 0x8b, 8, 0xff, 0], "is not UTF-8 text"),
         (format!("a0: &a0 x\n{laughs}").into(), "is over a limit"),
         ("[".repeat(100_000).into(), "is over a limit"),
         ("- ".repeat(100_000).into(), "is over a limit"),
@@ -285,6 +285,41 @@ fn a_repeated_key_is_a_warning() {
 #[test]
 fn a_misspelt_source_range_field_refuses_the_service() {
     assert_eq!(check(format!("{WEB}  loadBalancerSourceRange: [10.0.0.0/8]\n")).code, 1);
+}
+
+#[test]
+fn a_filter_with_no_value_refuses_the_service() {
+    let annotated = |line: &str| WEB.replace("spec:", &format!("    {line}\nspec:"));
+    let groups = "oci.oraclecloud.com/oci-network-security-groups";
+    for (text, said) in [
+        (format!("{WEB}  loadBalancerSourceRanges:\n"), "has no value"),
+        (format!("{WEB}  loadBalancerSourceRanges: null\n"), "has no value"),
+        (annotated("penstock.dev/source-ranges:"), "has no value"),
+        (annotated("penstock.dev/source-ranges: ''"), "names no range"),
+        (
+            annotated("service.beta.kubernetes.io/load-balancer-source-ranges: ' , '"),
+            "names no range",
+        ),
+        (annotated(&format!("{groups}: ~")), "has no value"),
+        (annotated("penstock.dev/internal:"), "has no value"),
+        (annotated("penstock.dev/internal: ''"), "is not a boolean"),
+        (annotated("networking.gke.io/load-balancer-type:"), "has no value"),
+        (annotated("penstock.dev/node-selector:"), "has no value"),
+    ] {
+        let checked = check(&text);
+        assert!(
+            checked.code == 1 && checked.services.to_string().contains(said),
+            "{text}{checked:?}"
+        );
+    }
+    for text in [
+        format!("{WEB}  loadBalancerSourceRanges: []\n"),
+        annotated(&format!("{groups}: ''")),
+        annotated("penstock.dev/node-selector: ''"),
+        annotated("penstock.dev/description:"),
+    ] {
+        assert_eq!(check(&text).code, 0, "{text}");
+    }
 }
 
 #[test]

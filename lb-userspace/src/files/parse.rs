@@ -2,11 +2,10 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::objects::{Manifest, Rejected};
+use crate::objects::{Kind, Manifest, Rejected};
 
 const MAX_FILE_MIB: u64 = 64;
 const MAX_DEPTH: usize = 64;
@@ -15,7 +14,8 @@ const MAX_ALIAS_EXPANSION: usize = 1_000_000;
 const MAX_VALUES: usize = 8_000_000;
 
 pub struct Contents {
-    pub text: String,
+    /// It has nothing but white space.
+    pub is_empty: bool,
     /// The objects that are ours, in their order.
     pub objects: Vec<Result<Manifest, Rejected>>,
     /// Something odd that does not keep the file from being used.
@@ -33,37 +33,27 @@ pub fn read(path: &Path) -> Result<Contents, String> {
             "is larger than the limit of {MAX_FILE_MIB} MiB; split it into several files"
         ));
     }
-    Contents::parse(decode(&bytes)?)
-}
-
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    // Without a byte order mark, the zeros in the first character tell (YAML 1.2, 5.2).
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        _ => (UTF_8, 0),
-    });
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    match text {
-        // Files that were joined with `cat` each keep their mark.
-        Some(text) if !text.contains('\0') => Ok(text.replace("\n\u{feff}", "\n")),
-        _ => Err("is not UTF-8 or UTF-16 text; save it as UTF-8".into()),
+    // A byte order mark picks UTF-16 instead. YAML has no NUL, and its parser would stop at one.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.contains('\0') {
+        return Err("is not UTF-8 text, or UTF-16 with a byte order mark; save it as UTF-8".into());
     }
+    Contents::parse(&text)
 }
 
 impl Contents {
-    pub fn parse(text: String) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, String> {
         let mut warning = None;
-        let documents = match parse_json(&text) {
+        let documents = match parse_json(text) {
             Some(documents) => documents,
-            None => parse_yaml(&text, &mut warning)?,
+            None => parse_yaml(text, &mut warning)?,
         };
         let mut objects = Vec::new();
         for (index, document) in documents.into_iter().enumerate() {
             collect(document, &mut objects)
                 .map_err(|problem| format!("document {} {problem}", index + 1))?;
         }
-        Ok(Self { text, objects, warning })
+        Ok(Self { is_empty: text.trim().is_empty(), objects, warning })
     }
 }
 
@@ -104,7 +94,7 @@ fn parse_yaml(text: &str, warning: &mut Option<String>) -> Result<Vec<Value>, St
                  {MAX_ALIAS_EXPANSION} values and a file within {MAX_VALUES}"
             )
         } else {
-            format!("is not valid YAML or JSON: {text}; correct it, or finish writing it")
+            format!("is not valid YAML or JSON: {text}; correct it")
         }
     })
 }
@@ -153,26 +143,22 @@ fn collect(
     let Some(kind) = fields.get("kind").and_then(Value::as_str) else {
         // Folders of manifests hold other YAML too, such as a chart's values.
         let is_object =
-            ["metadata", "spec", "items"].iter().any(|&field| fields.contains_key(field))
-                || (fields.len() == 1 && fields.contains_key("apiVersion"));
-        return if is_object {
-            Err("has no `kind`; add it, or finish writing the file")
-        } else {
-            Ok(())
-        };
+            ["metadata", "spec", "items"].iter().any(|&field| fields.contains_key(field));
+        return if is_object { Err("has no `kind`; add it") } else { Ok(()) };
     };
-    // Taken for another kind, a misspelt or unfinished one would be skipped without a word.
-    let is_unfinished = fields.keys().all(|field| field == "apiVersion" || field == "kind")
-        && fields
-            .get("apiVersion")
-            .is_some_and(|version| version == "v1" || version == "discovery.k8s.io/v1");
-    let is_misspelt = (kind != "List" && kind.eq_ignore_ascii_case("List"))
-        || !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    if is_unfinished || is_misspelt {
-        return Err("has a `kind` that is misspelt, or nothing after it; correct or finish it");
+    // Taken for another kind, a misspelt one would be skipped without a word.
+    let is_near = |ours: Kind| {
+        fields.get("apiVersion").is_some_and(|version| version == ours.api_version())
+            && strsim::osa_distance(&kind.to_lowercase(), &format!("{ours:?}").to_lowercase()) == 1
+    };
+    if Kind::ALL.into_iter().any(is_near)
+        || (kind != "List" && kind.eq_ignore_ascii_case("List"))
+        || !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    {
+        return Err("has a `kind` that is misspelt; correct it");
     }
     let Some(item_kind) = kind.strip_suffix("List").map(str::to_owned) else {
-        objects.extend(Manifest::read(document));
+        objects.extend(Manifest::read_from_file(document));
         return Ok(());
     };
     let Some(Value::Array(items)) = fields.remove("items") else { return Ok(()) };

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Contents, Listing, read};
-use crate::objects::{Accepted, Cataloguer, Id, Manifest, Rejected, Snapshot};
+use crate::objects::{Accepted, Cataloguer, Id, Manifest, Snapshot};
 
 const KEPT: &str = "its last good version is still in use";
 
@@ -120,7 +120,14 @@ impl Store {
 impl File {
     fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
         let path = path.display();
-        let contents = match contents.and_then(|contents| self.check_whole(contents)) {
+        let contents = match contents {
+            // A redirection empties its file even when the command then fails.
+            Ok(contents) if contents.is_empty && !self.good.manifests.is_empty() => {
+                self.problems = vec![format!(
+                    "{path} is empty; delete the file to remove its objects ({KEPT})"
+                )];
+                return;
+            }
             Ok(contents) => contents,
             Err(problem) => {
                 let kept = if self.good.manifests.is_empty() {
@@ -135,13 +142,9 @@ impl File {
 
         let mut before: BTreeMap<_, _> =
             self.good.manifests.iter().map(|old| (&old.id, old)).collect();
-        // What followed a last object that breaks off has not been removed, only not written yet.
-        // And a bad object without a name may be any that is missing.
-        let nameless = |object: &Result<_, Rejected>| {
-            object.as_ref().is_err_and(|bad| bad.id.name.name.is_empty())
-        };
-        let breaks_off = contents.objects.last().is_some_and(Result::is_err)
-            || contents.objects.iter().any(nameless);
+        // A bad object without a name may be any that is missing.
+        let has_nameless = (contents.objects.iter())
+            .any(|object| object.as_ref().is_err_and(|bad| bad.id.name.name.is_empty()));
         let mut manifests = Vec::new();
         self.problems =
             contents.warning.iter().map(|warning| format!("{path}: {warning}")).collect();
@@ -159,48 +162,13 @@ impl File {
                 }
             }
         }
-        if breaks_off && !before.is_empty() {
+        if has_nameless && !before.is_empty() {
             self.problems.push(format!(
-                "{path} has a bad object, so one that is missing is not removed ({KEPT})"
+                "{path} has an object without a name, so one that is missing is not removed ({KEPT})"
             ));
             manifests.extend(before.into_values().cloned());
         }
-        // A file that grows piece by piece is still held against its last whole version.
-        let text = if breaks_off { self.good.text.clone() } else { contents.text.into() };
-        self.good = Accepted { text, manifests: manifests.into() };
-    }
-
-    /// YAML has no end mark, so a file that was cut short often still parses.
-    fn check_whole(&self, new: Contents) -> Result<Contents, String> {
-        if new.text.trim().is_empty() && !self.good.manifests.is_empty() {
-            return Err("is empty; delete the file to remove its objects".into());
-        }
-        let loses_objects = new.objects.len() < self.good.manifests.len();
-        if loses_objects && self.good.text.ends_with('\n') && !new.text.ends_with('\n') {
-            return Err(
-                "looks half-written: it has lost objects and its last newline; finish writing it"
-                    .into(),
-            );
-        }
-        let Some(rest) =
-            self.good.text.strip_prefix(&new.text).filter(|rest| !rest.trim().is_empty())
-        else {
-            return Ok(new);
-        };
-        let within_a_line = !new.text.ends_with('\n') && !rest.starts_with(['\r', '\n']);
-        let between_documents =
-            rest.trim_start().starts_with("---") || new.text.trim_end().ends_with("---");
-        // Dropping the last items of a `List` is an edit like any other.
-        let between_items = rest.trim_start().starts_with("- apiVersion")
-            || rest.trim_start().starts_with("- kind");
-        if within_a_line || (loses_objects && !between_documents && !between_items) {
-            return Err(
-                "looks half-written: it is the start of its last version; finish writing it, \
-                        or end it with a comment line if it is complete"
-                    .into(),
-            );
-        }
-        Ok(new)
+        self.good = Accepted { manifests: manifests.into(), ..Accepted::default() };
     }
 }
 
@@ -237,20 +205,49 @@ mod tests {
     }
 
     #[test]
-    fn a_file_cut_at_any_byte_keeps_its_service() {
-        let whole = format!("{SLICE}---\n{SERVICE}");
-        let (mut folder, good) = Folder::with(&whole);
-        // Cut between its documents, it cannot be told from one whose Service was removed.
-        let edits = [SLICE.len(), SLICE.len() + "---\n".len()];
-        for cut in (0..whole.len() - 1).filter(|cut| !edits.contains(cut)) {
-            let snapshot = folder.write("web.yaml", &whole[..cut]);
-            assert_eq!(snapshot.catalog, good, "cut at {cut}");
-            assert!(
-                snapshot.problems.concat().contains(KEPT),
-                "cut at {cut}: {:?}",
-                snapshot.problems
-            );
+    fn a_file_that_is_empty_or_does_not_parse_keeps_its_objects_across_a_restart() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        for text in ["", " \n", "spec: [", "\0\0\0"] {
+            folder.1 = Store::new(folder.read().files);
+            let snapshot = folder.write("web.yaml", text);
+            assert!(snapshot.catalog == good && snapshot.problems[0].contains(KEPT), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_file_that_parses_is_an_edit_whatever_it_was_before() {
+        let whole = format!("{SLICE}---\n{SERVICE}  loadBalancerSourceRanges:\n  - 10.0.0.0/16\n");
+        for edited in [
+            whole.strip_suffix("6\n").unwrap(),
+            SLICE.trim_end(),
+            &format!("{SLICE}---\n{}", SERVICE.replace("  type: LoadBalancer\n", "")),
+            "# Nothing for now.\n",
+        ] {
+            let snapshot = Folder::with(&whole).0.write("web.yaml", edited);
+            assert_eq!((snapshot.catalog, snapshot.problems), (Folder::with(edited).1, vec![]));
+        }
+    }
+
+    #[test]
+    fn a_bad_last_object_does_not_keep_a_removed_one() {
+        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let catalog = folder.write("web.yaml", &SERVICE.replace("8080", "eighty")).catalog;
+        assert!(catalog.services == good.services && catalog.slices.is_empty());
+    }
+
+    #[test]
+    fn source_ranges_without_a_value_keep_the_last_good_version_even_one_that_was_saved_so() {
+        let valueless = format!("{SERVICE}  loadBalancerSourceRanges:\n");
+        let (mut folder, good) = Folder::with(&format!("{valueless}  - 10.0.0.0/8\n"));
+        assert_eq!(folder.write("web.yaml", &valueless).catalog, good);
+
+        // As 0.1.0 accepted it, and `state.json` holds it.
+        let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
+        let file = Accepted { manifests: [saved].into(), ..Accepted::default() };
+        folder.1 = Store::new([(folder.0.path().join("web.yaml"), file)].into());
+        let snapshot = folder.read();
+        assert_eq!(snapshot.catalog.services.len(), 1);
+        assert!(snapshot.problems[0].contains("has no value"), "{:?}", snapshot.problems);
     }
 
     #[test]
@@ -289,15 +286,15 @@ mod tests {
     }
 
     #[test]
-    fn a_typo_or_a_cut_in_a_new_version_takes_nothing_down() {
+    fn a_typo_in_a_new_version_takes_nothing_down() {
         let whole = format!("{SERVICE}---\n{SLICE}");
-        let (mut folder, good) = Folder::with(&format!("# one\n{whole}"));
+        let (mut folder, good) = Folder::with(&whole);
         for text in [
             whole.replace("  type:", "  typ:"),
             whole.replacen("  name:", "  nme:", 1),
             whole.replace("endpoints:", "endpoint:"),
             whole.replace("\n---", "\nloadBalancerSourceRanges: [10.0.0.0/8]\n---"),
-            format!("# two\n{}", &whole[..SERVICE.len() - 20]),
+            whole.replace("kind: Service", "kind: Servcie"),
         ] {
             let snapshot = folder.write("web.yaml", &text);
             assert!(
@@ -305,16 +302,6 @@ mod tests {
                 "{text}"
             );
         }
-    }
-
-    #[test]
-    fn a_cut_file_is_known_after_a_restart() {
-        let (mut folder, good) = Folder::with(SERVICE);
-        folder.1 = Store::new(folder.read().files);
-        assert_eq!(
-            folder.write("web.yaml", &SERVICE.replace("  type: LoadBalancer\n", "")).catalog,
-            good
-        );
     }
 
     #[test]

@@ -90,6 +90,21 @@ impl Manifest {
             Err(invalid) => Err(Rejected { id, invalid }),
         })
     }
+
+    /// As [`Self::read`], but source ranges with nothing after their colon are a mistake. A cluster
+    /// never sends that, and a saved state that has it must still open.
+    pub fn read_from_file(document: Value) -> Option<Result<Self, Rejected>> {
+        let is_valueless = document["spec"].get("loadBalancerSourceRanges") == Some(&Value::Null);
+        Some(Self::read(document)?.and_then(|manifest| {
+            if is_valueless && manifest.id.kind == Kind::Service {
+                let problem =
+                    "has no value; list the clients' CIDRs, or remove it to admit everyone";
+                let invalid = Invalid::new("spec.loadBalancerSourceRanges", problem);
+                return Err(Rejected { id: manifest.id, invalid });
+            }
+            Ok(manifest)
+        }))
+    }
 }
 
 fn is_ours(kind: Kind, document: &Value) -> bool {
@@ -191,7 +206,10 @@ fn tidy(id: &Id, document: &mut Value) -> Result<(), Invalid> {
         };
         let mut texts = Map::new();
         for (key, value) in entries {
-            if key != "kubectl.kubernetes.io/last-applied-configuration" {
+            if value.is_null() && (id.kind, field) == (Kind::Service, "annotations") {
+                // Some keys may be blank, but not without a value.
+                texts.insert(key.clone(), Value::Null);
+            } else if key != "kubectl.kubernetes.io/last-applied-configuration" {
                 // JSON that was left unquoted has been read as YAML, and means the same.
                 texts
                     .insert(key.clone(), scalar(value).unwrap_or_else(|| value.to_string()).into());

@@ -1,6 +1,6 @@
 //! A Service of type LoadBalancer.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr};
+use std::{borrow::Cow, collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::util::intstr::IntOrString};
@@ -85,6 +85,8 @@ impl ServicePort {
 pub struct Service {
     pub namespace: String,
     pub annotations: BTreeMap<String, String>,
+    /// Those annotations that have nothing after their colon, and so are blank.
+    pub valueless: Vec<String>,
     pub ports: Vec<ServicePort>,
     /// For each of the `ports`, the number that its author gave as `targetPort`. Traffic goes by the
     /// EndpointSlices alone.
@@ -110,7 +112,14 @@ pub struct Service {
 
 impl Service {
     pub(super) fn read(document: &Value) -> Result<Self, Invalid> {
-        let api::Service { metadata, spec, status } = typed(document)?;
+        let annotations = document["metadata"]["annotations"].as_object().into_iter().flatten();
+        let valueless: Vec<_> =
+            annotations.filter(|(_, value)| value.is_null()).map(|(key, _)| key.clone()).collect();
+        let mut blanked = Cow::Borrowed(document);
+        for key in &valueless {
+            blanked.to_mut()["metadata"]["annotations"][key] = "".into();
+        }
+        let api::Service { metadata, spec, status } = typed(&blanked)?;
         let spec = spec.ok_or_else(|| {
             Invalid::new("spec", "is missing; it belongs beside `metadata`, not under it")
         })?;
@@ -139,6 +148,7 @@ impl Service {
         Ok(Self {
             namespace: metadata.namespace.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
+            valueless,
             ports,
             target_ports,
             load_balancer_ip: requested

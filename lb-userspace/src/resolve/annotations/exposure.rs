@@ -68,7 +68,10 @@ pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
     let ranges: BTreeSet<_> =
         values::list(given.value).map(parse_range).collect::<Result<_, _>>()?;
     if ranges.is_empty() {
-        return honoured("it is blank, and so asks for nothing");
+        return Err(format!(
+            "{:?} names no range; list the clients' CIDRs, or remove the annotation to admit everyone",
+            given.value
+        ));
     }
     let detail = if given.service.source_ranges.is_empty() {
         "only these clients may connect"

@@ -81,8 +81,14 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
 }
 
 fn handle(handling: Handling, draft: &mut Draft, annotation: Annotation) -> Reading {
+    let Annotation { key, service, .. } = annotation;
+    if service.valueless.iter().any(|valueless| valueless == key) && table::is_filter(key) {
+        return Err("has no value, and it limits who can connect; give it one, or remove it".into());
+    }
+    // The clouds take a blank for no annotation. Our own filters need not.
+    let may_be_blank = !(key.starts_with(PENSTOCK) && table::is_filter(key));
     match handling {
-        Handling::Optional(_) if values::is_blank(annotation.value) => {
+        Handling::Optional(_) if may_be_blank && values::is_blank(annotation.value) => {
             honoured("it is blank, and so asks for nothing")
         }
         Handling::Read(read) | Handling::Optional(read) => read(draft, annotation),

@@ -25,6 +25,8 @@ except that `NLB/` keys come last unless the Service is of type `nlb`. The loser
 ignored.
 
 - Words may be in any case. A boolean may also be `1`, `t`, `0` or `f`.
+- A key that limits who can connect is refused if nothing, or `null`, follows its colon. Those are the
+  keys for source ranges, security groups, node selectors, interfaces and internal addresses.
 - A time has a unit, as in `500ms`, `90s` or `1h 30m`. Timeouts and affinity are cut to 40 days, and
   a cloud's timeout is raised to 100 ms.
 - A pattern is an address, a CIDR, or the name of a pod, a host or a node. A name may end in `*`. An

@@ -43,6 +43,8 @@ pub enum Handling {
 pub struct Row {
     pub keys: &'static [Key],
     pub handling: Handling,
+    /// It limits who can connect, so a key with no value is a mistake rather than a wish to be open.
+    pub is_filter: bool,
     pub values: &'static str,
     pub effect: &'static str,
     /// How Penstock differs from the key's own cloud, on purpose.
@@ -50,10 +52,14 @@ pub struct Row {
 }
 
 const fn row(keys: &'static [Key], handling: Handling) -> Row {
-    Row { keys, handling, values: "", effect: "", difference: "" }
+    Row { keys, handling, is_filter: false, values: "", effect: "", difference: "" }
 }
 
 impl Row {
+    const fn filter(self) -> Self {
+        Self { is_filter: true, ..self }
+    }
+
     const fn takes(self, values: &'static str) -> Self {
         Self { values, ..self }
     }
@@ -81,6 +87,11 @@ pub fn find(key: &str) -> Option<(usize, Handling)> {
     entries().enumerate().find_map(|(place, ((prefix, name), handling))| {
         (key.strip_prefix(prefix) == Some(name)).then_some((place, handling))
     })
+}
+
+pub fn is_filter(key: &str) -> bool {
+    let filters = TABLE.iter().flat_map(|(_, rows)| *rows).filter(|row| row.is_filter);
+    filters.flat_map(|row| row.keys).any(|&(prefix, name)| key.strip_prefix(prefix) == Some(name))
 }
 
 /// Rows by topic, in order of precedence. But `penstock.dev/` keys always come first, and `NLB`
@@ -146,17 +157,21 @@ const BACKENDS: &[Row] = &[
         .takes("tags, with commas between")
         .does("Shown in the status"),
     row(&[(PENSTOCK, "node-selector"), (NLB, "node-label-selector"), (OCI, "node-label-selector")], Read(backends::node_selector))
+        .filter()
         .takes("`a`, `!a`, `a=b`, `a!=b`, `a in (b,c)`, `a notin (b,c)`, `a>1`, `a<9`, with commas between")
         .does("Which nodes take traffic from outside. `!=` and `notin` also select a node without the label. Blank selects all"),
     row(&[(OS, "node-selector")], Read(backends::openstack_node_selector))
+        .filter()
         .takes("`a`, `a=b`, with commas between")
         .does("The same, but `a=` asks only that the label exist, and of two values for a label the last counts")
         .differs("Kubernetes' other operators work too; in OpenStack they select no node"),
     row(&[(CILIUM, "node-selector")], Read(backends::node_selector))
+        .filter()
         .takes("as for `penstock.dev/node-selector`")
         .does("Which nodes take traffic from outside")
         .differs("Pods and processes on the other nodes still reach the Service. Cilium leaves those nodes without it"),
     row(&[(CILIUM, "node")], Read(cilium::node))
+        .filter()
         .takes("a label's value")
         .does("Only nodes whose label `service.cilium.io/node` has this value take traffic from outside")
         .differs("The same"),
@@ -354,16 +369,19 @@ const ADDRESSES: &[Row] = &[
         .does("Shown in the status; pods and nodes reach the address under both")
         .differs("The PROXY protocol, HTTP, security groups, source ranges in an annotation, a deny list, a preserved destination and a node's address make it `Proxy`, since kube-proxy would skip them"),
     row(&[(PENSTOCK, "internal"), (NLB, "internal"), (LB, "internal"), (BETA, "openstack-internal-load-balancer")], Optional(exposure::internal))
+        .filter()
         .takes(BOOLEAN)
         .does("Takes an address from an internal pool, and gives up a public one. From files, a private address will do too: RFC 1918, 100.64.0.0/10 or fc00::/7")
         .differs("One that is true counts whatever the type and the other clouds' keys say, and so does `True`. The clouds give a public address then"),
     row(&[(BETA, "aws-load-balancer-internal"), (BETA, "azure-load-balancer-internal"), (BETA, "scw-loadbalancer-private"),
           (HETZNER, "disable-public-network")], Optional(exposure::internal))
+        .filter()
         .takes(BOOLEAN)
         .does("The same"),
     row(&[(BETA, "aws-load-balancer-scheme"), (GKE, "load-balancer-type"), ("cloud.google.com/", "load-balancer-type"),
           (BETA, "do-loadbalancer-network"), (BETA, "alibaba-cloud-loadbalancer-address-type"),
           ("service.kubernetes.io/", "ibm-load-balancer-cloud-provider-ip-type")], Optional(exposure::scheme))
+        .filter()
         .takes("`internal`, `private`, `intranet`; `external`, `public`, `internet`, `internet-facing`")
         .does("The same, for the first three"),
 ];
@@ -399,26 +417,32 @@ const ALLOCATION: &[Row] = &[
 
 #[rustfmt::skip]
 const FILTERS: &[Row] = &[
-    row(&[(PENSTOCK, "source-ranges")], Optional(exposure::own_source_ranges))
+    row(&[(PENSTOCK, "source-ranges")], Read(exposure::own_source_ranges))
+        .filter()
         .takes("CIDRs, with commas between")
-        .does("A client must be in one of these, and in `spec.loadBalancerSourceRanges` too if that is set"),
-    row(&[(BETA, "load-balancer-source-ranges"), (BETA, "azure-allowed-ip-ranges")], Optional(exposure::source_ranges))
+        .does("A client must be in one of these, and in `spec.loadBalancerSourceRanges` too if that is set. Blank is refused"),
+    row(&[(BETA, "load-balancer-source-ranges"), (BETA, "azure-allowed-ip-ranges")], Read(exposure::source_ranges))
+        .filter()
         .takes("the same")
         .does("A client must be in one of these, unless `spec.loadBalancerSourceRanges` is set and is an allow list")
         .differs("Always enforced; OCI does so only where it manages security rules"),
     row(&[(CILIUM, RANGES_POLICY)], Read(cilium::source_ranges_policy))
+        .filter()
         .takes("`allow` (default), `deny`")
         .does("`deny` makes `spec.loadBalancerSourceRanges` a [deny list](manifests.md#deny-lists). Ranges in an annotation stay allow lists")
         .differs("Any other value is refused; Cilium takes it for `allow`. Clients inside the cluster are denied too"),
     row(&[(CILIUM, "type")], Read(cilium::service_type))
+        .filter()
         .takes("`LoadBalancer`")
         .does("It is reported as ignored, because node ports and the cluster IP are not Penstock's. `NodePort` and `ClusterIP` are refused, because they ask that the address not be served"),
     row(&[(PENSTOCK, "security-groups")], Read(exposure::security_groups))
+        .filter()
         .takes("names or aliases, with commas between")
         .does("A client must be admitted by one of these [SecurityGroups](manifests.md#security-groups), and by the source ranges. An unknown group closes the Service. Blank is refused"),
     row(&[(NLB, "oci-network-security-groups"), (OCI, "oci-network-security-groups")], Optional(exposure::security_groups))
+        .filter()
         .takes("the same")
-        .does("The same, but blank asks for nothing")
+        .does("The same, but `\"\"` asks for nothing")
         .differs("An OCID stands for the SecurityGroup that has it as an alias. There may be more than five"),
 ];
 
@@ -430,10 +454,13 @@ const REFUSED: &[Row] = &[
     row(&[(BETA, "do-loadbalancer-tls-passthrough")], Guarded(TLS, |value| values::boolean(value).is_ok() || is_blank(value)))
         .takes("a boolean, which alone terminates nothing"),
     row(&[(OCI, "oci-load-balancer-rule-sets")], Guarded("filtering by rule set", |value| is_blank(value) || value.trim() == "{}"))
+        .filter()
         .takes("`{}`"),
     row(&[(KUBE_VIP, "serviceInterface")], Guarded("confining an address to one interface", |value| is_blank(value) || value.trim() == "auto"))
+        .filter()
         .takes("`auto`"),
     row(&[(KUBE_VIP, "serviceVLAN")], Guarded("confining an address to one VLAN", is_blank))
+        .filter()
         .takes("blank"),
     row(&[(CILIUM, "proxy-delegation")], Guarded("handing packets to a proxy on the node", |value| is_blank(value) || value.trim().eq_ignore_ascii_case("none")))
         .takes("`none`"),
