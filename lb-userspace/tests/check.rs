@@ -207,6 +207,10 @@ fn an_error_names_the_file_the_object_the_field_and_the_fix() {
             slice.replace("kubernetes.io/service-name", "app"),
             "metadata.labels: lacks kubernetes.io/service-name; add it",
         ),
+        (
+            WEB.replace("spec:", "  penstock.dev/source-ranges: 10.0.0.0/8\nspec:"),
+            "metadata.penstock.dev/source-ranges: is misplaced; indent it under `annotations`",
+        ),
         (node.into(), "Node n1: status.addresses: has no InternalIP; add"),
         (
             POOL.replace("210", "100"),
@@ -280,6 +284,12 @@ fn unreadable_input_exits_with_2() {
 fn a_repeated_key_is_a_warning() {
     let checked = check(WEB.replace("  name: web\n", "  name: web\n  labels: {a: b, a: c}\n"));
     assert!(checked.code == 0 && checked.complaints.contains("the last one counts"), "{checked:?}");
+}
+
+#[test]
+fn an_empty_file_is_a_warning() {
+    let checked = check("\n");
+    assert!(checked.code == 0 && checked.complaints.contains("web.yaml is empty"), "{checked:?}");
 }
 
 #[test]

@@ -65,6 +65,12 @@ fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
         else {
             continue;
         };
+        if contents.is_empty {
+            complain(
+                format_args!("{file} is empty; an agent would keep its last good version"),
+                (),
+            );
+        }
         contents.warning.iter().for_each(|warning| complain(format_args!("{file}: {warning}"), ()));
         for object in contents.objects {
             match &object {

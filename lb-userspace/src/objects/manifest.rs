@@ -175,6 +175,12 @@ fn check_indentation(document: &Value) -> Result<(), Invalid> {
                     "is misspelt or misplaced; write `annotations` under `metadata`",
                 ));
             }
+            if !parent.is_empty() && field.contains('/') {
+                return Err(Invalid::new(
+                    path,
+                    "is misplaced; indent it under `annotations` or `labels`",
+                ));
+            }
             if lower.starts_with("loadbalancer") || lower.starts_with("externaltraffic") {
                 return Err(Invalid::new(path, "is misplaced; indent it under `spec`"));
             }
