@@ -19,13 +19,13 @@ pub fn source_ranges_policy(draft: &mut Draft, given: Annotation) -> Reading {
         );
     }
     let admitted: BTreeSet<_> = complement(denied).take(MAX_SOURCE_RANGES + 1).collect();
-    if admitted.len() > MAX_SOURCE_RANGES {
+    // Even if it is refused, the field must not be left to read as an allow list.
+    if draft.not_denied.insert(admitted).len() > MAX_SOURCE_RANGES {
         return Err(format!(
             "the clients outside the {} ranges of spec.loadBalancerSourceRanges take more CIDRs than the limit of {MAX_SOURCE_RANGES}; deny fewer and wider ranges",
             denied.len()
         ));
     }
-    draft.not_denied = Some(admitted);
     honoured("the clients in spec.loadBalancerSourceRanges may not connect")
 }
 

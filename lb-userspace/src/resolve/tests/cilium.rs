@@ -61,8 +61,12 @@ fn a_policy_that_cannot_be_kept_is_refused() {
         assert_eq!(with_field(&["10.0.0.0/8"], &[(CILIUM, DENY.1, value)]).policy, None);
     }
     let hosts = Vec::from_iter((0..200).map(|n| format!("2001:{n:x}::1/128")));
-    let resolution = with_field(&Vec::from_iter(hosts.iter().map(String::as_str)), &[DENY]);
-    assert!(resolution.policy.is_none() && said(&resolution).contains("deny fewer and wider"));
+    let source_ranges = hosts.iter().map(|host| host.parse().unwrap()).collect();
+    let service = Service { source_ranges, ..service(&[DENY]) };
+    let (draft, mut findings) = annotations::read(&service);
+    assert!(findings[0].effect == Effect::Refused && findings[0].detail.contains("deny fewer"));
+    let admitted = draft.policy(&service, &mut findings).source_ranges.unwrap();
+    assert!(!admitted.iter().any(|range| range.contains(&service.source_ranges[0])));
 }
 
 #[test]
