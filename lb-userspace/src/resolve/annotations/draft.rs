@@ -88,10 +88,6 @@ impl Draft {
     /// All but the addresses and the security groups, which depend on other objects. Revises the
     /// findings of keys that turn out not to go together.
     pub fn policy(&self, service: &Service, findings: &mut Vec<Finding>) -> Policy {
-        let source_ranges = self.source_ranges(service);
-        if source_ranges.is_some() || self.groups.key().is_some() {
-            self.note_unfiltered(findings);
-        }
         self.conflicts(service).into_iter().for_each(|finding| revise(findings, finding));
         let by_type = balancing::is_oci_type(service, "lb").then_some(Balancing::RoundRobin);
         let proxy = self.proxy.get().unwrap_or_default();
@@ -101,7 +97,7 @@ impl Draft {
             balancing: self.balancing.get().or(by_type).unwrap_or_default(),
             affinity: self.affinity.get().flatten(),
             pool: self.pool.clone(),
-            source_ranges,
+            source_ranges: self.source_ranges(service),
             groups: None,
             local: service.local,
             nodes: self.nodes.get().unwrap_or_default(),
@@ -130,16 +126,6 @@ impl Draft {
                 .then(|| service.source_ranges.iter().copied().collect())
         });
         field.into_iter().chain(self.source_ranges.get()).reduce(|a, b| intersection(&a, &b))
-    }
-
-    /// A preserved destination makes the VIP an address of the backend's node.
-    fn note_unfiltered(&self, findings: &mut [Finding]) {
-        if let Some((key, true)) = self.preserve_destination.entry()
-            && let Some(finding) = findings.iter_mut().find(|finding| finding.key == key)
-        {
-            finding.detail += "; source ranges and security groups do not filter that node's own \
-                               processes, nor traffic by its devices that have no hook";
-        }
     }
 
     /// Under `ipMode: VIP`, kube-proxy takes host processes' traffic before Penstock sees it. It

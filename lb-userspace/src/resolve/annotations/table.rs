@@ -236,11 +236,10 @@ const HTTP: &[Row] = &[
     row(&[(OS, "x-forwarded-for")], Optional(http::forwarded_for))
         .takes(BOOLEAN)
         .does("The same as `HTTP`")
-        .differs("`X-Forwarded-Proto` and `-Port` are set too"),
+        .differs("`X-Real-IP`, `X-Forwarded-Host`, `-Proto` and `-Port` are set too"),
     row(&[(LB, "backend-protocol")], Optional(http::oci_protocol))
         .takes("`TCP`, `HTTP`")
-        .does("As above. `HTTP` is ignored for an `nlb`, and `GRPC` is refused")
-        .differs("`X-Real-IP` and `X-Forwarded-Host` are not set"),
+        .does("As above. `HTTP` is ignored for an `nlb`, and `GRPC` is refused"),
     row(&[(PENSTOCK, "persistence")], Optional(http::persistence))
         .takes("`SOURCE_IP`, `HTTP_COOKIE`, `APP_COOKIE`")
         .does("A client keeps its backend by its address, by a cookie of Penstock's, or by the application's. A cookie implies `HTTP`, and is refused with another protocol"),

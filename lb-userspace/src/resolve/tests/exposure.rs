@@ -62,19 +62,6 @@ fn blank_security_groups_are_refused_under_penstocks_key_only() {
 }
 
 #[test]
-fn a_preserved_destination_says_what_escapes_the_filters() {
-    let warns =
-        |service: Service| said(&resolve(&service, None, &Rules::default())).contains("no hook");
-    let keep = (OWN, "preserve-destination", "true");
-    for filter in [(OWN, "source-ranges", "10.0.0.0/8"), (OWN, "security-groups", "a")] {
-        assert!(warns(service(&[keep, filter])));
-        assert!(!warns(service(&[(OWN, "preserve-destination", "false"), filter])));
-    }
-    assert!(warns(Service { source_ranges: vec!["::/0".parse().unwrap()], ..service(&[keep]) }));
-    assert!(!warns(service(&[keep])));
-}
-
-#[test]
 fn groups_are_a_union_that_source_ranges_narrow() {
     let rules = rules(&[
         (
