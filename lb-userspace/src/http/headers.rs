@@ -16,6 +16,34 @@ use super::events::Event;
 static FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 static PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
+static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+static REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+/// Servers and frameworks take these for a proxy's word on the client's address, or on the scheme,
+/// host, port and prefix that it asked for.
+const PROXY_WORDS: [&str; 22] = [
+    "client-ip",
+    "forwarded",
+    "forwarded-for",
+    "front-end-https",
+    "true-client-ip",
+    "x-client-ip",
+    "x-cluster-client-ip",
+    "x-forwarded",
+    "x-forwarded-by",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-port",
+    "x-forwarded-prefix",
+    "x-forwarded-proto",
+    "x-forwarded-protocol",
+    "x-forwarded-scheme",
+    "x-forwarded-server",
+    "x-forwarded-ssl",
+    "x-original-forwarded-for",
+    "x-real-ip",
+    "x-scheme",
+    "x-url-scheme",
+];
 /// Besides those that `Connection` names.
 static HOP_BY_HOP: [HeaderName; 5] = [
     HeaderName::from_static("keep-alive"),
@@ -57,7 +85,7 @@ impl Forwarded {
             && !has_token(headers, &UPGRADE, "h2c");
         let upgrade = wants_upgrade.then(|| headers.remove(UPGRADE)).flatten();
         strip(headers);
-        strip_disguises(headers);
+        strip_forgeries(headers);
         put_upgrade(headers, upgrade);
         if is_chunked {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -77,6 +105,8 @@ impl Forwarded {
             headers.insert(HOST, value(host.to_owned()));
             *uri = uri.path_and_query().cloned().ok_or(Event::BadRequest)?.into();
         }
+        let host = headers.get(HOST).cloned().ok_or(Event::BadRequest)?;
+        headers.insert(&FORWARDED_HOST, host);
         Ok(())
     }
 
@@ -91,6 +121,7 @@ impl Forwarded {
             }
         };
         headers.insert(&FOR, all);
+        headers.insert(&REAL_IP, self.client.clone());
         headers.insert(&PROTO, HeaderValue::from_static("http"));
         headers.insert(&PORT, self.port.clone());
         Ok(())
@@ -169,14 +200,18 @@ fn strip(headers: &mut HeaderMap) {
     headers.remove(CONNECTION);
 }
 
-/// Removes what a backend might take for the listener's own word. CGI and its heirs read `_` as `-`,
-/// and some servers merge trailers into the head. hyper sends no trailer that was not announced.
-fn strip_disguises(headers: &mut HeaderMap) {
-    let is_disguised = |name: &str| {
-        name.contains('_')
-            && [&FOR, &PROTO, &PORT].iter().any(|&ours| *ours == *name.replace('_', "-"))
+/// Removes what a backend might take for the listener's own word, but for the list that the listener
+/// appends to. CGI and its heirs read `_` as `-`, and some any other sign too. Some servers merge
+/// trailers into the head, and hyper sends no trailer that was not announced.
+fn strip_forgeries(headers: &mut HeaderMap) {
+    let reads_as = |name: &str, word: &str| {
+        let plain = name.bytes().map(|it| if it.is_ascii_alphanumeric() { it } else { b'-' });
+        name.len() == word.len() && plain.eq(word.bytes())
     };
-    let unwanted = headers.keys().filter(|&name| *name == TRAILER || is_disguised(name.as_str()));
+    let is_forged = |name: &HeaderName| {
+        *name != FOR && PROXY_WORDS.iter().any(|word| reads_as(name.as_str(), word))
+    };
+    let unwanted = headers.keys().filter(|&name| *name == TRAILER || is_forged(name));
     for name in Vec::from_iter(unwanted.cloned()) {
         headers.remove(name);
     }
@@ -206,11 +241,13 @@ mod tests {
         Ok(format!("{} {}", parts.uri, lines.join(" ")))
     }
 
-    const OURS: &str = "x-forwarded-for=198.51.100.10 x-forwarded-port=80 x-forwarded-proto=http";
+    const OURS: &str = "x-forwarded-for=198.51.100.10 x-forwarded-host=a x-forwarded-port=80 \
+                        x-forwarded-proto=http x-real-ip=198.51.100.10";
 
     #[test]
     fn a_client_cannot_have_the_forwarding_headers_removed() {
-        let connection = "Connection: X-Forwarded-For, x-forwarded-proto, secret";
+        let connection =
+            "Connection: X-Forwarded-For, x-forwarded-proto, X-Real-IP, X-Forwarded-Host, secret";
         let lines = ["Host: a", connection, "Secret: 1", "Keep-Alive: 5", "X-Forwarded-For: me"];
         assert_eq!(adapted("/", &lines), Ok(format!("/ host=a {OURS}")));
     }
@@ -221,6 +258,15 @@ mod tests {
             "Host: a",
             "X_Forwarded-For: 1",
             "x_forwarded_port: 1",
+            "X-Real-IP: 10.0.0.1",
+            "X-Real-IP: 10.0.0.2",
+            "X.Real_IP: 10.0.0.1",
+            "X-Forwarded-Host: b",
+            "X_Forwarded_Host: b",
+            "Forwarded: for=10.0.0.1;proto=https",
+            "X-Forwarded-Ssl: on",
+            "X-Forwarded-Prefix: //b",
+            "True-Client-IP: 10.0.0.1",
             "Trailer: X-Forwarded-For",
             "a_b: c",
         ];
@@ -231,7 +277,7 @@ mod tests {
     fn an_absolute_target_names_the_host() {
         assert_eq!(
             adapted("http://me@b:81/c?d", &["Host: a"]),
-            Ok(format!("/c?d host=b:81 {OURS}"))
+            Ok(format!("/c?d host=a {OURS}").replace("host=a", "host=b:81"))
         );
     }
 

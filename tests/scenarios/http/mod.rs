@@ -21,7 +21,8 @@ const LISTENER_PORT: u16 = 7684;
 fn nginx(pod: &Pod) -> Server {
     let answer = format!(
         r#"return 200 '{{"pod": "{}", "peer": "$remote_addr", "connection": $connection, "for": "$http_x_forwarded_for",
-                         "proto": "$http_x_forwarded_proto", "port": "$http_x_forwarded_port"}}';"#,
+                         "proto": "$http_x_forwarded_proto", "port": "$http_x_forwarded_port",
+                         "ip": "$http_x_real_ip", "host": "$http_x_forwarded_host", "forwarded": "$http_forwarded"}}';"#,
         pod.name
     );
     let http = format!(
@@ -98,11 +99,23 @@ fn every_client_is_served_and_named(attach: Attach) {
             assert_eq!([&one["proto"], &one["port"]], ["http", "80"]);
             assert_eq!(one, two, "both went by one connection to the backend");
         }
-        let lies = ["X-Forwarded-For: 10.0.0.1", "X-Forwarded-Proto: https", "X-Forwarded-Port: 1"];
+        let lies = [
+            "X-Forwarded-For: 10.0.0.1",
+            "X-Forwarded-Proto: https",
+            "X-Forwarded-Port: 1",
+            "X-Real-IP: 10.0.0.1",
+            "X-Forwarded-Host: b",
+            "Forwarded: for=10.0.0.1",
+            "Host: a",
+        ];
         let lies = lies.map(|line| ["--header", line]).concat();
         let seen = &curl(&lab.client, &[&lies[..], &[&url(vip, "/")]].concat())[0];
         assert_eq!(seen["for"], format!("10.0.0.1, {}", lab.client.address_like(vip)));
-        assert_eq!([&seen["proto"], &seen["port"]], ["http", "80"]);
+        assert_eq!(seen["ip"], lab.client.address_like(vip).to_string());
+        assert_eq!(
+            ["proto", "port", "host", "forwarded"].map(|it| &seen[it]),
+            ["http", "80", "a", ""]
+        );
     }
     serve(&lab, &pool([&pod]));
     assert!(first.agent.describe().contains("HTTP pool with no persistence, read by n1, n2, n3"));
