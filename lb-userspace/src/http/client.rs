@@ -19,11 +19,12 @@ use tokio::{
 use super::{
     Shared,
     body::Download,
-    door::{Pass, Place},
+    door::{Hold, Pass},
     events::Event,
     exchange,
     headers::Forwarded,
     pace::{FAREWELL, Pace, Paced, Verdict},
+    places::Place,
     pool::Pool,
 };
 use crate::resolve::Frontend;
@@ -48,7 +49,7 @@ pub struct Client {
 
 pub async fn serve(
     stream: TcpStream,
-    place: Place,
+    place: Place<Hold>,
     pass: Pass,
     address: SocketAddr,
     frontend: Frontend,

@@ -11,6 +11,7 @@ use hyper::StatusCode;
 pub enum Event {
     Direct,
     Full,
+    Displaced,
     SlowClient,
     BadRequest,
     Unsupported,
@@ -25,6 +26,7 @@ pub enum Event {
 const NAMES: [&str; Event::Retry as usize + 1] = [
     "direct",
     "full",
+    "displaced",
     "slow_client",
     "bad_request",
     "unsupported",
@@ -43,7 +45,7 @@ impl Event {
             Self::BadRequest | Self::Direct => StatusCode::BAD_REQUEST,
             Self::Unsupported => StatusCode::NOT_IMPLEMENTED,
             Self::Loop => StatusCode::LOOP_DETECTED,
-            Self::NoBackend | Self::Full => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NoBackend | Self::Full | Self::Displaced => StatusCode::SERVICE_UNAVAILABLE,
             Self::BrokenBackend | Self::Retry => StatusCode::BAD_GATEWAY,
             Self::SlowBackend => StatusCode::GATEWAY_TIMEOUT,
         }

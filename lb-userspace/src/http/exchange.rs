@@ -95,8 +95,9 @@ impl<'a> Exchange<'a> {
                 for value in cookie::sent(headers, name).take(MAX_VALUES) {
                     let session = Digest::of(&plan.service, value);
                     if past.member.is_none()
-                        && let Some(id) =
-                            sessions.find(session, |id| pool.keeping(id).is_some()).await
+                        && let Some(id) = sessions
+                            .find(pool.service, session, |id| pool.keeping(id).is_some())
+                            .await
                     {
                         (past.member, past.session) = (pool.keeping(id), Some(session));
                     }
@@ -112,16 +113,17 @@ impl<'a> Exchange<'a> {
     }
 
     async fn remember(self, member: &Member, past: Past<'_>, headers: &mut HeaderMap) {
-        let (client, plan) = (self.client, &self.pool.plan);
+        let (Client { address, frontend, shared, .. }, Pool { plan, service, .. }) =
+            (self.client, self.pool);
         let has_moved = past.member.is_none_or(|kept| kept.id != member.id);
         if plan.affinity.is_some() {
-            client.shared.sessions.set_affinity(client.address.ip(), client.frontend, member.id);
+            shared.sessions.set_affinity(*service, address.ip(), *frontend, member.id);
         }
         if let Some(Cookie::Learnt { name }) = &plan.settings.cookie {
             let set = cookie::set(headers, name).take(MAX_VALUES);
             let set = set.map(|value| Digest::of(&plan.service, value));
             for session in past.session.filter(|_| has_moved).into_iter().chain(set) {
-                client.shared.sessions.learn(session, member.id).await;
+                shared.sessions.learn(*service, session, member.id).await;
             }
         }
         if let Some(line) = member.set_cookie.as_ref().filter(|_| has_moved || !past.has_cookie) {
@@ -146,7 +148,7 @@ impl<'a> Exchange<'a> {
                 shared.events.count(Event::Retry);
             }
             let mut lease = member.upstream.lease();
-            let room = is_shareable(&request).then_some(&shared.spares);
+            let room = is_shareable(&request).then(|| (shared.spares.clone(), self.pool.service));
             match self.offer(&member.upstream, request).await {
                 Ok((link, response)) => {
                     lease.hold(link, room);

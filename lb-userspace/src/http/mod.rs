@@ -17,6 +17,7 @@ mod exchange;
 mod headers;
 mod options;
 mod pace;
+mod places;
 mod pool;
 mod sessions;
 mod splice;
@@ -39,14 +40,14 @@ use imbl::OrdMap;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     runtime,
-    sync::{Semaphore, watch},
+    sync::watch,
     task::AbortHandle,
     time::{sleep, timeout},
 };
 use tracing::warn;
 
 pub use self::{cookie::Secrets, options::Options, sessions::Keepers};
-use self::{door::Places, events::Events, pool::Pool, sessions::Sessions};
+use self::{door::Hold, events::Events, places::Places, pool::Pool, sessions::Sessions};
 use crate::{
     datapath::{Origins, sys},
     objects::changes,
@@ -65,9 +66,9 @@ struct Shared {
     pools: watch::Sender<BTreeMap<Frontend, Arc<Pool>>>,
     sessions: Arc<Sessions>,
     origins: Origins,
-    places: Arc<Places>,
-    /// A permit for each idle connection to a backend.
-    spares: Arc<Semaphore>,
+    places: Arc<Places<Hold>>,
+    /// For the idle connections to backends.
+    spares: Arc<Places<AbortHandle>>,
     events: Events,
     is_leaving: AtomicBool,
     /// A connection that speaks HTTP holds the first or, if it came after the notice, the second.
@@ -113,7 +114,7 @@ impl Proxy {
             sessions: Sessions::start(udp.into(), options.max_sessions, &secrets)?,
             origins,
             places: Places::new(places),
-            spares: Semaphore::new(places).into(),
+            spares: Places::new(places),
             events: Events::default(),
             is_leaving: false.into(),
             talks: Default::default(),
@@ -126,7 +127,14 @@ impl Proxy {
 
     pub fn follow(&mut self, plans: &Plans) {
         let last = std::mem::replace(&mut self.plans, plans.clone());
-        changes(&last, plans).for_each(|(&frontend, _, plan)| self.set(frontend, plan));
+        let mut have_services_changed = false;
+        for (&frontend, old, new) in changes(&last, plans) {
+            have_services_changed |= old.map(|it| &it.service) != new.map(|it| &it.service);
+            self.set(frontend, new);
+        }
+        if have_services_changed {
+            self.shared.sessions.serve(self.shared.pools.borrow().values().map(|it| it.service));
+        }
     }
 
     pub fn join(&mut self, keepers: Keepers, secrets: Secrets) {

@@ -14,7 +14,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{door::Place, lock};
+use super::{door::Hold, lock, places::Place};
 
 /// For a request's whole head, from its first byte.
 const HEAD: Duration = Duration::from_secs(10);
@@ -127,7 +127,7 @@ impl Pace {
 pub struct Paced {
     pub stream: TcpStream,
     pub pace: Arc<Pace>,
-    pub _place: Place,
+    pub _place: Place<Hold>,
 }
 
 impl AsyncRead for Paced {

@@ -19,7 +19,7 @@ use lb_common::{
 use super::{
     cookie::{self, Secrets},
     headers,
-    sessions::BackendId,
+    sessions::{BackendId, ServiceId},
     upstream::Upstream,
 };
 use crate::{
@@ -32,6 +32,7 @@ const COMPARED: usize = 64;
 
 pub struct Pool {
     pub plan: Arc<HttpPlan>,
+    pub service: ServiceId,
     pub members: Vec<Member>,
     pub sheds_clients: bool,
     /// Places in `members`: the buckets of a hash, or else one round of turns.
@@ -85,6 +86,7 @@ impl Pool {
             members.push(Member { id, upstream, weight, set_cookie });
         }
         Self {
+            service: ServiceId::of(&plan.service),
             members,
             sheds_clients: plan.sheds_clients(),
             order: order(&plan),

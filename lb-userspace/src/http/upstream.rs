@@ -12,17 +12,22 @@ use std::{
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use socket2::SockRef;
-use tokio::{
-    net::TcpStream,
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::AbortHandle,
-};
+use tokio::{net::TcpStream, task::AbortHandle};
 
-use super::{body::Upload, client::BUFFER, lock};
+use super::{
+    body::Upload,
+    client::BUFFER,
+    lock,
+    places::{Place, Places},
+    sessions::ServiceId,
+};
 
 /// With the time to the next look, less than the 5 s after which Apache and Node close one. A
 /// request that crosses that on the wire cannot always be repeated.
 const IDLE: Duration = Duration::from_secs(3);
+
+/// The places for idle connections, and the Service that wants one.
+type Room = (Arc<Places<AbortHandle>>, ServiceId);
 
 /// Dropping it ends the connection, even if the backend has stopped reading.
 pub struct Link {
@@ -39,7 +44,7 @@ impl Drop for Link {
 struct Spare {
     link: Link,
     since: Instant,
-    _permit: OwnedSemaphorePermit,
+    place: Place<AbortHandle>,
 }
 
 pub struct Upstream {
@@ -55,7 +60,7 @@ pub struct Upstream {
 pub struct Lease {
     upstream: Arc<Upstream>,
     link: Option<Link>,
-    room: Option<Arc<Semaphore>>,
+    room: Option<Room>,
 }
 
 impl Upstream {
@@ -75,7 +80,8 @@ impl Upstream {
         while spares.pop_if(|spare| spare.link.sender.is_closed()).is_some() {}
         // One may still be sending a request that was answered early.
         let ready = spares.iter().rposition(|spare| spare.link.sender.is_ready())?;
-        Some(spares.remove(ready).link)
+        let Spare { link, place, .. } = spares.remove(ready);
+        place.release().map(|_| link)
     }
 
     pub async fn connect(&self) -> Option<Link> {
@@ -111,18 +117,19 @@ impl Upstream {
 
 impl Lease {
     /// Keeps the link open. At the end it becomes a spare, if there is `room` for it.
-    pub fn hold(&mut self, link: Link, room: Option<&Arc<Semaphore>>) {
-        (self.link, self.room) = (Some(link), room.cloned());
+    pub fn hold(&mut self, link: Link, room: Option<Room>) {
+        (self.link, self.room) = (Some(link), room);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         self.upstream.in_flight.fetch_sub(1, Relaxed);
-        if let Some((link, room)) = self.link.take().zip(self.room.take())
-            && let Ok(permit) = room.try_acquire_owned()
+        if let Some((link, (places, service))) = self.link.take().zip(self.room.take())
+            && let Some((place, displaced)) = places.take(service, None, link.task.clone())
         {
-            let spare = Spare { link, since: Instant::now(), _permit: permit };
+            displaced.iter().for_each(AbortHandle::abort);
+            let spare = Spare { link, since: Instant::now(), place };
             lock(&self.upstream.spares).push(spare);
         }
     }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use lab::{Attach, Config, Lab, Pod, Service, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Netns, Pod, Service, VIPS, wait_until};
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 
@@ -80,6 +80,14 @@ fn bodies_stream_connections_are_kept_and_upgrades_pass() {
         server.write_all(chunk.as_bytes()).unwrap();
         assert_eq!(expect(&mut client, chunk), chunk);
     }
+
+    // A trailer is not passed on, announced or not.
+    client.write_all(b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nTrailer: X-Real-IP\r\n\r\n").unwrap();
+    head(&mut server);
+    client.write_all(b"0\r\nX-Real-IP: 10.0.0.1\r\nForwarded: for=a\r\n\r\n").unwrap();
+    assert_eq!(head(&mut server), "0\r\n\r\n");
+    server.write_all(EMPTY).unwrap();
+    assert_eq!(status(&mut client), 204);
 
     // Another client's requests, two at once, come by the same connection.
     let mut other = ask(&lab, &[GET, GET].concat());
@@ -240,6 +248,35 @@ fn on_sigterm_requests_in_flight_finish_and_the_others_go_elsewhere() {
     assert_eq!(expect(&mut busy, "last"), "last");
     drop(busy);
     leaving.agent.stop();
+}
+
+#[test]
+fn a_pool_that_has_every_connection_gives_way_to_another() {
+    let (lab, pod, backend, service) = stage(vec!["--max-http-connections=2"]);
+    let vips = ["192.0.2.201", "2001:db8::201"].map(|it| it.parse().unwrap());
+    lab.apply(&service.at("other", vips));
+    lab.owner(vips[0]);
+    let call = |client: &Netns, vip, request: &[u8], response: &[u8]| {
+        let mut stream = client.dial(vip).unwrap();
+        stream.write_all(request).unwrap();
+        let server = answer(&backend, response);
+        head(&mut stream);
+        (stream, server)
+    };
+    let upgrade = |client| {
+        let lines = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+        let [request, response] =
+            ["GET / HTTP/1.1\r\nHost: a", "HTTP/1.1 101 Go"].map(|it| format!("{it}\r\n{lines}"));
+        call(client, VIP, request.as_bytes(), response.as_bytes())
+    };
+    let (mut older, mut newer) = (upgrade(&lab.client), upgrade(&lab.neighbour));
+    assert!(is_closed(&mut pod.dial(VIP).unwrap()));
+
+    let _served = call(&pod, vips[0], GET, EMPTY);
+    assert!(is_closed(&mut newer.0) && is_closed(&mut newer.1));
+    older.0.write_all(b"on").unwrap();
+    expect(&mut older.1, "on");
+    assert_eq!(["full", "displaced"].map(|name| events(&lab, name)), [1, 1]);
 }
 
 #[test]

@@ -5,18 +5,17 @@
 
 mod keepers;
 mod message;
+mod table;
 
 use std::{
     collections::HashMap,
-    hash::Hash,
     io,
     net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use lru::LruCache;
 use tokio::{
     net::UdpSocket,
     sync::{mpsc, watch},
@@ -24,10 +23,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::message::{Entry, Kind, MAX_ENTRIES, Message};
 pub use self::{
     keepers::Keepers,
-    message::{BackendId, Digest},
+    message::{BackendId, Digest, ServiceId},
+};
+use self::{
+    message::{Entry, Kind, MAX_ENTRIES, Message},
+    table::Table,
 };
 use super::{Secrets, lock};
 use crate::{peers::Seal, resolve::Frontend};
@@ -40,34 +42,9 @@ const REMINDER: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(1);
 const PURPOSE: &str = "penstock.dev 2026 sessions";
 
-/// It forgets what was used longest ago, and takes memory only as it fills.
-struct Table<K: Hash + Eq> {
-    entries: Mutex<LruCache<K, (BackendId, Instant)>>,
-    limit: NonZeroUsize,
-}
-
-impl<K: Hash + Eq> Table<K> {
-    fn new(limit: NonZeroUsize) -> Self {
-        Self { entries: LruCache::unbounded().into(), limit }
-    }
-
-    /// With the time since it was put.
-    fn get(&self, key: &K) -> Option<(BackendId, Duration)> {
-        lock(&self.entries).get(key).map(|&(id, since)| (id, since.elapsed()))
-    }
-
-    fn put(&self, key: K, id: BackendId) {
-        let mut entries = lock(&self.entries);
-        entries.put(key, (id, Instant::now()));
-        if entries.len() > self.limit.get() {
-            entries.pop_lru();
-        }
-    }
-}
-
 pub struct Sessions {
-    cookies: Table<Digest>,
-    clients: Table<(IpAddr, Frontend)>,
+    cookies: Mutex<Table<Digest>>,
+    clients: Mutex<Table<(IpAddr, Frontend)>>,
     socket: UdpSocket,
     seals: watch::Sender<[Seal; 2]>,
     keepers: watch::Sender<Keepers>,
@@ -84,8 +61,8 @@ impl Sessions {
         secrets: &Secrets,
     ) -> io::Result<Arc<Self>> {
         let sessions = Arc::new(Self {
-            cookies: Table::new(limit),
-            clients: Table::new(limit),
+            cookies: Table::new(limit).into(),
+            clients: Table::new(limit).into(),
             socket: UdpSocket::from_std(socket)?,
             seals: watch::Sender::new(secrets.derive(PURPOSE).map(Seal::new)),
             keepers: watch::Sender::default(),
@@ -102,13 +79,19 @@ impl Sessions {
         self.keepers.send_if_modified(|old| std::mem::replace(old, keepers) != *old);
     }
 
+    /// Names the Services that have a pool.
+    pub fn serve(&self, services: impl Iterator<Item = ServiceId> + Clone) {
+        lock(&self.cookies).serve(services.clone());
+        lock(&self.clients).serve(services);
+    }
+
     /// Ends when the latest keepers have been offered all that is theirs.
     pub async fn settle(&self) {
         drop(self.sharing.lock().await);
     }
 
     pub fn count(&self) -> usize {
-        lock(&self.cookies.entries).len()
+        lock(&self.cookies).count()
     }
 
     pub fn affinity(
@@ -117,38 +100,46 @@ impl Sessions {
         frontend: Frontend,
         lifetime: Duration,
     ) -> Option<BackendId> {
-        self.clients.get(&(client, frontend)).filter(|&(_, age)| age < lifetime).map(|(id, _)| id)
+        let known = lock(&self.clients).get(&(client, frontend));
+        known.filter(|&(_, age)| age < lifetime).map(|(id, _)| id)
     }
 
-    pub fn set_affinity(&self, client: IpAddr, frontend: Frontend, id: BackendId) {
-        self.clients.put((client, frontend), id);
+    pub fn set_affinity(
+        &self,
+        service: ServiceId,
+        client: IpAddr,
+        frontend: Frontend,
+        id: BackendId,
+    ) {
+        lock(&self.clients).put(service, (client, frontend), id);
     }
 
     /// A session's backend. If the one known here is of no use, a keeper may know of a later one.
     pub async fn find(
         &self,
+        service: ServiceId,
         session: Digest,
         is_usable: impl Fn(BackendId) -> bool,
     ) -> Option<BackendId> {
-        let known = self.cookies.get(&session);
+        let known = lock(&self.cookies).get(&session);
         if let Some((id, age)) = known.filter(|&(id, _)| is_usable(id)) {
             if age > REMINDER {
-                self.cookies.put(session, id);
-                self.offer(&self.others_keeping(session), vec![(session, id)]);
+                lock(&self.cookies).put(service, session, id);
+                self.offer(&self.others_keeping(session), service, vec![(session, id)]);
             }
             return Some(id);
         }
-        let asked = self.ask(Kind::Ask, (session, BackendId::default()), is_usable);
+        let asked = self.ask(Kind::Ask, service, (session, BackendId::default()), is_usable);
         let id = Box::pin(asked).await.or(known.map(|(id, _)| id))?;
-        self.cookies.put(session, id);
+        lock(&self.cookies).put(service, session, id);
         Some(id)
     }
 
     /// Ends when another node has it too, or has had its time.
-    pub async fn learn(&self, session: Digest, id: BackendId) {
-        if self.cookies.get(&session).is_none_or(|(known, _)| known != id) {
-            self.cookies.put(session, id);
-            Box::pin(self.ask(Kind::Tell, (session, id), |kept| kept == id)).await;
+    pub async fn learn(&self, service: ServiceId, session: Digest, id: BackendId) {
+        if lock(&self.cookies).get(&session).is_none_or(|(known, _)| known != id) {
+            lock(&self.cookies).put(service, session, id);
+            Box::pin(self.ask(Kind::Tell, service, (session, id), |kept| kept == id)).await;
         }
     }
 
@@ -160,6 +151,7 @@ impl Sessions {
     async fn ask(
         &self,
         kind: Kind,
+        service: ServiceId,
         entry: Entry,
         is_good: impl Fn(BackendId) -> bool,
     ) -> Option<BackendId> {
@@ -169,7 +161,8 @@ impl Sessions {
             let (sender, mut answers) = mpsc::channel(keepers.len());
             let question = Question(self, getrandom::u64().ok()?);
             lock(&self.questions).insert(question.1, sender);
-            self.send(&keepers, &Message { kind, number: question.1, entries: vec![entry] });
+            let (number, entries) = (question.1, vec![entry]);
+            self.send(&keepers, &Message { kind, number, entries, service: Some(service) });
             let answered = async {
                 for _ in &keepers {
                     best = answers.recv().await.flatten().or(best);
@@ -185,8 +178,8 @@ impl Sessions {
         best
     }
 
-    fn offer(&self, to: &[SocketAddr], entries: Vec<Entry>) {
-        self.send(to, &Message { kind: Kind::Offer, number: 0, entries });
+    fn offer(&self, to: &[SocketAddr], service: ServiceId, entries: Vec<Entry>) {
+        self.send(to, &Message { kind: Kind::Offer, number: 0, entries, service: Some(service) });
     }
 
     /// What does not fit the socket is lost, as it might be on the wire.
@@ -207,23 +200,25 @@ impl Sessions {
     }
 
     /// Returns the answer, which is never the longer of the two.
-    fn hear(&self, Message { kind, number, entries }: Message) -> Option<Message> {
+    fn hear(&self, Message { kind, number, entries, service }: Message) -> Option<Message> {
         if kind == Kind::Answer {
             let _ =
                 lock(&self.questions).get(&number)?.try_send(entries.first().map(|&(_, id)| id));
             return None;
         }
+        let mut cookies = lock(&self.cookies);
         for &(session, id) in &entries {
-            if kind == Kind::Tell || (kind == Kind::Offer && self.cookies.get(&session).is_none()) {
-                self.cookies.put(session, id);
+            if kind == Kind::Tell || (kind == Kind::Offer && cookies.get(&session).is_none()) {
+                cookies.put(service.unwrap_or(ServiceId::UNKNOWN), session, id);
             }
         }
-        let known = |(session, _): Entry| Some((session, self.cookies.get(&session)?.0));
+        let known = |(session, _): Entry| Some((session, cookies.get(&session)?.0));
         let entries = entries.into_iter().filter_map(known);
         (kind != Kind::Offer).then(|| Message {
             kind: Kind::Answer,
             number,
             entries: entries.collect(),
+            service: None,
         })
     }
 
@@ -234,20 +229,18 @@ impl Sessions {
             let _sharing = self.sharing.lock().await;
             let now = news.borrow_and_update().clone();
             // The oldest first, so that they are the oldest there too.
-            let all = Vec::from_iter(
-                lock(&self.cookies.entries).iter().rev().map(|(&key, it)| (key, it.0)),
-            );
+            let all = Vec::from_iter(lock(&self.cookies).entries());
             let mut due = HashMap::<_, Vec<_>>::new();
-            for entry @ (session, _) in all {
+            for (service, session, id) in all {
                 let old = before.of(session);
                 let new = now.of(session).into_iter().filter(|keeper| !old.contains(keeper));
                 new.filter_map(|it| it.address)
-                    .for_each(|peer| due.entry(peer).or_default().push(entry));
+                    .for_each(|peer| due.entry((peer, service)).or_default().push((session, id)));
                 consume_budget().await;
             }
-            for (peer, entries) in due {
+            for ((peer, service), entries) in due {
                 for batch in entries.chunks(MAX_ENTRIES) {
-                    self.offer(&[peer], batch.into());
+                    self.offer(&[peer], service, batch.into());
                     sleep(PAUSE).await;
                 }
             }
