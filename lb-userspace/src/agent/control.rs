@@ -5,10 +5,10 @@ use std::{
     io::{self, Read, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::Uid;
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -101,7 +101,7 @@ async fn answer(mut stream: UnixStream, asker: Asker) -> io::Result<()> {
 
 /// Asks the agent that uses `dir`, which answers in JSON.
 pub fn ask(dir: &Path, request: Request) -> Result<String> {
-    talk(dir, request.line())
+    talk(dir, request.line(), PATIENCE)
 }
 
 pub fn status(dir: &Path) -> Result<Status> {
@@ -112,14 +112,14 @@ pub fn status(dir: &Path) -> Result<Status> {
 /// Has that agent pass an errand on to `node`, or with none run it.
 pub fn delegate<T: DeserializeOwned>(dir: &Path, node: Option<&str>, errand: Errand) -> Result<T> {
     let order: Order = (node.map(Into::into), errand);
-    let answer = talk(dir, &format!("{ERRAND}{}\n", serde_json::to_string(&order)?))?;
+    let answer = talk(dir, &format!("{ERRAND}{}\n", serde_json::to_string(&order)?), PATIENCE)?;
     let report: Report =
-        serde_json::from_str(&answer).context("the agent is of an earlier release")?;
+        serde_json::from_str(&answer).context("cannot understand the agent's answer")?;
     Ok(serde_json::from_value(report.map_err(|problem| anyhow!(problem))?)?)
 }
 
-fn talk(dir: &Path, line: &str) -> Result<String> {
-    let path = dir.join(SOCKET);
+fn talk(dir: &Path, line: &str, patience: Duration) -> Result<String> {
+    let (path, began) = (dir.join(SOCKET), Instant::now());
     let mut stream =
         std::os::unix::net::UnixStream::connect(&path).map_err(|error| match error.kind() {
             io::ErrorKind::PermissionDenied => {
@@ -131,10 +131,41 @@ fn talk(dir: &Path, line: &str) -> Result<String> {
             ),
         })?;
     let mut answer = String::new();
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream
-        .write_all(line.as_bytes())
-        .and_then(|()| stream.read_to_string(&mut answer))
-        .context("the agent does not answer")?;
+    stream.set_read_timeout(Some(patience))?;
+    let outcome =
+        stream.write_all(line.as_bytes()).and_then(|()| stream.read_to_string(&mut answer));
+    // The agent is as patient, so it may be the one to give up, and then it just hangs up.
+    let has_timed_out = match &outcome {
+        Ok(_) => answer.is_empty() && began.elapsed() >= patience,
+        Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+    };
+    ensure!(
+        !has_timed_out,
+        "the agent did not answer within {}; see its log, and whether the node is overloaded",
+        humantime::format_duration(patience)
+    );
+    ensure!(
+        outcome.is_ok_and(|len| len > 0),
+        "the agent hung up without an answer, as it does while it starts or stops; try again, or see its log"
+    );
     Ok(answer)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io::BufRead, os::unix::net::UnixListener, thread};
+
+    use super::*;
+
+    #[test]
+    fn a_timeout_and_a_hang_up_are_each_called_that() {
+        let dir = tempfile::tempdir().unwrap();
+        let agent = UnixListener::bind(dir.path().join(SOCKET)).unwrap();
+        let complaint = |patience| talk(dir.path(), "status\n", patience).unwrap_err().to_string();
+        thread::scope(|scope| {
+            scope.spawn(|| io::BufReader::new(agent.accept().unwrap().0).lines().next());
+            assert!(complaint(PATIENCE).contains("hung up"));
+        });
+        assert!(complaint(Duration::from_millis(50)).contains("did not answer within 50ms"));
+    }
 }

@@ -20,7 +20,7 @@ const LINE_PACE: Duration = Duration::from_secs(1);
 
 fn ask(state_dir: &Path, request: Request) -> Result<Progress> {
     serde_json::from_str(&control::ask(state_dir, request)?)
-        .context("the agent cannot drain: it is still starting, or of an earlier release")
+        .context("cannot understand the agent's answer")
 }
 
 fn conclude(progress: &Progress, format: Format, text: Option<String>) -> Result<()> {

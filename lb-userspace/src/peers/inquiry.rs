@@ -68,7 +68,7 @@ struct Question {
 struct Answer {
     challenge: u64,
     verdicts: Vec<Verdict>,
-    /// A release that runs no errands leaves it out.
+    /// Of the errand, if there was one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     report: Option<Report>,
 }
@@ -96,7 +96,7 @@ impl Post {
 
     pub async fn send_on(&self, errand: &Errand) -> Result<Value> {
         let report = self.ask_once(&[], Some(errand)).await?.report;
-        report.context("its agent is of an earlier release")?.map_err(|problem| anyhow!(problem))
+        report.context("its answer has no report")?.map_err(|problem| anyhow!(problem))
     }
 
     /// The first address and key that get an answer count.
@@ -124,17 +124,17 @@ async fn ask(
     applicants: &[Applicant],
     errand: Option<&Errand>,
 ) -> Result<Answer> {
-    const SILENCE: &str = "it does not answer";
-
+    let silence = |after: Duration| anyhow!("it does not answer within {}s", after.as_secs());
     let (challenge, applicants) = (getrandom::u64()?, applicants.to_vec());
     let question = Question { challenge, applicants, errand: errand.cloned() };
-    let mut stream = timeout(TIMEOUT, TcpStream::connect(agent)).await.context(SILENCE)??;
+    let mut stream =
+        timeout(TIMEOUT, TcpStream::connect(agent)).await.map_err(|_| silence(TIMEOUT))??;
     let talk = async {
         send(&mut stream, key, &question).await?;
         receive::<Answer>(&mut stream, [key; 2]).await
     };
     let patience = errand.map_or(TIMEOUT, |_| TIMEOUT + ERRAND);
-    let (answer, _) = timeout(patience, talk).await.context(SILENCE)??;
+    let (answer, _) = timeout(patience, talk).await.map_err(|_| silence(patience))??;
     ensure!(
         answer.challenge == challenge && answer.verdicts.len() == question.applicants.len(),
         "it answers another question"
@@ -201,6 +201,11 @@ async fn receive<'a, T: DeserializeOwned>(
 ) -> Result<(T, &'a Key)> {
     let mut sealed = Vec::new();
     stream.take(MAX_MESSAGE).read_to_end(&mut sealed).await?;
+    // An agent says nothing to a question that it cannot open, nor once it has run out of time.
+    ensure!(
+        !sealed.is_empty(),
+        "it hung up: it has another cluster key, or is too busy, or is stopping"
+    );
     let open = |key: &'a Key| Some((Seal::new(key.inquiry).open(&sealed)?, key));
     let (message, key) = keys.into_iter().find_map(open).context("it has another cluster key")?;
     Ok((serde_json::from_slice(&message)?, key))
