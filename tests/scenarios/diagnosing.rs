@@ -8,12 +8,20 @@ use std::{
 };
 
 use lab::{
-    Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, doctor::assert_all_say,
+    Agent, Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, doctor::assert_all_say,
     foreign::Foreign, items, programs::attached_to, wait_until,
 };
 use serde_json::json;
 
 const NONE: [&str; 0] = [];
+
+/// All but the last, which must say that only so many frontends were reached.
+#[track_caller]
+fn warnings_beside(agent: &Agent, reached: &str) -> Vec<String> {
+    let mut warnings = agent.doctor("warning");
+    assert!(warnings.pop().is_some_and(|it| it.contains(reached)), "{reached}: {warnings:#?}");
+    warnings
+}
 
 #[test]
 fn before_an_install_it_only_reads() {
@@ -46,8 +54,16 @@ fn it_names_the_hop_that_fails() {
     lab.apply(&web);
     lab.apply(&web.clone().at("routed", ROUTED_VIPS).ask("method", "round-robin"));
     VIPS.iter().for_each(|&vip| _ = lab.owner(vip));
-    assert_all_say(&agent.doctor("warning"), &["route: ", "statically or by BGP"]);
+    assert_all_say(&warnings_beside(agent, "4 of 8"), &["route: ", "statically or by BGP"]);
+    // With such a pool the Service has a symptom, which stands unless a probe comes back.
+    lab.declare_pool("vips", json!({"addresses": ["192.0.2.200/32", "2001:db8::200/128", "203.0.113.1/32", "2001:db8:2::1/128"]}));
+    agent.wait_for("the symptom", |status| status["services"].to_string().contains("NotOnSubnet"));
+    assert_all_say(&agent.doctor("failure"), &["service: ", "none announces it"]);
     lab.route_vips_to(1);
+    assert_eq!(agent.doctor("failure"), NONE);
+    lab.agents()
+        .for_each(|it| fs::remove_file(it.folder("manifests").join("pool-vips.json")).unwrap());
+    agent.wait_for("no symptom", |status| !status["services"].to_string().contains("NotOnSubnet"));
     assert_eq!(agent.doctor("warning"), NONE);
     let passed = agent.doctor("ok");
     assert!(passed.last().unwrap().contains("8 of 8 frontends"), "{passed:#?}");
@@ -67,6 +83,22 @@ fn it_names_the_hop_that_fails() {
     let failures = agent.doctor("failure");
     assert_all_say(&failures, &[&mac]);
     assert_eq!(failures.iter().filter(|it| it.contains("is already in use")).count(), 2);
+}
+
+#[test]
+fn it_fails_on_every_node_if_one_does_not_forward_to_plain_servers() {
+    let lab = Lab::start(Config { nodes: 2, ..Attach::Tc.into() });
+    lab.apply(&Service::web([&lab.plain_server()]));
+    let [owner, _] = VIPS.map(|vip| lab.owner(vip));
+    owner.enter(|| fs::write("/proc/sys/net/ipv4/ip_forward", "0")).unwrap();
+    owner.agent.wait_for("the setting", |status| status.to_string().contains("ip_forward"));
+    for agent in lab.agents() {
+        let (forwarding, others): (Vec<_>, Vec<_>) =
+            agent.doctor("failure").into_iter().partition(|it| it.starts_with("forwarding: "));
+        assert_all_say(&forwarding, &[&format!("off on {}", owner.name()), "net.ipv4.ip_forward"]);
+        assert_all_say(&others, &["backend: 192.0.2.200:80/TCP", "does not answer"]);
+    }
+    warnings_beside(&owner.agent, "2 of 4");
 }
 
 #[test]
@@ -97,12 +129,12 @@ fn no_kind_of_healthy_service_fails_it() {
     }
     lab.apply(&web.at("lent", lab.nodes[1].addresses).ask("pool", "nodes"));
 
-    let warnings = agent.doctor("warning");
+    let mut warnings = agent.doctor("warning");
+    let summary = warnings.pop().unwrap();
     assert_all_say(&warnings, &["207", "was not probed", "does not admit"]);
-    let passed = agent.doctor("ok");
     // All but those with a limit or source ranges. A chooser may send a probe back to its own node.
-    let says = |count| passed.last().unwrap().contains(&format!("{count} of 18 frontends"));
-    assert!((12..=14).any(says), "{passed:#?}");
+    let says = |count| summary.contains(&format!("{count} of 18 frontends"));
+    assert!((12..=14).any(says), "{summary}");
     assert_eq!(agent.doctor("failure"), [""; 0]);
     lab.nodes[2].ip("link set eth0 mtu 1400");
     wait_until("it to compare the nodes", || {
@@ -138,7 +170,7 @@ fn it_blames_no_hop_for_a_service_that_goes_while_it_probes() {
             }
         }
     });
-    assert_all_say(&agent.doctor("warning"), &["probe: ", "while it was probed"]);
+    assert_all_say(&warnings_beside(agent, "0 of 4"), &["probe: ", "while it was probed"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs};
 use anyhow::Result;
 use lb_common::{net::Family, tunnel};
 
-use super::{Check, Finding, Level, netfilter};
+use super::{Check, FORWARDING, Finding, Level, netfilter};
 use crate::{
     agent::{preflight, status::Status},
     datapath::{self, Mode},
@@ -137,7 +137,6 @@ fn programs(device: &Device, mode: Option<&Mode>, found: Result<Vec<(String, Str
 }
 
 fn forwarding(host: &Host, links: &Links) -> Finding {
-    const FORWARDING: Check = Check("forwarding");
     match host.forwards {
         [false, false] if !links.pods.is_empty() => FORWARDING.warning(
             "it is off, so only backends on the host's own addresses are reached",

@@ -35,6 +35,8 @@ pub struct Finding {
 #[derive(Clone, Copy)]
 struct Check(&'static str);
 
+const FORWARDING: Check = Check("forwarding");
+
 impl Check {
     fn ok(self, detail: impl Into<String>) -> Finding {
         Finding { level: Level::Ok, check: self.0, detail: detail.into(), fix: None }
@@ -66,7 +68,12 @@ pub async fn examine(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Find
         Ok(status) if status.ready => {
             findings.push(AGENT.ok(format!("node {} is ready", status.node)));
             let nodes = nodes::Nodes::meet(state_dir, &status, &mut findings);
-            findings.extend(vips::examine(&nodes, &status, || control::status(state_dir).ok()));
+            let found = vips::examine(&nodes, &status, || control::status(state_dir).ok());
+            // The host's settings alone did not show that the Services need more.
+            if found.iter().any(|it| it.check == FORWARDING.0) {
+                findings.retain(|it| it.check != FORWARDING.0);
+            }
+            findings.extend(found);
         }
         Ok(status) => {
             findings.push(AGENT.failure("it is not ready", "wait for it, or see its log"));

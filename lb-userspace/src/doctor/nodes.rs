@@ -23,7 +23,7 @@ pub struct Nodes<'a> {
     pub able: Vec<&'a str>,
     /// By MAC address.
     pub names: BTreeMap<String, &'a str>,
-    introductions: BTreeMap<&'a str, Introduction>,
+    pub introductions: BTreeMap<&'a str, Introduction>,
 }
 
 impl<'a> Nodes<'a> {

@@ -8,7 +8,7 @@ mod resolve;
 mod wire;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -28,7 +28,7 @@ use crate::{
     datapath::{Explainer, Pins},
     host::{Device, Host},
     objects::{Name, Node},
-    plan::Links,
+    plan::{Links, Network},
     resolve::Frontend,
 };
 
@@ -63,6 +63,11 @@ pub struct Introduction {
     pub subnets: Vec<IpNet>,
     /// The least of its uplinks'.
     pub mtu: Option<u32>,
+    /// The host's own.
+    #[serde(default)]
+    pub addresses: BTreeSet<IpAddr>,
+    /// By family, whether IP forwarding is on.
+    pub forwards: Option<[bool; 2]>,
 }
 
 /// What it takes to run an errand, away from the agent's loop.
@@ -96,9 +101,12 @@ impl Kit {
 
     fn introduce(&self) -> Introduction {
         let macs = self.host.devices.values().filter_map(|device| device.mac);
+        let Network { addresses, forwards, subnets, .. } = self.links.network(&self.host);
         Introduction {
             macs: macs.map(|mac| format!("{mac:?}")).collect(),
-            subnets: self.links.network(&self.host).subnets,
+            subnets,
+            addresses,
+            forwards: Some(forwards),
             mtu: self.links.uplinks(&self.host).map(|device| device.mtu).min(),
         }
     }

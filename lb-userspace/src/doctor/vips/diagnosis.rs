@@ -96,8 +96,7 @@ impl Trial<'_> {
                 ),
             ),
             (_, FlowState::Opening) => Finding {
-                // If it answers its own node's probes, a policy may admit clients, and just not nodes.
-                level: if self.status.probed { Level::Warning } else { Level::Failure },
+                level: if self.may_shun_nodes(*backend) { Level::Warning } else { Level::Failure },
                 ..BACKEND.failure(
                     format!("{subject}, which does not answer {prober}"),
                     format!("check NetworkPolicy, the firewall and IP forwarding on {home}"),
@@ -111,6 +110,13 @@ impl Trial<'_> {
                 ),
             ),
         })
+    }
+
+    /// If a pod answers its own node's probes, a policy may admit clients, and just not other nodes.
+    /// A plain server sees a node in any case.
+    fn may_shun_nodes(&self, backend: SocketAddr) -> bool {
+        let known = self.status.targets().iter().find(|it| it.socket() == backend);
+        self.status.probed && known.is_none_or(|it| !it.node.is_empty() && it.error.is_none())
     }
 
     /// No backend's node has seen it.

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod diagnosis;
+mod forwarding;
 mod trial;
 
 use std::{
@@ -29,6 +30,8 @@ pub fn examine(
     afterwards: impl FnOnce() -> Option<Status>,
 ) -> Vec<Finding> {
     let mut tally = Tally::default();
+    let (unforwarded, cut_off) = forwarding::examine(&nodes.introductions, status);
+    tally.troubled = cut_off;
     let entrances = addresses::examine(nodes, status, &mut tally.findings);
     let trials = status.frontends().enumerate().flat_map(|(turn, (service, frontend))| {
         let entrance = entrances.get(&frontend.frontend.address);
@@ -43,17 +46,28 @@ pub fn examine(
     let (stale, sound): (Vec<_>, Vec<_>) =
         on_the_wire.into_iter().partition(|(vip, _)| changed.contains(vip));
     let stale = BTreeSet::from_iter(stale.into_iter().map(|(vip, _)| vip));
-    let mut findings = services(status);
+    let working = &reached - &troubled;
+    let mut findings = services(status, &working);
+    findings.extend(unforwarded);
     findings.extend(sound.into_iter().map(|(_, finding)| finding));
     findings.extend(stale.iter().map(|vip| {
         PROBE.warning(format!("{vip} moved or lost a port while it was probed"), "try again")
     }));
-    let (working, all) = (reached.difference(&troubled).count(), status.frontends().count());
-    findings.push(match nodes.able.len() {
-        1 => PROBE.ok("there is no other node to probe the frontends from"),
-        _ => PROBE.ok(format!("{working} of {all} frontends were reached over the wire")),
-    });
+    let can_probe = nodes.able.len() > 1;
+    findings.push(summary(working.len(), troubled.len(), status.frontends().count(), can_probe));
     findings
+}
+
+/// It is never a failure itself: each of those has a finding that names the hop.
+fn summary(working: usize, troubled: usize, all: usize, can_probe: bool) -> Finding {
+    let detail = format!("{working} of {all} frontends were reached over the wire");
+    match (working, troubled) {
+        (_, 1..) => PROBE.warning(detail, "see the findings above"),
+        _ if !can_probe => PROBE.ok("there is no other node to probe the frontends from"),
+        _ if working == all => PROBE.ok(detail),
+        (0, _) => PROBE.warning(detail, "see any findings above, or try them from a client"),
+        _ => PROBE.ok(format!("{detail}, and no probe of the others failed")),
+    }
 }
 
 /// The addresses with a frontend that has since gone, or got another owner.
@@ -112,7 +126,7 @@ fn unprobed(subject: impl Display, why: &str) -> Finding {
 }
 
 /// What the agent knows already.
-fn services(status: &Status) -> Vec<Finding> {
+fn services(status: &Status, working: &BTreeSet<Frontend>) -> Vec<Finding> {
     const SERVICE: Check = Check("service");
 
     let mut findings = Vec::new();
@@ -125,9 +139,10 @@ fn services(status: &Status) -> Vec<Finding> {
             let level = if service.serving_last_good { Level::Warning } else { Level::Failure };
             refusals.for_each(|refusal| quote(level, &refusal.to_string()));
         }
+        let works = service.frontends.iter().all(|it| working.contains(&it.frontend));
         match &service.symptom {
-            // The probe shows whether a router sends it here.
-            Some(it) if it.reason == Cause::NotOnSubnet.name() => {
+            // The probes have shown what the agent cannot know: a router sends it here.
+            Some(it) if works && it.reason == Cause::NotOnSubnet.name() => {
                 quote(Level::Warning, &it.message)
             }
             Some(it) => quote(Level::Failure, &it.message),
@@ -135,4 +150,16 @@ fn services(status: &Status) -> Vec<Finding> {
         }
     }
     findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_is_not_ok_if_a_probe_failed_or_none_arrived() {
+        let level = |(working, troubled, all)| summary(working, troubled, all, true).level;
+        assert_eq!([(0, 1, 1), (1, 1, 2), (0, 0, 1)].map(level), [Level::Warning; 3]);
+        assert_eq!([(2, 0, 2), (1, 0, 2), (0, 0, 0)].map(level), [Level::Ok; 3]);
+    }
 }
