@@ -2,6 +2,48 @@
 # All is well for five minutes, and then it is not.
 rule_files: [alerts.yaml]
 tests:
+  - name: one agent dies, and later the last
+    interval: 1m
+    input_series:
+      - {series: 'penstock_problems{instance="a"}', values: 0x4 stale}
+      - {series: 'penstock_problems{instance="b"}', values: 0x14 stale}
+    alert_rule_test:
+      - {eval_time: 16m, alertname: PenstockNoAgent}
+      - eval_time: 17m
+        alertname: PenstockNoAgent
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No agent answers, so nothing fails over and no change is followed."
+              description: "See the agents' logs, and whether Prometheus reaches their metrics address."
+      # These are plain hosts.
+      - {eval_time: 14m, alertname: PenstockNoController}
+  - name: one controller dies, and later the last, with no agent left
+    interval: 1m
+    input_series:
+      - {series: 'penstock_controller_leader{instance="a"}', values: 1x4 stale}
+      - {series: 'penstock_controller_leader{instance="b"}', values: 0x4 1x9 stale}
+    alert_rule_test:
+      - {eval_time: 19m, alertname: PenstockNoController}
+      - eval_time: 20m
+        alertname: PenstockNoController
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No controller answers, so new Services get no address."
+              description: "See the controllers' logs, and whether Prometheus reaches their metrics address."
+  - name: a cluster's controller has never started
+    interval: 1m
+    input_series:
+      - {series: 'penstock_problems{instance="a",pod="penstock-agent-a"}', values: 0x25}
+    alert_rule_test:
+      - eval_time: 24m
+        alertname: PenstockNoController
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No controller answers, so new Services get no address."
+              description: "See the controllers' logs, and whether Prometheus reaches their metrics address."
   - interval: 1m
     input_series:
       - {series: 'penstock_peer_up{instance="a",node="n2",part="agent"}', values: 1x4 0x20}
@@ -30,16 +72,18 @@ tests:
               description: "Run `penstock doctor`."
   - interval: 1m
     input_series:
-      - {series: 'penstock_services_degraded{instance="a",reason="NoEndpoints"}', values: 0x4 2x20}
+      - {series: 'penstock_service_degraded{instance="a",namespace="shop",service="web",reason="NoEndpoints"}', values: _x5 1x20}
+      - {series: 'penstock_service_degraded{instance="b",namespace="shop",service="web",reason="NoEndpoints"}', values: _x5 1x20}
+      - {series: 'penstock_service_degraded{instance="a",namespace="shop",service="mended",reason="NoEndpoints"}', values: _x5 1x9 stale}
     alert_rule_test:
       - {eval_time: 5m, alertname: PenstockServiceDegraded}
       - eval_time: 24m
         alertname: PenstockServiceDegraded
         exp_alerts:
-          - exp_labels: {reason: NoEndpoints, severity: warning}
+          - exp_labels: {namespace: shop, service: web, reason: NoEndpoints, severity: warning}
             exp_annotations:
-              summary: "Services have an address and serve nobody: NoEndpoints."
-              description: "`penstock status` names them, with the fix."
+              summary: "Service shop/web has an address and serves nobody: NoEndpoints."
+              description: "`penstock status` gives the fix."
   - interval: 1m
     input_series:
       - {series: 'penstock_services{instance="a",verdict="refused"}', values: 0x4 1x20}

@@ -2,6 +2,13 @@
 groups:
   - name: penstock
     rules:
+      - alert: PenstockNoAgent
+        expr: absent(penstock_problems)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No agent answers, so nothing fails over and no change is followed."
+          description: "See the agents' logs, and whether Prometheus reaches their metrics address."
       - alert: PenstockAgentDown
         expr: max by (node) (penstock_peer_up{part="agent"}) == 0 and max by (node) (penstock_peer_up{part="datapath"}) == 1
         for: 5m
@@ -17,12 +24,12 @@ groups:
           summary: "Some nodes do not reach {{ $labels.node }} through the tunnel."
           description: "Run `penstock doctor`."
       - alert: PenstockServiceDegraded
-        expr: max by (reason) (penstock_services_degraded{reason!="NotOnSubnet"}) > 0
+        expr: max by (namespace, service, reason) (penstock_service_degraded{reason!="NotOnSubnet"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Services have an address and serve nobody: {{ $labels.reason }}."
-          description: "`penstock status` names them, with the fix."
+          summary: "Service {{ $labels.namespace }}/{{ $labels.service }} has an address and serves nobody: {{ $labels.reason }}."
+          description: "`penstock status` gives the fix."
       - alert: PenstockServiceRefused
         expr: max(penstock_services{verdict="refused"}) > 0
         for: 15m
@@ -65,6 +72,14 @@ groups:
         annotations:
           summary: "The agent at {{ $labels.instance }} has problems."
           description: "`penstock status` lists them."
+      # Plain hosts have no controller, so it takes a sign that there should be one.
+      - alert: PenstockNoController
+        expr: absent(penstock_controller_leader) and on () (penstock_problems{pod!=""} or last_over_time(penstock_controller_leader[7d]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No controller answers, so new Services get no address."
+          description: "See the controllers' logs, and whether Prometheus reaches their metrics address."
       - alert: PenstockNoLeader
         expr: max(penstock_controller_leader) == 0
         for: 5m

@@ -8,7 +8,7 @@ use std::{
 use lab::{
     Attach, Config, Netns, items,
     kubernetes::{DEPLOY, Daemon, Plain},
-    wait_for,
+    wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -50,6 +50,12 @@ fn the_metrics_pass_promtool_and_fill_the_dashboard() {
     cluster.set_backends("web", &pods);
     let vip = cluster.address("web");
     cluster.wait_for_rotation(vip, &pods);
+    cluster.add_service("empty", json!({}));
+    let degraded =
+        r#"penstock_service_degraded{namespace="default",service="empty",reason="NoEndpoints"} 1"#;
+    wait_until("the Service to be named", || {
+        lab.nodes[0].agent.http("GET", "/metrics").unwrap().1.contains(degraded)
+    });
     let file = |name| lab.nodes[0].agent.folder(name);
     let hosts = [&lab.nodes[0].netns, &lab.nodes[1].netns, &cluster.netns];
     for host in hosts {

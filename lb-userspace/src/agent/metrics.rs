@@ -22,6 +22,7 @@ use prometheus_client::{
 use super::status::{Backend, FrontendStatus, Listener, Service, Status, Traffic};
 use crate::{
     datapath::{Mode, sweep::Census},
+    objects::Name,
     plan::Cause,
     resolve::Verdict,
 };
@@ -68,7 +69,10 @@ struct Label(String);
 
 impl EncodeLabelValue for Label {
     fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
-        fmt::Write::write_str(encoder, &self.0.replace(['\\', '"', '\n'], "_"))
+        // Some readers end a line at Unicode's separators too.
+        let is_unsafe =
+            |it: char| it.is_control() || matches!(it, '\\' | '"' | '\u{2028}' | '\u{2029}');
+        fmt::Write::write_str(encoder, &self.0.replace(is_unsafe, "_"))
     }
 }
 
@@ -135,9 +139,12 @@ impl Collector for Figures {
     }
 }
 
+fn naming(Name { namespace, name }: &Name) -> Labels {
+    with(&label("namespace", namespace), "service", name)
+}
+
 fn labels_of(service: &Service, status: &FrontendStatus) -> Labels {
-    let namespace = label("namespace", &service.name.namespace);
-    with(&with(&namespace, "service", &service.name.name), "frontend", status.frontend)
+    with(&naming(&service.name), "frontend", status.frontend)
 }
 
 impl Figures {
@@ -254,6 +261,11 @@ impl Status {
         });
         let help = "Services that have an address and serve nobody";
         out.family(Gauge, "services_degraded", help, degraded)?;
+        // None is left out for --metrics-limit, since its alert would be too.
+        let each = self.services.iter().filter_map(|service| {
+            Some((with(&naming(&service.name), "reason", &service.symptom.as_ref()?.reason), 1))
+        });
+        out.family(Gauge, "service_degraded", "Each of those Services, with its reason", each)?;
         let count = |verdict| {
             self.services.iter().filter(|service| service.verdict == verdict).count() as u64
         };
@@ -277,5 +289,18 @@ impl Status {
             None,
             Gauge,
         )?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_label_can_break_its_line_or_steer_a_terminal() {
+        let name = "a\\\"\n\r\t\0\x1b\x7f\u{85}\u{9b}\u{2028}é";
+        let status = Status { drops: [(name.into(), 1)].into(), ..Status::default() };
+        let text = Meters::new(1).render(status).unwrap();
+        assert!(text.contains("\npenstock_drops_total{reason=\"a___________é\"} 1\n"), "{text}");
     }
 }
