@@ -12,7 +12,7 @@ use lab::{
     Agent, Attach, Config, Lab, Node, Pod, ROUTED_VIPS, Service, VIPS,
     load::{Fate, Load, Shape},
     programs::attached_to,
-    releases, wait_until,
+    wait_until,
 };
 use lb_common::{
     flow::{Affinity, Choice, Detour, Tuple, WayBack},
@@ -41,15 +41,11 @@ fn assert_attached_once(lab: &Lab, node: &Node, pods: &[Pod]) {
     assert_eq!(has_xdp, lab.config.attach == Attach::Native);
 }
 
-/// From `LAB_EARLIER_RELEASE` if that is set, to this release, to the next layout, and all the way
-/// back.
+/// From this release to the next layout, and back.
 fn a_cluster_rolls_forth_and_back_under_load(attach: Attach) {
     let lab = Lab::wire(attach);
-    let mut releases = Vec::from_iter(releases::earlier());
-    releases.extend([lab::binary(), lab.later_release(), lab::binary()]);
-    releases.extend(releases::earlier());
+    let later = lab.later_release();
     let pods = lab.pods([0, 1, 2, 0, 1, 2]);
-    lab.nodes.iter().for_each(|node| node.agent.set_binary(releases[0].clone()));
     lab.declare_nodes(&lab.nodes);
     lab.start_agents();
     lab.apply(&Service::web(&pods));
@@ -61,7 +57,7 @@ fn a_cluster_rolls_forth_and_back_under_load(attach: Attach) {
     let (idle, began) = (Flows::open(&lab.client, VIPS, 20), Instant::now());
     let tables = lab.nodes[0].tables();
     let mut stops = [Agent::stop, Agent::kill].into_iter().cycle();
-    for release in &releases[1..] {
+    for release in [&later, &lab::binary()] {
         let before = lab.nodes[0].tables();
         for (index, node) in lab.nodes.iter().enumerate() {
             stops.next().unwrap()(&node.agent);
@@ -80,7 +76,7 @@ fn a_cluster_rolls_forth_and_back_under_load(attach: Attach) {
             wait_until_moved(&node.agent);
             assert_attached_once(&lab, node, &pods);
         }
-        if *release == releases[releases.len() / 2] {
+        if *release == later {
             let longer = |(pin, &(size, capacity)): (&String, _)| {
                 (pin.replace("v1/", "v2/"), (size + 24, capacity))
             };
@@ -217,9 +213,6 @@ fn an_upgrade_may_fail_at_any_step(attach: Attach) {
     assert!(node.pins().iter().all(|pin| !pin.starts_with("v2")));
     assert_attached_once(&lab, node, &pods);
 
-    if let Some(earlier) = releases::earlier() {
-        restart(&earlier, &[]);
-    }
     idle.check();
     assert!(planted.iter().all(|is_there| is_there()));
     for load in &loads {

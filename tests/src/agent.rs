@@ -91,9 +91,9 @@ impl Agent {
             .env("PENSTOCK_KEY_FILE", format!("{DIR}/key"))
     }
 
-    /// `penstock` on this node.
+    /// `penstock` on this node, of the same release as its agent.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.netns.command(binary());
+        let mut command = self.netns.command(&*self.binary.lock().unwrap());
         self.configure(&mut command).args(arguments);
         command
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -18,10 +18,11 @@ use crate::{DIR, Lab, Node, binary};
 
 const APPENDED: usize = 24;
 
-/// The binary that `LAB_EARLIER_RELEASE` names, if any.
-pub fn earlier() -> Option<PathBuf> {
-    let path = env::var_os("LAB_EARLIER_RELEASE")?;
-    Some(fs::canonicalize(path).expect("LAB_EARLIER_RELEASE names no file"))
+/// The last release's own binary. Its version ends in `+release`.
+pub fn last() -> PathBuf {
+    let path = binary().ancestors().nth(2).unwrap().join("releases/0.1.0/penstock");
+    assert!(path.is_file(), "{} is not built; use `cargo xtask test --upgrade`", path.display());
+    path
 }
 
 impl Lab {

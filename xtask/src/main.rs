@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, tests and shows Penstock, installing what that takes.
 
+mod release;
 mod shell;
 mod test;
 mod tools;
@@ -67,6 +68,9 @@ enum Task {
         /// Only on this one
         #[arg(long, requires = "vm")]
         kernel: Option<Series>,
+        /// Build the last release from git's history, and upgrade from it and back instead
+        #[arg(long, conflicts_with = "vm")]
+        upgrade: bool,
     },
     /// Feed random input to the programs and to the parsers, for longer than the tests do
     Fuzz {
@@ -117,8 +121,9 @@ fn main() -> ExitCode {
         Task::Demo { kubernetes, keep, down } => {
             demo(kubernetes, keep.then_some("--keep").or(down.then_some("--down")))
         }
+        Task::Test { filter, upgrade: true, .. } => test::upgrade(&filter.unwrap_or_default()),
         Task::Test { filter, vm: false, .. } => test::here(filter.as_deref()),
-        Task::Test { filter, vm: true, kernel } => {
+        Task::Test { filter, vm: true, kernel, .. } => {
             test::in_the_vm(kernel, &filter.unwrap_or_default())
         }
         Task::Fuzz { filter, seed, cases } => test::fuzz(filter.as_deref(), seed, cases),

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::{
-    PACKAGES,
+    PACKAGES, release,
     shell::{cargo, is_root, output, run, target_dir},
     tools,
     vm::Series,
@@ -18,6 +18,7 @@ use crate::{
 
 const SCENARIOS: &str = "--test=scenarios";
 const KUBERNETES: &str = "--test=kubernetes";
+const UPGRADE: &str = "--test=upgrade";
 /// What needs more than this machine's kernel can be counted on for.
 const VM_ONLY: &str = "--test=vm";
 
@@ -106,6 +107,15 @@ fn on_the_oldest() -> Result<()> {
     })
 }
 
+/// From the last release and back. They check that no packet is lost, so they run one at a time.
+pub fn upgrade(filter: &str) -> Result<()> {
+    prepare()?;
+    ensure!(has_tests(UPGRADE, filter)?, "no upgrade test's name contains {filter}");
+    tools::for_kubernetes()?;
+    release::build()?;
+    run(tests_as_root(&[UPGRADE]).args(["--", "--test-threads=1", filter]))
+}
+
 /// The fuzzers are the tests in modules named `fuzz`.
 pub fn fuzz(filter: Option<&str>, seed: u64, cases: u32) -> Result<()> {
     prepare()?;
@@ -177,8 +187,7 @@ fn tests(targets: &[&str]) -> Command {
 }
 
 fn tests_as_root(targets: &[&str]) -> Command {
-    const SUDO: &str =
-        "sudo --preserve-env=LAB_EARLIER_RELEASE,UPDATE_DOCS,PROPTEST_RNG_SEED,PROPTEST_CASES";
+    const SUDO: &str = "sudo --preserve-env=UPDATE_DOCS,PROPTEST_RNG_SEED,PROPTEST_CASES";
 
     let mut command = tests(targets);
     if !is_root() {

@@ -36,6 +36,7 @@ pub struct ControlPlane {
     flags: &'static [&'static str],
     api: Mutex<Option<Daemon>>,
     _etcd: Daemon,
+    binary: Mutex<PathBuf>,
     controllers_started: AtomicUsize,
 }
 
@@ -68,6 +69,7 @@ impl ControlPlane {
             flags,
             api: Mutex::default(),
             _etcd: etcd,
+            binary: binary().into(),
             controllers_started: AtomicUsize::new(0),
         };
         plane.start_api();
@@ -150,9 +152,14 @@ impl ControlPlane {
         attempt(self.client("kubectl").args(["apply", "--filename=-"]), &manifests.to_string())
     }
 
+    /// Has another release define the kinds and be the controller, from now on.
+    pub fn set_binary(&self, binary: &Path) {
+        *self.binary.lock().unwrap() = binary.into();
+    }
+
     /// Applies what `penstock crds` prints.
     pub fn define_kinds(&self) {
-        let crds = Command::new(binary()).arg("crds").output().unwrap().stdout;
+        let crds = Command::new(&*self.binary.lock().unwrap()).arg("crds").output().unwrap().stdout;
         self.apply(String::from_utf8(crds).unwrap());
         self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
     }
@@ -183,7 +190,7 @@ impl ControlPlane {
 
     pub fn controller_by(&self, kubeconfig: &Path, flags: &[&str]) -> Controller {
         let number = self.controllers_started.fetch_add(1, Ordering::Relaxed) + 1;
-        let mut command = self.netns.command(binary());
+        let mut command = self.netns.command(&*self.binary.lock().unwrap());
         command.args(["controller", "--kubeconfig"]).arg(kubeconfig);
         Daemon::spawn(command.args(flags), file(&format!("controller-{number}.log")), 200)
     }

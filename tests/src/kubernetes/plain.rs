@@ -6,7 +6,7 @@ use std::{net::IpAddr, ops::Deref, path::Path};
 use serde_json::{Value, json};
 
 use super::{ControlPlane, Daemon, control_plane::file, program};
-use crate::{Config, Lab, Node, PORT, Pod, TARGET_PORT, items, wait_for};
+use crate::{Config, Lab, Node, PORT, Pod, TARGET_PORT, binary, items, wait_for};
 
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
@@ -27,8 +27,14 @@ impl Deref for Plain {
 impl Plain {
     /// With our kinds, the Nodes and a pool on their subnet. No agent or controller runs yet.
     pub fn wire(config: Config) -> Self {
+        Self::wire_for(&binary(), config)
+    }
+
+    /// The same with the kinds of another release, which is then the controller too.
+    pub fn wire_for(release: &Path, config: Config) -> Self {
         let lab = Lab::wire(config);
         let plane = ControlPlane::start(&lab);
+        plane.set_binary(release);
         plane.define_kinds();
         for node in &lab.nodes {
             let addresses = node.addresses.map(|it| json!({"type": "InternalIP", "address": it}));

@@ -1,0 +1,53 @@
+//! Upgrades from the last release and back, with that release's own binary.
+//!
+//! These need root, and `cargo xtask test --upgrade` runs them.
+
+mod hosts;
+mod keys;
+mod kubernetes;
+mod pools;
+
+use std::path::{Path, PathBuf};
+
+use lab::{Agent, Lab, Node, items, releases};
+use serde_json::{Value, json};
+
+/// What the nodes run next, having begun with the last release.
+fn forth_and_back() -> [PathBuf; 2] {
+    [lab::binary(), releases::last()]
+}
+
+fn start_with_the_last_release(lab: &Lab) {
+    lab.nodes.iter().for_each(|node| node.agent.set_binary(releases::last()));
+    lab.start_agents();
+}
+
+fn replace(lab: &Lab, node: &Node, release: &Path, stop: fn(&Agent)) {
+    stop(&node.agent);
+    node.agent.set_binary(release.into());
+    node.agent.start();
+    let version = node.agent.status()["version"].to_string();
+    assert_eq!(version.contains("+release"), release == releases::last(), "{version}");
+    lab.settle();
+}
+
+/// Fails if an agent takes another for an old peer, a rival or a problem. Only Services with
+/// "empty" in their names may have anything wrong with them.
+#[track_caller]
+fn assert_at_peace(lab: &Lab) {
+    let is_well = |service: &Value| {
+        service["name"].to_string().contains("empty")
+            || (service["verdict"] == "served"
+                && service["warnings"] == json!([])
+                && service["symptom"].is_null())
+    };
+    for agent in lab.agents() {
+        agent.wait_for("nothing wrong", |status| {
+            status["problems"] == json!([]) && items(&status["services"]).all(is_well)
+        });
+        let log = agent.log();
+        for complaint in ["earlier release", "also claims", "starting without", "is down"] {
+            assert!(!log.contains(complaint), "{} has logged \"{complaint}\"", agent.node());
+        }
+    }
+}
