@@ -121,7 +121,7 @@ tests:
           - exp_labels: {instance: a, table: pages, severity: warning}
             exp_annotations:
               summary: "The pages on a are over 80% used."
-              description: "Restart the agent, which then makes room for twice as many, or raise its limit."
+              description: "Raise its limit: --max-frontends, --max-backends or --table-memory."
   - interval: 1m
     input_series:
       - {series: 'penstock_drops_total{instance="a",reason="no_next_hop"}', values: 0x4 600+600x20}

@@ -50,7 +50,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.table }} on {{ $labels.instance }} are over 80% used."
-          description: "Restart the agent, which then makes room for twice as many, or raise its limit."
+          description: "Raise its limit: --max-frontends, --max-backends or --table-memory."
       - alert: PenstockDropping
         expr: rate(penstock_drops_total{reason=~"no_next_hop|no_agent|rewrite|unrecorded|search_limit|tunnel_(cookie|version|family|backend|frontend)"}[5m]) > 1
         for: 10m
