@@ -257,3 +257,30 @@ impl Drop for Question<'_> {
         lock(&self.0.questions).remove(&self.1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::Name;
+
+    #[tokio::test]
+    async fn a_keeper_puts_what_it_is_told_down_to_its_service() {
+        let start = || {
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            socket.set_nonblocking(true).unwrap();
+            Sessions::start(socket, 4.try_into().unwrap(), &Secrets([[7; 32]; 2])).unwrap()
+        };
+        let (learner, keeper, mut keepers) = (start(), start(), Keepers::default());
+        keepers.add("keeper", 1, keeper.socket.local_addr().ok());
+        learner.join(keepers, &Secrets([[7; 32]; 2]));
+        learner.socket.writable().await.unwrap();
+
+        let [quiet, busy] = ["quiet", "busy"].map(|it| ServiceId::of(&Name::new("default", it)));
+        for (number, service) in (0..).zip([quiet].into_iter().chain([busy; 9])) {
+            learner.learn(service, Digest([number; 16]), BackendId::default()).await;
+        }
+        let mut kept = Vec::from_iter(lock(&keeper.cookies).entries().map(|(_, it, _)| it.0[0]));
+        kept.sort();
+        assert_eq!(kept, [0, 7, 8, 9]);
+    }
+}
