@@ -296,21 +296,17 @@ pub struct Settings {
     pub mss: [u16; 2],
     /// Some uplink is on a side network.
     pub has_sides: Flag,
-    /// A peer's release does not know the tunnel's [`crate::tunnel::Way`].
-    pub has_earlier_peer: Flag,
+    /// A peer is down. Only the agent would notice its return.
+    pub has_dead_peer: Flag,
     /// Until then the agent counts as alive, and it alone gives an address up.
     pub lease: Moment,
     /// Until then, a node that cannot be asked may hold a flow, and be back for it.
     pub patient_until: Moment,
     /// Of the same keys as the cookies.
     pub signets: [Signet; 2],
-    /// A peer's release does not sign its claims.
-    pub heeds_any_claim: Flag,
-    /// A peer is down. Only the agent would notice its return.
-    pub has_dead_peer: Flag,
     /// Some VIP may be [`Vip::is_relayed`].
     pub has_relays: Flag,
-    pub unused: [u8; 1],
+    pub unused: [u8; 3],
     /// This node.
     pub bidder: Bidder,
     pub uplinks: [Uplink; MAX_UPLINKS],

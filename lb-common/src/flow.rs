@@ -8,7 +8,7 @@ use crate::{
     mark::Nat,
     net::{Addr, Endpoint, IfIndex, Mac, Port, Protocol},
     proxy,
-    time::{Millis, Moment},
+    time::Moment,
 };
 
 codes! {
@@ -116,8 +116,8 @@ pub struct Record {
     pub syn: u32,
     /// This direction's latest acknowledgement. In a half-open request record, the one to expect.
     pub ack: u32,
-    /// How long this direction may be silent. Only an earlier release's sweep goes by it.
-    pub idle: Millis,
+    /// Zero, or from release 0.1.0 a timeout that nothing reads.
+    pub unused: u32,
     pub phase: Phase,
     pub origin: Origin,
     pub client_fin: Flag,
@@ -180,8 +180,8 @@ pub struct Detour {
     pub home: Addr,
     /// The backend, if this node chose it; otherwise zero.
     pub backend: Endpoint,
-    /// As [`Record::idle`].
-    pub idle: Millis,
+    /// As [`Record::unused`].
+    pub unused: u32,
     pub seen: Moment,
 }
 
@@ -237,7 +237,7 @@ mod tests {
             [0, 16, 32, 34, 36, 37, 40]
         );
         assert_eq!(
-            layout!(Record: to, seen, syn, ack, idle, phase, origin, client_fin, backend_fin, reset),
+            layout!(Record: to, seen, syn, ack, unused, phase, origin, client_fin, backend_fin, reset),
             [0, 40, 48, 52, 56, 60, 61, 62, 63, 64, 72]
         );
         assert_eq!(
@@ -247,6 +247,6 @@ mod tests {
         assert_eq!(layout!(Choice: home, backend, syn, seen, counted), [0, 16, 36, 40, 48, 56]);
         assert_eq!(layout!(Affinity: backend, seen), [0, 24, 32]);
         assert_eq!(layout!(WayBack: device, next_hop), [0, 4, 12]);
-        assert_eq!(layout!(Detour: home, backend, idle, seen), [0, 16, 36, 40, 48]);
+        assert_eq!(layout!(Detour: home, backend, unused, seen), [0, 16, 36, 40, 48]);
     }
 }

@@ -11,7 +11,7 @@ use lb_common::{
     mark::Nat,
     net::{Addr, Endpoint, Port},
     proxy::Version,
-    time::{Millis, Moment},
+    time::Moment,
 };
 
 use crate::{
@@ -37,7 +37,7 @@ subprogram!(settle_half_open(request: &Record));
 subprogram!(answers_handshake(reply: &mut Record, packet: &Packet));
 subprogram!(is_straggler(record: &Record, packet: &Packet));
 subprogram!(track_ending(record: &mut Record, packet: &Packet));
-subprogram!(remember(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis));
+subprogram!(remember(packet: &Packet, home: &Addr, backend: &Endpoint));
 subprogram!(end(table: Records, key: &Tuple, record: &Record));
 
 type Held = &'static mut Record;
@@ -145,10 +145,9 @@ fn record(
     origin: Origin,
     port: Port,
 ) -> bool {
-    let (key, Frontend { idle, keeps_destination, proxy: header, .. }) = (&packet.tuple, *frontend);
+    let (key, Frontend { keeps_destination, proxy: header, .. }) = (&packet.tuple, *frontend);
     let (seen, nat) = (kernel::now(), backend.nat);
-    let mut record =
-        Record { seen, idle, origin, header, nat, keeps_destination, ..Record::default() };
+    let mut record = Record { seen, origin, header, nat, keeps_destination, ..Record::default() };
     (record.syn, record.ack) = (packet.seq, packet.seq.wrapping_add(1));
     record.to = key.reversed();
     let mut slot = reply_key(key, frontend, backend, origin, port);
@@ -393,14 +392,14 @@ fn track_ending(record: &mut Record, packet: &Packet) {
 
 /// Remembers that the node at `home` holds a packet's flow, and that this one does not.
 #[inline(always)]
-pub fn detour(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
+pub fn detour(packet: &Packet, home: &Addr, backend: &Endpoint) {
     forget(&packet.tuple);
-    remember::call(packet, home, backend, idle);
+    remember::call(packet, home, backend);
 }
 
 #[inline(always)]
-fn remember(packet: &Packet, home: &Addr, backend: &Endpoint, idle: Millis) {
-    let detour = Detour { home: *home, backend: *backend, idle, seen: kernel::now() };
+fn remember(packet: &Packet, home: &Addr, backend: &Endpoint) {
+    let detour = Detour { home: *home, backend: *backend, unused: 0, seen: kernel::now() };
     let key = packet.tuple;
     detour.remember(&key);
 }

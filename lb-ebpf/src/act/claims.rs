@@ -43,8 +43,7 @@ pub fn hear(frame: impl Frame, settings: &Settings, vip: &Addr, at: u32, purpose
     if is_a_peers || (is_contested && Budget::Strangers.spend()) {
         maps::tell(heard);
     }
-    let is_later = heard.bid.follows(vip.term) || settings.heeds_any_claim.is_set();
-    if is_contested && is_later && kernel::now() > settings.lease {
+    if is_contested && heard.bid.follows(vip.term) && kernel::now() > settings.lease {
         vip.answer_on = IfIndex::default();
     }
     is_a_peers

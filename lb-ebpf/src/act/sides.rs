@@ -41,9 +41,7 @@ fn note_entry<F: Frame>(frame: F, packet: &mut Packet, settings: &Settings) -> b
         && !F::XDP
     {
         note(packet, device, src);
-        if !settings.has_earlier_peer.is_set() {
-            packet.way_len = size_of::<Way>() as u8;
-        }
+        packet.way_len = size_of::<Way>() as u8;
     }
     !(is_off_route && F::XDP)
 }

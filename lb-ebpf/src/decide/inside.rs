@@ -81,7 +81,7 @@ pub fn request(frame: impl Frame, packet: &Packet, frontend: &Frontend, client: 
     let is_carried = client == Client::Pod && !frontend.keeps_destination.is_set();
     if backend.place.is_on_a_peer() && !is_carried {
         let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;
-        flows::detour(packet, &path.dst, &backend.endpoint, frontend.idle);
+        flows::detour(packet, &path.dst, &backend.endpoint);
         return act::send(frame, packet, &steer_to(&backend.endpoint, path, step, hash, frontend));
     }
     let origin = match client {

@@ -96,7 +96,7 @@ pub fn receive(frame: impl Frame, packet: &mut Packet, settings: &Settings) -> O
         Kind::ASK | Kind::DETOUR => return answer(frame, packet, &header, sender, hash),
         Kind::FOUND => {
             if let Some(path) = path_to(&header.addr, packet) {
-                flows::detour(packet, &header.addr, &Endpoint::default(), frontend.idle);
+                flows::detour(packet, &header.addr, &Endpoint::default());
                 maps::count_event(Event::Detoured);
                 return act::send(
                     frame,

@@ -14,7 +14,6 @@ use lb_common::{
     flow::Origin,
     fragment::Errand,
     net::Port,
-    time::Millis,
 };
 
 use super::maps::Records;
@@ -69,7 +68,6 @@ argument!(for u64 as u64, |value| value, |raw| Some(raw));
 argument!(for bool as u32, |value| value.into(), |raw| Some(raw != 0));
 argument!(for Errand as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Purpose as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
-argument!(for Millis as u32, |value| value.0, |raw| Some(Self(raw)));
 argument!(for Origin as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Port as u32, |value| value.number().into(), |raw| Some(Self::new(raw as u16)));
 argument!(for Reason as u32, |value| value as u32, |raw| Self::ALL.get(raw as usize % SLOTS as usize).copied());

@@ -137,8 +137,7 @@ impl Membership {
                 is_member: self.members.contains_key(name),
                 is_unreachable: peer.is_unreachable,
                 is_ready: peer.word.forwarding,
-                is_earlier: peer.word.is_earlier,
-                goes_by_rank: peer.word.goes_by_rank,
+
                 is_draining: peer.word.is_draining,
                 listener: peer.word.listener,
             };
@@ -150,11 +149,7 @@ impl Membership {
             (links.network(host), is_draining, listener);
         (this.alive, this.agent_alive, this.is_ready) = (true, true, true);
         let (interior, standalone) = (links.interior(host, &nodes), self.nodes.is_empty());
-        let mut cluster = Cluster { this: self.name.clone(), nodes, standalone, interior };
-        if cluster.goes_by_rank() {
-            cluster.nodes.values_mut().for_each(|node| node.is_draining = false);
-        }
-        cluster
+        Cluster { this: self.name.clone(), nodes, standalone, interior }
     }
 
     /// What keeps the nodes from working together.

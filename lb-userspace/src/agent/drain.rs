@@ -45,9 +45,7 @@ impl Agent {
         let backends = backends.filter(|it| it.place == Place::HERE && it.is_in_rotation()).count();
         let routed = self.state.inputs.as_ref().map_or(0, |inputs| inputs.host.ours.exports.len());
         let addresses = self.election.holdings().len() + routed;
-        let obstacle = self.state.cluster.goes_by_rank().then(|| {
-            "a node runs an earlier release, which would not take over; upgrade it first".into()
-        });
+        let obstacle = None;
         Progress {
             node: self.membership.name.clone(),
             draining: since.is_some(),

@@ -44,12 +44,12 @@ impl Agent {
             cookies: keys.map(|keys| keys.map(Key::cookie)).unwrap_or_default(),
             signets: keys.map(|keys| keys.map(Key::signet)).unwrap_or_default(),
             bidder: plan::bidder(&cluster.this),
-            heeds_any_claim: cluster.goes_by_rank().into(),
+
             has_dead_peer: cluster.peers().any(|(_, peer)| !peer.alive).into(),
             tunnel_port,
             mss,
             has_sides: links.has_sides(host).into(),
-            has_earlier_peer: cluster.has_earlier_peer().into(),
+
             has_relays: self.has_relays().into(),
             ..Settings::default()
         };

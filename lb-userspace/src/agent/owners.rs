@@ -81,21 +81,18 @@ impl Agent {
         let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.holds));
         let leads = elect::leads(cluster, words);
 
-        let (mut outlooks, mut firsts) = (BTreeMap::new(), BTreeMap::new());
+        let mut outlooks = BTreeMap::new();
         for (vip, wishes) in self.wishes(&[this.clone()].into()) {
             let (line, is_new) =
                 (plan::contenders(vip, &wishes, cluster), !self.election.has_had_an_owner(vip));
-            outlooks.insert(vip, Outlook::of(this, &standing, &line, leads.get(&vip), is_new));
-            firsts.insert(vip, line.iter().find(|it| it.is_alive).map(|it| it.node));
+            outlooks.insert(vip, Outlook::of(this, &line, leads.get(&vip), is_new));
         }
+        let vips = Vec::from_iter(outlooks.keys().copied());
         self.election.review(standing, outlooks);
 
         let names = self.names();
-        let owner = |(vip, first): (IpAddr, Option<&str>)| {
-            let elected = || names.get(&self.election.owner(vip)?).copied();
-            (vip, if standing.goes_by_rank { first } else { elected() }.map(str::to_owned))
-        };
-        self.state.owners = firsts.into_iter().map(owner).collect();
+        let owner = |vip| Some((*names.get(&self.election.owner(vip)?)?).to_owned());
+        self.state.owners = vips.into_iter().map(|vip| (vip, owner(vip))).collect();
     }
 
     fn names(&self) -> BTreeMap<Bidder, &str> {
@@ -144,9 +141,7 @@ impl Agent {
     /// Returns whether it was time to.
     fn defend(&mut self, vip: IpAddr, stranger: Mac, now: Instant) -> bool {
         let last = self.rivals.strangers.get(&vip).map(|&(_, last)| last);
-        // The claims of an earlier release's nodes look the same.
-        let is_due =
-            !self.state.cluster.goes_by_rank() && last.is_none_or(|it| now >= it + DEFEND_INTERVAL);
+        let is_due = last.is_none_or(|it| now >= it + DEFEND_INTERVAL);
         if is_due {
             self.rivals.strangers.insert(vip, (stranger, now));
             self.announcer.defend(vip, now);

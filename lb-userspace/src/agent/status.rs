@@ -26,7 +26,6 @@ pub struct Status {
     pub node: String,
     pub version: String,
     pub ready: bool,
-    #[serde(default)]
     pub draining: bool,
     /// The fingerprints of the cluster key.
     pub key: Option<Rotation>,
@@ -36,28 +35,20 @@ pub struct Status {
     pub services: Vec<Service>,
     pub flows: Census,
     /// How many each table can hold.
-    #[serde(default)]
     pub flow_limits: Census,
     /// Of the arrays of frontends and backends, and of the bucket tables' memory.
-    #[serde(default)]
     pub slots: BTreeMap<String, Occupancy>,
     /// Some are still in tables of another size or layout.
-    #[serde(default)]
     pub moving_flows: bool,
     pub flow_events: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
     /// How long ago a cluster's objects were last known to be current; 0 while they are.
-    #[serde(default)]
     pub stale_seconds: u64,
     /// The VIPs that have a route in the table for BGP.
-    #[serde(default)]
     pub attracts: BTreeSet<IpAddr>,
     /// Where its programs and maps are.
-    #[serde(default)]
     pub pin_dir: PathBuf,
-    #[serde(default)]
     pub tunnel_port: u16,
-    #[serde(default)]
     pub membership_port: u16,
     /// Once a Service has asked for an HTTP pool.
     pub http: Option<Listener>,
@@ -95,9 +86,7 @@ pub struct Peer {
     pub alive: bool,
     pub agent_alive: bool,
     /// It has had an agent.
-    #[serde(default)]
     pub member: bool,
-    #[serde(default)]
     pub draining: bool,
 }
 
@@ -115,11 +104,9 @@ pub struct Service {
     pub symptom: Option<Symptom>,
     pub ip_mode: IpMode,
     /// They take none of its traffic from outside.
-    #[serde(default)]
     pub excluded_nodes: BTreeSet<String>,
     pub connection_limit: Option<u32>,
     pub description: Option<String>,
-    #[serde(default)]
     pub tags: BTreeSet<String>,
     pub frontends: Vec<FrontendStatus>,
 }
@@ -131,10 +118,8 @@ pub struct FrontendStatus {
     /// The node that answers ARP or NDP for the address; none for a routed one.
     pub owner: Option<String>,
     /// It is at layer 2, and so should have an owner.
-    #[serde(default)]
     pub announced: bool,
     /// Its backends are.
-    #[serde(default)]
     pub probed: bool,
     /// The node whose own address it is.
     pub lender: Option<String>,
@@ -153,11 +138,8 @@ pub struct Backend {
     pub state: State,
     pub in_rotation: bool,
     /// Only for clients inside the cluster.
-    #[serde(default)]
     pub inside_only: bool,
-    #[serde(default)]
     pub weight: u16,
-    #[serde(default)]
     pub backup: bool,
     /// Its live flows in the whole cluster, where a policy has them counted.
     pub connections: Option<u32>,
@@ -199,7 +181,7 @@ impl FrontendStatus {
 
 impl Status {
     pub fn pins(&self) -> Result<Pins> {
-        let advice = "the agent must be ready and of this release, and in a cluster this must run in its pod";
+        let advice = "the agent must be ready, and in a cluster this must run in its pod";
         Pins::existing(&self.pin_dir)
             .with_context(|| format!("cannot find the pinned maps; {advice}"))
     }

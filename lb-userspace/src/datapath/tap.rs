@@ -27,7 +27,7 @@ pub struct Tap {
 
 fn open<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<T> {
     let map = MapData::from_pin(pins.of(name)).and_then(Map::from_map_data).and_then(T::try_from);
-    map.context("cannot tap the programs; the agent must be ready, and of this release")
+    map.context("cannot tap the programs; the agent must be ready")
 }
 
 impl Tap {

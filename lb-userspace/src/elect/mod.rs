@@ -162,7 +162,7 @@ impl Election {
 
     /// Takes another node's bid from the wire.
     pub fn hear(&mut self, vip: IpAddr, bid: &Bid, moves: &mut Moves) {
-        let is_news = !self.is_replayed(bid) && !self.standing.goes_by_rank;
+        let is_news = !self.is_replayed(bid);
         let standing = &self.standing;
         let Some(seat) = self.seats.get_mut(&vip).filter(|_| is_news) else { return };
         let before = seat.hold();

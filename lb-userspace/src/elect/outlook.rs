@@ -15,7 +15,6 @@ pub struct Standing {
     pub is_quorate: bool,
     /// It hears the agent of every node that lives.
     pub hears_all: bool,
-    pub goes_by_rank: bool,
     /// The least term to give a new claim. Taken from the calendar, it outbids even an owner that
     /// this node has never heard of.
     pub floor: Term,
@@ -30,7 +29,7 @@ impl Standing {
             bidder: bidder(this),
             is_quorate: !is_isolated && 2 * live().count() > members,
             hears_all: live().all(|node| node.agent_alive),
-            goes_by_rank: cluster.goes_by_rank(),
+
             floor,
         }
     }
@@ -78,17 +77,8 @@ pub struct Outlook {
 impl Outlook {
     /// A VIP that `is_new` waits a little for a node that is starting. Otherwise, the first of a
     /// cluster's nodes to be ready would take them all, for good.
-    pub fn of(
-        this: &str,
-        standing: &Standing,
-        contenders: &[Contender],
-        lead: Option<&Lead>,
-        is_new: bool,
-    ) -> Self {
-        let is_in_line = |it: &&Contender| match standing.goes_by_rank {
-            true => it.is_alive,
-            false => it.is_ready || is_new,
-        };
+    pub fn of(this: &str, contenders: &[Contender], lead: Option<&Lead>, is_new: bool) -> Self {
+        let is_in_line = |it: &&Contender| it.is_ready || is_new;
         let merit = |node: &str| contenders.iter().find(|it| it.node == node).map(|it| it.merit);
         let (own, best) = (merit(this), contenders.iter().find(|it| it.is_ready));
         let place = contenders.iter().filter(is_in_line).position(|it| it.node == this);

@@ -91,14 +91,6 @@ impl Seat {
         let terms = lead.into_iter().chain(self.overheard).map(|claim| claim.term);
         self.highest = terms.fold(self.highest, Term::max);
 
-        if standing.goes_by_rank {
-            match place {
-                Some(0) if self.held.is_none() => self.take(standing),
-                Some(0) => {}
-                _ => self.held = None,
-            }
-            return;
-        }
         // Gossip may still bring the word of an owner that this node has succeeded.
         let later = lead.filter(|lead| Some(lead.term) >= self.held);
         if place.is_none() || later.max(self.overheard) > self.own(standing) {
@@ -118,18 +110,18 @@ impl Seat {
     }
 
     /// Its place in line, while it waits for its turn.
-    fn turn(&self, standing: &Standing) -> Option<u32> {
-        self.outlook.place.filter(|_| self.is_open() && !standing.goes_by_rank)
+    fn turn(&self) -> Option<u32> {
+        self.outlook.place.filter(|_| self.is_open())
     }
 
     pub fn counts_ticks(&self, standing: &Standing) -> bool {
-        (self.probation > 0 && standing.is_quorate) || self.turn(standing).is_some()
+        (self.probation > 0 && standing.is_quorate) || self.turn().is_some()
     }
 
     /// Returns whether to ask on the wire. An owner that has answered is left alone for a `pause`.
     pub fn tick(&mut self, standing: &Standing, pause: u32) -> bool {
         self.probation = self.probation.saturating_sub(standing.is_quorate.into());
-        let Some(place) = self.turn(standing) else { return false };
+        let Some(place) = self.turn() else { return false };
         self.silence += 1;
         let (pause, sounding) =
             if self.overheard.is_some() { (pause, PATIENCE) } else { (0, SOUNDING) };

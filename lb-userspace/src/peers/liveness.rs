@@ -51,7 +51,7 @@ pub struct Liveness {
 struct Peer {
     name: String,
     unanswered: u32,
-    /// It has an agent that does as this one does.
+    /// It has an agent, which watches as this one does.
     is_watching: bool,
     /// It has answered, or an earlier agent knew it.
     is_member: bool,

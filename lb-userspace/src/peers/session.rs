@@ -150,9 +150,7 @@ impl Session {
         let is_listed = |name: &str| roster.peers.contains_key(name);
         let news = gossip.with_chitchat(|gossip| agents.listen(gossip, is_listed)).await;
         for name in &news {
-            let is_watching =
-                self.agents.get(name).is_some_and(|it| it.is_heard && !it.word.goes_by_rank);
-            self.liveness.hear_of(name, is_watching);
+            self.liveness.hear_of(name, self.hears(name));
         }
         !news.is_empty()
     }

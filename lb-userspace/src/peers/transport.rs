@@ -21,7 +21,7 @@ const MAX_PART: usize = 60_000;
 const WHOLE: u8 = 1;
 const FIRST_HALF: u8 = 2;
 const SECOND_HALF: u8 = 3;
-/// Names nodes that do not answer, as JSON. Earlier releases pass over it.
+/// Names nodes that do not answer, as JSON.
 const ALARM: u8 = 4;
 /// So many of the longest names fit in a datagram.
 const ALARM_BATCH: usize = 128;

@@ -27,12 +27,10 @@ const LOAD: &str = "load:";
 const LACKS: &str = "lacks:";
 /// Left out while it is the default.
 const BID: &str = "bid";
-/// Releases that only hash do not have it.
-const POLICIES: &str = "policies";
+/// Always sent, and never read: release 0.1.0 takes a peer without them for an older one.
+const CAPABILITIES: [&str; 2] = ["policies", "elects"];
 /// Followed by a VIP.
 const HOLDS: &str = "holds:";
-/// Releases that hold no elections do not have it.
-const ELECTS: &str = "elects";
 const DRAINING: &str = "draining";
 const KEYS: &str = "keys";
 const LISTENER: &str = "listener";
@@ -50,12 +48,8 @@ pub struct Word {
     /// their last good version.
     pub lacks: BTreeSet<Name>,
     pub bid: RouteBid,
-    /// Its release only hashes.
-    pub is_earlier: bool,
     /// The VIPs that it answers for.
     pub holds: Holdings,
-    /// Its release holds no elections.
-    pub goes_by_rank: bool,
     pub is_draining: bool,
     pub keys: Option<Rotation>,
     pub listener: Option<Listener>,
@@ -80,14 +74,14 @@ impl Word {
             )
         });
         let lacks = self.lacks.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
-        let policies = (!self.is_earlier).then(|| (POLICIES.into(), "1".into()));
+        let [policies, elects] = CAPABILITIES.map(|key| Some((key.into(), "1".into())));
         let holds = (self.holds.iter())
             .map(|(vip, hold)| (format!("{HOLDS}{vip}"), json(serde_json::to_string(hold))));
         let optional = [
             (self.bid != RouteBid::default())
                 .then(|| (BID.into(), json(serde_json::to_string(&self.bid)))),
             policies,
-            (!self.goes_by_rank).then(|| (ELECTS.into(), "1".into())),
+            elects,
             self.is_draining.then(|| (DRAINING.into(), "1".into())),
             self.keys.as_ref().map(|keys| (KEYS.into(), json(serde_json::to_string(keys)))),
             self.listener.map(|it| (LISTENER.into(), json(serde_json::to_string(&it)))),
@@ -138,14 +132,14 @@ impl Word {
         Some(Self {
             strangers: state.key_values().filter_map(stranger).collect(),
             holds: state.key_values().filter_map(hold).collect(),
-            goes_by_rank: !state.contains_key(ELECTS),
+
             is_draining: state.contains_key(DRAINING),
             keys: state.get(KEYS).and_then(|value| serde_json::from_str(value).ok()),
             listener: state.get(LISTENER).and_then(|value| serde_json::from_str(value).ok()),
             loads: state.key_values().filter_map(load).collect(),
             lacks: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
             bid: state.get(BID).and_then(|bid| serde_json::from_str(bid).ok()).unwrap_or_default(),
-            is_earlier: state.get(POLICIES).is_none(),
+
             forwarding: state.get(FORWARDING)? == "true",
             network: serde_json::from_str(state.get(NETWORK)?).ok()?,
             reports: state.key_values().filter_map(failures).collect(),
@@ -195,10 +189,8 @@ mod tests {
         let mut word = Word::read(&state).unwrap();
         assert_eq!(word.entries(), entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
 
-        assert!(!word.is_earlier);
         word.reports.clear();
         word.loads.clear();
-        (word.is_earlier, word.goes_by_rank) = (true, true);
         word.write(&mut state);
         assert_eq!(Word::read(&state), Some(word));
     }

@@ -1,7 +1,6 @@
 //! Decides all that the datapath needs to know about one Service's frontends.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::Arc,
@@ -143,7 +142,7 @@ pub fn plan<'a>(
     failures: impl Fn(&str) -> &'a [Failure],
 ) -> ServicePlan {
     let mut plan = ServicePlan::default();
-    let policy = plan.agree(policy, cluster);
+
     let policy = &*plan.spare_the_nodes(policy, rules);
     plan.bar(policy, cluster);
     for (frontend, port) in policy.frontends() {
@@ -192,26 +191,6 @@ pub fn plan<'a>(
 }
 
 impl ServicePlan {
-    /// Nodes must agree on tables and owners, so what an earlier release cannot do waits for it.
-    fn agree<'a>(&mut self, policy: &'a Policy, cluster: &Cluster) -> Cow<'a, Policy> {
-        if !cluster.has_earlier_peer() {
-            return Cow::Borrowed(policy);
-        }
-        let Policy { pool, nodes, affinity, connection_limit, balancing: default, .. } =
-            Policy::default();
-        let balancing = match policy.balancing {
-            _ if policy.affinity.is_some() => Balancing::Hash(Method::TWO_TUPLE),
-            Balancing::Hash(method) => Balancing::Hash(method),
-            _ => default,
-        };
-        let agreed =
-            Policy { balancing, pool, nodes, affinity, connection_limit, ..policy.clone() };
-        if agreed != *policy {
-            self.warnings.insert("a node runs an earlier release; until it is upgraded, flows are hashed evenly, with no limit and by way of any node".into());
-        }
-        Cow::Owned(agreed)
-    }
-
     pub(super) fn has_no_node(&self, cluster: &Cluster) -> bool {
         cluster.nodes.iter().all(|(name, view)| !view.alive || self.barred.contains(name))
     }
@@ -226,10 +205,8 @@ impl ServicePlan {
             }
             return;
         }
-        let heeds_label = !cluster.has_earlier_peer();
-        let is_barred = |view: &NodeView| {
-            (heeds_label && view.node.is_excluded()) || !policy.nodes.matches(&view.node.labels)
-        };
+        let is_barred =
+            |view: &NodeView| view.node.is_excluded() || !policy.nodes.matches(&view.node.labels);
         self.barred.extend(
             cluster.nodes.iter().filter(|(_, view)| is_barred(view)).map(|(name, _)| name.clone()),
         );
@@ -420,27 +397,5 @@ mod tests {
         let server = &plan.frontends[0].backends[2];
         assert_eq!((server.place, server.nat), (Place::PLAIN, lb_common::mark::Nat::MASQUERADE));
         assert_eq!(plan.probes.len(), 2);
-    }
-
-    #[test]
-    fn beside_an_earlier_release_flows_are_hashed_as_it_does() {
-        let mut cluster = Cluster::example(3);
-        let service = Service {
-            load_balancer_ip: "192.0.2.200".parse().ok(),
-            ports: port(80),
-            ..Service::default()
-        };
-        let policy = Policy {
-            balancing: Balancing::RoundRobin,
-            ..resolve(&service, None, &Rules::default()).policy.unwrap()
-        };
-        let planned = |cluster: &Cluster| {
-            plan(&Name::default(), &policy, &[], &Rules::default(), cluster, |_| &[])
-        };
-        assert_eq!(planned(&cluster).frontends[0].homes().len(), 3);
-        cluster.nodes.get_mut("n2").unwrap().is_earlier = true;
-        let ServicePlan { frontends, warnings, .. } = planned(&cluster);
-        assert_eq!((frontends[0].method, &frontends[0].memory), (Method::FIVE_TUPLE, &None));
-        assert!(warnings.iter().any(|warning| warning.contains("earlier release")));
     }
 }

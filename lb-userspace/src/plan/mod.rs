@@ -80,10 +80,6 @@ pub struct NodeView {
     pub is_unreachable: bool,
     /// Its agent has its programs attached.
     pub is_ready: bool,
-    /// Its release only hashes.
-    pub is_earlier: bool,
-    /// Its release holds no elections, and knows nothing of draining.
-    pub goes_by_rank: bool,
     /// It is to take nothing new, as long as another node can.
     pub is_draining: bool,
     pub listener: Option<Listener>,
@@ -126,15 +122,6 @@ impl Cluster {
             }
         }
         cluster
-    }
-
-    /// Whether every VIP must go to the first in its line, as some node expects.
-    pub fn goes_by_rank(&self) -> bool {
-        self.nodes.values().any(|node| node.goes_by_rank && (node.alive || node.agent_alive))
-    }
-
-    pub fn has_earlier_peer(&self) -> bool {
-        self.nodes.values().any(|node| node.alive && node.is_earlier)
     }
 }
 

@@ -30,9 +30,10 @@ impl ServicePlan {
     /// To hand a backend a node's address as destination, its host would have to take that over.
     pub(super) fn spare_the_nodes<'a>(
         &mut self,
-        mut policy: Cow<'a, Policy>,
+        policy: &'a Policy,
         rules: &Rules,
     ) -> Cow<'a, Policy> {
+        let mut policy = Cow::Borrowed(policy);
         if policy.preserve_destination && policy.addresses.iter().any(|&vip| rules.is_a_nodes(vip))
         {
             self.warnings.insert("a node's address cannot be kept as destination, so it is translated; give the Service an address of its own".into());

@@ -40,8 +40,6 @@ pub struct Merit {
 pub struct Contender<'a> {
     pub node: &'a str,
     pub merit: Merit,
-    /// As a release without elections sees it, which takes an agent's word for that.
-    pub is_alive: bool,
     pub is_ready: bool,
 }
 
@@ -69,18 +67,17 @@ pub fn contenders<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Vec
             is_staying: !view.is_draining,
             preferred: count(&|wish| wish.preferred.contains(name.as_str())),
         };
-        let (is_alive, is_ready) = (view.alive || view.is_ready, view.alive && view.is_ready);
+        let is_ready = view.alive && view.is_ready;
         (view.agent_alive && merit.frontends > 0).then_some(Contender {
             node: name,
             merit,
-            is_alive,
             is_ready,
         })
     };
     let mut line: Vec<_> = cluster.able_to_answer(vip).into_iter().filter_map(contender).collect();
-    let goes_by_rank = cluster.goes_by_rank();
+
     line.sort_by_cached_key(|&Contender { node, merit, .. }| {
-        let is_sound = goes_by_rank || count(&|wish| wish.failing.contains(node)) == 0;
+        let is_sound = count(&|wish| wish.failing.contains(node)) == 0;
         Reverse((merit, is_sound, rank(vip, node), node))
     });
     line

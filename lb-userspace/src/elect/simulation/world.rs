@@ -339,7 +339,7 @@ impl World {
                 leads(cluster, agent.words.iter().map(|(&peer, held)| (&*names[peer], held)));
             let outlook = |(&vip, line): (&IpAddr, &Vec<Contender>)| {
                 let is_new = !agent.election.has_had_an_owner(vip);
-                (vip, Outlook::of(this, &standing, line, leads.get(&vip), is_new))
+                (vip, Outlook::of(this, line, leads.get(&vip), is_new))
             };
             agent.election.review(standing, vips.iter().zip(&*of).map(outlook).collect());
         }
