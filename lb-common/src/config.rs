@@ -18,6 +18,8 @@ use crate::{
 
 pub const MAX_UPLINKS: usize = 16;
 pub const MAX_NODES: u32 = 4096;
+/// How many of the following buckets are tried in place of one whose backend is on a dead node.
+pub const FAILOVER_REACH: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -35,18 +37,31 @@ impl FrontendKey {
     }
 }
 
-/// Indexes a frontend's counters and prefixes its source ranges.
+/// Indexes a frontend's counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct FrontendId(pub u32);
+
+/// Prefixes a set of source ranges, which any number of frontends may share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FilterId(pub u32);
+
+impl FilterId {
+    /// Admits everyone, with no look-up.
+    pub const OPEN: Self = Self(0);
+    /// Has no range, and so admits nobody.
+    pub const CLOSED: Self = Self(1);
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Frontend {
     pub id: FrontendId,
     pub method: Method,
-    /// Only clients in the source ranges are served.
-    pub filtered: Flag,
+    /// While it is unsettled, a UDP flow may be on any node: entry nodes used to prefer their own
+    /// backends.
+    pub is_scattered: Flag,
     /// The entry node may hold flows that `table` sends elsewhere: new ones go to `local`, unless
     /// that is empty.
     pub prefers_local: Flag,
@@ -76,7 +91,10 @@ pub struct Frontend {
     pub inside: Pool,
     /// It is at a node's own address, so it may be a backend's socket too.
     pub is_a_nodes: Flag,
-    pub zero: [u8; 3],
+    /// That node is this one, so the kernel may use its port for a flow of its own.
+    pub is_at_this_node: Flag,
+    pub zero: [u8; 6],
+    pub filter: FilterId,
 }
 
 /// The backends that new flows of some clients go to.
@@ -134,7 +152,7 @@ pub struct Tally {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Source {
-    pub frontend: FrontendId,
+    pub filter: FilterId,
     pub addr: Addr,
 }
 
@@ -238,7 +256,8 @@ impl NodeId {
 pub struct Path {
     /// Zero while the route or the next hop is unknown.
     pub device: IfIndex,
-    /// The same, or zero if the node has a side network and so must note how a packet came.
+    /// The same, or zero if steering takes more: the peer is down, or this node has a side network
+    /// and so must note how a packet came.
     pub express_device: IfIndex,
     /// The longest packet that fits in the tunnel.
     pub room: u32,
@@ -268,6 +287,9 @@ pub struct Vip {
     pub is_stand_in: Flag,
     /// The network lets only some nodes send from it.
     pub is_relayed: Flag,
+    /// One of its frontends has a filter.
+    pub is_filtered: Flag,
+    pub zero: [u8; 3],
     /// The node that sends from it on this one's behalf, which may be this one.
     pub relay: NodeId,
 }

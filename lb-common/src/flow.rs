@@ -173,6 +173,9 @@ impl Record {
 }
 
 /// A flow that passes this node but is held by another.
+///
+/// Under a key of [`Side::REPLY`] it is instead a flow that this host's kernel began from a
+/// frontend's socket, and only `seen` is set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Detour {

@@ -7,11 +7,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    config::{Frontend, FrontendId},
+    Flag,
+    config::{FilterId, Frontend, FrontendId},
     flow::Tuple,
     hash::Method,
     net::{Addr, Port, Protocol},
-    table::Table,
+    table::CompactTable,
 };
 
 /// The default matches no packet that could use it, since zero is neither TCP nor UDP.
@@ -23,14 +24,17 @@ pub struct Lane {
     pub protocol: Protocol,
     pub method: Method,
     pub id: FrontendId,
-    pub table: Table,
+    pub table: CompactTable,
 }
 
 impl Lane {
     pub fn of(vip: Addr, port: Port, protocol: Protocol, frontend: &Frontend) -> Option<Self> {
-        let Frontend { id, method, table, filtered, excluded, prefers_local, .. } = *frontend;
-        let only_hashes = !(filtered.is_set() || excluded.is_set() || prefers_local.is_set());
-        only_hashes.then_some(Self { vip, port, protocol, method, id, table })
+        let Frontend { id, method, filter, excluded, prefers_local, is_at_this_node, .. } =
+            *frontend;
+        let asks_more = [excluded, prefers_local, is_at_this_node].into_iter().any(Flag::is_set);
+        let table =
+            CompactTable::of(frontend.table).filter(|_| !asks_more && filter == FilterId::OPEN)?;
+        Some(Self { vip, port, protocol, method, id, table })
     }
 
     #[inline(always)]

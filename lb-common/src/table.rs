@@ -1,8 +1,9 @@
 //! How a table lies in the kernel's array.
 //!
 //! A table has few distinct values, so each bucket holds only the number of one, in half a byte where
-//! that will do. The values themselves are its legend, which lies before the buckets, backwards. They
-//! are whole there, so that a packet waits for two loads close together, and not for a third elsewhere.
+//! that will do. The values themselves are its legend. They are whole there, so that a packet waits
+//! for two loads, and not for a third. Buckets and legend lie apart, so that frontends whose backends
+//! differ only in their ports can share the buckets.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -23,15 +24,38 @@ fn width(values: usize) -> usize {
     [4, 8].into_iter().find(|width| values <= 1 << width).unwrap_or(16)
 }
 
-/// Rounded up, so that a table mostly fits the gap which its predecessor leaves.
-fn legend_lines<T>(values: usize) -> usize {
-    values.max(16).next_power_of_two().div_ceil(per_line::<T>())
+/// How many lines a legend takes.
+pub fn legend_lines<T>(values: usize) -> usize {
+    values.div_ceil(per_line::<T>())
 }
 
-/// How many lines a table takes.
-pub fn lines<T>(values: usize, buckets: usize) -> usize {
-    legend_lines::<T>(values) + (buckets * width(values)).div_ceil(LINE_BITS as usize)
+/// How many lines the buckets take.
+pub fn bucket_lines(values: usize, buckets: usize) -> usize {
+    (buckets * width(values)).div_ceil(LINE_BITS as usize)
 }
+
+pub fn pack_legend<T: Pod>(values: &[T]) -> impl ExactSizeIterator<Item = Line> {
+    values.chunks(per_line::<T>()).map(|values| {
+        let mut line = Line::default();
+        bytemuck::cast_slice_mut(&mut line)[..values.len()].copy_from_slice(values);
+        line
+    })
+}
+
+/// `buckets` are indexes into a legend of so many `values`.
+pub fn pack_buckets(values: usize, buckets: &[u16]) -> impl ExactSizeIterator<Item = Line> {
+    let width = width(values);
+    buckets.chunks(LINE_BITS as usize / width).map(move |buckets| {
+        let mut line = Line::default();
+        for (word, numbers) in line.iter_mut().zip(buckets.chunks(u32::BITS as usize / width)) {
+            *word = numbers.iter().rfold(0, |word, &number| word << width | u32::from(number));
+        }
+        line
+    })
+}
+
+/// The bits beside the number of a line, in a word that holds both.
+const LOW_BITS: u32 = 5;
 
 /// The default is the empty table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -39,11 +63,21 @@ pub fn lines<T>(values: usize, buckets: usize) -> usize {
 pub struct Table {
     /// The line at which the buckets begin, and in the lowest bits how many bits each has.
     start: u32,
+    /// The line at which the legend begins.
+    legend: u32,
     pub buckets: u32,
 }
 
 impl Table {
-    const WIDTH_BITS: u32 = 5;
+    /// Each part is given by its first line, and by how many items it has.
+    pub fn new((legend, values): (u32, usize), (start, buckets): (u32, usize)) -> Self {
+        Self { start: start << LOW_BITS | width(values) as u32, legend, buckets: buckets as u32 }
+    }
+
+    /// The same buckets, with another legend of as many values.
+    pub fn with_legend(self, legend: u32) -> Self {
+        Self { legend, ..self }
+    }
 
     #[inline(always)]
     pub fn is_empty(self) -> bool {
@@ -60,42 +94,36 @@ impl Table {
         if self.is_empty() {
             return None;
         }
-        let (start, width) = (self.start >> Self::WIDTH_BITS, self.start % (1 << Self::WIDTH_BITS));
+        let (start, width) = (self.start >> LOW_BITS, self.start % (1 << LOW_BITS));
         let bit = bucket.wrapping_mul(width);
         let words = line(start.wrapping_add(bit / LINE_BITS))?;
         let word = words.get((bit % LINE_BITS / u32::BITS) as usize)?;
         let number = (word >> (bit % u32::BITS)) & !(u32::MAX << width);
-        let values = line(start.wrapping_sub(1 + number / per_line::<T>() as u32))?;
+        let values = line(self.legend.wrapping_add(number / per_line::<T>() as u32))?;
         bytemuck::try_cast_slice(values).ok()?.get(number as usize % per_line::<T>())
     }
 }
 
-/// A table that has yet to be given a place.
-#[derive(Clone, Copy)]
-pub struct Draft<'a, T> {
-    pub legend: &'a [T],
-    /// Indexes into the legend.
-    pub buckets: &'a [u16],
+/// A [`Table`] whose size is a power of two, in eight bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct CompactTable {
+    start: u32,
+    /// With the size's logarithm in the lowest bits.
+    legend: u32,
 }
 
-impl<T: Pod> Draft<'_, T> {
-    pub fn lines(self) -> usize {
-        lines::<T>(self.legend.len(), self.buckets.len())
+impl CompactTable {
+    pub fn of(Table { start, legend, buckets }: Table) -> Option<Self> {
+        buckets
+            .is_power_of_two()
+            .then(|| Self { start, legend: legend << LOW_BITS | buckets.ilog2() })
     }
 
-    /// Fills the [`Self::lines`] that will lie from `first_line` on.
-    pub fn write(self, lines: &mut [Line], first_line: u32) -> Table {
-        let (legend, buckets) = lines.split_at_mut(legend_lines::<T>(self.legend.len()));
-        for (line, values) in legend.iter_mut().rev().zip(self.legend.chunks(per_line::<T>())) {
-            bytemuck::cast_slice_mut(line)[..values.len()].copy_from_slice(values);
-        }
-        let (width, words) = (width(self.legend.len()), buckets.as_flattened_mut());
-        for (word, numbers) in words.iter_mut().zip(self.buckets.chunks(u32::BITS as usize / width))
-        {
-            *word = numbers.iter().rfold(0, |word, &number| word << width | u32::from(number));
-        }
-        let start = (first_line + legend.len() as u32) << Table::WIDTH_BITS | width as u32;
-        Table { start, buckets: self.buckets.len() as u32 }
+    #[inline(always)]
+    pub fn expand(self) -> Table {
+        let buckets = 1 << (self.legend % (1 << LOW_BITS));
+        Table { start: self.start, legend: self.legend >> LOW_BITS, buckets }
     }
 }
 
@@ -116,24 +144,29 @@ mod tests {
     ) -> usize {
         let legend = Vec::from_iter((0..values).map(|number| of(u32::MAX - 7 * number)));
         let numbers = Vec::from_iter((0..buckets).map(|bucket| (bucket * 11 % values) as u16));
-        let draft = Draft { legend: &legend, buckets: &numbers };
-        let mut array = std::vec![Line::default(); 5 + draft.lines()];
-        let table = draft.write(&mut array[5..], 5);
+        let mut array = std::vec![Line::default(); 5];
+        array.extend(pack_legend(&legend));
+        let table = Table::new((5, legend.len()), (array.len() as u32, numbers.len()));
+        array.extend(pack_buckets(legend.len(), &numbers));
+        let compact = CompactTable::of(table).map(CompactTable::expand);
+        assert_eq!(compact, buckets.is_power_of_two().then_some(table));
         for (bucket, &number) in (0..).zip(&numbers) {
             let found = table.get(bucket, |index| array.get(index as usize));
             assert_eq!(found, Some(&legend[usize::from(number)]));
         }
-        draft.lines()
+        let lines = legend_lines::<T>(legend.len()) + bucket_lines(legend.len(), numbers.len());
+        assert_eq!(array.len(), 5 + lines);
+        lines
     }
 
     #[test]
     fn every_bucket_reads_back_whatever_the_width_and_the_value() {
         for (values, buckets, lines) in [
-            (1, 3, [2, 9]),
+            (1, 3, [2, 2]),
             (16, 2048, [17, 24]),
-            (17, 999, [18, 32]),
+            (17, 999, [18, 25]),
             (256, 999, [32, 144]),
-            (257, 999, [64, 288]),
+            (257, 999, [49, 161]),
         ] {
             let short = reads_back(values, buckets, |word| word);
             assert_eq!([short, reads_back(values, buckets, |word| [word; 8])], lines);

@@ -16,7 +16,7 @@ use lb_common::{
 };
 
 use crate::{
-    flows,
+    backends, flows,
     kernel::{
         self,
         maps::{self, Memo},
@@ -25,7 +25,8 @@ use crate::{
     packet::{Form, Packet, TcpHeader},
 };
 
-subprogram!(select(packet: &Packet, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason>);
+subprogram!(pub affine(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason>);
+subprogram!(pick(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason>);
 subprogram!(least_loaded(listed: &Table, turn: u32) -> Result<BackendId, Reason>);
 subprogram!(chosen(packet: &Packet) -> Result<BackendId, Reason>);
 subprogram!(commit(packet: &Packet, frontend: &Frontend, backend: &Backend));
@@ -86,7 +87,7 @@ pub fn make(
     } else {
         Err(Reason::NoBackend)
     };
-    let id = earlier.or_else(|_| select::call(packet, frontend, is_inside))?;
+    let id = earlier.or_else(|_| select(&packet.tuple, frontend, is_inside))?;
     let backend = maps::backend_by(id).ok_or(Reason::NoBackend)?;
     if earlier.is_err() {
         commit::call(packet, frontend, backend);
@@ -98,7 +99,12 @@ pub fn make(
 fn chosen(packet: &Packet) -> Result<BackendId, Reason> {
     let key = packet.tuple;
     let member = Choice::recall(&key).and_then(|choice| flows::member(&key, &choice.backend));
-    member.map(|member| member.id).ok_or(Reason::NoBackend)
+    member.map(|member| member.id).filter(|&id| !is_lost(id)).ok_or(Reason::NoBackend)
+}
+
+#[inline(always)]
+fn is_lost(id: BackendId) -> bool {
+    maps::backend_by(id).is_some_and(backends::is_lost)
 }
 
 #[inline(always)]
@@ -106,42 +112,55 @@ pub fn is_full(frontend: &Frontend) -> bool {
     maps::load(frontend.memory.total).is_some_and(|load| load >= frontend.memory.limit)
 }
 
-/// The backend that a request's client is to return to, or else the method to hash it by.
+/// The backend that a request's client is to return to.
 #[inline(always)]
-pub fn affine(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Method> {
-    let memory = &frontend.memory;
-    if memory.affinity == Millis(0) {
-        return Err(memory.method);
-    }
-    // Should the node that remembers be lost, the next one then most likely chooses alike.
-    let client = Tuple { src_port: Port::default(), ..*request };
-    let affinity = Affinity::recall(&client).ok_or(Method::TWO_TUPLE)?;
-    if kernel::now() < affinity.seen + memory.affinity
+fn affine(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason> {
+    if let Some(affinity) = affinity(request, frontend)
+        && kernel::now() < affinity.seen + frontend.memory.affinity
         && let Some(member) = flows::member(request, &affinity.backend)
         && if is_inside { member.open_inside } else { member.open_outside }.is_set()
+        && !is_lost(member.id)
     {
         return Ok(member.id);
     }
-    Err(memory.method)
+    Err(Reason::NoBackend)
 }
 
 #[inline(always)]
-fn select(packet: &Packet, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason> {
+fn affinity(request: &Tuple, frontend: &Frontend) -> Option<&'static mut Affinity> {
+    if frontend.memory.affinity == Millis(0) {
+        return None;
+    }
+    Affinity::recall(&Tuple { src_port: Port::default(), ..*request })
+}
+
+/// For a client that has no backend to return to.
+#[inline(always)]
+pub fn hash(request: &Tuple, frontend: &Frontend) -> FlowHash {
+    // Should the node that remembers be lost, the next one then most likely chooses alike.
+    let is_unknown = frontend.memory.affinity != Millis(0) && affinity(request, frontend).is_none();
+    FlowHash::new(if is_unknown { Method::TWO_TUPLE } else { frontend.memory.method }, request)
+}
+
+/// One call follows the other, since the stack would not hold both.
+#[inline(always)]
+fn select(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason> {
     if is_full(frontend) {
         return Err(Reason::ConnectionLimit);
     }
-    let (memory, method) = match affine(&packet.tuple, frontend, is_inside) {
-        Ok(backend) => return Ok(backend),
-        Err(method) => (&frontend.memory, method),
-    };
+    affine::call(request, frontend, is_inside).or_else(|_| pick::call(request, frontend, is_inside))
+}
 
+#[inline(always)]
+fn pick(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason> {
+    let memory = &frontend.memory;
     let Pool { hashed, listed } = if is_inside { &frontend.inside } else { &frontend.outside };
     let tally = maps::tally(memory.total).ok_or(Reason::NoBackend)?;
     tally.turn = tally.turn.wrapping_add(1);
     let chosen = match memory.pick {
-        Pick::TURN => maps::listed(*listed, tally.turn).map(|backend| backend.id),
+        Pick::TURN => backends::by_turn(listed, tally.turn).map(|backend| backend.id),
         Pick::LEAST => return least_loaded::call(listed, tally.turn),
-        _ => maps::backend(*hashed, FlowHash::new(method, &packet.tuple)).map(|backend| backend.id),
+        _ => backends::by_hash(hashed, hash(request, frontend)).map(|backend| backend.id),
     };
     chosen.ok_or(Reason::NoBackend)
 }
@@ -160,10 +179,11 @@ fn compare_loads(listed: Table, turn: u32) -> Option<BackendId> {
         if place >= listed.buckets {
             break;
         }
-        let backend = maps::listed(listed, first.wrapping_add(place))?;
+        let backend =
+            maps::backend(listed, first.wrapping_add(place).checked_rem(listed.buckets)?)?;
         let share =
             ((u64::from(maps::load(backend.id)?) + 1) << 16).checked_div(backend.weight.into())?;
-        if share < least {
+        if share < least && !backends::is_lost(backend) {
             (best, least) = (backend.id, share);
         }
     }

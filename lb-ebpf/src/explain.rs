@@ -12,7 +12,7 @@ use lb_common::{
 };
 
 use crate::{
-    choices, decide, flows,
+    backends, choices, decide, flows,
     kernel::{
         Frame, Tc,
         maps::{self, Memo},
@@ -24,10 +24,10 @@ use crate::{
 #[inline(always)]
 pub fn answer(frame: Tc) -> Result<(), Reason> {
     let question: Question = frame.read(explain::OFFSET as u32)?;
-    let answer = maps::answer().ok_or(Reason::Rewrite)?;
+    let (answer, packet) = maps::answer().ok_or(Reason::Rewrite)?;
     *answer = Answer::default();
     // Seen through, each field would get a place of its own on the stack.
-    match follow(black_box(&question), answer) {
+    match follow(black_box(&question), packet, answer) {
         Ok(basis) => answer.basis = basis,
         Err(reason) => answer.reason = reason as u8,
     }
@@ -35,11 +35,10 @@ pub fn answer(frame: Tc) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn follow(question: &Question, answer: &mut Answer) -> Result<Basis, Reason> {
-    let mut packet = Packet::default();
+fn follow(question: &Question, packet: &mut Packet, answer: &mut Answer) -> Result<Basis, Reason> {
     packet.tuple = question.request;
     packet.family = if packet.tuple.dst.is_v4() { Family::V4 } else { Family::V6 };
-    let packet = black_box(&packet);
+    let packet = &*packet;
     let request = &packet.tuple;
 
     let frontend = maps::frontend(request).ok_or(Reason::ClosedPort)?;
@@ -65,7 +64,7 @@ fn follow(question: &Question, answer: &mut Answer) -> Result<Basis, Reason> {
     let named = flows::member(request, &question.named).filter(|it| !it.place.is_on_a_peer());
     let backend = match named {
         Some(member) => maps::backend_by(member.id),
-        None => maps::backend(decide::home::own_table(frontend), hash),
+        None => backends::by_hash(decide::home::own_table(frontend), hash),
     };
     lead_to(backend.ok_or(Reason::NoBackend)?, answer).map(|()| Basis::TABLE)
 }
@@ -93,15 +92,16 @@ fn foresee(request: &Tuple, frontend: &Frontend, answer: &mut Answer) -> Result<
     if choices::is_full(frontend) {
         return Err(Reason::ConnectionLimit);
     }
-    let (backend, basis) = match choices::affine(request, frontend, false) {
+    let (backend, basis) = match choices::affine::call(request, frontend, false) {
         Ok(id) => (maps::backend_by(id), Basis::AFFINITY),
         Err(_) if frontend.memory.pick != Pick::HASH => {
             let has_backends = !frontend.outside.listed.is_empty();
             return if has_backends { Ok(Basis::OPEN) } else { Err(Reason::NoBackend) };
         }
-        Err(method) => {
-            (maps::backend(frontend.outside.hashed, FlowHash::new(method, request)), Basis::TABLE)
-        }
+        Err(_) => (
+            backends::by_hash(&frontend.outside.hashed, choices::hash(request, frontend)),
+            Basis::TABLE,
+        ),
     };
     lead_to(backend.ok_or(Reason::NoBackend)?, answer).map(|()| basis)
 }

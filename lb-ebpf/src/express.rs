@@ -62,7 +62,9 @@ fn settle_in<F: Frame>(family: Family, frame: F, headers: F) -> Option<Verdict> 
 #[inline(always)]
 fn steer<F: Frame>(frame: F, headers: F, packet: &Packet, lane: &Lane) -> Option<Verdict> {
     let hash = FlowHash::new(lane.method, &packet.tuple);
-    let backend = maps::backend(lane.table, hash).filter(|backend| backend.place.is_on_a_peer())?;
+    let table = lane.table.expand();
+    let backend = maps::backend(table, hash.bucket(table.buckets))
+        .filter(|backend| backend.place.is_on_a_peer())?;
     let path = maps::path(backend.path)?;
     let turns_round = path.express_device == frame.device()
         && headers.read::<Ethernet>(0).ok()?.dst == path.template.own_mac;

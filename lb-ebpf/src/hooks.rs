@@ -22,21 +22,30 @@ use crate::{
         self,
         home::{self, Arrival},
         inside::Client,
-        relay, tunnel,
+        relay, tunnel, unclaimed,
     },
     flows,
-    kernel::{Direction, Frame, Tc, maps},
+    kernel::{Direction, Frame, Tc, maps, subprogram::subprogram},
     packet::{Ethernet, Form, IP, Packet},
 };
 
+subprogram!(look_beneath_tags(tc, is_leaving: bool) -> Outcome);
+
 const ARP: u16 = EtherType::Arp as u16;
+/// No network stacks so many.
+const MAX_PRIORITY_TAGS: usize = 8;
 
 /// What every tc hook does first. Gives a verdict if that is all there is to do.
 #[inline(always)]
 pub fn at_tc(frame: Tc, packet: &mut Packet, direction: Direction) -> Option<Verdict> {
     packet.leaving = direction == Direction::Egress;
+    if frame.vlan().is_some() {
+        match look_beneath_tags::call(frame, packet.leaving) {
+            Ok(Verdict::Defer) => {}
+            outcome => return Some(act::or_drop(packet, outcome)),
+        }
+    }
     match frame.mark() {
-        _ if frame.is_tagged() => Some(Verdict::Pass),
         mark::INWARD => {
             frame.set_mark(mark::REPLAY);
             Some(Verdict::Again)
@@ -53,6 +62,28 @@ pub fn at_tc(frame: Tc, packet: &mut Packet, direction: Direction) -> Option<Ver
         }
         _ => None,
     }
+}
+
+/// Passes a VLAN's frame, whose device has hooks of its own if it is ours. One with a priority tag is
+/// deferred to the rest of the hook, as if it had none.
+///
+/// The kernel would take off a whole stack of such tags, and show no hook what lies beneath. So all
+/// but the last come off here.
+#[inline(always)]
+fn look_beneath_tags(frame: Tc, is_leaving: bool) -> Outcome {
+    const TAGS: [u16; 2] = [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u16];
+
+    for _ in 0..MAX_PRIORITY_TAGS {
+        let inner = frame.ether_type();
+        if frame.vlan().is_some_and(|vlan| vlan != 0) {
+            return Ok(Verdict::Pass);
+        }
+        if is_leaving || (inner != TAGS[0] && inner != TAGS[1]) {
+            return Ok(Verdict::Defer);
+        }
+        frame.pop_tag();
+    }
+    Err(Reason::Malformed)
 }
 
 /// From the network: clients' requests, the tunnel, ARP and neighbour discovery.
@@ -78,6 +109,9 @@ pub fn uplink_ingress(frame: impl Frame, packet: &mut Packet) -> Verdict {
     let outcome = if maps::may_be_a_vip(&packet.tuple.dst)
         && let Some(frontend) = maps::frontend(&packet.tuple)
     {
+        if unclaimed::is_for_the_host(packet, frontend) {
+            return Verdict::Pass;
+        }
         if is_for_us() {
             return enter(frame, packet, frontend, settings);
         }
@@ -86,7 +120,7 @@ pub fn uplink_ingress(frame: impl Frame, packet: &mut Packet) -> Verdict {
         tunnel::receive(frame, packet, settings)
     } else if neighbour::is_discovery(packet) {
         neighbour::discover(frame, packet, settings)
-    } else if !maps::is_wholly_ours(&packet.tuple.dst) {
+    } else if !maps::vip(&packet.tuple.dst).is_some_and(|vip| decide::is_ours_anyway(packet, vip)) {
         return Verdict::Pass;
     } else if is_for_us() {
         decide::stray(frame, packet)
@@ -141,6 +175,8 @@ pub fn is_settled_by_xdp(frame: Tc) -> bool {
     let protocol = if is_v4 { offset_of!(Ipv4Hdr, proto) } else { offset_of!(Ipv6Hdr, next_hdr) };
     maps::uplink(frame.device()).is_some_and(|uplink| uplink.behind_xdp.is_set())
         && !maps::has_deferred()
+        // XDP passes a frame that still holds its tag.
+        && frame.vlan().is_none()
         && frame.read(IP + protocol as u32) != Ok(Protocol::UDP.0)
 }
 
@@ -168,6 +204,8 @@ pub fn uplink_egress(frame: Tc, packet: &mut Packet) -> Verdict {
     }
     let outcome = if let Some(record) = decide::claim_reply(packet) {
         decide::reply(frame, packet, record)
+    } else if let Err(reason) = unclaimed::admit(frame, packet) {
+        Err(reason)
     } else if is_ours(packet) {
         hairpin(frame, packet, Client::Host)
     } else if settings.has_sides.is_set() && packet.defect.is_none() {
@@ -216,10 +254,11 @@ pub fn pod_egress(frame: Tc, packet: &mut Packet) -> Verdict {
     if packet.form == Form::Unread {
         packet.read_rest(frame);
     }
-    match decide::claim_reply(packet) {
-        Some(record) => act::or_drop(packet, decide::reply(frame, packet, record)),
-        None => act::release(frame, packet),
-    }
+    let outcome = match decide::claim_reply(packet) {
+        Some(record) => decide::reply(frame, packet, record),
+        None => unclaimed::admit(frame, packet).map(|()| act::release(frame, packet)),
+    };
+    act::or_drop(packet, outcome)
 }
 
 #[inline(always)]
@@ -231,14 +270,18 @@ fn read_as_reply(frame: Tc, packet: &mut Packet) -> bool {
 /// Whether a packet that starts on this node is ours to serve or to refuse.
 #[inline(always)]
 fn is_ours(packet: &Packet) -> bool {
-    maps::vip(&packet.tuple.dst)
-        .is_some_and(|vip| !vip.is_a_nodes.is_set() || maps::frontend(&packet.tuple).is_some())
+    maps::vip(&packet.tuple.dst).is_some_and(|vip| {
+        decide::is_ours_anyway(packet, vip) || maps::frontend(&packet.tuple).is_some()
+    })
 }
 
 #[inline(always)]
 fn hairpin(frame: Tc, packet: &mut Packet, client: Client) -> Outcome {
     packet.tuple.side = Side::REQUEST;
     let Some(frontend) = maps::frontend(&packet.tuple) else { return decide::stray(frame, packet) };
+    if unclaimed::is_for_the_host(packet, frontend) {
+        return Ok(Verdict::Pass);
+    }
     entered(frame, packet, frontend, decide::inside::request(frame, packet, frontend, client))
 }
 

@@ -12,6 +12,7 @@
 #![deny(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod act;
+mod backends;
 mod choices;
 mod decide;
 mod explain;

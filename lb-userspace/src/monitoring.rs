@@ -1,7 +1,11 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`, for the agent and the controller. Nothing here
 //! changes any state.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use axum::{
@@ -12,14 +16,40 @@ use axum::{
     },
     routing::get,
 };
+use tokio::sync::watch;
 
-use crate::listen;
+use crate::{listen, stop};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const CLASSIC: &str = "text/plain; version=0.0.4; charset=utf-8";
 
+/// A main loop that has not come round for so long is stuck. Its longest steps take under a second.
+const STALL: Duration = Duration::from_secs(5);
+
+/// Tells `/healthz` that the main loop comes round. Until it first has, the process is starting, and
+/// may wait for as long as it must.
+#[derive(Clone, Default)]
+pub struct Watchdog(watch::Sender<Option<Instant>>);
+
+impl Watchdog {
+    pub fn feed(&self) {
+        self.0.send_replace(Some(Instant::now()));
+    }
+
+    fn verdict(&self) -> (StatusCode, String) {
+        match self.0.borrow().map(|fed| fed.elapsed()).filter(|&since| since >= STALL) {
+            None => (StatusCode::OK, "ok\n".into()),
+            Some(since) => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("the main loop has been stuck for {} s\n", since.as_secs()),
+            ),
+        }
+    }
+}
+
 pub async fn serve<F>(
     address: SocketAddr,
+    watchdog: Watchdog,
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
     render: impl Fn() -> F + Clone + Send + Sync + 'static,
 ) -> Result<()>
@@ -44,9 +74,9 @@ where
     };
     let router = Router::new()
         .route("/metrics", get(metrics))
-        .route("/healthz", get("ok\n"))
+        .route("/healthz", get(async move || watchdog.verdict()))
         .route("/readyz", get(ready));
-    tokio::spawn(axum::serve(listener, router).into_future());
+    stop::spawn_vital("the server of metrics", axum::serve(listener, router).into_future());
     Ok(())
 }
 

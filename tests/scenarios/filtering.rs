@@ -1,5 +1,7 @@
 //! Source ranges, security groups and `internal` hold for every client.
 
+mod paths;
+
 use std::{fs, net::IpAddr, time::Duration};
 
 use lab::{Attach, Lab, Netns, PORT, Service, VIPS, scaled, traffic::Stream, wait_until};
@@ -124,9 +126,14 @@ fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
     becomes(false);
     let why = format!("closed to everyone: there is no SecurityGroup {OCID}");
     assert!(agent.describe().contains(&why) && agent.log().contains(&why));
+    let symptom = || agent.status()["services"][0]["symptom"].clone();
+    assert_eq!(symptom()["reason"], "ClosedToAll");
+    assert!(symptom()["message"].to_string().contains(OCID));
 
     lab.write("office.yaml", &office);
     becomes(true);
+    assert_eq!(symptom(), Value::Null);
+    assert_eq!(agent.log().matches("widens who may connect").count(), 1);
     delete();
     becomes(false);
 
@@ -138,6 +145,27 @@ fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
     delete();
     becomes(false);
     assert_eq!(backend.heard(), [""; 0]);
+}
+
+#[test]
+fn an_edit_that_is_refused_still_narrows_and_one_past_the_limit_closes() {
+    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+    let (open, agent) = (Service::web(&lab.pods([0])), &lab.nodes[0].agent);
+    let refuse = |service: Service, why: &str| {
+        lab.write(&service.file(), &service.manifest());
+        agent.wait_for("the refusal", |it| it["services"][0]["findings"].to_string().contains(why));
+        assert_eq!(agent.status()["services"][0]["serving_last_good"], true);
+    };
+    lab.apply(&open);
+    let narrow = open.clone().set("loadBalancerSourceRanges", ["198.51.100.0/24"]);
+    refuse(narrow.ask("method", "random"), "random");
+    assert!(lab.client.connect(VIPS[0]).is_ok() && lab.neighbour.is_ignored_by(VIPS[0]));
+
+    let ranges = (0..=16_384).map(|n| format!("11.{}.{}.0/25", n >> 8, n & 255));
+    refuse(open.set("loadBalancerSourceRanges", Vec::from_iter(ranges)), "over the limit of 16384");
+    assert!(lab.client.is_ignored_by(VIPS[0]));
+    assert_eq!(agent.status()["services"][0]["symptom"]["reason"], "ClosedToAll");
+    assert!(!agent.log().contains("widens"));
 }
 
 fn a_public_service_that_is_made_internal_stops_serving(attach: Attach) {

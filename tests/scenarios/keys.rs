@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Config, Lab, Node, Service, VIPS, items, load::Load, wait_until};
-use serde_json::Value;
+use lab::{Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, items, load::Load, wait_until};
+use serde_json::{Value, json};
 
 in_both_modes!(a_stranger_cannot_take_an_address);
 
@@ -20,9 +20,8 @@ fn give(node: &Node, key: u8) {
         .unwrap();
 }
 
-#[test]
-fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
-    let lab = Lab::wire(Attach::Native);
+fn with_a_key_file_each(nodes: u8) -> Lab {
+    let lab = Lab::wire(Config { nodes, ..Attach::Native.into() });
     lab.declare_nodes(&lab.nodes);
     for node in &lab.nodes {
         give(node, 1);
@@ -30,6 +29,69 @@ fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
         node.agent.set_flags(&["--attach=native", &flag]);
     }
     lab.start_agents();
+    lab
+}
+
+/// Boots the owner of the first VIP with a key that nobody else has, and returns it.
+fn return_with_another_key(lab: &Lab) -> &Node {
+    let lost = lab.owner(VIPS[0]);
+    lab.power_off(lost);
+    VIPS.into_iter().for_each(|vip| _ = lab.successor(vip, lost));
+    fs::remove_file(lost.agent.folder("state").join("keys.json")).unwrap();
+    give(lost, 9);
+    lab.power_on(lost);
+    lost
+}
+
+fn assert_claims_nothing(lab: &Lab, stranger: &Node) {
+    for agent in lab.agents() {
+        agent.wait_for("that the keys differ", |status| {
+            status["ready"] == true && status["problems"].to_string().contains("differ")
+        });
+    }
+    // It would take them within 150 ms of being ready.
+    thread::sleep(lab::scaled(Duration::from_secs(1)));
+    for vip in VIPS {
+        let responders = lab.responders(vip);
+        assert!(responders.len() == 1 && !responders.contains(stranger.name()), "{responders:?}");
+    }
+    assert_eq!(stranger.agent.status()["attracts"], json!([]));
+}
+
+#[test]
+fn a_node_that_its_peers_do_not_accept_claims_nothing() {
+    let lab = with_a_key_file_each(3);
+    let pods = lab.pods([0, 1, 2]);
+    lab.apply(&Service::web(&pods));
+    lab.apply(&Service::web(&pods).at("routed", ROUTED_VIPS));
+    let stranger = return_with_another_key(&lab);
+    assert_claims_nothing(&lab, stranger);
+
+    give(stranger, 1);
+    lab.settle();
+    stranger.agent.wait_for("its routes", |it| items(&it["attracts"]).count() == 2);
+    lab.agents().for_each(|agent| agent.wait_for("no problem", |it| it["problems"] == json!([])));
+}
+
+#[test]
+fn of_two_nodes_whose_keys_differ_the_owner_stays() {
+    let lab = with_a_key_file_each(2);
+    lab.apply(&Service::web(&lab.pods([0, 1])));
+    let stranger = return_with_another_key(&lab);
+    assert_claims_nothing(&lab, stranger);
+
+    let owner = lab.successor(VIPS[0], stranger);
+    owner.agent.stop();
+    owner.agent.start();
+    assert_claims_nothing(&lab, stranger);
+
+    lab.power_off(owner);
+    assert_eq!(lab.successor(VIPS[0], owner).name(), stranger.name());
+}
+
+#[test]
+fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
+    let lab = with_a_key_file_each(3);
     lab.apply(&Service::web(&lab.pods([0, 1, 2])));
     let ([n1, n2, n3], load) = ([0, 1, 2].map(|n| &lab.nodes[n]), Load::start(&lab.client, &VIPS));
     let (began, old) = (Instant::now(), n1.agent.status()["key"]["newest"].clone());

@@ -22,6 +22,7 @@ in_both_modes!(
     a_backend_may_have_the_very_port_that_is_declared,
     all_that_is_undeclared_is_untouched,
     a_lone_node_lends_a_port_and_gets_it_back,
+    a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers,
 );
 
 fn start(config: Config) -> Lab {
@@ -290,5 +291,50 @@ fn two_services_may_have_one_port_on_different_nodes() {
         for vip in node.addresses {
             lab.nodes.iter().for_each(|client| check(client, vip, pod));
         }
+    }
+}
+
+fn a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers(attach: Attach) {
+    let lab = two_nodes(attach);
+    let ([pod, backend], server) = (lab.pods([0, 1]), lab.plain_server());
+    let node = &lab.nodes[0];
+    // The kernel keeps a pod's port where it can.
+    node.nft(
+        "table inet cni { chain out { type nat hook postrouting priority 100; \
+         ip saddr 10.244.1.0/24 ip daddr 192.0.2.50 masquerade; \
+         ip6 saddr fd00:1::/64 ip6 daddr 2001:db8::50 masquerade; }; }\n",
+    );
+    lab.apply(&on_the_nodes(&lab, [&backend]));
+    let streams = server.addresses.map(|address| {
+        let (to, own) = ((address, TARGET_PORT).into(), (node.address_like(address), PORT).into());
+        let (stream, datagram) =
+            (pod.connect_from(PORT, to).unwrap(), pod.udp_from(PORT, to).greet());
+        let greeting = Greeting { pod: server.name.clone(), saw: own };
+        assert_eq!([&stream.greeting, &datagram.unwrap()], [&greeting; 2]);
+        stream
+    });
+    node.agent.stop();
+    node.agent.start();
+    assert!(streams.iter().all(|stream| stream.echo(100_000).is_ok()));
+    node.addresses.into_iter().for_each(|vip| check(&lab.neighbour, vip, &backend));
+    lab.assert_no_drops_but(&[]);
+}
+
+#[test]
+fn no_service_gets_a_port_of_penstocks_own() {
+    let lab =
+        Lab::wire(Config { nodes: 1, flags: vec!["--membership-port=80"], ..Attach::Tc.into() });
+    lab.declare_nodes(&lab.nodes);
+    lab.declare_pool("nodes", json!({"nodeAddresses": "InternalIP", "reservedPorts": [22]}));
+    lab.start_agents();
+    let (service, agent) = (on_the_nodes(&lab, &lab.pods([0])), &lab.nodes[0].agent);
+    for port in ["80", "7684"] {
+        lab.write(
+            &service.file(),
+            &service.manifest().replace("\"port\": 80,", &format!("\"port\": {port},")),
+        );
+        let why = format!("{port}/TCP is Penstock's own");
+        agent.wait_for(&why, |status| status["services"][0]["findings"].to_string().contains(&why));
+        assert_eq!(agent.status()["services"][0]["frontends"], json!([]));
     }
 }

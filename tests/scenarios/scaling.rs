@@ -46,7 +46,7 @@ fn more_backends_than_a_byte_can_number_get_even_shares() {
     assert!(shares.values().all(|share| (55..=150).contains(share)), "{shares:?}");
 }
 
-/// 5,880 frontends want more than the usual 8 MiB of tables, and many want the same lane.
+/// Of 5,880 frontends, many want the same lane.
 #[test]
 fn the_maps_are_as_large_as_the_first_objects_need_and_each_frontend_keeps_its_own_backend() {
     const SERVICES: u8 = 84;
@@ -91,7 +91,8 @@ fn the_maps_are_as_large_as_the_first_objects_need_and_each_frontend_keeps_its_o
     lab.declare_nodes(&lab.nodes);
     lab.start_agents();
     serves(SERVICES);
-    assert!(node.agent.status()["slots"]["pages"]["used"].as_u64() > Some(1024));
+    assert!(!node.agent.log().contains("the maps have grown"));
+    assert!(node.agent.status()["maps"]["size"]["lines"].as_u64() > Some(1 << 17));
     write(SERVICES / 2);
     serves(SERVICES / 2);
 }

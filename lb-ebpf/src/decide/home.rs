@@ -16,7 +16,7 @@ use lb_common::{
 use super::{path_to, steer_to};
 use crate::{
     act::{self, Message, Outcome, Then, Verdict},
-    choices, flows,
+    backends, choices, flows,
     kernel::{
         self, Frame,
         maps::{self, Budget, Memo, Records},
@@ -118,7 +118,7 @@ fn whom_to_ask(
     if *step == Step::CURRENT_HOME {
         *step = Step::PREVIOUS_HOME;
         // Nodes change their tables at different moments, so ours may not name us at all.
-        let current = maps::backend(frontend.table, arrival.hash)
+        let current = backends::by_hash(&frontend.table, arrival.hash)
             .filter(|backend| backend.place.is_on_a_peer())
             .and_then(|backend| maps::path(backend.path))
             .filter(alive);
@@ -144,7 +144,7 @@ fn whom_to_ask(
         }
     }
     // A hash tells where a UDP flow can have been. A lost choice does not.
-    if packet.is_udp() && !frontend.memory.is_on() {
+    if packet.is_udp() && !frontend.memory.is_on() && !frontend.is_scattered.is_set() {
         return None;
     }
     let peer = maps::peer_after(step.last_asked())?;
@@ -189,8 +189,8 @@ fn open<F: Frame>(frame: F, packet: &Packet, frontend: &Frontend, arrival: &Arri
 
 /// What a node goes by when no backend of its own has been named.
 #[inline(always)]
-pub fn own_table(frontend: &Frontend) -> Table {
-    if frontend.local.is_empty() { frontend.outside.hashed } else { frontend.local }
+pub fn own_table(frontend: &Frontend) -> &Table {
+    if frontend.local.is_empty() { &frontend.outside.hashed } else { &frontend.local }
 }
 
 /// The backend that the sender named or, failing that, our own choice.
@@ -209,7 +209,7 @@ fn choose(
     {
         return maps::backend_by(id).ok_or(Reason::NoBackend);
     }
-    let backend = maps::backend(own_table(frontend), arrival.hash).ok_or(Reason::NoBackend)?;
+    let backend = backends::by_hash(own_table(frontend), arrival.hash).ok_or(Reason::NoBackend)?;
     if backend.place.is_on_a_peer() && last_stop {
         return maps::backend_by(frontend.last_resort).ok_or(Reason::TunnelBackend);
     }

@@ -15,7 +15,7 @@ use lb_common::{
 use super::{admit, home, path_to, steer_to};
 use crate::{
     act::{self, Message, Outcome, Then, Verdict},
-    choices, flows,
+    backends, choices, flows,
     kernel::{
         self, Frame,
         maps::{self, Memo},
@@ -108,7 +108,7 @@ fn choose(
     } else if frontend.memory.is_on() {
         choices::make(packet, frontend, true)
     } else {
-        maps::backend(frontend.inside.hashed, hash).ok_or(Reason::NoBackend)
+        backends::by_hash(&frontend.inside.hashed, hash).ok_or(Reason::NoBackend)
     }
 }
 

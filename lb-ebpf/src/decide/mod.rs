@@ -4,10 +4,11 @@ pub mod home;
 pub mod inside;
 pub mod relay;
 pub mod tunnel;
+pub mod unclaimed;
 
 use lb_common::{
     Flag,
-    config::{Backend, Frontend, Path, Settings},
+    config::{Backend, Frontend, Path, Settings, Vip},
     counters::Reason,
     flow::{Detour, Origin, Record},
     hash::FlowHash,
@@ -17,13 +18,16 @@ use lb_common::{
 
 use crate::{
     act::{self, Message, Outcome, Then},
-    flows,
+    backends, flows,
     kernel::{
         Frame,
         maps::{self, Memo},
+        subprogram::subprogram,
     },
     packet::{Form, Packet},
 };
+
+subprogram!(is_still_admitted(reply: &Record));
 
 /// The message that hands a packet to the node of `backend`.
 #[inline(always)]
@@ -40,8 +44,7 @@ pub fn steer_to(
 
 #[inline(always)]
 pub fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
-    let admitted =
-        !frontend.filtered.is_set() || maps::is_in_source_ranges(frontend.id, &packet.tuple.src);
+    let admitted = maps::admits(frontend.filter, &packet.tuple.src);
     if admitted { Ok(()) } else { Err(Reason::SourceRange) }
 }
 
@@ -76,7 +79,7 @@ pub fn steer(packet: &Packet, frontend: &Frontend, hash: FlowHash) -> Option<&'s
     if stays {
         None
     } else {
-        maps::backend(frontend.table, hash).filter(|backend| backend.place.is_on_a_peer())
+        backends::by_hash(&frontend.table, hash).filter(|backend| backend.place.is_on_a_peer())
     }
 }
 
@@ -86,14 +89,37 @@ pub fn claim_reply(packet: &Packet) -> Option<&'static mut Record> {
     if packet.has_ports() && packet.defect.is_none() { flows::claim_reply(packet) } else { None }
 }
 
+/// Whether no edit has barred the client since its flow began.
+#[inline(always)]
+fn is_still_admitted(reply: &Record) -> bool {
+    let request = reply.to.reversed();
+    // Only a frontend with no filter has a lane, and that is the quicker to find.
+    maps::lane(&request).is_some()
+        || maps::frontend(&request).is_none_or(|it| maps::admits(it.filter, &request.src))
+}
+
 #[inline(always)]
 pub fn reply(frame: impl Frame, packet: &Packet, record: &mut Record) -> Outcome {
+    if !is_still_admitted::call(record) {
+        return Err(Reason::SourceRange);
+    }
     // Also for a flow that did not come through the tunnel: its entry node may change.
     if packet.is_syn_ack() && packet.is_tcp() && record.origin == Origin::OUTSIDE {
         act::clamp_mss(frame, packet)?;
     }
     let then = if record.origin.keeps_source() { Then::Onward } else { Then::Back };
     act::translate(frame, packet, record, then)
+}
+
+/// Whether a packet is ours to serve or to refuse, though it may match no frontend.
+///
+/// At a node's address, that is the host's business. But the kernel reads more than we do, and may
+/// find a filtered port in a packet that shows us none. A later fragment is of no use without its
+/// first, which is judged as it comes.
+#[inline(always)]
+pub fn is_ours_anyway(packet: &Packet, vip: &Vip) -> bool {
+    let hides_its_ports = packet.defect.is_some_and(|defect| defect != Reason::Fragment);
+    !vip.is_a_nodes.is_set() || (hides_its_ports && vip.is_filtered.is_set())
 }
 
 /// A packet for a VIP that matches no frontend.

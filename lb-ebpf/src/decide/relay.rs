@@ -60,7 +60,7 @@ fn accept(frame: Tc, packet: &Packet) -> Outcome {
     if !is_from_the_vip || maps::relayed_vip(vip).is_none() || !client.names_one_host() {
         return Err(Reason::TunnelFrontend);
     }
-    if frontend.filtered.is_set() && !maps::is_in_source_ranges(frontend.id, client) {
+    if !maps::admits(frontend.filter, client) {
         return Err(Reason::SourceRange);
     }
     act::relay::send_on(frame, packet)

@@ -14,8 +14,8 @@ use aya_ebpf::{
 use lb_common::{
     claim::{Heard, Sip},
     config::{
-        Backend, BackendId, Frontend, FrontendId, FrontendKey, MAX_NODES, Member, MemberKey,
-        NodeId, Path, PathId, Settings, Source, Tally, Uplink, Vip,
+        Backend, BackendId, FilterId, Frontend, FrontendId, FrontendKey, MAX_NODES, Member,
+        MemberKey, NodeId, Path, PathId, Settings, Source, Tally, Uplink, Vip,
     },
     counters::{BackendTraffic, Event, Reason, SLOTS, Traffic},
     explain::Answer,
@@ -29,6 +29,7 @@ use lb_common::{
 };
 
 use super::inherited;
+use crate::packet::Packet;
 
 /// Only an array that could be mapped begins on a cache line. With traffic over 10,000 Services, that
 /// saves a tenth of the time.
@@ -83,7 +84,7 @@ static BUDGETS: PerCpuArray<Spent> = PerCpuArray::with_max_entries(5, 0);
 #[map]
 static HEADERS: PerCpuArray<proxy::Header> = PerCpuArray::with_max_entries(1, 0);
 #[map]
-static ANSWERS: PerCpuArray<Answer> = PerCpuArray::with_max_entries(1, 0);
+static ANSWERS: PerCpuArray<(Answer, Packet)> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static DEFERRED: Array<u32> = Array::with_max_entries(1, 0);
 #[map]
@@ -164,8 +165,9 @@ pub fn lane(request: &Tuple) -> Option<&'static Lane> {
 }
 
 #[inline(always)]
-pub fn is_in_source_ranges(frontend: FrontendId, addr: &Addr) -> bool {
-    SOURCES.get(Key::new(Source::BITS, Source { frontend, addr: *addr })).is_some()
+pub fn admits(filter: FilterId, addr: &Addr) -> bool {
+    filter == FilterId::OPEN
+        || SOURCES.get(Key::new(Source::BITS, Source { filter, addr: *addr })).is_some()
 }
 
 #[inline(always)]
@@ -174,14 +176,8 @@ fn line(index: u32) -> Option<&'static Line> {
 }
 
 #[inline(always)]
-pub fn backend(table: Table, hash: FlowHash) -> Option<&'static Backend> {
-    table.get(hash.bucket(table.buckets), line)
-}
-
-/// The backend whose `turn` it is, going round and round.
-#[inline(always)]
-pub fn listed(table: Table, turn: u32) -> Option<&'static Backend> {
-    table.get(turn.checked_rem(table.buckets)?, line)
+pub fn backend(table: Table, bucket: u32) -> Option<&'static Backend> {
+    table.get(bucket, line)
 }
 
 #[inline(always)]
@@ -237,9 +233,9 @@ pub fn proxy_header() -> Option<&'static mut proxy::Header> {
     value(HEADERS.get_ptr_mut(0))
 }
 
-/// Likewise.
+/// Likewise, with the packet that is asked about. Only its tuple and family are ever written.
 #[inline(always)]
-pub fn answer() -> Option<&'static mut Answer> {
+pub fn answer() -> Option<&'static mut (Answer, Packet)> {
     value(ANSWERS.get_ptr_mut(0))
 }
 

@@ -16,7 +16,7 @@ use aya_ebpf::{
     helpers::generated::{
         bpf_clone_redirect, bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
         bpf_skb_adjust_room, bpf_skb_change_proto, bpf_skb_change_tail, bpf_skb_change_type,
-        bpf_skb_load_bytes, bpf_skb_store_bytes,
+        bpf_skb_load_bytes, bpf_skb_store_bytes, bpf_skb_vlan_pop,
     },
     programs::TcContext,
 };
@@ -54,11 +54,28 @@ impl Tc {
         unsafe { (*self.0).protocol as u16 }
     }
 
-    /// A tagged frame belongs to a VLAN device, which has hooks of its own if it is ours.
+    /// The VLAN in its outer tag, which the kernel has taken out of the frame. Zero is no VLAN: such
+    /// a tag only gives the frame a priority.
     #[inline(always)]
-    pub fn is_tagged(self) -> bool {
+    pub fn vlan(self) -> Option<u16> {
+        const ID: u32 = 0xfff;
+
         // SAFETY: the kernel's context is valid while the program runs.
-        unsafe { (*self.0).vlan_present != 0 }
+        unsafe { ((*self.0).vlan_present != 0).then(|| ((*self.0).vlan_tci & ID) as u16) }
+    }
+
+    /// The next tag, if there is one, becomes the outer one.
+    #[inline(always)]
+    pub fn pop_tag(self) {
+        // SAFETY: the context is valid.
+        unsafe { bpf_skb_vlan_pop(self.0) };
+    }
+
+    /// Whether it has come in by some device, rather than from one of the host's sockets.
+    #[inline(always)]
+    pub fn is_forwarded(self) -> bool {
+        // SAFETY: the kernel's context is valid while the program runs.
+        unsafe { (*self.0).ingress_ifindex != 0 }
     }
 
     /// Whether the device took it for this host's. A bond may do so under several addresses.
@@ -147,6 +164,10 @@ impl Tc {
     #[inline(always)]
     pub fn finish(self, direction: Direction, verdict: Verdict) -> i32 {
         let back = if direction == Direction::Egress { BPF_F_INGRESS } else { 0 };
+        // A priority tag was for the link that it came by.
+        if matches!(verdict, Verdict::Back | Verdict::Redirected) && self.vlan().is_some() {
+            self.pop_tag();
+        }
         // SAFETY: the helpers take plain numbers.
         unsafe {
             match verdict {

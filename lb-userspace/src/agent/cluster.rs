@@ -14,7 +14,7 @@ use crate::{
     host::Host,
     objects::Node,
     peers::{Identity, Peers, Ports, Roster, Timing, inquiry::Post},
-    plan::{Cluster, Level, Links, Listener, NodeView},
+    plan::{Acceptance, Cluster, Level, Links, Listener, NodeView},
 };
 
 /// The peers whose agents have ever been heard, each with the level at which it left its routes.
@@ -136,6 +136,7 @@ impl Membership {
                 agent_alive: peer.agent_alive,
                 is_member: self.members.contains_key(name),
                 is_unreachable: peer.is_unreachable,
+                has_another_key: peer.has_another_key,
                 is_ready: peer.word.forwarding,
 
                 is_draining: peer.word.is_draining,
@@ -153,7 +154,7 @@ impl Membership {
     }
 
     /// What keeps the nodes from working together.
-    pub fn problems(&self, peers: &Peers) -> Vec<String> {
+    pub fn problems(&self, peers: &Peers, acceptance: Acceptance) -> Vec<String> {
         let (this, port) = (&self.name, self.ports.tunnel);
         let unreachable = peers.nodes.iter().filter(|(_, peer)| peer.is_unreachable);
         let unreachable = unreachable.map(|(name, _)| {
@@ -162,7 +163,15 @@ impl Membership {
         let behind = self.key_file.behind.first().map(|name| {
             format!("the new cluster key waits for node {name}; give every node the same key file")
         });
-        unreachable.chain(behind).collect()
+        let consequence = match acceptance {
+            Acceptance::Accepted => "",
+            Acceptance::Tied => ", so neither side takes any more addresses",
+            Acceptance::Rejected => ", so this node claims no address",
+        };
+        let strangers = peers.nodes.iter().filter(|(_, peer)| peer.has_another_key).map(|(name, _)| {
+            format!("the cluster keys of node {name} and {this} differ{consequence}; give every node the same key file")
+        });
+        unreachable.chain(behind).chain(strangers).collect()
     }
 }
 

@@ -25,7 +25,7 @@ pub struct Progress {
     /// Its backends that still get new flows, for want of others.
     pub backends: usize,
     pub flows: u64,
-    /// Why it cannot drain at all.
+    /// Why a restart would undo the last order to drain, or to stop draining.
     pub obstacle: Option<String>,
 }
 
@@ -45,7 +45,7 @@ impl Agent {
         let backends = backends.filter(|it| it.place == Place::HERE && it.is_in_rotation()).count();
         let routed = self.state.inputs.as_ref().map_or(0, |inputs| inputs.host.ours.exports.len());
         let addresses = self.election.holdings().len() + routed;
-        let obstacle = None;
+        let obstacle = self.state.save_failure.clone();
         Progress {
             node: self.membership.name.clone(),
             draining: since.is_some(),

@@ -7,12 +7,18 @@ use axum::http::StatusCode;
 use tokio::task::spawn_blocking;
 
 use super::{Asker, metrics::Meters};
-use crate::monitoring;
+use crate::monitoring::{self, Watchdog};
 
-pub async fn serve(address: SocketAddr, asker: Asker, meters: Arc<Meters>) -> Result<()> {
+pub async fn serve(
+    address: SocketAddr,
+    asker: Asker,
+    meters: Arc<Meters>,
+    watchdog: Watchdog,
+) -> Result<()> {
     let readiness = meters.clone();
     monitoring::serve(
         address,
+        watchdog,
         move || readiness.is_ready(),
         move || metrics(asker.clone(), meters.clone()),
     )

@@ -2,14 +2,17 @@
 
 use std::{
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
 };
 
 use anyhow::Result;
-use tracing::{info, warn};
+use tracing::info;
 
-use crate::peers::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation};
+use super::saver::note_failure;
+use crate::{
+    peers::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation},
+    private,
+};
 
 pub const FILE: &str = "keys.json";
 pub const DRAFT: &str = "keys.json.new";
@@ -19,7 +22,9 @@ pub struct KeyFile {
     state_dir: PathBuf,
     /// `None` until the file has been read once.
     ring: Option<Keyring>,
+    /// The last that were to be stored, and why they have not been.
     stored: Option<Keys>,
+    pub failure: Option<String>,
     /// The peers that hold up a rotation.
     pub behind: Vec<String>,
 }
@@ -28,7 +33,14 @@ impl KeyFile {
     pub fn new(path: PathBuf, state_dir: &Path) -> Self {
         let stored = fs::read(state_dir.join(FILE)).ok();
         let stored = stored.and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        Self { path, state_dir: state_dir.into(), ring: None, stored, behind: Vec::new() }
+        Self {
+            path,
+            state_dir: state_dir.into(),
+            ring: None,
+            stored,
+            failure: None,
+            behind: Vec::new(),
+        }
     }
 
     pub fn keys(&self) -> Option<&Keys> {
@@ -70,27 +82,23 @@ impl KeyFile {
         self.store();
     }
 
+    /// After a failure, each call tries again.
     fn store(&mut self) {
-        let Some(keys) = self.keys().filter(|&keys| Some(keys) != self.stored.as_ref()) else {
+        let Some(keys) = self.keys() else { return };
+        let is_new = Some(keys) != self.stored.as_ref();
+        if !is_new && self.failure.is_none() {
             return;
-        };
-        let [sending, other] = keys.both().map(Key::fingerprint);
-        match &self.stored {
-            None => {}
-            Some(_) if sending == other => info!("the cluster key is now {sending}"),
-            Some(_) => {
+        }
+        match keys.both().map(Key::fingerprint) {
+            _ if !is_new || self.stored.is_none() => {}
+            [sending, other] if sending == other => info!("the cluster key is now {sending}"),
+            [sending, other] => {
                 info!("the cluster key is changing: sending with {sending}, and accepting {other}")
             }
         }
-        let draft = self.state_dir.join(DRAFT);
-        let write = || -> io::Result<()> {
-            let mut file = crate::private::create(&draft)?;
-            file.write_all(&serde_json::to_vec(keys)?)?;
-            fs::rename(&draft, self.state_dir.join(FILE))
-        };
-        if let Err(error) = write() {
-            warn!("cannot save the keys in {}: {error}", self.state_dir.display());
-        }
+        let path = self.state_dir.join(FILE);
+        let written = private::write(&path, |out| Ok(serde_json::to_writer(out, keys)?));
         self.stored = self.keys().cloned();
+        note_failure(&mut self.failure, written);
     }
 }

@@ -16,6 +16,7 @@ pub mod preflight;
 mod readiness;
 mod reconcile;
 mod relays;
+mod retry;
 mod routing;
 pub mod saved;
 mod saver;
@@ -38,7 +39,7 @@ use futures_util::future::OptionFuture;
 use lb_common::claim::Heard;
 use tokio::{
     sync::{mpsc, watch},
-    task::spawn_blocking,
+    task::{spawn_blocking, yield_now},
     time::{MissedTickBehavior, interval, interval_at},
 };
 use tracing::{info, warn};
@@ -52,6 +53,7 @@ use self::{
     owners::Rivals,
     pools::Pools,
     reconcile::{Agent, Inputs, Outputs, State},
+    retry::Retry,
     saved::Saved,
     saver::Saver,
     services::Services,
@@ -60,20 +62,18 @@ use self::{
 };
 use crate::{
     announce::Announcer,
-    datapath::{Blanks, Datapath, Pins, sweep::Swept, sys},
+    datapath::{Blanks, Datapath, Pins, Sizes, sweep::Swept, sys},
     elect::Election,
     errands::MAX_SYMPTOMS,
     host::{self, Host, groups::Groups, nat},
+    monitoring::Watchdog,
     peers::{self, Peers, Ports, Word, inquiry},
-    plan::Needs,
     probes::{Outcome, Probes},
     stop,
 };
 
 /// The pace of the lease, of announcements and of saving.
 const TICK: Duration = Duration::from_millis(250);
-/// How soon what has gone wrong is tried again.
-const RETRY: Duration = Duration::from_secs(1);
 /// When free memory is given back: once the start is over, and then now and again.
 const FIRST_TRIM: Duration = Duration::from_secs(5);
 const TRIM: Duration = Duration::from_secs(60);
@@ -128,7 +128,8 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (asker, mut questions) = mpsc::channel(16);
     let (asker, meters) = (Asker(asker), Arc::new(metrics::Meters::new(options.metrics_limit)));
-    http::serve(options.metrics_addr, asker.clone(), meters.clone()).await?;
+    let watchdog = Watchdog::default();
+    http::serve(options.metrics_addr, asker.clone(), meters.clone(), watchdog.clone()).await?;
     control::serve(state_dir, asker.clone())?;
 
     let name = match &options.node_name {
@@ -137,9 +138,10 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let mut stop = pin!(stop::requested()?);
     tokio::select! {
-        () = source::complete(&mut objects, &name, &options, &mut questions) => {}
-        () = &mut stop => return Ok(()),
-    }
+           () = source::complete(&mut objects, &name, &options, &mut questions) => {}
+           () = &mut stop => return Ok(()),
+    error = stop::failure() => return Err(error),
+       }
     saved.reports.retain(|service, _| objects.borrow().catalog.services.contains_key(service));
     let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
     let mut key_file = KeyFile::new(options.key_file.clone(), state_dir);
@@ -153,10 +155,11 @@ pub async fn run(options: Options) -> Result<()> {
     let has_just_booted = !saved.served.is_empty() && !has_pins();
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
+    let sizes = Sizes::for_start(&objects.borrow().catalog, options.limits.ceiling());
     let datapath = Datapath::load(
         pins,
         options.attach,
-        &options.limits.meeting(Needs::of(&objects.borrow().catalog)),
+        (&options.limits, sizes),
         blanks,
         options.timers,
         options.trace_packets,
@@ -170,7 +173,10 @@ pub async fn run(options: Options) -> Result<()> {
         post: watch::Sender::new(None),
         sweeping,
     };
-    tokio::spawn(inquiry::serve(outputs.post.subscribe(), asker));
+    stop::spawn_vital(
+        "the server for other agents' questions",
+        inquiry::serve(outputs.post.subscribe(), asker),
+    );
     let (mut probes, outcomes) = Probes::new(saved.reports);
     probes.has_just_booted = has_just_booted;
     let heard = datapath.heard()?;
@@ -178,7 +184,8 @@ pub async fn run(options: Options) -> Result<()> {
     let mut agent = Agent {
         interfaces: options.interfaces.clone(),
         route_table: options.route_table,
-        services: Services::new(saved.served, saved.histories),
+        own_ports: options.own_ports(),
+        services: Services::new(saved.served, saved.histories, options.limits.ceiling()),
         election: Election::new(saved.holdings),
         rivals: Rivals::default(),
         announcer: Announcer::new(options.announce_interval)?,
@@ -192,6 +199,7 @@ pub async fn run(options: Options) -> Result<()> {
         netlink,
         outputs,
     };
+    agent.state.kept_in_a_tie = saved.kept_in_a_tie;
     agent.set_draining(saved.is_draining);
     // The first word must already be true, or peers would move this node's addresses away.
     agent
@@ -203,13 +211,13 @@ pub async fn run(options: Options) -> Result<()> {
         .await?;
     let peers = peers::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
     let sources = Sources { objects, host, peers, outcomes, questions, swept, heard };
-    serve(agent, sources, &meters, &options, stop).await
+    serve(agent, sources, (&meters, watchdog), &options, stop).await
 }
 
 async fn serve(
     mut agent: Agent,
     mut sources: Sources,
-    meters: &metrics::Meters,
+    (meters, watchdog): (&metrics::Meters, Watchdog),
     options: &Options,
     mut stop: Pin<&mut impl Future<Output = ()>>,
 ) -> Result<()> {
@@ -218,7 +226,7 @@ async fn serve(
     let mut rounds = interval(peers::TICK);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut saver = Saver::new(options.state.state_dir.clone());
-    let mut last_pass = Instant::now();
+    let (mut retry, mut failure) = (Retry::default(), pin!(stop::failure()));
     tokio::spawn(async {
         let mut trims = interval_at((Instant::now() + FIRST_TRIM).into(), TRIM);
         loop {
@@ -229,13 +237,21 @@ async fn serve(
     // Once the agent is told to stop, the HTTP requests that it waits for.
     let mut requests = None;
     loop {
+        if agent.state.ready {
+            watchdog.feed();
+        }
         let due = tokio::select! {
+            error = &mut failure => {
+                saver.finish(&mut agent).await;
+                return Err(error);
+            }
+            () = yield_now(), if agent.state.is_enacted && agent.services.has_backlog() => Due::Backends,
             Ok(()) = sources.objects.changed() => Due::Backends,
             Ok(()) = sources.peers.changed() => Due::Backends,
             Ok(()) = sources.host.changed() => Due::Everything,
             Some(outcome) = sources.outcomes.recv() => {
                 let waiting = std::iter::from_fn(|| sources.outcomes.try_recv().ok());
-                let changed: Vec<_> = std::iter::once(outcome).chain(waiting).filter_map(|outcome| agent.probes.observe(outcome)).collect();
+                let changed = agent.probes.observe(std::iter::once(outcome).chain(waiting));
                 changed.iter().for_each(|service| agent.services.touch(service));
                 if changed.is_empty() { Due::Nothing } else { Due::Backends }
             }
@@ -253,7 +269,7 @@ async fn serve(
             _ = rounds.tick(), if agent.election.is_astir() => agent.tick_election().into(),
             _ = ticks.tick() => {
                 saver.save_if_idle(&mut agent);
-                (tick(&mut agent, last_pass.elapsed() >= RETRY) | agent.datapath.patrol().await).into()
+                (tick(&mut agent, &mut retry) | agent.datapath.patrol().await).into()
             }
             () = &mut stop, if requests.is_none() => {
                 let Some(in_flight) = agent.pools.leave() else { break };
@@ -271,7 +287,6 @@ async fn serve(
             };
             if due == Due::Everything || !agent.follow_backends(&inputs) {
                 agent.reconcile(inputs).await?;
-                last_pass = Instant::now();
             }
             if agent.state.ready && !meters.is_ready() {
                 // Nobody listens unless systemd has started it.
@@ -315,7 +330,7 @@ async fn answer(
 }
 
 /// Returns whether a pass is due.
-fn tick(agent: &mut Agent, may_retry: bool) -> bool {
+fn tick(agent: &mut Agent, retry: &mut Retry) -> bool {
     if !agent.state.ready {
         return false;
     }
@@ -332,12 +347,19 @@ fn tick(agent: &mut Agent, may_retry: bool) -> bool {
     agent.announcer.tick(now);
     agent.balance(now);
     let lost_rules = agent.nat.is_lost(now);
-    agent.datapath.reclaim(now);
+    if agent.datapath.reclaim(now) {
+        agent.services.resume();
+    }
+    agent.services.share_out();
     // One that cannot be read just now is no reason to give up the last.
     let has_new_key = agent.membership.key_file.read().unwrap_or(false);
-    let is_troubled = !agent.state.problems.is_empty() || agent.rivals.has_nodes();
-    lapsed
-        || has_new_key
-        || lost_rules
-        || (may_retry && (agent.services.touch_failed() || is_troubled))
+    let has_failures = agent.state.has_failures
+        || agent.services.has_failures()
+        || agent.datapath.growth_failure.is_some();
+    let retries = retry.is_due(has_failures, now);
+    if retries {
+        agent.services.retry();
+        agent.datapath.growth_failure = None;
+    }
+    lapsed || has_new_key || lost_rules || retries || agent.rivals.has_news(now)
 }

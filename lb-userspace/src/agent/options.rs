@@ -1,6 +1,6 @@
 //! The agent's flags.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, value_parser};
 
@@ -119,6 +119,13 @@ pub struct Options {
 }
 
 impl Options {
+    /// The ports at which the agent or its programs may listen on this node's addresses.
+    pub fn own_ports(&self) -> BTreeSet<u16> {
+        let metrics = Some(self.metrics_addr).filter(|address| !address.ip().is_loopback());
+        let ports = [self.tunnel_port, self.membership_port, self.http.http_port];
+        ports.into_iter().chain(metrics.map(|address| address.port())).collect()
+    }
+
     pub fn reads_a_cluster(&self) -> bool {
         self.in_cluster || self.kubeconfig.is_some()
     }

@@ -18,7 +18,7 @@ use crate::{
     elect::{self, Moves, Outlook, Standing},
     host::Host,
     peers::Peers,
-    plan::{self, Reach, Wish},
+    plan::{self, Acceptance, Reach, Wish},
 };
 
 /// The shortest time between two defences of an address (RFC 5227, 2.4).
@@ -36,11 +36,16 @@ pub struct Rivals {
     strangers: BTreeMap<IpAddr, (Mac, Instant)>,
     /// Those that were not heard otherwise, from first to last.
     nodes: BTreeMap<String, Range<Instant>>,
+    reported: Option<Instant>,
 }
 
 impl Rivals {
-    pub fn has_nodes(&self) -> bool {
-        !self.nodes.is_empty()
+    /// Whether the time that has passed since the last report changes it.
+    pub fn has_news(&self, now: Instant) -> bool {
+        let nodes =
+            self.nodes.values().flat_map(|it| [it.start + GOSSIP_GRACE, it.end + NODE_MEMORY]);
+        let strangers = self.strangers.values().map(|&(_, last)| last + STRANGER_MEMORY);
+        nodes.chain(strangers).any(|then| self.reported < Some(then) && then <= now)
     }
 
     pub fn strangers(&self) -> BTreeMap<IpAddr, String> {
@@ -53,6 +58,7 @@ impl Rivals {
 
     /// The nodes that are still on the wire, and whose gossip has had its time.
     fn overdue_nodes(&mut self, now: Instant) -> impl Iterator<Item = &String> {
+        self.reported = Some(now);
         self.nodes.retain(|_, heard| now < heard.end + NODE_MEMORY);
         let overdue = self.nodes.iter().filter(move |(_, heard)| now >= heard.start + GOSSIP_GRACE);
         overdue.map(|(name, _)| name)
@@ -67,15 +73,34 @@ impl Agent {
             wishes.entry(footprint.frontend.address).or_default().push(Wish::of(footprint));
         }
         // Its peers hold that against it at an address which it shares, and so must this node.
-        for vip in self.services.lacking().flat_map(|(_, grant)| &grant.addresses) {
+        for vip in self.services.lacking().flat_map(|(_, addresses)| addresses) {
             wishes
-                .entry(*vip)
+                .entry(vip)
                 .and_modify(|wishes| wishes.push(Wish { barred: Some(this), ..Wish::default() }));
         }
         wishes
     }
 
+    /// The only VIPs that this node may own, unless its key is accepted.
+    fn confinement(&mut self) -> Option<BTreeSet<IpAddr>> {
+        let kept = self.state.kept_in_a_tie.take();
+        let kept = match self.state.cluster.acceptance() {
+            Acceptance::Accepted => None,
+            Acceptance::Rejected => return Some(BTreeSet::new()),
+            // What an earlier agent held before the tie may have had another owner since.
+            Acceptance::Tied if !self.state.ready => Some(kept.unwrap_or_default()),
+            Acceptance::Tied => {
+                kept.or_else(|| Some(self.election.holdings().into_keys().collect()))
+            }
+        };
+        self.state.kept_in_a_tie.clone_from(&kept);
+        kept
+    }
+
     pub(super) fn elect(&mut self, peers: &Peers) {
+        let before = self.state.kept_in_a_tie.clone();
+        let confinement = self.confinement();
+        self.state.unsaved |= before != self.state.kept_in_a_tie;
         let (this, cluster) = (&self.membership.name, &self.state.cluster);
         let standing = Standing::of(this, cluster, peers.is_isolated, announce::today());
         let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.holds));
@@ -83,8 +108,9 @@ impl Agent {
 
         let mut outlooks = BTreeMap::new();
         for (vip, wishes) in self.wishes(&[this.clone()].into()) {
-            let (line, is_new) =
+            let (mut line, is_new) =
                 (plan::contenders(vip, &wishes, cluster), !self.election.has_had_an_owner(vip));
+            line.retain(|_| confinement.as_ref().is_none_or(|vips| vips.contains(&vip)));
             outlooks.insert(vip, Outlook::of(this, &line, leads.get(&vip), is_new));
         }
         let vips = Vec::from_iter(outlooks.keys().copied());
@@ -159,12 +185,14 @@ impl Agent {
     }
 
     pub(super) fn report_rivals(&mut self, now: Instant, problems: &mut BTreeSet<String>) {
-        let (Rivals { strangers, nodes }, cluster) = (&mut self.rivals, &self.state.cluster);
+        let (Rivals { strangers, nodes, .. }, cluster) = (&mut self.rivals, &self.state.cluster);
         strangers.retain(|_, &mut (_, last)| now < last + STRANGER_MEMORY);
         problems.extend(strangers.iter().map(|(vip, (mac, _))| {
             format!("{mac:?}, which is no node with this cluster's key, also claims {vip}; give one of them another address")
         }));
-        let is_silent = |name: &str| cluster.nodes.get(name).is_some_and(|it| !it.agent_alive);
+        let is_silent = |name: &str| {
+            cluster.nodes.get(name).is_some_and(|it| !it.agent_alive && !it.has_another_key)
+        };
         nodes
             .retain(|name, _| !cluster.nodes.get(name).is_none_or(|it| it.alive && it.agent_alive));
         let silent = self.rivals.overdue_nodes(now).filter(|name| is_silent(name));
@@ -189,8 +217,9 @@ mod tests {
         let at = |milliseconds| start + Duration::from_millis(milliseconds);
         rivals.hear_node("node2", at(0));
         rivals.hear_node("node2", at(1_500));
-        let overdue = [1_999, 2_000, 11_499, 11_500].map(|it| rivals.overdue_nodes(at(it)).count());
-        assert_eq!(overdue, [0, 1, 1, 0]);
-        assert!(!rivals.has_nodes());
+        let look = |it| (rivals.has_news(at(it)), rivals.overdue_nodes(at(it)).count());
+        let seen = [1_999, 2_000, 11_499, 11_500].map(look);
+        assert_eq!(seen, [(false, 0), (true, 1), (false, 1), (true, 0)]);
+        assert!(rivals.nodes.is_empty());
     }
 }

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::reconcile::Agent;
 pub use crate::http::Options;
@@ -15,6 +15,7 @@ use crate::{
     http::{Keepers, Proxy, Secrets},
     peers::Key,
     plan::{Cluster, Listener},
+    private,
 };
 
 /// What a node with no cluster key makes its cookies from.
@@ -62,9 +63,7 @@ impl Pools {
             Some(stored) => secret = stored,
             None => {
                 getrandom::fill(&mut secret)?;
-                crate::private::create(&path)
-                    .and_then(|mut file| file.write_all(&secret))
-                    .with_context(|| format!("cannot write {}", path.display()))?;
+                private::write(&path, |out| out.write_all(&secret))?;
             }
         }
         Ok(self.lone_secrets.insert(Secrets([secret; 2])).clone())

@@ -15,6 +15,9 @@ impl Agent {
             .filter(|entry| self.state.ready && entry.served.is_some());
         let entry = entry.ok_or("its node does not serve the Service yet")?;
         entry.error.clone().map_or(Ok(()), Err)?;
+        if self.services.is_waiting(service) {
+            return Err("its node waits for the kernel's maps to grow".into());
+        }
 
         let mut verdict = Err("it is not among the Service's backends yet".to_owned());
         for plan in &entry.plan.frontends {

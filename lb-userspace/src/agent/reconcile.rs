@@ -18,7 +18,7 @@ use super::{
     owners::Rivals,
     pools::Pools,
     routing,
-    services::{Applied, Services},
+    services::{Applied, Context, Pace, Services},
 };
 use crate::{
     announce::Announcer,
@@ -64,6 +64,8 @@ pub struct Outputs {
 pub struct Agent {
     pub interfaces: Vec<String>,
     pub route_table: u32,
+    /// Those that its flags name.
+    pub own_ports: BTreeSet<u16>,
     pub membership: Membership,
     pub services: Services,
     pub probes: Probes,
@@ -89,6 +91,8 @@ pub struct State {
     pub owners: BTreeMap<IpAddr, Option<String>>,
     /// Those that were this node's.
     pub holdings: Holdings,
+    /// See [`super::saved::Saved::kept_in_a_tie`].
+    pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     pub draining_since: Option<Moment>,
     /// The keys that the attached programs have.
     rotation: Option<Rotation>,
@@ -97,10 +101,18 @@ pub struct State {
     pub bid: RouteBid,
     orders: Option<sweep::Orders>,
     pub problems: BTreeSet<String>,
+    /// Some of those are writes that failed, and that are worth trying again. All else stands until
+    /// there is news.
+    pub has_failures: bool,
+    /// Why netfilter does not guard the VIPs that the host is to have.
+    pub guard_failure: Option<String>,
+    pub save_failure: Option<String>,
+    /// A node has changed since the last election.
+    is_hurried: bool,
     /// The first full state is in the kernel.
     pub ready: bool,
     /// All of the last one is.
-    is_enacted: bool,
+    pub is_enacted: bool,
     /// Something worth saving has changed.
     pub unsaved: bool,
 }
@@ -133,8 +145,9 @@ impl Agent {
         }
         self.membership.key_file.follow(&inputs.peers);
         self.state.unsaved |= self.membership.enrol(&inputs.peers);
-        self.understand(&inputs, &mut problems);
-        problems.extend(self.membership.problems(&inputs.peers));
+        let mut failures = BTreeSet::new();
+        self.understand(&inputs, &mut failures);
+        problems.extend(self.membership.problems(&inputs.peers, self.state.cluster.acceptance()));
         self.report_rivals(Instant::now(), &mut problems);
 
         // An agent changes nothing before it has the whole picture.
@@ -147,18 +160,21 @@ impl Agent {
                 return Ok(());
             }
         }
-        let enacted = self.enact(&inputs, &mut problems).await;
+        let enacted = self.enact(&inputs, &mut problems, &mut failures).await;
         self.state.is_enacted = enacted.is_ok();
         match enacted {
             Err(error) if !self.state.ready => return Err(error),
-            Err(error) => drop(problems.insert(format!("{error:#}"))),
+            Err(error) => drop(failures.insert(format!("{error:#}"))),
             Ok(()) if !self.state.ready => {
                 self.state.ready = true;
+                self.services.forget_the_unserved(&self.datapath);
                 info!("node {} is ready", self.membership.name);
             }
             Ok(()) => {}
         }
         self.speak();
+        self.state.has_failures = !failures.is_empty();
+        problems.extend(failures);
         problems.difference(&self.state.problems).for_each(|problem| warn!("{problem}"));
         (self.state.problems, self.state.inputs) = (problems, Some(inputs));
         Ok(())
@@ -168,10 +184,11 @@ impl Agent {
     fn understand(
         &mut self,
         Inputs { objects, host, peers }: &Inputs,
-        problems: &mut BTreeSet<String>,
+        failures: &mut BTreeSet<String>,
     ) {
         let before = self.state.inputs.clone();
-        let mut rules = Rules::new(&objects.catalog, true);
+        let mut rules =
+            Rules { own_ports: self.own_ports.clone(), ..Rules::new(&objects.catalog, true) };
         let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
             peer.word
                 .network
@@ -188,7 +205,7 @@ impl Agent {
             self.state.unsaved = true;
         }
 
-        problems.extend(self.start_listener().err().map(|error| format!("{error:#}")));
+        failures.extend(self.start_listener().err().map(|error| format!("{error:#}")));
 
         let vips = self.services.addresses();
         self.state.links =
@@ -202,7 +219,7 @@ impl Agent {
         );
         if cluster != self.state.cluster {
             log_changes(&self.state.cluster, &cluster, self.state.ready);
-            self.state.cluster = cluster;
+            (self.state.cluster, self.state.is_hurried) = (cluster, true);
             self.services.touch_all();
             self.announcer.repeat(Instant::now());
         }
@@ -236,57 +253,92 @@ impl Agent {
             keys: self.state.rotation.clone(),
             listener: self.pools.listener(),
             strangers: self.rivals.strangers(),
-            ..Word::default()
         };
         publish(&self.outputs.word, word);
     }
 
     /// Maps first, then the hooks that read them, then the routes and announcements that bring
     /// packets to the hooks.
-    async fn enact(&mut self, inputs: &Inputs, problems: &mut BTreeSet<String>) -> Result<()> {
+    async fn enact(
+        &mut self,
+        inputs: &Inputs,
+        problems: &mut BTreeSet<String>,
+        failures: &mut BTreeSet<String>,
+    ) -> Result<()> {
         let Inputs { host, peers, .. } = inputs;
         self.write_network(inputs, problems)?;
         self.apply(peers);
+        // The guess at the maps' sizes may have been too small.
+        while !self.state.ready && self.services.has_waiting() && self.datapath.grow() {
+            self.datapath.finish_growing();
+            self.services.resume();
+            self.apply(peers);
+        }
+        if let Some(failure) = self.datapath.growth_failure.as_ref().filter(|_| !self.state.ready) {
+            ensure!(!self.services.has_waiting(), "{failure}");
+        }
         self.probes.has_just_booted = false;
 
         self.order_sweeps();
-        let translating = self.nat.reconcile(self.needs_nat(), self.redirects(host));
-        problems.extend(translating.err().map(|error| format!("{error:#}")));
+        let mut local = self.local_vips();
+        let guards = self.guards(&local);
+        let guarded = Vec::from_iter(guards.keys().map(|frontend| frontend.address));
+        let wanted = nat::Wanted { redirects: self.redirects(host), guards };
+        let failure =
+            self.nat.reconcile(self.needs_nat(), wanted).err().map(|it| format!("{it:#}"));
+        // A filter that cannot be installed closes its Service.
+        guarded.iter().filter(|_| failure.is_some()).for_each(|vip| _ = local.remove(vip));
+        failures.extend(failure.clone());
+        self.state.guard_failure = failure;
         self.elect(peers);
         let held = std::mem::replace(&mut self.state.holdings, self.election.holdings());
         self.state.unsaved |= held != self.state.holdings;
-        let (vips, claims, local) = (self.vips(), self.claims(host), self.local_vips());
+        let (vips, claims) = (self.vips(), self.claims(host));
         // The host has a VIP only while the hooks guard it.
         let kept = &host.ours.addresses & &local;
-        problems.extend(addresses::reconcile(&self.netlink, &host.ours.addresses, &kept));
+        failures.extend(addresses::reconcile(&self.netlink, &host.ours.addresses, &kept));
         self.write_vips(host, &vips, &claims, &local)?;
 
         let links = &self.state.links;
+        let sizes = self.datapath.frontends.sizes();
         self.datapath.attach(host, links).await?;
+        if self.datapath.frontends.sizes() != sizes {
+            self.services.resume();
+        }
+        failures.extend(self.datapath.growth_failure.clone());
         self.state.rotation = self.membership.key_file.rotation();
         problems.extend(self.datapath.hooks.conflicts());
         for (device, failure) in &self.datapath.hooks.failures {
             ensure!(self.state.ready || !links.uplinks.contains(device), "{failure}");
-            problems.insert(failure.clone());
+            failures.insert(failure.clone());
         }
         let wanted = (vips.iter().filter(|(_, reach)| **reach != Reach::Node))
             .filter_map(|(&vip, _)| Some((vip, links.toward(host, vip)?.index)))
             .collect();
-        problems.extend(routes::reconcile(&self.netlink, &host.ours, &wanted));
-        problems.extend(addresses::reconcile(&self.netlink, &kept, &local));
+        failures.extend(routes::reconcile(&self.netlink, &host.ours, &wanted));
+        failures.extend(addresses::reconcile(&self.netlink, &kept, &local));
         self.announcer.set(&claims, Instant::now());
         let joined =
             claims.iter().filter_map(|(&vip, by)| Some((groups::proxy_for(vip)?, by.device)));
-        problems.extend(self.groups.reconcile(&self.netlink, &host.ours.groups, joined.collect()));
-        problems.extend(self.export_routes(host, peers));
+        failures.extend(self.groups.reconcile(&self.netlink, &host.ours.groups, joined.collect()));
+        failures.extend(self.export_routes(host, peers));
         // Which devices run native XDP is known only now.
         self.write_network(inputs, problems)
     }
 
     fn apply(&mut self, peers: &Peers) -> Applied {
-        let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &*peer.word)).collect();
-        let applied =
-            self.services.apply(&self.state.cluster, &words, &mut self.probes, &mut self.datapath);
+        let pace = match (self.state.ready, std::mem::take(&mut self.state.is_hurried)) {
+            (false, _) => Pace::Starting,
+            (true, true) => Pace::Hurried,
+            (true, false) => Pace::Usual,
+        };
+        let context = Context {
+            cluster: &self.state.cluster,
+            peers: peers.nodes.iter().map(|(name, peer)| (name.as_str(), &*peer.word)).collect(),
+            probes: &mut self.probes,
+            datapath: &mut self.datapath,
+        };
+        let applied = self.services.apply(pace, context);
         if let Some((proxy, _)) = &mut self.pools.running {
             proxy.follow(&self.services.http);
         }

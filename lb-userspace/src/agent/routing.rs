@@ -12,7 +12,7 @@ use crate::{
         exports::{self, Export},
     },
     peers::{Peer, Peers},
-    plan::{self, Demand, Level, Reach, RouteBid},
+    plan::{self, Acceptance, Demand, Level, Reach, RouteBid},
 };
 
 /// Echoes do not count here. An agent that is still heard would match each bid against it.
@@ -51,7 +51,16 @@ impl Agent {
             let is_attached = self.datapath.hooks.mode(device).is_some();
             is_attached.then_some(Export { vip, device, table: self.route_table, metric })
         };
-        let wanted: BTreeSet<_> = self.attracted().into_iter().filter_map(export).collect();
+        let mut attracted = self.attracted();
+        match self.state.cluster.acceptance() {
+            Acceptance::Accepted => {}
+            Acceptance::Tied => {
+                let held = BTreeSet::from_iter(host.ours.exports.iter().map(|export| export.vip));
+                attracted.retain(|vip| held.contains(vip));
+            }
+            Acceptance::Rejected => attracted.clear(),
+        }
+        let wanted: BTreeSet<_> = attracted.into_iter().filter_map(export).collect();
         exports::reconcile(&host.ours.exports, &wanted)
     }
 
@@ -62,8 +71,8 @@ impl Agent {
             demands.entry(footprint.frontend.address).or_default().push(Demand::of(footprint));
         }
         // It would refuse the ports of a Service that shares the address, and that it cannot serve.
-        for vip in self.services.lacking().flat_map(|(_, grant)| &grant.addresses) {
-            demands.entry(*vip).and_modify(|demands| demands.push(Demand::barring(&this)));
+        for vip in self.services.lacking().flat_map(|(_, addresses)| addresses) {
+            demands.entry(vip).and_modify(|demands| demands.push(Demand::barring(&this)));
         }
         demands.retain(|_, demands| plan::attracts(demands, &self.state.cluster));
         demands.into_keys().collect()

@@ -5,9 +5,10 @@
 //! distrusting a backend that was down.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -23,6 +24,7 @@ use crate::{
     objects::{Accepted, Manifest, Name, Object, Service},
     plan::Failure,
     plan::History,
+    private,
     probes::Reports,
     resolve::Frontend,
 };
@@ -45,6 +47,8 @@ pub struct Saved {
     pub histories: Histories,
     pub reports: Reports,
     pub holdings: Holdings,
+    /// While as many nodes have another key as this one's, the VIPs that it had as that began.
+    pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     pub is_draining: bool,
     pub members: Members,
 }
@@ -64,6 +68,8 @@ struct Format<M> {
     reports: Vec<(Name, Arc<[Failure]>)>,
     #[serde(default, skip_serializing_if = "Holdings::is_empty")]
     holdings: Holdings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_draining: bool,
     #[serde(default, skip_serializing_if = "Members::is_empty")]
@@ -111,6 +117,7 @@ impl Saved {
             histories: format.histories.into_iter().collect(),
             reports: format.reports.into_iter().collect(),
             holdings: format.holdings,
+            kept_in_a_tie: format.kept_in_a_tie,
             is_draining: format.is_draining,
             members: format.members,
         })
@@ -132,24 +139,15 @@ impl Saved {
             histories: self.histories.into_iter().collect(),
             reports: self.reports.into_iter().collect(),
             holdings: self.holdings,
+            kept_in_a_tie: self.kept_in_a_tie,
             is_draining: self.is_draining,
             members: self.members,
         };
         Ok(serde_json::to_writer(out, &format)?)
     }
 
-    /// Replaces the file whole, or not at all.
-    pub fn store(self, dir: &Path) {
-        let draft = dir.join(DRAFT);
-        let store = || {
-            let mut out = BufWriter::new(crate::private::create(&draft)?);
-            self.write(&mut out)?;
-            out.into_inner()?.sync_data()?;
-            fs::rename(&draft, dir.join(FILE))
-        };
-        if let Err(error) = store() {
-            warn!("cannot save the state in {}: {error}", dir.display());
-        }
+    pub fn store(self, dir: &Path) -> anyhow::Result<()> {
+        private::write(&dir.join(FILE), |out| self.write(out))
     }
 }
 

@@ -5,8 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::Result;
 use futures_util::FutureExt;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::{JoinError, JoinHandle, spawn_blocking};
+use tracing::warn;
 
 use super::{reconcile::Agent, saved::Saved};
 
@@ -14,11 +16,21 @@ use super::{reconcile::Agent, saved::Saved};
 /// long.
 const PAUSE: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Keeps the outcome of writing a file as a problem for the status, and logs one that is new.
+pub fn note_failure(known: &mut Option<String>, outcome: Result<()>) {
+    let failure = outcome.err().map(|error| {
+        format!("{error:#}; mend that before the agent restarts, or it forgets what has changed")
+    });
+    failure.iter().filter(|_| failure != *known).for_each(|failure| warn!("{failure}"));
+    *known = failure;
+}
 
 pub struct Saver {
     dir: PathBuf,
     /// It tells when the next may begin.
-    running: Option<JoinHandle<Instant>>,
+    running: Option<JoinHandle<(Instant, Result<()>)>>,
     rests_until: Instant,
 }
 
@@ -29,23 +41,36 @@ impl Saver {
 
     pub fn save_if_idle(&mut self, agent: &mut Agent) {
         if let Some(done) = self.running.as_mut().and_then(FutureExt::now_or_never) {
-            (self.running, self.rests_until) = (None, done.unwrap_or(self.rests_until));
+            self.conclude(done, agent);
         }
-        if self.running.is_none() && self.rests_until <= Instant::now() {
+        // What is saved is then in the kernel too.
+        let is_at_rest = !agent.services.has_backlog();
+        if self.running.is_none() && self.rests_until <= Instant::now() && is_at_rest {
             self.start(agent);
         }
     }
 
     pub async fn finish(&mut self, agent: &mut Agent) {
-        self.wait().await;
+        self.wait(agent).await;
         self.start(agent);
-        self.wait().await;
+        self.wait(agent).await;
     }
 
-    async fn wait(&mut self) {
-        if let Some(running) = self.running.take() {
-            let _ = running.await;
+    async fn wait(&mut self, agent: &mut Agent) {
+        if let Some(running) = &mut self.running {
+            let done = running.await;
+            self.conclude(done, agent);
         }
+    }
+
+    fn conclude(&mut self, done: Result<(Instant, Result<()>), JoinError>, agent: &mut Agent) {
+        let (rests_until, outcome) =
+            done.unwrap_or_else(|error| (Instant::now(), Err(error.into())));
+        (self.running, self.rests_until) = (None, rests_until);
+        if outcome.is_err() {
+            (agent.state.unsaved, self.rests_until) = (true, rests_until + RETRY);
+        }
+        note_failure(&mut agent.state.save_failure, outcome);
     }
 
     fn start(&mut self, agent: &mut Agent) {
@@ -60,6 +85,7 @@ impl Saver {
             histories: agent.services.histories.clone(),
             reports: agent.probes.reports().clone(),
             holdings: agent.state.holdings.clone(),
+            kept_in_a_tie: agent.state.kept_in_a_tie.clone(),
             is_draining: agent.state.draining_since.is_some(),
             members: agent.membership.members.clone(),
             ..Saved::default()
@@ -67,8 +93,8 @@ impl Saver {
         let (dir, objects) = (self.dir.clone(), inputs.objects.clone());
         self.running = Some(spawn_blocking(move || {
             let (began, cluster) = (Instant::now(), objects.catalogued().cloned().collect());
-            Saved { files: objects.files.clone(), cluster, ..saved }.store(&dir);
-            Instant::now() + LONGEST_PAUSE.min(PAUSE * began.elapsed())
+            let outcome = Saved { files: objects.files.clone(), cluster, ..saved }.store(&dir);
+            (Instant::now() + LONGEST_PAUSE.min(PAUSE * began.elapsed()), outcome)
         }));
         agent.state.unsaved = false;
     }

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{reconcile::Agent, services::Entry};
 use crate::{
-    datapath::{Mode, Occupancy, Pins, sweep::Census},
+    datapath::{Mode, Occupancy, Pins, Sizes, sweep::Census},
     objects::Name,
     peers::Rotation,
-    plan::{self, FrontendPlan, Memory, Reach, State, Symptom, Target},
+    plan::{self, FrontendPlan, Memory, Reach, State, Symptom, Target, Usage},
     probes::Tally,
     resolve::{Cookie, Finding, Frontend, IpMode, Policy, Verdict},
 };
@@ -36,8 +36,11 @@ pub struct Status {
     pub flows: Census,
     /// How many each table can hold.
     pub flow_limits: Census,
-    /// Of the arrays of frontends and backends, and of the bucket tables' memory.
+    /// What the Services are charged, and the ceilings on that.
     pub slots: BTreeMap<String, Occupancy>,
+    /// The kernel's maps as they are now.
+    #[serde(default)]
+    pub maps: Maps,
     /// Some are still in tables of another size or layout.
     pub moving_flows: bool,
     pub flow_events: BTreeMap<String, u64>,
@@ -54,6 +57,12 @@ pub struct Status {
     pub http: Option<Listener>,
     /// What is wrong and belongs to no one Service, such as a file that cannot be read.
     pub problems: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Maps {
+    pub taken: Sizes,
+    pub size: Sizes,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -221,6 +230,7 @@ impl Status {
         });
         let strangers = agent.strangers();
         let stale_since = state.inputs.as_ref().and_then(|inputs| inputs.objects.stale_since);
+        let unsaved = [&state.save_failure, &agent.membership.key_file.failure];
         let exports = state.inputs.iter().flat_map(|inputs| &inputs.host.ours.exports);
         Self {
             node: agent.membership.name.clone(),
@@ -235,11 +245,14 @@ impl Status {
                 .services
                 .entries
                 .iter()
-                .map(|(name, entry)| service(agent, name, entry, agent.symptom(entry, &strangers)))
+                .map(|(name, entry)| {
+                    service(agent, name, entry, agent.symptom((name, entry), &strangers))
+                })
                 .collect(),
             flows,
             flow_limits: datapath.flow_limits,
-            slots: datapath.frontends.occupancy(),
+            slots: slots(agent.services.total, agent.services.ceiling),
+            maps: Maps { taken: datapath.frontends.taken(), size: datapath.frontends.sizes() },
             moving_flows: datapath.is_moving_flows(),
             flow_events: datapath.counters.events(),
             drops: datapath.counters.drops(),
@@ -259,22 +272,47 @@ impl Status {
                     events: figures.events,
                 }
             }),
-            problems: state.problems.iter().cloned().collect(),
+            problems: state.problems.iter().chain(unsaved.into_iter().flatten()).cloned().collect(),
         }
     }
+}
+
+fn slots(used: Usage, limit: Usage) -> BTreeMap<String, Occupancy> {
+    const PAGE: usize = 8192;
+
+    let amounts = |Usage { frontends, backends, table_bytes, ranges }| {
+        [frontends, backends, table_bytes.div_ceil(PAGE), ranges].map(|amount| amount as u32)
+    };
+    let each = amounts(used)
+        .into_iter()
+        .zip(amounts(limit))
+        .map(|(used, limit)| Occupancy { used, limit });
+    ["frontends", "backends", "pages", "source_ranges"]
+        .map(String::from)
+        .into_iter()
+        .zip(each)
+        .collect()
 }
 
 fn service(agent: &Agent, name: &Name, entry: &Entry, symptom: Option<Symptom>) -> Service {
     let findings: Vec<_> = entry.findings().cloned().collect();
     let policy = entry.served.as_ref().map(|served| &*served.policy);
     let pool = policy.map(|policy| &policy.pool);
+    let delays = [
+        entry.error.clone(),
+        entry.shortage.as_ref().filter(|_| !entry.is_left_out()).map(ToString::to_string),
+        agent
+            .services
+            .is_pending(name)
+            .then(|| "its latest change is not in the kernel yet".into()),
+    ];
     Service {
         name: name.clone(),
         verdict: Verdict::of(&findings),
-        serving_last_good: entry.is_refused() && entry.served.is_some(),
+        serving_last_good: entry.is_refused() && entry.served.is_some() && !entry.is_left_out(),
         findings,
         symptom,
-        warnings: entry.error.iter().chain(&entry.plan.warnings).cloned().collect(),
+        warnings: delays.into_iter().flatten().chain(entry.plan.warnings.clone()).collect(),
         ip_mode: policy.map(|policy| policy.ip_mode).unwrap_or_default(),
         excluded_nodes: entry.plan.barred.clone(),
         connection_limit: policy.and_then(|policy| policy.connection_limit),

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Bound};
 use super::{reconcile::Agent, services::Entry};
 use crate::{
     objects::Name,
-    plan::{Cause, Symptom},
+    plan::{Cause, Footprint, Symptom},
+    resolve::Effect,
 };
 
 impl Agent {
@@ -18,12 +19,32 @@ impl Agent {
 
     pub(super) fn symptom(
         &self,
-        entry: &Entry,
+        (name, entry): (&Name, &Entry),
         strangers: &BTreeMap<IpAddr, String>,
     ) -> Option<Symptom> {
         let stranger = |vip| strangers.get(&vip).cloned();
-        (entry.plan.symptom(self.services.rules(), &self.state.cluster, stranger))
-            .or_else(|| entry.error.as_ref().map(|error| Cause::TablesFull.because(error)))
+        let refusal = entry.findings().find(|it| it.effect == Effect::Refused);
+        let no_room = (entry.shortage.as_ref().map(ToString::to_string))
+            .or_else(|| entry.error.clone())
+            .or_else(|| {
+                self.datapath.growth_failure.clone().filter(|_| self.services.is_waiting(name))
+            });
+        let (rules, cluster) = (self.services.rules(), &self.state.cluster);
+        let is_unguarded = |it: &Footprint| it.needs_local_vip && it.filter.is_some();
+        (no_room.map(|why| Cause::TablesFull.because(why)))
+            .or_else(|| {
+                let refusal = refusal.filter(|_| entry.lacks().is_some())?;
+                Some(Cause::Refused.because(format!("node {} has {refusal}", cluster.this)))
+            })
+            .or_else(|| {
+                let failure = self.state.guard_failure.as_ref()?;
+                entry
+                    .footprints
+                    .iter()
+                    .any(is_unguarded)
+                    .then(|| Cause::ClosedToAll.because(failure))
+            })
+            .or_else(|| entry.plan.symptom(rules, cluster, entry.closure.as_deref(), stranger))
     }
 
     /// The first `count` after a name, unless this node cannot speak for the cluster.
@@ -32,8 +53,8 @@ impl Agent {
         let is_in_touch = !inputs.peers.is_isolated && inputs.objects.stale_since.is_none();
         let strangers = self.strangers();
         let later = self.services.entries.range((Bound::Excluded(after), Bound::Unbounded));
-        let found =
-            later.filter_map(|(name, it)| Some((name.clone(), self.symptom(it, &strangers)?)));
+        let found = later
+            .filter_map(|(name, it)| Some((name.clone(), self.symptom((name, it), &strangers)?)));
         is_in_touch.then(|| found.take(count).collect())
     }
 }

@@ -12,7 +12,7 @@ use super::reconcile::Agent;
 use crate::{
     announce::Notice,
     host::{Host, nat::Redirects},
-    plan::{Footprint, Reach},
+    plan::{self, Footprint, Guards, Reach},
     resolve::Frontend,
 };
 
@@ -26,6 +26,11 @@ impl Agent {
     pub(super) fn local_vips(&self) -> BTreeSet<IpAddr> {
         let needed = self.services.footprints().filter(|it| it.needs_local_vip);
         needed.map(|it| it.frontend.address).collect()
+    }
+
+    pub(super) fn guards(&self, local: &BTreeSet<IpAddr>) -> Guards {
+        let cluster = &self.state.cluster;
+        plan::guards(self.services.footprints(), local, &cluster.nodes[&cluster.this])
     }
 
     /// Where this host's requests to its own addresses must go instead. A backend's socket is
@@ -57,6 +62,8 @@ impl Agent {
         let held: BTreeSet<_> =
             host.devices.values().flat_map(|device| &device.addresses).collect();
         let relays = self.relays();
+        let filtered = self.services.footprints().filter(|it| it.filter.is_some());
+        let filtered = BTreeSet::from_iter(filtered.map(|it| it.frontend.address));
         let entry = |vip, reach| Vip {
             answer_on: claims.get(vip).map(|claim| claim.device).unwrap_or_default(),
             term: claims.get(vip).map(|claim| claim.bid.term()).unwrap_or_default(),
@@ -64,6 +71,8 @@ impl Agent {
             is_a_nodes: (reach == Reach::Node).into(),
             is_stand_in: (reach == Reach::StandIn).into(),
             is_relayed: relays.contains_key(vip).into(),
+            is_filtered: filtered.contains(vip).into(),
+            zero: [0; 3],
             relay: relays.get(vip).copied().unwrap_or_default(),
         };
         self.datapath

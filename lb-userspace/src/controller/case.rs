@@ -95,7 +95,7 @@ impl Case {
                     Some(grant),
                     rules,
                 );
-                Resolution { policy: None, request, findings: vec![finding] }
+                Resolution { request, findings: vec![finding], ..Resolution::default() }
             }
             None => Resolution::default(),
         }

@@ -34,12 +34,12 @@ mod symptoms;
 pub mod uninstall;
 mod webhook;
 
-use std::{collections::BTreeSet, future::ready, pin::pin, sync::Arc};
+use std::{collections::BTreeSet, future::ready, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
 use kube::Client;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 
 pub use self::options::Options;
@@ -53,7 +53,7 @@ use self::{
 };
 use crate::{
     kubernetes::{self, Mirror, Reader, Reading, Resource},
-    monitoring,
+    monitoring::{self, Watchdog},
     objects::Kind,
     stop,
 };
@@ -109,7 +109,7 @@ pub async fn run(options: Options) -> Result<()> {
     let client = kubernetes::connect(options.access.kubeconfig.as_deref()).await?;
     let namespace = options.access.namespace(&client);
     let view = View::start(&client);
-    tokio::spawn(view.clone().report());
+    stop::spawn_vital("the report of problems", view.clone().report());
 
     let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
     let certificate = options
@@ -118,13 +118,14 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some((address, certificate)) = options.webhook_addr.zip(certificate.clone()) {
         webhook::serve(address, certificate).await?;
     }
-    let meters = Arc::new(Meters::default());
+    let (meters, watchdog) = (Arc::new(Meters::default()), Watchdog::default());
     if let Some(address) = options.metrics_addr {
         let (view, certificate) = (view.clone(), certificate.clone());
         let is_ready =
             move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_made);
         let meters = meters.clone();
-        monitoring::serve(address, is_ready, move || ready(Ok(meters.render()))).await?;
+        monitoring::serve(address, watchdog.clone(), is_ready, move || ready(Ok(meters.render())))
+            .await?;
     }
 
     let mut lease = Lease::start(&client, namespace);
@@ -155,10 +156,18 @@ pub async fn run(options: Options) -> Result<()> {
             meters.lead(false);
         }
     };
-    tokio::select! {
-        () = terms => {}
-        () = stop => {}
-    }
+    // It shares its task with the jobs, so one that never yields starves it.
+    let rounds = async {
+        loop {
+            watchdog.feed();
+            sleep(Duration::from_secs(1)).await;
+        }
+    };
+    let outcome = tokio::select! {
+        ((), ()) = async { tokio::join!(terms, rounds) } => Ok(()),
+        error = stop::failure() => Err(error),
+        () = stop => Ok(()),
+    };
     lease.release().await;
-    Ok(())
+    outcome
 }

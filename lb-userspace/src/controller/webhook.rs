@@ -29,9 +29,10 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
     let listener = listen::at(address, "--webhook-addr").await?;
-    tokio::spawn(listen::accept(listener, MAX_CALLERS, move |stream| {
-        converse(stream, certificate.clone())
-    }));
+    crate::stop::spawn_vital(
+        "the webhook",
+        listen::accept(listener, MAX_CALLERS, move |stream| converse(stream, certificate.clone())),
+    );
     Ok(())
 }
 

@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc;
 
 use super::load;
+use crate::stop;
 
 const BACKLOG: usize = 8192;
 
@@ -19,6 +20,7 @@ pub fn follow(ebpf: &Ebpf) -> Result<mpsc::Receiver<Heard>> {
     let mut ring: RingBuf<MapData> = load::map(ebpf, "HEARD")?;
     let (sender, heard) = mpsc::channel(BACKLOG);
     thread::spawn(move || {
+        let _vital = stop::vital("the reader of others' claims");
         while !sender.is_closed() {
             let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
             while let Some(item) = ring.next() {

@@ -27,6 +27,10 @@ impl Lanes {
         Ok(Self { map: load::map(ebpf, "LANES")?, holders: BTreeMap::new() })
     }
 
+    pub fn len(&self) -> u32 {
+        self.map.len()
+    }
+
     /// With no `entry`, the frontend is gone.
     pub fn set(&mut self, frontend: Frontend, entry: Option<&config::Frontend>) -> Result<()> {
         let (vip, port, protocol) =

@@ -1,21 +1,17 @@
-//! How large the kernel's maps are. They cannot grow while they are in use.
-
-use std::ops::RangeInclusive;
+//! How much the kernel's maps may hold.
 
 use clap::value_parser;
-use lb_common::{layout::Kind, table::Line};
+use lb_common::layout::Kind;
+use serde::{Deserialize, Serialize};
 
 use super::sweep::Census;
-use crate::plan::Needs;
+use crate::plan::Usage;
 
-/// For all frontends together. The trie takes memory only for what it holds.
-const MAX_SOURCE_RANGES: u32 = 1 << 20;
-/// How far the sizes follow the Services. Beyond that, one Service could keep every agent from
-/// starting, for want of memory.
-const FRONTENDS: RangeInclusive<u32> = 1 << 14..=1 << 17;
-const BACKENDS: RangeInclusive<u32> = 1 << 16..=1 << 19;
-const TABLE_MEMORY: RangeInclusive<u32> = 8..=256;
-const LANES: RangeInclusive<u32> = 1 << 13..=1 << 19;
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Occupancy {
+    pub used: u32,
+    pub limit: u32,
+}
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 #[command(next_help_heading = "Limits")]
@@ -32,56 +28,30 @@ pub struct Limits {
     #[arg(long, env = "PENSTOCK_MAX_CLIENTS", default_value_t = 1 << 15)]
     #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
     pub max_clients: u32,
-    /// Frontends: a Service has one for each port in each address family [default: 16384, or twice
-    /// what is needed at the start]
-    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS")]
+    /// The most frontends: a Service has one for each port at each address. The maps grow as needed
+    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS", default_value_t = Usage::CEILING.frontends as u32)]
     #[arg(value_parser = value_parser!(u32).range(1..=1 << 20))]
-    max_frontends: Option<u32>,
-    /// Backends of all frontends together [default: 65536, or twice what is needed at the start]
-    #[arg(long, env = "PENSTOCK_MAX_BACKENDS")]
+    max_frontends: u32,
+    /// The most backends of all frontends together
+    #[arg(long, env = "PENSTOCK_MAX_BACKENDS", default_value_t = Usage::CEILING.backends as u32)]
     #[arg(value_parser = value_parser!(u32).range(1..=1 << 22))]
-    max_backends: Option<u32>,
-    /// Memory for bucket tables; a frontend with up to 16 backends takes about 3 KiB [default: 8, or
-    /// twice what is needed at the start]
+    max_backends: u32,
+    /// The most memory for bucket tables; a frontend with up to 16 backends counts as 1.5 KiB or less
     #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB")]
+    #[arg(default_value_t = (Usage::CEILING.table_bytes >> 20) as u32)]
     #[arg(value_parser = value_parser!(u32).range(1..=4000))]
-    table_memory: Option<u32>,
-    #[arg(skip)]
-    needs: Needs,
-}
-
-/// Twice, since a node's death replaces every table while the old ones are still in use.
-fn room_for(needed: usize, bounds: RangeInclusive<u32>) -> u32 {
-    u32::try_from(2 * needed).unwrap_or(u32::MAX).clamp(*bounds.start(), *bounds.end())
+    table_memory: u32,
 }
 
 impl Limits {
-    /// With room for these `needs`, wherever no flag says otherwise.
-    pub fn meeting(self, needs: Needs) -> Self {
-        Self { needs, ..self }
-    }
-
-    pub(super) fn frontends(&self) -> u32 {
-        self.max_frontends.unwrap_or(room_for(self.needs.frontends, FRONTENDS))
-    }
-
-    pub(super) fn backends(&self) -> u32 {
-        self.max_backends.unwrap_or(room_for(self.needs.backends, BACKENDS))
-    }
-
-    /// In MiB.
-    pub(super) fn table_memory(&self) -> u32 {
-        self.table_memory
-            .unwrap_or(room_for(self.needs.table_bytes.div_ceil(1 << 20), TABLE_MEMORY))
-    }
-
-    pub(super) fn lines(&self) -> u32 {
-        self.table_memory() * ((1 << 20) / size_of::<Line>() as u32)
-    }
-
-    /// So many that few frontends want the same.
-    pub(super) fn lanes(&self) -> u32 {
-        room_for(4 * self.needs.frontends, LANES)
+    /// What all Services together may take.
+    pub fn ceiling(&self) -> Usage {
+        Usage {
+            frontends: self.max_frontends as usize,
+            backends: self.max_backends as usize,
+            table_bytes: (self.table_memory as usize) << 20,
+            ..Usage::CEILING
+        }
     }
 
     /// A flow has two records.
@@ -97,23 +67,5 @@ impl Limits {
     pub(super) fn flows(&self) -> Census {
         let half_open = self.max_half_open.into();
         Census { established: self.max_flows.into(), half_open, detours: half_open }
-    }
-
-    pub(super) fn map_sizes(&self) -> [(&'static str, u32); 12] {
-        let (frontends, backends) = (self.frontends(), self.backends());
-        [
-            ("TALLIES", backends),
-            ("BIASES", backends),
-            ("VIPS", frontends),
-            ("FRONTENDS", frontends),
-            ("LANES", self.lanes()),
-            ("FRONTEND_STATS", frontends),
-            ("BACKENDS", backends),
-            ("BACKEND_HOSTS", backends),
-            ("MEMBERS", backends),
-            ("BACKEND_STATS", backends),
-            ("BUCKETS", self.lines()),
-            ("SOURCES", MAX_SOURCE_RANGES),
-        ]
     }
 }

@@ -11,7 +11,7 @@ use aya::{
 use bytemuck::Pod;
 use lb_common::{counters::SLOTS, layout::Kind};
 
-use super::{Limits, Pins, handover::Stage, sys};
+use super::{Pins, Sizes, handover::Stage, sys};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath"));
 
@@ -22,20 +22,20 @@ pub const SWITCHED: &str = "SWITCHED";
 const COUNTERS: [&str; 2] = ["DROPS", "EVENTS"];
 
 /// Loads the programs once for each stage of a handover, all on the same configuration.
-pub struct Loader<'a> {
-    limits: &'a Limits,
+pub struct Loader {
+    sizes: Sizes,
     trace: bool,
     /// aya takes an existing map only from a pin.
     scratch: PathBuf,
     shared: BTreeMap<String, PathBuf>,
 }
 
-impl<'a> Loader<'a> {
-    pub fn new(pins: &Pins, limits: &'a Limits, trace: bool) -> Result<Self> {
+impl Loader {
+    pub fn new(pins: &Pins, sizes: Sizes, trace: bool) -> Result<Self> {
         let scratch = pins.of("loading");
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir(&scratch).with_context(|| format!("cannot make {}", scratch.display()))?;
-        let mut loader = Self { limits, trace, scratch, shared: BTreeMap::new() };
+        let mut loader = Self { sizes, trace, scratch, shared: BTreeMap::new() };
         let fits = |map: MapInfo| (map.value_size(), map.max_entries()) == (u64::BITS / 8, SLOTS);
         for name in COUNTERS {
             let mut pinned = pins.in_any_layout(&[name])?.into_iter().map(|(_, pin)| pin);
@@ -55,14 +55,14 @@ impl<'a> Loader<'a> {
         }
 
         let level = if self.trace { aya_log::Level::Debug as u8 } else { 0 };
-        let (moving, longer, lanes) = (stage.moving(), stage.longer(), self.limits.lanes());
+        let (moving, longer, lanes) = (stage.moving(), stage.longer(), self.sizes.lanes());
         let mut loader = EbpfLoader::new();
         (loader.btf(None).verifier_log_level(VerifierLogLevel::STATS))
             .override_global(aya_log::LEVEL, &level, true)
             .override_global("LANE_COUNT", &lanes, true)
             .override_global("MOVING", &moving, true)
             .override_global("LONGER", &longer, true);
-        for (name, size) in self.limits.map_sizes() {
+        for (name, size) in self.sizes.of_each_map() {
             loader.map_max_entries(name, size);
         }
         for (name, pin) in &pinned {
@@ -71,16 +71,27 @@ impl<'a> Loader<'a> {
         let mut ebpf = loader.load(OBJECT).context("the kernel refused the maps")?;
         load_programs(&mut ebpf)?;
 
-        for (name, map) in shared_maps(&ebpf).filter(|(name, _)| !pinned.contains_key(*name)) {
+        self.pin_shared(&ebpf, |name| pinned.contains_key(name))?;
+        Ok(ebpf)
+    }
+
+    /// Has all that it loads use the maps of `ebpf`, but for `these`.
+    pub fn share(&mut self, ebpf: &Ebpf, these: &[&str]) -> Result<()> {
+        // Each ring of log lines has one reader, which `forward_trace` gives it.
+        self.pin_shared(ebpf, |name| these.contains(&name) || name == "AYA_LOGS")
+    }
+
+    fn pin_shared(&mut self, ebpf: &Ebpf, is_left_out: impl Fn(&str) -> bool) -> Result<()> {
+        for (name, map) in shared_maps(ebpf).filter(|(name, _)| !is_left_out(name)) {
             let pin = self.scratch.join(name);
             map.pin(&pin)?;
             self.shared.insert(name.into(), pin);
         }
-        Ok(ebpf)
+        Ok(())
     }
 }
 
-impl Drop for Loader<'_> {
+impl Drop for Loader {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.scratch);
     }
@@ -147,7 +158,7 @@ pub fn bulk<K: Pod, V: Pod>(ebpf: &Ebpf, name: &str) -> Result<sys::Bulk<K, V>> 
         .with_context(|| format!("the map {name} has another layout"))
 }
 
-fn map_data(ebpf: &Ebpf, name: &str) -> Result<MapData> {
+pub fn map_data(ebpf: &Ebpf, name: &str) -> Result<MapData> {
     let Some(
         Map::Array(data)
         | Map::HashMap(data)

@@ -3,9 +3,11 @@
 
 mod counters;
 mod explainer;
+mod filters;
 mod flow_state;
 mod fragments;
 mod frontends;
+mod growth;
 mod handover;
 mod heard;
 mod hooks;
@@ -14,8 +16,10 @@ mod limits;
 mod load;
 mod nodes;
 mod origins;
+mod pages;
 mod paths;
 mod pins;
+mod sizes;
 mod slots;
 pub mod sweep;
 pub mod sys;
@@ -26,7 +30,7 @@ mod vips;
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{Array, MapData},
@@ -34,20 +38,22 @@ use aya::{
 use lb_common::{claim::Heard, config::Settings, time::Moment};
 use nix::time::ClockId;
 use tokio::sync::mpsc;
+use tracing::info;
 
 use self::{
-    counters::Counters, frontends::Frontends, handover::Handover, hooks::Hooks, nodes::Nodes,
-    sys::Raw, vips::Vips,
+    counters::Counters, frontends::Frontends, growth::Growth, handover::Handover, hooks::Hooks,
+    nodes::Nodes, sys::Raw, vips::Vips,
 };
 pub use self::{
     explainer::Explainer,
     flow_state::FlowState,
     handover::{Blanks, for_each_flow},
     hooks::{Attach, Mode, native_objection, occupants, remove_all as remove_hooks},
-    limits::Limits,
+    limits::{Limits, Occupancy},
     origins::Origins,
     pins::Pins,
-    slots::Occupancy,
+    sizes::Sizes,
+    slots::Full,
     tap::Tap,
 };
 use crate::{flags::duration, host::Host, plan::Links};
@@ -88,6 +94,10 @@ pub struct Datapath {
     pub hooks: Hooks,
     ebpf: Ebpf,
     handover: Handover,
+    growth: Option<Growth>,
+    /// Why the maps could not grow. Until that is cleared, it is not tried again.
+    pub growth_failure: Option<String>,
+    trace: bool,
     pub pins: Pins,
     pinned: bool,
     settings: (Array<MapData, Raw<Settings>>, Settings),
@@ -99,15 +109,15 @@ impl Datapath {
     pub fn load(
         pins: Pins,
         attach: Attach,
-        limits: &Limits,
+        (limits, sizes): (&Limits, Sizes),
         blanks: Option<Blanks>,
         timers: Timers,
         trace: bool,
     ) -> Result<Self> {
-        let (handover, ebpf) = Handover::begin(&pins, limits, blanks, trace)?;
+        let (handover, ebpf) = Handover::begin(&pins, limits, sizes, blanks, trace)?;
         fragments::serve(&ebpf)?;
         Ok(Self {
-            frontends: Frontends::new(&ebpf, limits, timers)?,
+            frontends: Frontends::new(&ebpf, sizes, timers)?,
             nodes: Nodes::new(&ebpf)?,
             hooks: Hooks::new(pins.links(), attach)?,
             settings: (load::map(&ebpf, "SETTINGS")?, Settings::default()),
@@ -115,6 +125,9 @@ impl Datapath {
             counters: Counters::open(&ebpf)?,
             flow_limits: limits.flows(),
             pinned: false,
+            growth: None,
+            growth_failure: None,
+            trace,
             ebpf,
             handover,
             pins,
@@ -161,7 +174,13 @@ impl Datapath {
 
     /// Puts the programs on these devices, and takes them off any other.
     pub async fn attach(&mut self, host: &Host, links: &Links) -> Result<()> {
-        if let Some(next) = self.handover.advance()? {
+        if self.growth.as_ref().is_some_and(Growth::is_loaded) {
+            self.finish_growing();
+        }
+        // The programs that are being loaded are for the stages as they were.
+        if self.growth.is_none()
+            && let Some(next) = self.handover.advance()?
+        {
             (self.ebpf, self.pinned) = (next, false);
             self.hooks.renew();
         }
@@ -176,15 +195,63 @@ impl Datapath {
         Ok(())
     }
 
-    /// Returns whether [`Self::attach`] is due: someone has meddled with the hooks, or the flows
-    /// have moved.
+    /// Returns whether [`Self::attach`] is due: someone has meddled with the hooks, the flows have
+    /// moved, or larger maps are ready.
     pub async fn patrol(&mut self) -> bool {
-        self.hooks.patrol(&mut self.ebpf, Instant::now()).await || self.handover.is_due()
+        self.frontends.leave_local(now());
+        self.hooks.patrol(&mut self.ebpf, Instant::now()).await
+            || self.growth.as_ref().map_or(self.handover.is_due(), Growth::is_loaded)
     }
 
-    /// Frees the space that updates have left behind.
-    pub fn reclaim(&mut self, now: Instant) {
+    /// Frees the space that updates have left behind, and returns whether there was any.
+    pub fn reclaim(&mut self, now: Instant) -> bool {
         self.nodes.reclaim(now);
-        self.frontends.reclaim(now);
+        self.frontends.reclaim(now)
+    }
+
+    /// Begins to load larger maps if the present ones are filling up. Returns whether that is under
+    /// way.
+    pub fn grow(&mut self) -> bool {
+        let sizes = [self.frontends.sizes(), self.frontends.wanted_sizes()];
+        if self.growth.is_none() && self.growth_failure.is_none() && sizes[0] != sizes[1] {
+            let stages = self.handover.stages();
+            let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.trace);
+            self.growth = begun.map_err(|error| self.fail_to_grow(&error)).ok();
+        }
+        self.growth.is_some()
+    }
+
+    /// Waits for the larger maps, and writes to them from now on. The hooks keep the old ones until
+    /// [`Self::attach`].
+    pub fn finish_growing(&mut self) {
+        if let Some(Err(error)) = self.growth.take().map(|growth| self.move_to(growth)) {
+            self.fail_to_grow(&error);
+        }
+    }
+
+    fn move_to(&mut self, growth: Growth) -> Result<()> {
+        let sizes @ Sizes { frontends, backends, lines } = growth.sizes;
+        let mut loaded = growth.finish(&self.ebpf)?.into_iter();
+        let mut ebpf = loaded.next().context("no programs were loaded")?;
+        self.handover.catch_up(&ebpf)?;
+        if self.trace {
+            load::forward_trace(&mut ebpf)?;
+        }
+        let vips = Vips::new(&ebpf)?;
+        self.frontends.move_to(&ebpf, sizes)?;
+        self.vips.move_to(vips);
+        self.handover.reload(loaded);
+        (self.ebpf, self.pinned) = (ebpf, false);
+        self.hooks.renew();
+        info!(
+            "the maps have grown to hold {frontends} frontends, {backends} backends and {} MiB of tables",
+            lines >> 14
+        );
+        Ok(())
+    }
+
+    fn fail_to_grow(&mut self, error: &anyhow::Error) {
+        self.growth_failure =
+            Some(format!("the kernel's maps cannot grow: {error:#}; free some memory"));
     }
 }

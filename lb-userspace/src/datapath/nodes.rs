@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{Array, MapData},
@@ -39,11 +39,7 @@ impl Nodes {
             addresses: load::map(ebpf, "NODES")?,
             paths: load::map(ebpf, "PATHS")?,
             next_peers: (load::map(ebpf, "NEXT_PEERS")?, Vec::new()),
-            ids: Slots::new(
-                NodeId::THIS.0 + 1..MAX_NODES,
-                format!("than {MAX_NODES} nodes"),
-                "list fewer",
-            ),
+            ids: Slots::new(NodeId::THIS.0 + 1..MAX_NODES),
             peers: BTreeMap::new(),
             written: BTreeMap::new(),
         })
@@ -67,14 +63,17 @@ impl Nodes {
         for (name, view) in cluster.peers() {
             let Some(ways) = ways.get(name.as_str()) else { continue };
             if !self.peers.contains_key(name) {
-                self.peers.insert(name.clone(), (self.ids.take(1)?, [None; 2]));
+                let id = self.ids.take(1).ok();
+                let id = id.with_context(|| {
+                    format!("there is no room for more than {MAX_NODES} nodes; list fewer")
+                })?;
+                self.peers.insert(name.clone(), (id, [None; 2]));
             }
             let Some((id, written)) = self.peers.get_mut(name) else { continue };
             let id = NodeId(id.start());
             for ((family, way), written) in Family::BOTH.into_iter().zip(ways).zip(written) {
-                let path = way.map_or_else(Path::default, |way| Path {
-                    alive: view.alive.into(),
-                    ..paths::along(&way, family, settings, &is_native)
+                let path = way.map_or_else(Path::default, |way| {
+                    paths::along(&way, view.alive, family, settings, &is_native)
                 });
                 if *written != Some(path) {
                     self.paths.set(id.path(family).0, Raw(path), 0)?;
@@ -125,14 +124,18 @@ impl Nodes {
         self.peers.get(node).map_or(PathId::NONE, |(id, _)| NodeId(id.start()).path(family))
     }
 
+    /// Whether it is a peer that is down.
+    pub fn is_dead(&self, node: &str, family: Family) -> bool {
+        let written = |(_, paths): &(_, [Option<Path>; 2])| paths[family.index()];
+        self.peers
+            .get(node)
+            .map(written)
+            .is_some_and(|path| path.is_none_or(|it| !it.alive.is_set()))
+    }
+
     /// As [`Self::path_to`], but none to a dead node.
     pub fn live_path_to(&self, node: &str, family: Family) -> PathId {
-        let written = self.peers.get(node).and_then(|(_, paths)| paths[family.index()]);
-        if written.is_some_and(|path| path.alive.is_set()) {
-            self.path_to(node, family)
-        } else {
-            PathId::NONE
-        }
+        if self.is_dead(node, family) { PathId::NONE } else { self.path_to(node, family) }
     }
 
     pub fn reclaim(&mut self, now: Instant) {

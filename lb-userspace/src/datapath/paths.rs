@@ -12,15 +12,17 @@ use crate::plan::Way;
 /// For packets of the `inner` family. `is_native` tells whether a device runs native XDP.
 pub fn along(
     way: &Way,
+    is_alive: bool,
     inner: Family,
     settings: &Settings,
     is_native: impl Fn(IfIndex) -> bool,
 ) -> Path {
     let (src, dst, family) = (way.src.into(), way.dst.into(), Family::of(way.dst));
-    let unlinked = Path { src, dst, family, ..Path::default() };
+    let unlinked = Path { src, dst, family, alive: is_alive.into(), ..Path::default() };
+    let is_plain = is_alive && !settings.has_sides.is_set();
     way.link.map_or(unlinked, |link| Path {
         device: link.device,
-        express_device: if settings.has_sides.is_set() { IfIndex::default() } else { link.device },
+        express_device: if is_plain { link.device } else { IfIndex::default() },
         room: link.room,
         is_veth: link.is_veth.into(),
         native: is_native(link.device).into(),

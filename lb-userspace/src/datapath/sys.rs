@@ -105,6 +105,50 @@ impl<K: Pod, V: Pod> Bulk<K, V> {
     }
 }
 
+/// Copies every entry of an array or a hash map into a larger one of its kind.
+pub fn copy(from: &MapData, to: &MapData) -> io::Result<()> {
+    const BATCH: usize = 4096;
+
+    let shape = |map: &MapData| {
+        let info = map.info().ok()?;
+        Some((info.map_type().ok()?, info.key_size() as usize, info.value_size() as usize))
+    };
+    let (key_size, value_size) = match shape(from).filter(|&it| Some(it) == shape(to)) {
+        Some((MapType::Array | MapType::Hash, key, value)) => (key, value),
+        Some((MapType::PerCpuArray, key, value)) => {
+            let processors = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+            (key, value.next_multiple_of(8) * processors)
+        }
+        _ => return Err(io::ErrorKind::InvalidInput.into()),
+    };
+    let (mut keys, mut values) = (vec![0u8; BATCH * key_size], vec![0u8; BATCH * value_size]);
+    let descriptor = |map: &MapData| map.fd().as_fd().as_raw_fd() as u32;
+    let (mut position, mut has_begun) = (0u32, false);
+    loop {
+        let cursor = address(&mut position);
+        let mut lookup = Batch {
+            in_batch: if std::mem::replace(&mut has_begun, true) { cursor } else { 0 },
+            out_batch: cursor,
+            keys: address(&mut *keys),
+            values: address(&mut *values),
+            count: BATCH as u32,
+            map_fd: descriptor(from),
+        };
+        // SAFETY: both buffers hold `count` items of the map's sizes, and the cursor of these kinds
+        // of map is a `u32`.
+        let finished = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut lookup) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+            other => other.map(|_| false)?,
+        };
+        let mut update = Batch { in_batch: 0, out_batch: 0, map_fd: descriptor(to), ..lookup };
+        // SAFETY: the kernel has set `count` to the items that it wrote, and `to` has the same sizes.
+        unsafe { bpf(MAP_UPDATE_BATCH, &mut update) }?;
+        if finished {
+            return Ok(());
+        }
+    }
+}
+
 /// A hash map of flows, in any layout. A type that is shorter than its values stands for their
 /// start, and is stored with zeros behind it.
 pub struct Entries {

@@ -1,36 +1,24 @@
-//! Builds a frontend's tables, and writes them to free lines of the kernel's array.
+//! Works out which tables a frontend has, and whether those in the kernel still hold.
 
-use std::{net::SocketAddr, rc::Rc, sync::Arc};
+use std::{cell::LazyCell, net::SocketAddr, rc::Rc, sync::Arc};
 
 use anyhow::Result;
-use aya::Ebpf;
-use bytemuck::Pod;
 use lb_common::{
     config::{self, PathId, Pick, Place, Pool},
     hash::Method,
     net::Family,
-    table::{Draft, Line, Table},
+    table::Table,
     time::Moment,
 };
 
 use super::{
-    Limits, load,
     nodes::Nodes,
-    slots::{Allotment, Occupancy, Slots},
-    sys::Bulk,
+    pages::{Pages, Parts, Recipe},
 };
 use crate::plan::{
-    Backend, FrontendPlan, History, Homes, Outline,
+    Backend, FrontendPlan, History, Home, Homes, Outline,
     table::{self, Share},
 };
-
-/// Their use is reported in pages of 8 KiB.
-const PAGE_LINES: u32 = 8192 / size_of::<Line>() as u32;
-
-pub struct Pages {
-    lines: Bulk<u32, Line>,
-    pub slots: Slots,
-}
 
 pub struct Tables {
     inputs: Inputs,
@@ -42,7 +30,7 @@ pub struct Tables {
     pub inside: Pool,
     /// When flows last may have moved to another node.
     pub moved: Moment,
-    _lines: Box<[Allotment]>,
+    _parts: Parts,
 }
 
 /// The backends, as legends hold them.
@@ -63,28 +51,19 @@ struct Inputs {
     inside: Rc<[Share]>,
 }
 
-impl Pages {
-    pub fn new(ebpf: &Ebpf, limits: &Limits) -> Result<Self> {
-        let what = format!("than {} MiB of tables", limits.table_memory());
-        let slots = Slots::new(0..limits.lines(), what, "raise --table-memory");
-        Ok(Self { lines: load::bulk(ebpf, "BUCKETS")?, slots })
-    }
-
-    pub fn occupancy(&self) -> Occupancy {
-        let Occupancy { used, limit } = self.slots.occupancy();
-        Occupancy { used: used.div_ceil(PAGE_LINES), limit: limit / PAGE_LINES }
-    }
-
+impl Tables {
     /// The `old` tables if they still hold, or else new ones.
-    pub fn tables(
-        &mut self,
+    pub fn write(
+        pages: &mut Pages,
         plan: &FrontendPlan,
         Outline { history, table }: Outline,
         nodes: &Nodes,
         entries: Entries<impl Fn(SocketAddr) -> config::Backend>,
-        old: Option<&Rc<Tables>>,
-    ) -> Result<Rc<Tables>> {
-        let path = |node: &str| nodes.live_path_to(node, Family::of(plan.frontend.address));
+        old: Option<&Rc<Self>>,
+    ) -> Result<Rc<Self>> {
+        let family = Family::of(plan.frontend.address);
+        let path = |node: &str| nodes.live_path_to(node, family);
+        let is_dead = |node: &str| nodes.is_dead(node, family);
         let shares = |wanted: &dyn Fn(&Backend) -> bool| {
             let backends = plan.targets().iter().filter(|backend| wanted(backend));
             Vec::from_iter(backends.map(|backend| (backend.address, backend.weight)))
@@ -106,15 +85,19 @@ impl Pages {
             return Ok(old.clone());
         }
 
-        let mut writer = Writer { pages: self, allotments: Vec::new(), entry_of: entries.of };
-        let present = table.unwrap_or_else(|| history.table());
+        let mut writer = Writer { pages, parts: Parts::new(), entry_of: entries.of };
+        let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
         let (entry, outside) = match &plan.memory {
-            Some(memory) => (
-                writer.backends(memory.choosers.iter().map(|home| home.backend), &present)?,
-                writer.pool(&inputs.outside, inputs.pick)?,
-            ),
+            Some(memory) => {
+                let choosers =
+                    Vec::from_iter(memory.choosers.iter().map(|it| (it.backend, it.weight)));
+                (
+                    writer.built(&choosers, || present.clone())?,
+                    writer.pool(&inputs.outside, inputs.pick)?,
+                )
+            }
             None => {
-                let hashed = writer.backends(addresses(&inputs.outside), &present)?;
+                let hashed = writer.built(&inputs.outside, || present.clone())?;
                 (hashed, Pool { hashed, ..Pool::default() })
             }
         };
@@ -123,76 +106,84 @@ impl Pages {
         } else {
             writer.pool(&inputs.inside, inputs.pick)?
         };
-        let previous = history.previous_homes(&present, |node| path(node) != PathId::NONE);
-        let (former_method, former) = history.former_homes();
+        let local = writer.hashed(&inputs.local)?;
+
+        let Writer { pages, mut parts, .. } = writer;
+        let keys = |homes: &[Home]| {
+            let key = |it: &Home| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
+            Box::from_iter(homes.iter().map(key))
+        };
+        let previous = match history.rotations().nth(1) {
+            None => Table::default(),
+            Some(_) => {
+                let recipe = Recipe::Homes(history.rotations().map(keys).collect());
+                let build =
+                    || history.previous_homes(&present, |node| path(node) != PathId::NONE, is_dead);
+                pages.homes(recipe, build, path, &mut parts)?
+            }
+        };
+        let former = match history.former() {
+            None => Default::default(),
+            Some((method, homes)) => {
+                let recipe = Recipe::FormerHomes(keys(homes));
+                (method, pages.homes(recipe, || Homes::of(homes), path, &mut parts)?)
+            }
+        };
         // Choosers remember their flows through any change of backends.
         let unmoved = old.filter(|old| {
             (plan.memory.is_some() || old.inputs == inputs)
                 && (&old.inputs.history, &old.inputs.paths) == (&inputs.history, &inputs.paths)
         });
-        Ok(Rc::new(Tables {
+        let moved = unmoved.map_or_else(super::now, |old| old.moved);
+        Ok(Rc::new(Self {
             entry,
             outside,
             inside,
-            local: writer.hashed(&inputs.local)?,
-            previous: writer.homes(&previous, path)?,
-            former: (former_method, writer.homes(&former, path)?),
-            moved: unmoved.map_or_else(super::now, |old| old.moved),
+            local,
+            previous,
+            former,
+            moved,
             inputs,
-            _lines: writer.allotments.into(),
+            _parts: parts,
         }))
     }
 }
 
 struct Writer<'a, F> {
     pages: &'a mut Pages,
-    allotments: Vec<Allotment>,
+    parts: Parts,
     entry_of: F,
 }
 
 impl<F: Fn(SocketAddr) -> config::Backend> Writer<'_, F> {
     fn pool(&mut self, shares: &[Share], pick: Pick) -> Result<Pool> {
-        let listed = match pick {
-            Pick::TURN => table::round(shares.iter().map(|&(_, weight)| weight)),
-            Pick::LEAST => table::round(shares.iter().map(|_| 1)),
-            _ => Vec::new(),
+        let weight = |&(_, weight): &Share| if pick == Pick::TURN { weight } else { 1 };
+        let listed = if matches!(pick, Pick::TURN | Pick::LEAST) {
+            let recipe = Recipe::Round(shares.iter().map(weight).collect());
+            self.table(shares, recipe, || table::round(shares.iter().map(weight)))?
+        } else {
+            Table::default()
         };
-        Ok(Pool {
-            hashed: self.hashed(shares)?,
-            listed: self.backends(addresses(shares), &listed)?,
-        })
+        Ok(Pool { hashed: self.hashed(shares)?, listed })
     }
 
     fn hashed(&mut self, shares: &[Share]) -> Result<Table> {
-        self.backends(addresses(shares), &table::build(shares))
+        self.built(shares, || table::build(shares))
     }
 
-    fn backends(
+    /// `build` gives what [`table::build`] does.
+    fn built(&mut self, shares: &[Share], build: impl FnOnce() -> Vec<u16>) -> Result<Table> {
+        let recipe = shares.iter().map(|&(address, weight)| (address.ip(), weight));
+        self.table(shares, Recipe::Hashed(recipe.collect()), build)
+    }
+
+    fn table(
         &mut self,
-        backends: impl Iterator<Item = SocketAddr>,
-        buckets: &[u16],
+        shares: &[Share],
+        recipe: Recipe,
+        build: impl FnOnce() -> Vec<u16>,
     ) -> Result<Table> {
-        let legend = Vec::from_iter(backends.map(&self.entry_of));
-        self.write(Draft { legend: &legend, buckets })
+        let legend = Vec::from_iter(shares.iter().map(|&(address, _)| (self.entry_of)(address)));
+        self.pages.backends(&legend, recipe, build, &mut self.parts)
     }
-
-    fn homes(&mut self, homes: &Homes, path: impl Fn(&str) -> PathId) -> Result<Table> {
-        let legend = Vec::from_iter(homes.legend().map(|node| node.map_or(PathId::NONE, &path)));
-        self.write(Draft { legend: &legend, buckets: &homes.buckets })
-    }
-
-    fn write(&mut self, draft: Draft<impl Pod>) -> Result<Table> {
-        if draft.buckets.is_empty() {
-            return Ok(Table::default());
-        }
-        let mut lines = vec![Line::default(); draft.lines()];
-        let first = self.allotments.push_mut(self.pages.slots.take(lines.len() as u32)?).start();
-        let table = draft.write(&mut lines, first);
-        self.pages.lines.write((first..).zip(lines))?;
-        Ok(table)
-    }
-}
-
-fn addresses(shares: &[Share]) -> impl Iterator<Item = SocketAddr> {
-    shares.iter().map(|&(address, _)| address)
 }

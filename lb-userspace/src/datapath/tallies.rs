@@ -27,6 +27,11 @@ impl Tallies {
         Ok(Self { tallies, biases, estimates: BTreeMap::new() })
     }
 
+    /// Goes on with the maps of `larger`, which have been filled from this one's.
+    pub(super) fn move_to(&mut self, larger: Self) {
+        (self.tallies, self.biases) = (larger.tallies, larger.biases);
+    }
+
     pub(super) fn clear(&mut self, BackendId(id): BackendId) -> Result<()> {
         self.estimates.remove(&id);
         self.tallies.set(id, Raw(Tally::default()), 0)?;

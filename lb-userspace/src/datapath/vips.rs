@@ -28,6 +28,11 @@ impl Vips {
         Ok(Self { map: load::map(ebpf, "VIPS")?, written: BTreeMap::new(), sieve })
     }
 
+    /// Goes on with the map of `larger`, which has been filled from this one's.
+    pub(super) fn move_to(&mut self, larger: Self) {
+        self.map = larger.map;
+    }
+
     /// Has [`Self::set`] write them all again.
     pub(super) fn doubt(&mut self) {
         self.written.values_mut().for_each(|written| *written = None);

@@ -15,7 +15,7 @@ use super::changes::{ADD, REMOVE, make};
 /// Marks an address as ours.
 pub(super) const OURS: AddressAttribute = AddressAttribute::Protocol(AddressProtocol::Other(112));
 /// In every network namespace.
-const LOOPBACK: u32 = 1;
+pub(super) const LOOPBACK: u32 = 1;
 
 /// Makes what is `installed` into what is `wanted`, and returns what went wrong.
 pub fn reconcile(

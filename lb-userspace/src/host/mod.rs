@@ -5,6 +5,7 @@ pub mod addresses;
 mod changes;
 pub mod exports;
 pub mod groups;
+mod guards;
 pub mod nat;
 mod nftables;
 pub mod routes;
@@ -163,13 +164,13 @@ pub async fn watch(
         Link, Neigh, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route,
     ])
     .context("cannot subscribe to netlink events")?;
-    tokio::spawn(connection);
+    crate::stop::spawn_vital("the subscription to netlink events", connection);
     let first = peers.borrow_and_update().clone();
     let mut host =
         Arc::new(snapshot::take(&netlink, &first).await.context("cannot read the host's network")?);
     let (publisher, hosts) = watch::channel(host.clone());
 
-    tokio::spawn(async move {
+    crate::stop::spawn_vital("the reader of the host's network", async move {
         let _subscription = handle;
         let mut resync = tokio::time::interval(RESYNC);
         let mut pause = SETTLE;

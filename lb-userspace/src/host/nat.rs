@@ -16,6 +16,7 @@
 //!
 //! The first chain acts on the programs' marks. Its second rule changes nothing, and so keeps a
 //! later one from masquerading the flow. The other chain is there only for [`Redirects`].
+//! [`super::guards`] adds chains of its own.
 
 use std::{
     collections::BTreeMap,
@@ -29,50 +30,64 @@ use lb_common::{mark::Nat, net::Protocol};
 use netlink_packet_netfilter::{
     NetfilterProtoFamily::{self as Family, IPv4, IPv6},
     nftables::{
-        ChainAttribute, ChainMessage, ExpressionAttribute, Expressions, Hook, InetHookNumber,
-        ListAttribute, MetaKey, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute,
-        TableMessage,
+        Expressions, InetHookNumber, MetaKey, NfTablesMessage, RuleAttribute, RuleMessage,
+        TableAttribute, TableMessage,
     },
 };
 use nix::libc::{NFT_NAT_DNAT, NFT_NAT_SNAT};
 
-use super::nftables::{self as nft, octets};
-use crate::resolve::Frontend;
+use super::{
+    guards,
+    nftables::{self as nft, Chain, TABLE, octets},
+};
+use crate::{plan::Guards, resolve::Frontend};
 
-const TABLE: &str = "penstock";
 // Each comes just ahead of kube-proxy's and the CNI's.
-const SOURCE: Chain = Chain { name: "source", hook: InetHookNumber::PostRouting, priority: 90 };
-const OWN: Chain = Chain { name: "own", hook: InetHookNumber::LocalOut, priority: -110 };
+const SOURCE: Chain =
+    Chain { name: "source", kind: "nat", hook: InetHookNumber::PostRouting, priority: 90 };
+const OWN: Chain =
+    Chain { name: "own", kind: "nat", hook: InetHookNumber::LocalOut, priority: -110 };
 /// Reloading a firewall often removes every table.
 const CHECK: Duration = Duration::from_secs(1);
 
 /// The frontends at the host's own addresses, and the VIP that stands in for each.
 pub type Redirects = BTreeMap<Frontend, IpAddr>;
 
+#[derive(Default, PartialEq)]
+pub struct Wanted {
+    pub redirects: Redirects,
+    pub guards: Guards,
+}
+
+impl Wanted {
+    fn needs(&self, family: Family) -> bool {
+        let mut frontends = self.redirects.keys().chain(self.guards.keys());
+        frontends.any(|frontend| frontend.address.is_ipv4() == (family == IPv4))
+    }
+}
+
 /// They are installed when first needed, since they turn conntrack on, and stay for the flows that
 /// may still need them.
 #[derive(Default)]
 pub struct Rules {
     /// Those in the table; `None` before the first look, when an earlier agent's may be there.
-    redirects: Option<Redirects>,
+    written: Option<Wanted>,
     /// When they were last known to be there.
     seen: Option<Instant>,
 }
 
 impl Rules {
-    pub fn reconcile(&mut self, needs_marks: bool, redirects: Redirects) -> Result<()> {
-        let is_outdated =
-            self.redirects.as_ref().map_or_else(|| exists(IPv4), |old| *old != redirects);
-        let is_missing = self.seen.is_none() && (needs_marks || !redirects.is_empty());
+    pub fn reconcile(&mut self, needs_marks: bool, wanted: Wanted) -> Result<()> {
+        let is_outdated = self.written.as_ref().map_or_else(|| exists(IPv4), |old| *old != wanted);
+        let is_missing = self.seen.is_none() && (needs_marks || wanted != Wanted::default());
         if is_outdated || is_missing {
-            let has_ipv6 = redirects.values().any(IpAddr::is_ipv6);
-            replace(IPv4, &redirects)
+            replace(IPv4, &wanted)
                 // A host without IPv6 has no use for that table.
-                .and_then(|()| replace(IPv6, &redirects).or_else(|error| if has_ipv6 { Err(error) } else { Ok(()) }))
-                .context("cannot add the nftables table penstock, which translating sources and serving at a node's address need")?;
+                .and_then(|()| replace(IPv6, &wanted).or_else(|error| if wanted.needs(IPv6) { Err(error) } else { Ok(()) }))
+                .context("cannot add the nftables table penstock, which translating sources, serving at a node's address and filtering a preserved destination need")?;
             self.seen = Some(Instant::now());
         }
-        self.redirects = Some(redirects);
+        self.written = Some(wanted);
         Ok(())
     }
 
@@ -82,16 +97,19 @@ impl Rules {
             return false;
         }
         let has = |family, chain: Chain, handle| {
-            let mut rule = RuleMessage { attributes: chain.place() };
+            let mut rule = RuleMessage { attributes: nft::place(chain.name) };
             rule.attributes.push(RuleAttribute::Handle(handle));
             nft::has(family, NfTablesMessage::GetRule(rule))
         };
-        let has_redirects = |family| {
-            let mut stand_ins = self.redirects.iter().flat_map(Redirects::values);
-            !stand_ins.any(|to| to.is_ipv4() == (family == IPv4)) || has(family, OWN, 5)
+        let has_the_rest = |family| {
+            let Some(written) = self.written.as_ref().filter(|it| it.needs(family)) else {
+                return true;
+            };
+            let redirects = written.redirects.values().any(|to| to.is_ipv4() == (family == IPv4));
+            if redirects { has(family, OWN, 5) } else { has(family, SOURCE, 3) }
         };
         // Chains and rules get their handles in the order in which they are made.
-        let is_whole = has(IPv4, SOURCE, 3) && [IPv4, IPv6].into_iter().all(has_redirects);
+        let is_whole = has(IPv4, SOURCE, 3) && [IPv4, IPv6].into_iter().all(has_the_rest);
         self.seen = is_whole.then_some(now);
         self.seen.is_none()
     }
@@ -109,7 +127,7 @@ fn exists(family: Family) -> bool {
     nft::has(family, NfTablesMessage::GetTable(table()))
 }
 
-fn replace(family: Family, redirects: &Redirects) -> io::Result<()> {
+fn replace(family: Family, Wanted { redirects, guards }: &Wanted) -> io::Result<()> {
     let mut changes = Vec::from(clear());
     changes.extend([
         NfTablesMessage::NewTable(table()),
@@ -123,6 +141,7 @@ fn replace(family: Family, redirects: &Redirects) -> io::Result<()> {
         changes.push(OWN.create());
         changes.extend(rules);
     }
+    changes.extend(guards::changes(family, guards));
     nft::commit(family, changes)
 }
 
@@ -132,20 +151,23 @@ fn on_mark(nat: Nat, action: impl IntoIterator<Item = Expressions>) -> NfTablesM
         nft::mask(Nat::MASK),
         nft::equals(u32::from(nat.0).to_ne_bytes()),
     ];
-    SOURCE.rule(test.into_iter().chain(action))
+    nft::rule(SOURCE.name, test.into_iter().chain(action))
 }
 
 fn redirect(family: Family, own: Frontend, stand_in: IpAddr) -> NfTablesMessage {
-    OWN.rule([
-        nft::destination(family),
-        nft::equals(octets(own.address)),
-        nft::meta(MetaKey::L4Proto),
-        nft::equals([Protocol::from(own.protocol).0]),
-        nft::destination_port(),
-        nft::equals(own.port.to_be_bytes()),
-        nft::constant(octets(stand_in)),
-        nft::translate(NFT_NAT_DNAT, family),
-    ])
+    nft::rule(
+        OWN.name,
+        [
+            nft::destination(family),
+            nft::equals(octets(own.address)),
+            nft::meta(MetaKey::L4Proto),
+            nft::equals([Protocol::from(own.protocol).0]),
+            nft::destination_port(),
+            nft::equals(own.port.to_be_bytes()),
+            nft::constant(octets(stand_in)),
+            nft::translate(NFT_NAT_DNAT, family),
+        ],
+    )
 }
 
 fn table() -> TableMessage {
@@ -155,35 +177,4 @@ fn table() -> TableMessage {
 /// Removes the table, whether or not it is there.
 fn clear() -> [NfTablesMessage; 2] {
     [NfTablesMessage::NewTable(table()), NfTablesMessage::DeleteTable(table())]
-}
-
-struct Chain {
-    name: &'static str,
-    hook: InetHookNumber,
-    priority: i32,
-}
-
-impl Chain {
-    fn create(self) -> NfTablesMessage {
-        let hook =
-            vec![Hook::Number(self.hook.into()), Hook::Priority(self.priority.cast_unsigned())];
-        let attributes = vec![
-            ChainAttribute::Table(TABLE.into()),
-            ChainAttribute::Name(self.name.into()),
-            ChainAttribute::Type("nat".into()),
-            ChainAttribute::Hook(hook),
-        ];
-        NfTablesMessage::NewChain(ChainMessage { attributes })
-    }
-
-    fn place(self) -> Vec<RuleAttribute> {
-        vec![RuleAttribute::Table(TABLE.into()), RuleAttribute::Chain(self.name.into())]
-    }
-
-    fn rule(self, steps: impl IntoIterator<Item = Expressions>) -> NfTablesMessage {
-        let steps = steps.into_iter().map(ListAttribute::<ExpressionAttribute>::from).collect();
-        let mut attributes = self.place();
-        attributes.push(RuleAttribute::Expressions(steps));
-        NfTablesMessage::NewRule(RuleMessage { attributes })
-    }
 }

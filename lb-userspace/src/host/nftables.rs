@@ -5,8 +5,11 @@ use std::{io, net::IpAddr};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
     nftables::{
-        Bitwise, Cmp, DataAttribute, Expressions, Immediate, Meta, MetaKey, NfTablesMessage,
-        Operator, Payload, Register::Reg1,
+        Bitwise, ChainAttribute, ChainMessage, Cmp, DataAttribute, ExpressionAttribute,
+        Expressions, Hook, Immediate, InetHookNumber, ListAttribute, Lookup, Meta, MetaKey,
+        NfTablesMessage, Operator, Payload,
+        Register::{self, Reg1},
+        RuleAttribute, RuleMessage, Verdict, VerdictAttribute,
     },
     none::ControlMessage,
 };
@@ -22,7 +25,43 @@ use rtnetlink::{
     sys::{Socket, protocols::NETLINK_NETFILTER},
 };
 
-// Every step loads one and the same register, or uses it.
+pub const TABLE: &str = "penstock";
+
+/// One that is on a hook.
+pub struct Chain {
+    pub name: &'static str,
+    pub kind: &'static str,
+    pub hook: InetHookNumber,
+    pub priority: i32,
+}
+
+impl Chain {
+    pub fn create(self) -> NfTablesMessage {
+        let hook =
+            vec![Hook::Number(self.hook.into()), Hook::Priority(self.priority.cast_unsigned())];
+        chain(self.name, [ChainAttribute::Type(self.kind.into()), ChainAttribute::Hook(hook)])
+    }
+}
+
+pub fn chain(name: &str, more: impl IntoIterator<Item = ChainAttribute>) -> NfTablesMessage {
+    let mut attributes =
+        vec![ChainAttribute::Table(TABLE.into()), ChainAttribute::Name(name.into())];
+    attributes.extend(more);
+    NfTablesMessage::NewChain(ChainMessage { attributes })
+}
+
+pub fn place(chain: &str) -> Vec<RuleAttribute> {
+    vec![RuleAttribute::Table(TABLE.into()), RuleAttribute::Chain(chain.into())]
+}
+
+pub fn rule(chain: &str, steps: impl IntoIterator<Item = Expressions>) -> NfTablesMessage {
+    let steps = steps.into_iter().map(ListAttribute::<ExpressionAttribute>::from).collect();
+    let mut attributes = place(chain);
+    attributes.push(RuleAttribute::Expressions(steps));
+    NfTablesMessage::NewRule(RuleMessage { attributes })
+}
+
+// Every step loads one and the same register, or uses it. Only `socket` goes on into the next.
 
 pub fn meta(key: MetaKey) -> Expressions {
     Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Reg1)])
@@ -42,12 +81,62 @@ pub fn destination_port() -> Expressions {
     payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
 }
 
+/// An address, the protocol and a port, each padded to four bytes: those of the source, or else of
+/// the destination.
+pub fn socket(family: Family, of_source: bool) -> [Expressions; 3] {
+    let [protocol, port] = match family {
+        Family::IPv4 => [Register::Reg32_01, Register::Reg32_02],
+        _ => [Register::Reg32_04, Register::Reg32_05],
+    };
+    [
+        if of_source { source(family) } else { destination(family) },
+        Expressions::Meta(vec![Meta::Key(MetaKey::L4Proto), Meta::DestinationRegister(protocol)]),
+        payload_into(port, libc::NFT_PAYLOAD_TRANSPORT_HEADER, if of_source { 0 } else { 2 }, 2),
+    ]
+}
+
 fn payload(header: i32, offset: u32, len: u32) -> Expressions {
+    payload_into(Reg1, header, offset, len)
+}
+
+fn payload_into(register: Register, header: i32, offset: u32, len: u32) -> Expressions {
     Expressions::Payload(vec![
-        Payload::DestinationRegister(Reg1),
+        Payload::DestinationRegister(register),
         Payload::Base(header as u32),
         Payload::Offset(offset),
         Payload::Len(len),
+    ])
+}
+
+/// The bits that conntrack keeps of a flow.
+pub fn flow_status() -> Expressions {
+    const REGISTER: u16 = 1;
+    const KEY: u16 = 2;
+
+    other("ct", &[(REGISTER, libc::NFT_REG_1), (KEY, libc::NFT_CT_STATUS)])
+}
+
+pub fn is_not_in(set: &str) -> Expressions {
+    let inverted = Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32);
+    Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(Reg1), inverted])
+}
+
+/// Does what a map of verdicts says.
+pub fn follow(map: &str) -> Expressions {
+    let verdict = Lookup::DestinationRegister(Register::Verdict);
+    Expressions::Lookup(vec![Lookup::Set(map.into()), Lookup::SourceRegister(Reg1), verdict])
+}
+
+pub fn count() -> Expressions {
+    other("counter", &[])
+}
+
+/// `code` is one of netfilter's own, such as `NF_DROP`.
+pub fn verdict(code: i32) -> Expressions {
+    let code = VerdictAttribute::Code(Verdict::Other(code.cast_unsigned()));
+    Expressions::Immediate(vec![
+        Immediate::DestinationRegister(Register::Verdict),
+        Immediate::Data(DataAttribute::Verdict(vec![code])),
     ])
 }
 

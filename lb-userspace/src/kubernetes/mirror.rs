@@ -75,9 +75,10 @@ impl<T: Mirrored> Mirror<T> {
         let start_over = Arc::new(Notify::new());
         let (followed, state, order) = (resource.clone(), writer.clone(), start_over.clone());
         tokio::spawn(async move {
+            let vital = crate::stop::vital("a watch of the API server");
             tokio::select! {
                 () = follow(&followed, &state, &order) => {}
-                () = state.closed() => {}
+                () = state.closed() => vital.dismiss(),
             }
         });
         Self { resource, writer, reader, start_over }

@@ -134,10 +134,10 @@ pub fn watch(
     let mut reader = Reader::start(client, &Kind::ALL, saved);
     let mirrors = reader.mirrors.clone();
     let doubt = move |since| mirrors.iter().for_each(|mirror| mirror.doubt(since));
-    tokio::spawn(pulse::follow(client.clone(), doubt));
+    crate::stop::spawn_vital("the check of the API server", pulse::follow(client.clone(), doubt));
     let (publisher, snapshots) =
         watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
-    tokio::spawn(async move {
+    crate::stop::spawn_vital("the reader of the cluster's objects", async move {
         let (began, mut is_whole) = (Instant::now(), false);
         let mut cataloguer = Cataloguer::of_granted_services();
         loop {

@@ -11,9 +11,11 @@ use super::{
     present,
 };
 
-/// What a node itself needs: SSH, DHCP, BGP, etcd, overlays, the API server, Penstock, the kubelet and its
+/// Penstock's own, which no list of a pool's frees.
+const OWN_PORTS: RangeInclusive<u16> = 7680..=7684;
+/// What a node itself needs: SSH, DHCP, BGP, etcd, overlays, the API server, the kubelet and its
 /// companions, and from 30000 on the node ports and the ports that its own connections start from.
-const HOSTS_PORTS: [RangeInclusive<u16>; 12] = [
+const HOSTS_PORTS: [RangeInclusive<u16>; 11] = [
     22..=22,
     68..=68,
     179..=179,
@@ -22,7 +24,6 @@ const HOSTS_PORTS: [RangeInclusive<u16>; 12] = [
     4789..=4789,
     6081..=6081,
     6443..=6443,
-    7680..=7683,
     8472..=8472,
     10248..=10260,
     30000..=u16::MAX,
@@ -160,8 +161,13 @@ impl AddressPool {
     }
 
     /// Whether a port of the nodes' addresses is the hosts' own.
+    pub fn is_own_port(port: u16) -> bool {
+        OWN_PORTS.contains(&port)
+    }
+
     pub fn reserves(&self, port: u16) -> bool {
-        self.is_of_nodes() && self.reserved_ports.iter().any(|ports| ports.contains(&port))
+        self.is_of_nodes()
+            && self.reserved_ports.iter().chain([&OWN_PORTS]).any(|ports| ports.contains(&port))
     }
 }
 

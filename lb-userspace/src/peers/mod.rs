@@ -39,7 +39,7 @@ pub use self::{
     seal::Seal,
     word::Word,
 };
-use crate::flags::duration;
+use crate::{flags::duration, stop};
 
 pub const MEMBERSHIP_PORT: u16 = 7681;
 pub const TICK: Duration = Duration::from_millis(50);
@@ -101,6 +101,8 @@ pub struct Peer {
     pub agent_alive: bool,
     /// Its agent has long been saying that it forwards, and yet no echo comes back.
     pub is_unreachable: bool,
+    /// Its agent is not heard, but sends what none of this node's keys opens.
+    pub has_another_key: bool,
     /// The last one heard. Its verdicts stand while its agent is away.
     pub word: Arc<Word>,
 }
@@ -132,7 +134,7 @@ pub fn watch(
     mut word: watch::Receiver<Word>,
 ) -> watch::Receiver<Arc<Peers>> {
     let (publisher, peers) = watch::channel(Arc::<Peers>::default());
-    tokio::spawn(async move {
+    stop::spawn_vital("the membership", async move {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut session: Option<Session> = None;

@@ -39,6 +39,8 @@ pub struct Session {
     liveness: Liveness,
     /// For how many ticks each agent has said that it forwards, while its node has not answered.
     unreachable: BTreeMap<String, u32>,
+    /// For each silent agent whose gossip does not open, the tick in which some last came.
+    other_keys: BTreeMap<String, u64>,
     ticks: u64,
 }
 
@@ -80,6 +82,7 @@ impl Session {
             agents: Agents::default(),
             liveness: Liveness::new(name, roster.peers.keys(), *timing),
             unreachable: BTreeMap::new(),
+            other_keys: BTreeMap::new(),
             ticks: 0,
             transport,
             echoes,
@@ -129,7 +132,7 @@ impl Session {
         let mut has_news = self.listen().await | (self.ticks == u64::from(SILENCE));
         self.take_answers();
         self.send_echoes();
-        has_news |= self.liveness.take_news() | self.count_unreachable();
+        has_news |= self.liveness.take_news() | self.count_unreachable() | self.note_other_keys();
 
         let silent = self.roster.peers.iter().filter(|(name, _)| !self.hears(name));
         let silent: Vec<_> = silent.map(|(_, addresses)| addresses).collect();
@@ -194,6 +197,25 @@ impl Session {
         self.unreachable.values().any(|&ticks| ticks == SILENCE)
     }
 
+    /// Returns whether there is news of those.
+    fn note_other_keys(&mut self) -> bool {
+        let senders = Vec::from_iter(self.transport.unopened());
+        let senders = senders.iter().filter_map(|address| self.names.get(address));
+        let mut others = std::mem::take(&mut self.other_keys);
+        let before = Vec::from_iter(others.keys().cloned());
+        for name in senders.filter(|name| !self.hears(name)) {
+            // So that it knows too, however many others it has to greet.
+            if others.insert(name.clone(), self.ticks).is_none() {
+                self.greet(self.roster.peers.get(name));
+            }
+        }
+        // An agent greets its silent peers in turn.
+        let patience = u64::from(SILENCE) + 2 * self.roster.peers.len() as u64;
+        others.retain(|name, last| !self.hears(name) && self.ticks < *last + patience);
+        self.other_keys = others;
+        self.other_keys.keys().ne(&before)
+    }
+
     fn hears(&self, name: &str) -> bool {
         self.agents.get(name).is_some_and(|known| known.is_heard)
     }
@@ -209,6 +231,7 @@ impl Session {
             presence: self.liveness.presence(name),
             agent_alive: self.hears(name),
             is_unreachable: self.unreachable.get(name).is_some_and(|&ticks| ticks >= SILENCE),
+            has_another_key: self.other_keys.contains_key(name),
             word: self.agents.get(name).map(|known| known.word.clone()).unwrap_or_default(),
         };
         self.roster.peers.keys().map(|name| (name.clone(), peer(name))).collect()

@@ -1,6 +1,9 @@
 //! Carries the membership's messages over UDP, encrypted and authenticated with the cluster key.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -31,6 +34,7 @@ pub struct Sealed {
     socket: Arc<UdpSocket>,
     keys: watch::Sender<Keys>,
     suspects: (mpsc::Sender<String>, mpsc::Receiver<String>),
+    unopened: (mpsc::Sender<IpAddr>, mpsc::Receiver<IpAddr>),
 }
 
 impl Sealed {
@@ -39,7 +43,7 @@ impl Sealed {
             .and_then(UdpSocket::from_std)
             .with_context(|| format!("cannot use the membership port, {address}"))?;
         let (keys, suspects) = (watch::Sender::new(keys), mpsc::channel(MAX_SUSPECTS));
-        Ok(Self { socket: socket.into(), keys, suspects })
+        Ok(Self { socket: socket.into(), keys, suspects, unopened: mpsc::channel(MAX_SUSPECTS) })
     }
 
     pub fn set_keys(&self, keys: Keys) {
@@ -58,6 +62,11 @@ impl Sealed {
     pub fn alarms(&mut self) -> impl Iterator<Item = String> {
         std::iter::from_fn(|| self.suspects.1.try_recv().ok()).take(MAX_SUSPECTS)
     }
+
+    /// Where gossip has come from that none of the keys opens.
+    pub fn unopened(&mut self) -> impl Iterator<Item = IpAddr> {
+        std::iter::from_fn(|| self.unopened.1.try_recv().ok()).take(MAX_SUSPECTS)
+    }
 }
 
 #[async_trait]
@@ -67,6 +76,7 @@ impl Transport for Sealed {
             socket: self.socket.clone(),
             keys: self.keys.subscribe(),
             suspects: self.suspects.0.clone(),
+            unopened: self.unopened.0.clone(),
             envelope: Envelope::default(),
             last: None,
             buffer: vec![0; 1 << 16],
@@ -127,6 +137,7 @@ struct SealedSocket {
     socket: Arc<UdpSocket>,
     keys: watch::Receiver<Keys>,
     suspects: mpsc::Sender<String>,
+    unopened: mpsc::Sender<IpAddr>,
     envelope: Envelope,
     /// Whom the next message answers. A node that has missed a rotation may have only that key.
     last: Option<(SocketAddr, Key)>,
@@ -158,6 +169,9 @@ impl Socket for SealedSocket {
                 {
                     self.last = Some((from, key.clone()));
                     return Ok((from, message));
+                }
+                None if self.buffer[..len].first() == Some(&WHOLE) => {
+                    _ = self.unopened.try_send(from.ip())
                 }
                 _ => debug!("no membership message in a datagram from {from}"),
             }

@@ -13,7 +13,7 @@ use super::Rotation;
 use crate::{
     elect::Holdings,
     objects::Name,
-    plan::{Listener, Loads, Network, RouteBid},
+    plan::{Failure, Listener, Loads, Network, RouteBid},
     probes::Reports,
 };
 
@@ -21,6 +21,11 @@ const FORWARDING: &str = "forwarding";
 const NETWORK: &str = "network";
 /// Followed by a Service's namespace and name.
 const FAILURES: &str = "failures:";
+/// Those that do not fit there. Followed by a Service's namespace and name, `#` and a number.
+const MORE_FAILURES: &str = "more-failures:";
+/// A value that does not fit in a datagram would hold up all later ones for good. So many failures
+/// take under half of one.
+const FAILURES_PER_ENTRY: usize = 128;
 /// Followed by a frontend, as JSON.
 const LOAD: &str = "load:";
 /// Followed by a Service's namespace and name.
@@ -64,8 +69,14 @@ impl Word {
 
     pub fn entries(&self) -> Vec<(String, String)> {
         let json = |value: serde_json::Result<String>| value.unwrap_or_default();
-        let failures = self.reports.iter().map(|(service, failures)| {
-            (format!("{FAILURES}{service}"), json(serde_json::to_string(failures)))
+        let failures = self.reports.iter().flat_map(|(service, failures)| {
+            failures.chunks(FAILURES_PER_ENTRY).enumerate().map(move |(number, some)| {
+                let key = match number {
+                    0 => format!("{FAILURES}{service}"),
+                    _ => format!("{MORE_FAILURES}{service}#{number:05}"),
+                };
+                (key, json(serde_json::to_string(some)))
+            })
         });
         let loads = self.loads.iter().map(|(frontend, load)| {
             (
@@ -115,8 +126,17 @@ impl Word {
 
     pub fn read(state: &NodeState) -> Option<Self> {
         let failures = |(key, value): (&str, &str)| {
-            Some((service(key, FAILURES)?, serde_json::from_str(value).ok()?))
+            let more = || service(key.rsplit_once('#')?.0, MORE_FAILURES);
+            Some((
+                service(key, FAILURES).or_else(more)?,
+                serde_json::from_str::<Vec<_>>(value).ok()?,
+            ))
         };
+        let mut reports: BTreeMap<Name, Vec<Failure>> = BTreeMap::new();
+        for (service, some) in state.key_values().filter_map(failures).filter(|it| !it.1.is_empty())
+        {
+            reports.entry(service).or_default().extend(some);
+        }
         let load = |(key, value): (&str, &str)| {
             Some((
                 serde_json::from_str(key.strip_prefix(LOAD)?).ok()?,
@@ -142,7 +162,7 @@ impl Word {
 
             forwarding: state.get(FORWARDING)? == "true",
             network: serde_json::from_str(state.get(NETWORK)?).ok()?,
-            reports: state.key_values().filter_map(failures).collect(),
+            reports: reports.into_iter().map(|(service, all)| (service, all.into())).collect(),
         })
     }
 }
@@ -155,6 +175,23 @@ fn service(key: &str, prefix: &str) -> Option<Name> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{objects::Protocol, plan::Target};
+
+    #[test]
+    fn thousands_of_failures_of_one_service_go_in_entries_that_fit_a_datagram() {
+        let failure = |port| Failure {
+            target: Target { protocol: Protocol::Tcp, backend: ([0xffff; 8], port).into() },
+            down: false,
+            error: "the answer lacks the expected data".into(),
+        };
+        let failures = (10_000..15_000).map(failure).collect();
+        let word =
+            Word { reports: [(Name::new("default", "media"), failures)].into(), ..Word::default() };
+        assert!(word.entries().iter().all(|(_, value)| value.len() < 32_000));
+        let mut state = NodeState::for_test();
+        word.write(&mut state);
+        assert_eq!(Word::read(&state), Some(word));
+    }
 
     /// A later release must still read this.
     #[test]

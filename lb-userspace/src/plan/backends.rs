@@ -34,6 +34,8 @@ pub struct Backend {
     pub open_inside: bool,
     /// It keeps its UDP flows.
     pub serving: bool,
+    /// A probe judges it: its own, or that of the same port under another protocol.
+    pub is_probed: bool,
     /// How its last probe failed, if it did.
     pub error: Option<String>,
 }
@@ -102,6 +104,7 @@ impl Backend {
             open_outside: false,
             open_inside: false,
             serving: !policy.pool.disabled && matches!(state, State::Healthy | State::Draining),
+            is_probed: false,
             error: failure.map(|failure| failure.error.clone()),
         }
     }
@@ -137,8 +140,6 @@ pub(super) fn endpoints<'a>(
 /// Why a backend that this node delivers to may pass its probes and still serve nobody.
 pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
     let address = backend.address.ip();
-    let setting =
-        if address.is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
     let is_elsewhere = backend.place == Place::PLAIN || this.is_connected_to(address);
     if this.has_address(address) {
         None
@@ -151,15 +152,22 @@ pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Opti
             "endpoint {address} lies beyond an uplink and sees clients' addresses; it works only if it replies through this node"
         ))
     } else {
-        let forwards = this.network.forwards[Family::of(address).index()];
-        (!forwards).then(|| {
-            format!("this node does not forward packets to its backends; set {setting} to 1")
-        })
+        let setting = missing_setting(backend, this)?;
+        Some(format!("this node does not forward packets to its backends; set {setting} to 1"))
     }
 }
 
+/// The sysctl that keeps a backend's `home` node from passing packets on to it.
+pub(super) fn missing_setting(backend: &Backend, home: &NodeView) -> Option<&'static str> {
+    let address = backend.address.ip();
+    let forwards = home.has_address(address) || home.network.forwards[Family::of(address).index()];
+    let setting =
+        if address.is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
+    (!forwards).then_some(setting)
+}
+
 /// An endpoint's node; none for a plain server.
-pub(super) fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
+pub fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
     let address = endpoint.address;
     if let Some(node) = &endpoint.node {
         let named = cluster.nodes.get_key_value(node.as_str()).map(|(name, _)| name);

@@ -13,12 +13,13 @@ use std::{
 use lb_common::{config::Place, mark::Nat, net::Family};
 
 use super::{Cluster, FrontendPlan, Memory, Reach, ServicePlan, State};
-use crate::resolve::Frontend;
+use crate::resolve::{Filter, Frontend};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Footprint {
     pub frontend: Frontend,
     pub reach: Reach,
+    pub filter: Option<Filter>,
     /// The nodes that take none of its traffic from outside.
     pub barred: Arc<BTreeSet<String>>,
     /// Under the `Local` policy, the nodes with a backend in rotation.
@@ -45,12 +46,14 @@ pub struct Footprint {
 impl ServicePlan {
     pub fn footprints(&self, is_local: bool, cluster: &Cluster) -> impl Iterator<Item = Footprint> {
         let (barred, this) = (Arc::new(self.barred.clone()), &cluster.nodes[&cluster.this]);
+        let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
         self.frontends.iter().map(move |plan| {
             let own = plan.backends.iter().filter(|backend| backend.place == Place::HERE);
             let needs = |nat| plan.targets().iter().any(|backend| backend.nat == nat);
             Footprint {
                 frontend: plan.frontend,
                 reach: plan.reach,
+                filter: plan.filter.clone(),
                 barred: barred.clone(),
                 preferred: plan
                     .rotation()
@@ -66,7 +69,8 @@ impl ServicePlan {
                     .map(|it| it.address)
                     .filter(|it| this.has_address(it.ip()))
                     .collect(),
-                stand_in: self.stand_in_for(plan),
+                stand_in: stand_ins[Family::of(plan.frontend.address).index()]
+                    .filter(|_| plan.reach == Reach::Node),
                 idle: plan.idle,
                 connect: plan.connect,
                 counts: plan.memory.as_ref().is_some_and(Memory::counts),
@@ -74,12 +78,9 @@ impl ServicePlan {
         })
     }
 
-    fn stand_in_for(&self, plan: &FrontendPlan) -> Option<IpAddr> {
-        let family = Family::of(plan.frontend.address);
-        let others = self.frontends.iter().rev().take_while(|_| plan.reach == Reach::Node);
-        let mut stand_ins =
-            others.filter(|it| it.reach == Reach::StandIn).map(|it| it.frontend.address);
-        stand_ins.find(|&address| Family::of(address) == family)
+    fn stand_in(&self, family: Family) -> Option<IpAddr> {
+        let stand_ins = self.frontends.iter().filter(|it| it.reach == Reach::StandIn);
+        stand_ins.map(|it| it.frontend.address).find(|&address| Family::of(address) == family)
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
-use ipnet::IpNet;
 use lb_common::{
     config::{Pick, Place},
     hash::Method,
@@ -16,12 +15,12 @@ use lb_common::{
 };
 
 use super::{
-    Backend, Cluster, Failure, Home, HttpPlan, NodeView, Reach, Target, Watch, backends, http,
-    owner, symptom::NO_NODE,
+    Backend, Cluster, Failure, Home, HttpPlan, NodeView, Reach, Spec, Target, Watch, backends,
+    http, owner, probing::Verdicts, symptom::NO_NODE,
 };
 use crate::{
-    objects::{Endpoint, EndpointSlice, Name, Protocol},
-    resolve::{Balancing, Frontend, Policy, Rules},
+    objects::{Endpoint, Name, Protocol},
+    resolve::{Balancing, Filter, Frontend, Policy, Rules},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,6 +31,8 @@ pub struct ServicePlan {
     /// The backends that this node delivers to, and how to probe them.
     pub probes: BTreeMap<Target, Watch>,
     pub warnings: BTreeSet<String>,
+    /// Its admin state is down.
+    pub is_disabled: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +43,9 @@ pub struct FrontendPlan {
     pub method: Method,
     pub memory: Option<Memory>,
     /// `None` admits everyone.
-    pub sources: Option<BTreeSet<IpNet>>,
+    pub filter: Option<Filter>,
+    /// Its address is this node's own.
+    pub is_at_this_node: bool,
     /// This node is barred.
     pub excluded: bool,
     pub prefers_local: bool,
@@ -135,21 +138,23 @@ impl FrontendPlan {
 /// `failures` gives what a node has reported about its backends of this Service.
 pub fn plan<'a>(
     name: &Name,
-    policy: &Policy,
-    slices: &[Arc<EndpointSlice>],
+    Spec { policy, filters, slices }: &Spec,
     rules: &Rules,
     cluster: &Cluster,
     failures: impl Fn(&str) -> &'a [Failure],
 ) -> ServicePlan {
-    let mut plan = ServicePlan::default();
+    let mut plan = ServicePlan { is_disabled: policy.pool.disabled, ..ServicePlan::default() };
 
     let policy = &*plan.spare_the_nodes(policy, rules);
     plan.bar(policy, cluster);
+    let reach = |&address: &IpAddr| (address, Reach::of(address, rules, cluster));
+    let reaches = BTreeMap::from_iter(policy.addresses.iter().map(reach));
+    let mut verdicts = Verdicts::new(policy, slices, failures);
     for (frontend, port) in policy.frontends() {
-        let reach = Reach::of(frontend.address, rules, cluster);
+        let reach = reaches[&frontend.address];
         let endpoints =
             backends::endpoints(slices, Family::of(frontend.address), port, &mut plan.warnings);
-        let mut backends = plan.backends(policy, frontend, &endpoints, cluster, &failures);
+        let mut backends = plan.backends(policy, frontend, &endpoints, cluster, &mut verdicts);
         plan.rotate(policy, frontend, &mut backends);
         let settings = policy.http.as_ref().filter(|_| frontend.protocol == Protocol::Tcp);
         let http = settings.map(|settings| {
@@ -167,7 +172,9 @@ pub fn plan<'a>(
                 Balancing::Hash(method) if memory.is_none() => method,
                 _ => Method::TWO_TUPLE,
             },
-            sources: policy.admitted(frontend),
+            filter: filters.get(frontend).cloned(),
+            is_at_this_node: reach == Reach::Node
+                && cluster.nodes[&cluster.this].has_address(frontend.address),
             excluded: plan.barred.contains(&cluster.this),
             // At layer 2 one node receives everything, and keeping it there would idle the others.
             prefers_local: policy.local && memory.is_none() && reach != Reach::Layer2,
@@ -185,7 +192,7 @@ pub fn plan<'a>(
         });
     }
     plan.add_stand_ins(name);
-    plan.keep_sources_at_own_addresses(cluster);
+    plan.keep_sources_at_own_addresses();
     plan.frontends.shrink_to_fit();
     plan
 }
@@ -221,7 +228,7 @@ impl ServicePlan {
         frontend: Frontend,
         endpoints: &BTreeMap<SocketAddr, &Endpoint>,
         cluster: &Cluster,
-        failures: impl Fn(&str) -> &'a [Failure],
+        verdicts: &mut Verdicts<'a, impl Fn(&str) -> &'a [Failure]>,
     ) -> Vec<Backend> {
         let probe = policy.probing.of(frontend.protocol);
         let mut backends = Vec::new();
@@ -239,11 +246,13 @@ impl ServicePlan {
                 continue;
             }
             let target = Target { protocol: frontend.protocol, backend: address };
+            let judge = verdicts.judge_of(target);
             // Every node judges a plain server for itself.
-            let reported = failures(node.unwrap_or(&cluster.this));
-            let failure =
-                reported.iter().find(|failure| probe.is_some() && failure.target == target);
-            let backend = Backend::new(address, endpoint, node, failure, policy, cluster);
+            let failure = judge.and_then(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
+            let backend = Backend {
+                is_probed: judge.is_some(),
+                ..Backend::new(address, endpoint, node, failure, policy, cluster)
+            };
             if matches!(backend.place, Place::HERE | Place::PLAIN) {
                 self.warnings.extend(backends::doubt(
                     &backend,
@@ -278,17 +287,24 @@ impl ServicePlan {
 
 #[cfg(test)]
 mod tests {
+    use std::borrow::Cow;
+
     use super::{
         super::State::{self, *},
         *,
     };
     use crate::{
-        objects::{Service, ServicePort},
+        objects::{EndpointSlice, Service, ServicePort},
         resolve::resolve,
     };
 
     fn port(port: u16) -> Vec<ServicePort> {
-        vec![ServicePort { name: String::new(), protocol: Protocol::Tcp, port }]
+        let ports = [
+            ("a", Protocol::Tcp, port),
+            ("b", Protocol::Udp, port),
+            ("c", Protocol::Udp, port + 1),
+        ];
+        ports.map(|(name, protocol, port)| ServicePort { name: name.into(), protocol, port }).into()
     }
 
     /// One endpoint on each of n1 to n3, as (ready, serving, terminating), some of them `down`.
@@ -318,14 +334,12 @@ mod tests {
             Failure { target, down: true, error: "timed out".into() }
         };
         let failures: Vec<_> = down.iter().map(failure).collect();
-        plan(
-            &Name::default(),
-            &resolve(&service, None, &Rules::default()).policy.unwrap(),
-            &[slice.into()],
-            &Rules::default(),
-            cluster,
-            |_| &failures,
-        )
+        let spec = Spec {
+            policy: Cow::Owned(resolve(&service, None, &Rules::default()).policy.unwrap()),
+            filters: Cow::default(),
+            slices: vec![slice.into()].into(),
+        };
+        plan(&Name::default(), &spec, &Rules::default(), cluster, |_| &failures)
     }
 
     fn states(plan: &ServicePlan) -> Vec<(State, bool)> {
@@ -362,6 +376,28 @@ mod tests {
 
         let plan = planned([STARTING, LEAVING, STARTING], &[], &cluster);
         assert_eq!(states(&plan), [(NotReady, false), (Draining, true), (NotReady, false)]);
+    }
+
+    #[test]
+    fn a_port_with_no_probe_follows_that_of_the_same_backend_and_number() {
+        let plan = planned([READY; 3], &[2], &Cluster::example(3));
+        let second = plan.frontends.iter().map(|plan| &plan.backends[1]);
+        let seen =
+            second.map(|backend| (backend.state, backend.is_probed, backend.is_in_rotation()));
+        let (failing, unprobed) = ((Unhealthy, true, false), (Healthy, false, true));
+        assert_eq!(Vec::from_iter(seen), [failing, failing, unprobed]);
+    }
+
+    #[test]
+    fn a_service_is_degraded_once_no_backend_can_be_reached() {
+        let mut cluster = Cluster::example(3);
+        let mut reason_without_forwarding = |node: &str| {
+            cluster.nodes.get_mut(node).unwrap().network.forwards = [false, true];
+            let plan = planned([READY, READY, STARTING], &[], &cluster);
+            plan.symptom(&Rules::default(), &cluster, None, |_| None).map(|it| it.reason)
+        };
+        assert_eq!(reason_without_forwarding("n1"), None);
+        assert_eq!(reason_without_forwarding("n2").unwrap(), "NotForwarding");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use lb_common::hash::Method;
+use lb_common::{config::FAILOVER_REACH, hash::Method};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -103,9 +103,27 @@ impl History {
         table_of(&self.current)
     }
 
+    /// The present homes, and then the earlier ones from the newest on.
+    pub fn rotations(&self) -> impl Iterator<Item = &[Home]> {
+        [&self.current].into_iter().chain(self.earlier()).map(Vec::as_slice)
+    }
+
+    /// The former method of hashing, and its last homes.
+    pub fn former(&self) -> Option<(Method, &[Home])> {
+        self.former.as_ref().map(|(method, homes)| (Method(*method), &homes[..]))
+    }
+
     /// For each bucket, the last node before its present one that `can_be_asked`. Empty if no
     /// bucket has one. `table` is [`Self::table`].
-    pub fn previous_homes(&self, table: &[u16], can_be_asked: impl Fn(&str) -> bool) -> Homes<'_> {
+    ///
+    /// Failing that, a bucket that was on a node which `is_dead` names the node that stood in for
+    /// that one until the tables were rebuilt, and so may have taken some of its flows.
+    pub fn previous_homes(
+        &self,
+        table: &[u16],
+        can_be_asked: impl Fn(&str) -> bool,
+        is_dead: impl Fn(&str) -> bool,
+    ) -> Homes<'_> {
         let askable = self.earlier().flatten().map(|home| home.node.as_str());
         let mut homes = Homes::among(askable.filter(|node| can_be_asked(node)));
         if homes.nodes.is_empty() {
@@ -116,26 +134,33 @@ impl History {
         let size = sizes.fold(table.len(), usize::max);
         let present = homes.spread(&self.current, table, size);
         homes.buckets = vec![Homes::NONE; size];
-        for earlier in self.earlier() {
-            let then = homes.spread(earlier, &table_of(earlier), size);
+        let tables = Vec::from_iter(self.earlier().map(|earlier| (earlier, table_of(earlier))));
+        let failed_over = |(earlier, table): &(&Vec<Home>, Vec<u16>)| {
+            let lost = Vec::from_iter(earlier.iter().map(|home| is_dead(&home.node)));
+            lost.contains(&true).then(|| homes.spread(earlier, &fail_over(table, &lost), size))
+        };
+        let all = tables.iter().map(|(earlier, table)| homes.spread(earlier, table, size));
+        for then in Vec::from_iter(all.chain(tables.iter().filter_map(failed_over))) {
             for ((previous, then), &now) in homes.buckets.iter_mut().zip(then).zip(&present) {
                 *previous = if *previous == Homes::NONE && then != now { then } else { *previous };
             }
         }
         homes
     }
-
-    /// The former method of hashing, and the node that each bucket had under it.
-    pub fn former_homes(&self) -> (Method, Homes<'_>) {
-        let Some((method, former)) = &self.former else { return Default::default() };
-        let (homes, table) =
-            (Homes::among(former.iter().map(|home| home.node.as_str())), table_of(former));
-        (Method(*method), Homes { buckets: homes.spread(former, &table, table.len()), ..homes })
-    }
 }
 
 fn table_of(homes: &[Home]) -> Vec<u16> {
     table::build(&Vec::from_iter(homes.iter().map(|home| (home.backend, home.weight.max(1)))))
+}
+
+/// The table as the programs read it while these of its homes are `lost`.
+fn fail_over(table: &[u16], lost: &[bool]) -> Vec<u16> {
+    let stand_in = |(bucket, &index): (usize, &u16)| {
+        let mut reach =
+            (0..=FAILOVER_REACH as usize).map(|step| table[(bucket + step) % table.len()]);
+        reach.find(|&index| !lost[usize::from(index)]).unwrap_or(index)
+    };
+    table.iter().enumerate().map(stand_in).collect()
 }
 
 /// A node for each bucket, or none.
@@ -149,6 +174,13 @@ pub struct Homes<'a> {
 
 impl<'a> Homes<'a> {
     const NONE: u16 = 0;
+
+    /// The node that each bucket has in a table of these.
+    pub fn of(rotation: &'a [Home]) -> Self {
+        let (homes, table) =
+            (Self::among(rotation.iter().map(|home| home.node.as_str())), table_of(rotation));
+        Self { buckets: homes.spread(rotation, &table, table.len()), ..homes }
+    }
 
     fn among(nodes: impl Iterator<Item = &'a str>) -> Self {
         Self { nodes: BTreeSet::from_iter(nodes).into_iter().collect(), buckets: Vec::new() }
@@ -190,7 +222,7 @@ mod tests {
     }
 
     fn previous_homes(history: &History, can_be_asked: impl Fn(&str) -> bool) -> Vec<Option<&str>> {
-        let homes = history.previous_homes(&history.table(), can_be_asked);
+        let homes = history.previous_homes(&history.table(), can_be_asked, |_| false);
         let legend = Vec::from_iter(homes.legend());
         homes.buckets.iter().map(|&index| legend[usize::from(index)]).collect()
     }
@@ -240,6 +272,23 @@ mod tests {
         history.advance(METHOD, c);
         assert_eq!(previous_homes(&history, |_| true), [Some("n1"); 2048]);
         assert_eq!(previous_homes(&history, |node| node != "n1"), [Some("n0"); 2048]);
+    }
+
+    #[test]
+    fn a_dead_nodes_bucket_names_the_node_that_stood_in_for_it() {
+        let mut history = History::begin(METHOD, pods(3), "n9");
+        history.advance(METHOD, pods(2));
+        let (before, now) = (table_of(&pods(3)), history.table());
+        let homes = history.previous_homes(&now, |node| node != "n2", |node| node == "n2");
+        let legend = Vec::from_iter(homes.legend());
+        let mut moved = 0;
+        for bucket in (0..2048).filter(|&bucket| before[bucket] == 2) {
+            let stand_in = (bucket..).map(|next| before[next % 2048]).find(|&it| it != 2).unwrap();
+            let expected = (stand_in != now[bucket]).then(|| ["n0", "n1"][usize::from(stand_in)]);
+            assert_eq!(legend[usize::from(homes.buckets[bucket])], expected);
+            moved += usize::from(expected.is_some());
+        }
+        assert!(moved > 200);
     }
 
     #[test]

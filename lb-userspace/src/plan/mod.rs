@@ -2,13 +2,14 @@
 
 mod attract;
 mod backends;
+mod capacity;
 mod footprint;
 mod frontend;
+mod guards;
 mod history;
 mod http;
 mod links;
 mod load;
-mod needs;
 mod node_addresses;
 mod outline;
 mod owner;
@@ -20,6 +21,7 @@ pub mod table;
 
 use std::{
     borrow::Cow,
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::Arc,
@@ -30,14 +32,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     attract::{Demand, Level, RouteBid, attracts},
-    backends::{Backend, State},
+    backends::{Backend, State, locate},
+    capacity::{Account, Spec, Usage},
     footprint::Footprint,
     frontend::{FrontendPlan, Memory, ServicePlan, plan},
+    guards::{Guard, Guards, guards},
     history::{History, Home, Homes},
     http::{HttpPlan, Listener, Server},
     links::{Links, Way, segment_sizes, ways},
     load::{Estimate, Loads},
-    needs::Needs,
     outline::{Outline, outlines},
     owner::{Contender, Wish, bidder, contenders},
     probing::{Failure, Target, Watch},
@@ -78,6 +81,8 @@ pub struct NodeView {
     pub is_member: bool,
     /// Its agent has gone on being heard, long after its datapath.
     pub is_unreachable: bool,
+    /// Its agent is at work, with another cluster key than this one's.
+    pub has_another_key: bool,
     /// Its agent has its programs attached.
     pub is_ready: bool,
     /// It is to take nothing new, as long as another node can.
@@ -108,7 +113,28 @@ impl NodeView {
     }
 }
 
+/// Whether the other agents accept this one's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acceptance {
+    /// Most do, or none is heard at all.
+    Accepted,
+    /// As many have another key. Neither side can tell that it is right, so each keeps the addresses
+    /// that it has and takes no more.
+    Tied,
+    /// It is to claim nothing.
+    Rejected,
+}
+
 impl Cluster {
+    pub fn acceptance(&self) -> Acceptance {
+        let count = |is_one: fn(&&NodeView) -> bool| self.nodes.values().filter(is_one).count();
+        match count(|node| node.agent_alive).cmp(&count(|node| node.has_another_key)) {
+            Ordering::Greater => Acceptance::Accepted,
+            Ordering::Equal => Acceptance::Tied,
+            Ordering::Less => Acceptance::Rejected,
+        }
+    }
+
     pub fn peers(&self) -> impl Iterator<Item = (&String, &NodeView)> {
         self.nodes.iter().filter(|(name, _)| **name != self.this)
     }

@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use lb_common::{mark::Nat, net::Family};
 
-use super::{Cluster, FrontendPlan, Reach, ServicePlan, reach};
+use super::{FrontendPlan, Reach, ServicePlan, reach};
 use crate::{
     objects::Name,
     resolve::{Frontend, Policy, Rules},
@@ -20,6 +20,7 @@ impl ServicePlan {
             stand_ins.entry(frontend).or_insert_with(|| FrontendPlan {
                 frontend,
                 reach: Reach::StandIn,
+                is_at_this_node: false,
                 excluded: true,
                 ..plan.clone()
             });
@@ -43,12 +44,9 @@ impl ServicePlan {
     }
 
     /// A host drops what arrives from its own address, so that cannot hide a client's.
-    pub(super) fn keep_sources_at_own_addresses(&mut self, cluster: &Cluster) {
-        let is_own = |plan: &&mut FrontendPlan| {
-            plan.reach == Reach::Node
-                && cluster.nodes[&cluster.this].has_address(plan.frontend.address)
-        };
-        let backends = self.frontends.iter_mut().filter(is_own).flat_map(|plan| &mut plan.backends);
+    pub(super) fn keep_sources_at_own_addresses(&mut self) {
+        let own = self.frontends.iter_mut().filter(|plan| plan.is_at_this_node);
+        let backends = own.flat_map(|plan| &mut plan.backends);
         for backend in backends.filter(|backend| backend.nat == Nat::VIP) {
             backend.nat = Nat::NONE;
             self.warnings.insert(format!("endpoint {} is on the host's network, and sees the addresses of clients that come by its own node's", backend.address.ip()));

@@ -17,8 +17,16 @@ pub struct Outline {
     pub table: Option<Vec<u16>>,
 }
 
-/// Each history comes with whether it has changed, and so is sure to need a table.
-pub fn outlines(histories: Vec<(Arc<History>, bool)>) -> impl Iterator<Item = Outline> {
+/// Each history comes with whether it has changed, and so is likely to need a table.
+pub fn outlines(mut histories: Vec<(Arc<History>, bool)>) -> impl Iterator<Item = Outline> {
+    // The ports of a Service mostly have the same backends, and then share one table.
+    for at in 1..histories.len() {
+        let shares = |at: usize| {
+            let homes = histories[at].0.rotations().next().unwrap_or_default();
+            homes.iter().map(|home| (home.backend.ip(), home.weight))
+        };
+        histories[at].1 &= shares(at).ne(shares(at - 1));
+    }
     let changed = histories.iter().filter(|(_, has_changed)| *has_changed);
     let changed = Vec::from_iter(changed.map(|(history, _)| history.clone()));
     let (sender, tables) = mpsc::sync_channel(AHEAD);

@@ -4,8 +4,11 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Cluster, FrontendPlan, Reach, ServicePlan, State};
-use crate::{objects::Announce, resolve::Rules};
+use super::{Backend, Cluster, FrontendPlan, Reach, ServicePlan, State, backends};
+use crate::{
+    objects::Announce,
+    resolve::{Filter, Rules},
+};
 
 /// Scripts read these names in a Service's condition, in the status and in the metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +19,11 @@ pub enum Cause {
     NotOnSubnet,
     AddressInUse,
     TablesFull,
+    ClosedToAll,
+    AdminDown,
+    NotForwarding,
+    NoListener,
+    Refused,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,13 +35,18 @@ pub struct Symptom {
 }
 
 impl Cause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 11] = [
         Self::NoEligibleNode,
         Self::NoEndpoints,
         Self::BackendsFailing,
         Self::NotOnSubnet,
         Self::AddressInUse,
         Self::TablesFull,
+        Self::ClosedToAll,
+        Self::AdminDown,
+        Self::NotForwarding,
+        Self::NoListener,
+        Self::Refused,
     ];
 
     pub fn name(self) -> String {
@@ -48,12 +61,17 @@ impl Cause {
 pub(super) const NO_NODE: &str = "no live node takes its traffic from outside; check its node \
     selector, and the label node.kubernetes.io/exclude-from-external-load-balancers";
 
+const ADMIN_DOWN: &str = "its admin state is down, so it refuses connections; remove the annotation \
+    penstock.dev/admin-state to serve again";
+
 impl ServicePlan {
-    /// The surest one. `stranger` names another host that claims an address.
+    /// The surest one. `closure` says why its filters would admit nobody, and `stranger` names
+    /// another host that claims an address.
     pub fn symptom(
         &self,
         rules: &Rules,
         cluster: &Cluster,
+        closure: Option<&str>,
         stranger: impl Fn(IpAddr) -> Option<String>,
     ) -> Option<Symptom> {
         let frontends = || self.frontends.iter().filter(|plan| plan.reach != Reach::StandIn);
@@ -65,9 +83,20 @@ impl ServicePlan {
                 stranger(vip)?
             )))
         };
+        // One port or family that is closed beside an open one is what filters are for.
+        let is_closed = |plan: &FrontendPlan| plan.filter.as_ref().is_some_and(Filter::is_closed);
+        let closed = || {
+            let why = closure.unwrap_or("its source ranges and security groups leave no client for any port; add a range or a rule");
+            (frontends().next().is_some() && frontends().all(is_closed))
+                .then(|| Cause::ClosedToAll.because(why))
+        };
         (frontends().find_map(in_use))
+            .or_else(closed)
+            .or_else(|| self.is_disabled.then(|| Cause::AdminDown.because(ADMIN_DOWN)))
             .or_else(|| self.has_no_node(cluster).then(|| Cause::NoEligibleNode.because(NO_NODE)))
             .or_else(|| frontends().find_map(FrontendPlan::backend_symptom))
+            .or_else(|| frontends().find_map(FrontendPlan::listener_symptom))
+            .or_else(|| frontends().find_map(|plan| plan.forwarding_symptom(cluster)))
             .or_else(|| frontends().find_map(|plan| plan.subnet_symptom(rules)))
     }
 }
@@ -88,6 +117,33 @@ impl FrontendPlan {
         })
     }
 
+    fn listener_symptom(&self) -> Option<Symptom> {
+        let has_none = self.http.as_ref()?.listeners.iter().all(|it| !it.open_outside);
+        has_none.then(|| {
+            Cause::NoListener.because(format!(
+                "no node that takes the traffic of {} listens for HTTP at an address of its family; \
+                 see the problems in `penstock status` on those nodes",
+                self.frontend
+            ))
+        })
+    }
+
+    /// Probes pass all the same, since a node sends those itself. So does a listener its requests.
+    fn forwarding_symptom(&self, cluster: &Cluster) -> Option<Symptom> {
+        let missing = |backend: &Backend| {
+            let node = if backend.node.is_empty() { &cluster.this } else { &*backend.node };
+            let home = cluster.nodes.get(node).filter(|view| view.is_ready)?;
+            Some((node.to_owned(), backends::missing_setting(backend, home)?))
+        };
+        let mut all = self.rotation().filter(|_| self.http.is_none()).map(missing);
+        let (node, setting) = all.next()?.filter(|_| all.all(|it| it.is_some()))?;
+        Some(Cause::NotForwarding.because(format!(
+            "no packet reaches a backend of {}, since node {node} does not forward any; set {setting} \
+             to 1 on every node",
+            self.frontend
+        )))
+    }
+
     fn backend_symptom(&self) -> Option<Symptom> {
         let frontend = self.frontend;
         if self.backends.iter().all(|backend| backend.state >= State::NotReady) {
@@ -96,8 +152,7 @@ impl FrontendPlan {
                  running pods, that they are ready, and that they have a port of this name"
             )));
         }
-        // None serves if the pool has been turned off.
-        if self.rotation().next().is_none() && self.backends.iter().any(|it| it.serving) {
+        if self.rotation().next().is_none() {
             return Some(Cause::NoEndpoints.because(format!(
                 "no endpoint of {frontend} takes flows from outside; give one a weight above 0 or, \
                  under the Local policy, run one on a node that takes the Service's traffic"
@@ -110,8 +165,9 @@ impl FrontendPlan {
         let Backend { address, error, .. } = used.next()?;
         let error = error.as_ref().filter(|_| used.all(has_failed))?;
         Some(Cause::BackendsFailing.because(format!(
-            "all backends of {frontend} fail their probes, {address} with \"{error}\"; check targetPort \
-             against the port that they listen on, and the health check's settings"
+            "all backends of {frontend} fail their probes, {address} with \"{error}\"; check the health \
+             check's settings, and that they listen on the EndpointSlice's ports[].port, which a \
+             cluster takes from targetPort"
         )))
     }
 }

@@ -6,7 +6,12 @@ mod http;
 mod send;
 mod tls;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use lb_common::proxy;
 use serde::{Deserialize, Serialize};
@@ -29,10 +34,12 @@ use crate::{
 
 /// Keeps the agent well within the usual limit of 1,024 descriptors.
 const MAX_OPEN_PROBES: usize = 512;
+/// So that one Service with thousands of silent backends holds up no other's probes.
+const MAX_OPEN_PROBES_OF_ONE: usize = MAX_OPEN_PROBES / 4;
 /// The longest time between the probes of a backend that is starting: a readiness gate may wait.
 const STARTING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One node's failures, by Service. A backend that is not listed is healthy.
+/// One node's failures, by Service and in the order of their targets. A backend that is not listed is healthy.
 pub type Reports = BTreeMap<Name, Arc<[Failure]>>;
 
 pub struct Outcome {
@@ -52,6 +59,8 @@ struct Watched {
     watch: Watch,
     health: Health,
     tally: Tally,
+    /// Those of its Service.
+    permits: Arc<Semaphore>,
     _task: Task,
 }
 
@@ -106,6 +115,8 @@ impl Probes {
     pub fn set(&mut self, service: &Name, wanted: &BTreeMap<Target, Watch>) -> bool {
         let mut old = self.services.remove(service).unwrap_or_default();
         let mut new = BTreeMap::new();
+        let permits = old.values().next().map(|watched| watched.permits.clone());
+        let permits = permits.unwrap_or_else(|| Semaphore::new(MAX_OPEN_PROBES_OF_ONE).into());
         for (&target, watch) in wanted {
             let mut watch = watch.clone();
             // Only a port that takes the Service's TCP traffic expects the header.
@@ -126,8 +137,11 @@ impl Probes {
                 None if self.has_just_booted => (Health::unproven(), Tally::default()),
                 None => (self.inherited(service, target), Tally::default()),
             };
-            let task = self.spawn(service, target, &watch, health.is_unproven());
-            new.insert(target, Watched { watch, health, tally, _task: task });
+            let task = self.spawn((service, permits.clone()), target, &watch, health.is_unproven());
+            new.insert(
+                target,
+                Watched { watch, health, tally, permits: permits.clone(), _task: task },
+            );
         }
         if !new.is_empty() {
             self.services.insert(service.clone(), new);
@@ -137,11 +151,18 @@ impl Probes {
 
     fn inherited(&self, service: &Name, target: Target) -> Health {
         let failures = self.reports.get(service).map_or(&[][..], |failures| failures);
-        let down = failures.iter().find(|failure| failure.target == target && failure.down);
+        let found = failures.binary_search_by_key(&target, |failure| failure.target).ok();
+        let down = found.map(|index| &failures[index]).filter(|failure| failure.down);
         down.map(|failure| Health::down(failure.error.clone())).unwrap_or_default()
     }
 
-    fn spawn(&self, service: &Name, target: Target, watch: &Watch, mut is_unproven: bool) -> Task {
+    fn spawn(
+        &self,
+        (service, own_permits): (&Name, Arc<Semaphore>),
+        target: Target,
+        watch: &Watch,
+        mut is_unproven: bool,
+    ) -> Task {
         let probe = watch.probe.clone();
         let pace = if watch.ready { probe.interval } else { probe.interval.min(STARTING_INTERVAL) };
         let (service, outcomes, permits) =
@@ -151,7 +172,7 @@ impl Probes {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
-                let permit = permits.acquire().await;
+                let permit = (own_permits.acquire().await, permits.acquire().await);
                 let result = send::probe(destination(target, &probe), &probe).await;
                 drop(permit);
                 is_unproven &= !matches!(result, Ok(Ok(())));
@@ -169,8 +190,15 @@ impl Probes {
         Task(task.abort_handle())
     }
 
-    /// Takes in a probe's outcome. Returns its Service if that one's report changed.
-    pub fn observe(&mut self, Outcome { service, target, result }: Outcome) -> Option<Name> {
+    /// Takes in the outcomes of probes, and returns the Services whose reports have changed.
+    pub fn observe(&mut self, outcomes: impl Iterator<Item = Outcome>) -> BTreeSet<Name> {
+        let mut services = BTreeSet::from_iter(outcomes.filter_map(|outcome| self.judge(outcome)));
+        services.retain(|service| self.report(service));
+        services
+    }
+
+    /// Returns its Service if the backend's health has changed.
+    fn judge(&mut self, Outcome { service, target, result }: Outcome) -> Option<Name> {
         let Watched { watch, health, tally, .. } =
             self.services.get_mut(&service)?.get_mut(&target)?;
         *(if result.is_ok() { &mut tally.passed } else { &mut tally.failed }) += 1;
@@ -188,7 +216,7 @@ impl Probes {
             None if before.as_deref() == health.error() => return None,
             None => {}
         }
-        self.report(&service).then_some(service)
+        Some(service)
     }
 
     fn report(&mut self, service: &Name) -> bool {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use lb_common::net::Family;
 
-use super::{Effect, Finding, Policy, Pools, Request, Rules, request::FIELD, revise};
+use super::{Effect, Finding, Policy, Pools, Request, Rules, limits, request::FIELD, revise};
 use crate::objects::{AddressPool, Grant, Port, Service};
 
 pub fn asked(
@@ -75,6 +75,9 @@ fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String
 }
 
 pub fn hosts_port(port: Port, pool: &AddressPool) -> String {
+    if AddressPool::is_own_port(port.number) {
+        return limits::own_port_problem(port);
+    }
     format!(
         "{port} is the nodes' own; choose another port, or change spec.reservedPorts of AddressPool {}",
         pool.name

@@ -1,6 +1,6 @@
 //! Settles which Services get to serve when several ask for the same frontend.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Effect, Finding, Frontend, Policy};
 use crate::objects::Name;
@@ -34,9 +34,11 @@ pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
     let mut holders: BTreeMap<Frontend, &Name> = BTreeMap::new();
     for &Candidate { name, wanted, current } in candidates {
         let Some(current) = current else { continue };
-        let still_wanted = frontends(wanted.unwrap_or(current));
-        let kept =
-            frontends(current).into_iter().filter(|frontend| still_wanted.contains(frontend));
+        let edited = wanted.filter(|wanted| !std::ptr::eq(*wanted, current));
+        let still_wanted = edited.map(|wanted| BTreeSet::from_iter(frontends(wanted)));
+        let kept = frontends(current)
+            .into_iter()
+            .filter(|frontend| still_wanted.as_ref().is_none_or(|it| it.contains(frontend)));
         holders.extend(kept.map(|frontend| (frontend, name)));
     }
 

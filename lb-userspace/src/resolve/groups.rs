@@ -1,52 +1,69 @@
 //! Finds the security groups that a Service names.
 //!
-//! Trouble here closes the Service and never refuses it: a refusal would leave its last good
-//! version serving, which may be open.
+//! A group that is missing closes the Service rather than refusing it, so that the Service keeps its
+//! address and opens as soon as the group is there.
 
 use std::sync::Arc;
 
-use super::{Effect, Finding, MAX_SOURCE_RANGES, Policy, Rules, revise};
+use super::{Effect, Filters, Finding, Policy, Rules, limits, revise};
 use crate::objects::SecurityGroup;
 
 /// Gives the policy the groups that the annotation `key` names, and reports what they close.
+/// Returns why that is the whole Service, if it is.
 pub fn apply(
     policy: &mut Policy,
     key: &str,
     names: &[String],
     rules: &Rules,
     findings: &mut Vec<Finding>,
-) {
-    let found = find_all(names, rules);
+) -> Option<String> {
+    let found: Result<Vec<_>, _> = names.iter().map(|name| find(name, rules)).collect();
     policy.groups = Some(found.clone().unwrap_or_default());
     if let Err(problem) = found {
         let detail = format!("the Service is closed to everyone: {problem}");
         revise(findings, Finding::new(key, Effect::Honoured, &detail));
         findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
-        return;
+        return Some(problem);
     }
+    let filters = match within_limits(policy) {
+        Ok(filters) => filters,
+        Err(problem) => {
+            policy.groups = Some(Vec::new());
+            revise(findings, Finding::new(key, Effect::Refused, &problem));
+            return Some(problem);
+        }
+    };
 
     let closed: Vec<_> = (policy.frontends().map(|(frontend, _)| frontend))
-        .filter(|&frontend| policy.admitted(frontend).is_some_and(|ranges| ranges.is_empty()))
+        .filter(|&frontend| filters.get(frontend).is_some_and(|filter| filter.is_closed()))
         .map(|frontend| frontend.to_string())
         .collect();
-    if !closed.is_empty() {
-        let detail = format!(
-            "the security groups and source ranges leave no client for {}; add a rule to open it",
-            closed.join(", ")
-        );
-        findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
+    if closed.is_empty() {
+        return None;
     }
+    let detail = format!(
+        "the security groups and source ranges leave no client for {}; add a rule to open it",
+        closed.join(", ")
+    );
+    findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
+    None
 }
 
-fn find_all(names: &[String], rules: &Rules) -> Result<Vec<Arc<SecurityGroup>>, String> {
-    let groups = names.iter().map(|name| find(name, rules)).collect::<Result<Vec<_>, _>>()?;
-    let ranges: usize = groups.iter().map(|group| group.range_count()).sum();
-    if ranges > MAX_SOURCE_RANGES {
+fn within_limits(policy: &Policy) -> Result<Filters, String> {
+    let ranges: usize = policy.groups.iter().flatten().map(|group| group.range_count()).sum();
+    if ranges > limits::SOURCE_RANGES {
+        let limit = limits::SOURCE_RANGES;
         return Err(format!(
-            "its groups have {ranges} CIDRs, over the limit of {MAX_SOURCE_RANGES}; merge them"
+            "its groups have {ranges} CIDRs, over the limit of {limit}; merge them"
         ));
     }
-    Ok(groups)
+    Filters::of(policy, None).ok_or_else(|| {
+        format!(
+            "the ranges that its ports admit are over the limit of {}, though ports that admit the \
+             same count once; merge them, or give more ports the same rules",
+            limits::FILTER_RANGES
+        )
+    })
 }
 
 fn find(name: &str, rules: &Rules) -> Result<Arc<SecurityGroup>, String> {

@@ -4,8 +4,10 @@
 mod addresses;
 mod admit;
 mod annotations;
+mod filter;
 mod groups;
 mod http;
+pub mod limits;
 mod policy;
 mod pool;
 mod probe;
@@ -20,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     addresses::{closed_pool, hosts_port, outside_the_pools},
     admit::{Admission, Candidate, Outcome, admit},
+    filter::{Filter, Filters},
     http::{Cookie, Http},
     policy::{Balancing, Frontend, IpMode, Policy, Timeouts},
     pool::Pool,
@@ -29,8 +32,6 @@ pub use self::{
     selector::NodeSelector,
 };
 use crate::objects::{Grant, Service};
-
-const MAX_SOURCE_RANGES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,6 +86,10 @@ impl fmt::Display for Verdict {
 pub struct Resolution {
     /// `None` if any finding is a refusal.
     pub policy: Option<Policy>,
+    /// In that case, as much of it as could be read. Its filters narrow the last good version.
+    pub refused: Option<Box<Policy>>,
+    /// Why its filters admit nobody, where that is not for want of a rule.
+    pub closure: Option<String>,
     pub request: Request,
     pub findings: Vec<Finding>,
 }
@@ -95,7 +100,9 @@ pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resol
     findings.extend(service.unknown_fields.iter().map(|field| unknown_field(field)));
 
     let mut policy = draft.policy(service, &mut findings);
-    findings.extend(policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len())));
+    let count = policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len()));
+    let mut closure = count.as_ref().map(|finding| format!("{}: {}", finding.key, finding.detail));
+    findings.extend(count);
     let request = Request::of(service, &draft, rules, &mut findings);
     match grant {
         Some(grant) => addresses::granted(&mut policy, grant, rules, &mut findings),
@@ -114,11 +121,20 @@ pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resol
     {
         revise(&mut findings, Finding::new(key, Effect::Refused, problem));
     }
-    if let Some((key, names)) = draft.groups.entry() {
-        groups::apply(&mut policy, key, names, rules, &mut findings);
+    findings.extend(limits::own_port(&policy, rules));
+    if let Some(excess) = limits::frontend_count(&policy).filter(|_| !rules.is_lenient) {
+        findings.push(excess);
+        // What follows takes time for each frontend.
+        policy.ports.clear();
     }
-    let policy = (Verdict::of(&findings) == Verdict::Served).then_some(policy);
-    Resolution { policy, request, findings }
+    if let Some((key, names)) = draft.groups.entry() {
+        closure = closure.or(groups::apply(&mut policy, key, names, rules, &mut findings));
+    }
+    let (policy, refused) = match Verdict::of(&findings) {
+        Verdict::Served => (Some(policy), None),
+        Verdict::Refused => (None, Some(policy.into())),
+    };
+    Resolution { policy, refused, closure, request, findings }
 }
 
 impl Resolution {
@@ -130,17 +146,16 @@ impl Resolution {
 
 fn range_count(count: usize) -> Option<Finding> {
     let (effect, detail) = match count {
-        // A refusal would leave the last good version serving, which may be open.
         0 => (
             Effect::Ignored,
             "the Service is closed to everyone: these ranges and those of \
              penstock.dev/source-ranges have no client in common; widen or remove one of the two"
                 .into(),
         ),
-        1..=MAX_SOURCE_RANGES => return None,
+        1..=limits::SOURCE_RANGES => return None,
         _ => (
             Effect::Refused,
-            format!("has {count} ranges, over the limit of {MAX_SOURCE_RANGES}; merge them"),
+            format!("has {count} ranges, over the limit of {}; merge them", limits::SOURCE_RANGES),
         ),
     };
     Some(Finding::new("spec.loadBalancerSourceRanges", effect, detail))

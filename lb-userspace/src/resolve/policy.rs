@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fmt, iter,
+    fmt,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use lb_common::{hash::Method, net::Family, proxy};
 use serde::{Deserialize, Serialize};
 
-use super::{Http, NodeSelector, Pool, Probing};
+use super::{Http, NodeSelector, Pool, Probing, filter::lies_in};
 use crate::objects::{Protocol, SecurityGroup, ServicePort};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,6 +54,16 @@ impl Policy {
         })
     }
 
+    pub(super) fn is_filtered(&self) -> bool {
+        self.source_ranges.is_some() || self.groups.is_some()
+    }
+
+    /// For each of its groups' rules, whether that covers a frontend.
+    pub(super) fn rules_for(&self, frontend: Frontend) -> Vec<IpNet> {
+        let groups = self.groups.iter().flatten();
+        groups.flat_map(|group| group.admitted(frontend.protocol, frontend.port)).copied().collect()
+    }
+
     /// The clients that may use a frontend; `None` for everyone.
     pub fn admitted(&self, frontend: Frontend) -> Option<BTreeSet<IpNet>> {
         let in_family = |range: &IpNet| Family::of(range.addr()) == Family::of(frontend.address);
@@ -70,9 +80,6 @@ impl Policy {
 
 /// Two CIDRs overlap only if one lies within the other.
 pub(super) fn intersection(a: &BTreeSet<IpNet>, b: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
-    let lies_in = |set: &BTreeSet<IpNet>, range: IpNet| {
-        iter::successors(Some(range), IpNet::supernet).any(|outer| set.contains(&outer))
-    };
     a.union(b).copied().filter(|&range| lies_in(a, range) && lies_in(b, range)).collect()
 }
 

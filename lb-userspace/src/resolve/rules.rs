@@ -19,6 +19,8 @@ pub struct Rules {
     pub nodes: Vec<Arc<Node>>,
     /// Addresses that a VIP would cut off, and whose they are.
     pub reserved: BTreeMap<IpAddr, String>,
+    /// The ports that this agent's flags name.
+    pub own_ports: BTreeSet<u16>,
     /// Whether to refuse a Service that asks for no address, rather than judge the rest of it.
     pub address_required: bool,
     pub is_lenient: bool,
@@ -37,6 +39,7 @@ impl Rules {
             groups: catalog.groups.values().cloned().collect(),
             nodes: catalog.nodes.values().cloned().collect(),
             reserved: reserved.collect(),
+            own_ports: BTreeSet::new(),
             address_required,
             is_lenient: false,
         }

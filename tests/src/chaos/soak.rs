@@ -41,17 +41,17 @@ const GAUGES: [Gauge; 12] = [
     Gauge { name: "detours", read: |it| it.status("/flows/detours"), percent: 30, slack: 200 },
     Gauge {
         name: "frontends",
-        read: |it| it.status("/slots/frontends/used"),
+        read: |it| it.status("/maps/taken/frontends"),
         percent: 0,
         slack: 4,
     },
     Gauge {
         name: "backends",
-        read: |it| it.status("/slots/backends/used"),
+        read: |it| it.status("/maps/taken/backends"),
         percent: 100,
         slack: 0,
     },
-    Gauge { name: "table pages", read: |it| it.status("/slots/pages/used"), percent: 50, slack: 0 },
+    Gauge { name: "table lines", read: |it| it.status("/maps/taken/lines"), percent: 50, slack: 0 },
 ];
 
 /// One look at an agent.

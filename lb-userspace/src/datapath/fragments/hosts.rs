@@ -25,6 +25,11 @@ impl BackendHosts {
         Ok(Self { map, additions, counts: BTreeMap::new() })
     }
 
+    /// Goes on with the map of `larger`, which has been filled from this one's.
+    pub fn move_to(&mut self, larger: Self) {
+        (self.map, self.additions) = (larger.map, larger.additions);
+    }
+
     /// The map has room for as many as there can be backends.
     pub fn replace(
         &mut self,

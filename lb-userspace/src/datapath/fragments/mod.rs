@@ -35,6 +35,7 @@ use super::{
     load,
     sys::{Hash, Raw, link_address},
 };
+use crate::stop;
 
 /// How many datagrams may wait at once, and how many fragments of each. The oldest gives way.
 const MAX_WAITING: usize = 256;
@@ -84,6 +85,7 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
         bytes: 0,
     };
     thread::spawn(move || {
+        let _vital = stop::vital("the handler of fragments");
         loop {
             let timeout = if porter.waiting.is_empty() { PollTimeout::NONE } else { PACE.into() };
             let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], timeout);

@@ -22,12 +22,12 @@ use tokio::sync::watch;
 use tracing::info;
 
 pub use self::{blanks::Blanks, generation::for_each_flow, stage::Stage, table::Table};
-use super::{Limits, Pins, load};
+use super::{Limits, Pins, Sizes, load};
 
 pub struct Handover {
     pins: Pins,
     stage: watch::Sender<Arc<Stage>>,
-    later: VecDeque<(Stage, Ebpf)>,
+    later: VecDeque<(Arc<Stage>, Ebpf)>,
 }
 
 impl Handover {
@@ -36,14 +36,16 @@ impl Handover {
     pub fn begin(
         pins: &Pins,
         limits: &Limits,
+        sizes: Sizes,
         blanks: Option<Blanks>,
         trace: bool,
     ) -> Result<(Self, Ebpf)> {
         let (first, later) =
             Stage::plan(pins, limits, &blanks.map(Blanks::finish).unwrap_or_default())?;
-        let mut loader = load::Loader::new(pins, limits, trace)?;
+        let mut loader = load::Loader::new(pins, sizes, trace)?;
         let mut ebpf = loader.load(&first)?;
-        let later = later.into_iter().map(|stage| loader.load(&stage).map(|ebpf| (stage, ebpf)));
+        let later =
+            later.into_iter().map(|stage| loader.load(&stage).map(|ebpf| (stage.into(), ebpf)));
         let later = later.collect::<Result<_>>()?;
         if trace {
             load::forward_trace(&mut ebpf)?;
@@ -54,6 +56,23 @@ impl Handover {
 
     pub fn follow(&self) -> watch::Receiver<Arc<Stage>> {
         self.stage.subscribe()
+    }
+
+    /// This one and those to come.
+    pub fn stages(&self) -> Vec<Arc<Stage>> {
+        let later = self.later.iter().map(|(stage, _)| stage.clone());
+        [self.stage.borrow().clone()].into_iter().chain(later).collect()
+    }
+
+    /// Takes other programs for the stages to come.
+    pub fn reload(&mut self, loaded: impl Iterator<Item = Ebpf>) {
+        self.later.iter_mut().zip(loaded).for_each(|((_, old), new)| *old = new);
+    }
+
+    /// Has programs that were loaded anew for this stage put entries where the others do.
+    pub fn catch_up(&self, ebpf: &Ebpf) -> Result<()> {
+        let stage = self.stage.borrow();
+        if stage.is_switched() { stage.switch(ebpf, &self.pins) } else { Ok(()) }
     }
 
     pub fn is_under_way(&self) -> bool {
@@ -86,7 +105,7 @@ impl Handover {
         self.stage.borrow().settle(&self.pins)?;
         info!("the flows have moved to their new tables");
         Ok(self.later.pop_front().map(|(stage, ebpf)| {
-            self.stage.send_replace(stage.into());
+            self.stage.send_replace(stage);
             ebpf
         }))
     }

@@ -28,7 +28,7 @@ use self::{
     resets::Resets,
 };
 use super::{Timers, counters::Counters, handover::Stage};
-use crate::plan::Loads;
+use crate::{plan::Loads, stop};
 
 /// The shortest pause that a Service can ask for.
 const BRISK: Duration = Duration::from_millis(200);
@@ -91,7 +91,10 @@ impl Sweeper {
     pub fn start(mut self) -> (mpsc::Sender<Orders>, watch::Receiver<Swept>) {
         let ((orders, inbox), (publisher, swept)) =
             (mpsc::channel(), watch::channel(Swept::default()));
-        thread::spawn(move || self.run(&inbox, &publisher));
+        thread::spawn(move || {
+            let _vital = stop::vital("the sweep of flows");
+            self.run(&inbox, &publisher)
+        });
         (orders, swept)
     }
 

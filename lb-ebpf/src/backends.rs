@@ -1,0 +1,50 @@
+//! Reads a frontend's tables, and passes over the backends on dead nodes.
+//!
+//! The agent tells of a node's death with one write, but takes time and room to rebuild every table
+//! that names the node. Until it has, such a bucket stands for the next one whose backend lives. So
+//! failing over is as fast with any number of Services, and however full the maps are.
+
+use lb_common::{
+    config::{Backend, FAILOVER_REACH},
+    hash::FlowHash,
+    table::Table,
+};
+
+use crate::kernel::{maps, subprogram::subprogram};
+
+subprogram!(next_live(table: &Table, bucket: u32) -> u32);
+
+#[inline(always)]
+pub fn by_hash(table: &Table, hash: FlowHash) -> Option<&'static Backend> {
+    live(table, hash.bucket(table.buckets))
+}
+
+/// The backend whose `turn` it is, going round and round.
+#[inline(always)]
+pub fn by_turn(table: &Table, turn: u32) -> Option<&'static Backend> {
+    live(table, turn.checked_rem(table.buckets)?)
+}
+
+#[inline(always)]
+pub fn is_lost(backend: &Backend) -> bool {
+    maps::path(backend.path).is_some_and(|path| !path.alive.is_set())
+}
+
+#[inline(always)]
+fn live(table: &Table, bucket: u32) -> Option<&'static Backend> {
+    let may_be_lost = maps::settings()?.has_dead_peer.is_set();
+    maps::backend(*table, if may_be_lost { next_live::call(table, bucket) } else { bucket })
+}
+
+/// With no live backend in reach, the bucket stays.
+#[inline(always)]
+fn next_live(table: &Table, bucket: u32) -> u32 {
+    let mut next = bucket;
+    for _ in 0..=FAILOVER_REACH {
+        if !maps::backend(*table, next).is_some_and(is_lost) {
+            return next;
+        }
+        next = next.wrapping_add(1).checked_rem(table.buckets).unwrap_or(bucket);
+    }
+    bucket
+}
