@@ -422,3 +422,32 @@ fn text_from_a_manifest_stays_text() {
     }
     assert_eq!(check_path(folder.path()).services[0]["name"], hostile);
 }
+
+#[test]
+fn a_service_past_a_limit_is_refused_and_no_other() {
+    let large = |ports: u16, endpoints: u16| {
+        let port = |port| json!({"name": format!("p{port}"), "port": port});
+        let endpoint = |n: u16| json!({"addresses": [format!("10.1.{}.{}", n >> 8, n & 255)]});
+        let ports = Value::from_iter((1..=ports).map(port));
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service",
+            "metadata": {"name": "large", "annotations": {"penstock.dev/addresses": "192.0.2.201,2001:db8::201"}},
+            "spec": {"type": "LoadBalancer", "ports": ports},
+        });
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+            "metadata": {"name": "large", "labels": {"kubernetes.io/service-name": "large"}},
+            "ports": ports, "endpoints": Value::from_iter((1..=endpoints).map(endpoint)),
+        });
+        let Checked { code, services, .. } = check(format!("{WEB}---\n{service}\n---\n{slice}\n"));
+        assert_eq!(services[1]["verdict"], "served");
+        (code, services[0]["findings"].to_string())
+    };
+    assert_eq!(large(128, 1023).0, 0);
+    for (checked, why) in [
+        (large(128, 1024), "131200 backends together, over the limit of 131072"),
+        (large(16_385, 1), "16385 ports at 2 addresses are over the limit of 32768 frontends"),
+    ] {
+        assert!(checked.0 == 1 && checked.1.contains(why), "{checked:?}");
+    }
+}

@@ -115,6 +115,13 @@ fn a_ready_endpoint_is_probed_at_once_and_udp_only_on_request() {
     );
     assert!(backend(&status, 1)["probes"].is_null());
 
+    // UDP follows the probe of the same port, and with none to follow it is not called healthy.
+    lab.apply(&Service::web([&pod]).ask("health-interval", "100ms"));
+    agent.wait_for("UDP to follow TCP", |status| backend(status, 1)["state"] == "unhealthy");
+    lab.apply(&Service::web([&pod]).over("UDP"));
+    let alone = backend(&agent.status(), 0);
+    assert_eq!((&alone["state"], &alone["in_rotation"]), (&"unprobed".into(), &true.into()));
+
     let monitored =
         Service::web([&pod]).annotate("loadbalancer.openstack.org/enable-health-monitor", "true");
     lab.apply(&monitored.probing_fast(1));

@@ -15,7 +15,6 @@ use crate::{
 };
 
 pub const FILE: &str = "keys.json";
-pub const DRAFT: &str = "keys.json.new";
 
 pub struct KeyFile {
     path: PathBuf,

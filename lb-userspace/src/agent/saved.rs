@@ -30,7 +30,6 @@ use crate::{
 };
 
 pub const FILE: &str = "state.json";
-pub const DRAFT: &str = "state.json.new";
 /// A field may be added under the same version, since unknown ones are passed over.
 const VERSION: u32 = 1;
 
@@ -57,8 +56,8 @@ pub struct Saved {
 #[derive(Serialize, Deserialize)]
 struct Format<M> {
     version: u32,
-    /// Path, text and manifests.
-    files: Vec<(String, Arc<str>, Vec<M>)>,
+    /// Path, text and manifests. Only release 0.1.0 reads the text, and does without it.
+    files: Vec<(String, String, Vec<M>)>,
     #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
     cluster: Vec<M>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -103,11 +102,8 @@ impl Saved {
             Manifest { id, object: Object::Service(service), .. } => Some((id.name, service)),
             _ => None,
         };
-        let file = |(path, text, documents): (String, _, Vec<Value>)| {
-            (
-                path.into(),
-                Accepted { text, manifests: documents.into_iter().filter_map(read).collect() },
-            )
+        let file = |(path, _, documents): (String, _, Vec<Value>)| {
+            (path.into(), Accepted { manifests: documents.into_iter().filter_map(read).collect() })
         };
         Ok(Self {
             files: format.files.into_iter().map(file).collect(),
@@ -130,7 +126,7 @@ impl Saved {
                 .files
                 .iter()
                 .map(|(path, file)| {
-                    (path.display().to_string(), file.text.clone(), file.manifests.iter().collect())
+                    (path.display().to_string(), String::new(), file.manifests.iter().collect())
                 })
                 .collect(),
             cluster: self.cluster.iter().collect(),
@@ -170,9 +166,8 @@ mod tests {
 
         let mut written = Vec::new();
         saved.write(&mut written).unwrap();
-        assert_eq!(
-            serde_json::from_slice::<Value>(&written).unwrap(),
-            serde_json::from_str::<Value>(fixture).unwrap()
-        );
+        let mut expected: Value = serde_json::from_str(fixture).unwrap();
+        expected["files"].as_array_mut().unwrap().iter_mut().for_each(|file| file[1] = "".into());
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), expected);
     }
 }

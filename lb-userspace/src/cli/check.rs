@@ -1,6 +1,7 @@
 //! `penstock check`: judges manifests as an agent would, with no root and no cluster.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     fmt::Write,
     path::PathBuf,
@@ -15,7 +16,8 @@ use crate::{
     escape::Escaped,
     files,
     objects::{Catalog, EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service},
-    resolve::{self, Candidate, Effect, Finding, Resolution, Rules, Verdict},
+    plan::{Account, Spec, Usage},
+    resolve::{self, Candidate, Effect, Filters, Finding, Policy, Resolution, Rules, Verdict},
 };
 
 const REFUSED: u8 = 1;
@@ -129,8 +131,24 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
         })
         .collect();
     let admissions = resolve::admit(&candidates);
+    let mut account =
+        Account { ceiling: Usage::CEILING, total: Usage::default(), held: Usage::default() };
+    let mut charge = |name: &Name, policy: &Policy| {
+        let spec = Spec {
+            policy: Cow::Borrowed(policy),
+            filters: Cow::Owned(Filters::of(policy, None).unwrap_or_default()),
+            slices: catalog.slices.get(name).map(Cow::from).unwrap_or_default(),
+        };
+        let usage = spec.usage(&rules);
+        let shortage = account.shortage(usage);
+        if shortage.is_none() {
+            account.total = account.total + usage;
+        }
+        shortage.map(|why| Finding::new("spec", Effect::Refused, why))
+    };
     let judgement = |((name, resolution), admission): ((Name, Resolution), resolve::Admission)| {
-        let findings: Vec<_> = resolution.findings.into_iter().chain(admission.clash).collect();
+        let refusal = admission.clash.or_else(|| charge(&name, resolution.policy.as_ref()?));
+        let findings: Vec<_> = resolution.findings.into_iter().chain(refusal).collect();
         Judgement { name, verdict: Verdict::of(&findings), findings }
     };
     services.into_iter().zip(admissions).map(judgement).collect()

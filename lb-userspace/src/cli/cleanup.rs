@@ -9,6 +9,7 @@ use crate::{
     agent::{control, keys, pools, preflight, saved},
     datapath::{self, Pins},
     host::{self, Host, addresses, exports, groups::Groups, nat, routes},
+    private,
 };
 
 pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()> {
@@ -44,9 +45,9 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
         pins.remove().with_context(|| format!("cannot remove {}", pin_dir.display()))?;
     }
 
-    for path in [saved::FILE, saved::DRAFT, keys::FILE, keys::DRAFT, pools::SECRET, control::SOCKET]
-        .map(|name| state_dir.join(name))
-    {
+    let files = [saved::FILE, keys::FILE, pools::SECRET].map(|name| state_dir.join(name));
+    let drafts = files.each_ref().map(|file| private::draft_of(file));
+    for path in files.into_iter().chain(drafts).chain([state_dir.join(control::SOCKET)]) {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             result => result.with_context(|| format!("cannot remove {}", path.display()))?,

@@ -168,7 +168,7 @@ impl File {
             ));
             manifests.extend(before.into_values().cloned());
         }
-        self.good = Accepted { manifests: manifests.into(), ..Accepted::default() };
+        self.good = Accepted { manifests: manifests.into() };
     }
 }
 
@@ -243,7 +243,7 @@ mod tests {
 
         // As 0.1.0 accepted it, and `state.json` holds it.
         let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
-        let file = Accepted { manifests: [saved].into(), ..Accepted::default() };
+        let file = Accepted { manifests: [saved].into() };
         folder.1 = Store::new([(folder.0.path().join("web.yaml"), file)].into());
         let snapshot = folder.read();
         assert_eq!(snapshot.catalog.services.len(), 1);

@@ -104,13 +104,21 @@ impl SecurityGroup {
         self.name == name || self.aliases.iter().any(|alias| alias == name)
     }
 
-    /// The clients, of both families, that it admits to a port.
-    pub fn admitted(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = &IpNet> {
+    /// The numbers of the rules that cover a port.
+    pub fn rules_for(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = usize> {
+        let covers = move |&index: &usize| {
+            let protocols = &self.rules[index].protocols;
+            protocols.is_empty() || protocols.contains(&protocol)
+        };
         Block::containing(port)
             .flat_map(|block| self.by_port.range((block, 0)..=(block, usize::MAX)))
-            .map(|&(_, index)| &self.rules[index])
-            .filter(move |rule| rule.protocols.is_empty() || rule.protocols.contains(&protocol))
-            .flat_map(|rule| &rule.ranges)
+            .map(|&(_, index)| index)
+            .filter(covers)
+    }
+
+    /// The clients, of both families, that it admits to a port.
+    pub fn admitted(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = &IpNet> {
+        self.rules_for(protocol, port).flat_map(|index| &self.rules[index].ranges)
     }
 
     pub fn range_count(&self) -> usize {

@@ -21,8 +21,6 @@ pub struct Snapshot {
 /// A file as it was last accepted.
 #[derive(Clone, Default)]
 pub struct Accepted {
-    /// Nothing reads it, and it is saved empty, but `state.json` has a place for it.
-    pub text: Arc<str>,
     /// Those in the file, and earlier versions of those that are bad there.
     pub manifests: Arc<[Manifest]>,
 }

@@ -34,8 +34,6 @@ pub struct Backend {
     pub open_inside: bool,
     /// It keeps its UDP flows.
     pub serving: bool,
-    /// A probe judges it: its own, or that of the same port under another protocol.
-    pub is_probed: bool,
     /// How its last probe failed, if it did.
     pub error: Option<String>,
 }
@@ -45,6 +43,8 @@ pub struct Backend {
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Healthy,
+    /// Ready, and no probe judges it. It is as fit as one that is healthy.
+    Unprobed,
     /// Ready, but failing its probes. If all are, the probes are likelier at fault than the pods.
     Unhealthy,
     /// Terminating and still serving.
@@ -54,22 +54,23 @@ pub enum State {
 }
 
 impl Backend {
-    /// One that has no part in the rotation yet.
+    /// One that has no part in the rotation yet. It has a `verdict` if a probe judges it.
     pub(super) fn new(
         address: SocketAddr,
         endpoint: &Endpoint,
         node: Option<&String>,
-        failure: Option<&Failure>,
+        verdict: Option<Option<&Failure>>,
         policy: &Policy,
         cluster: &Cluster,
     ) -> Self {
-        let view = node.map(|node| &cluster.nodes[node]);
+        let (view, failure) = (node.map(|node| &cluster.nodes[node]), verdict.flatten());
         let state = match endpoint {
             _ if view.is_some_and(|view| !view.alive) => State::NodeDown,
             Endpoint { ready: true, .. } if failure.is_some_and(|failure| failure.down) => {
                 State::Unhealthy
             }
-            Endpoint { ready: true, .. } => State::Healthy,
+            Endpoint { ready: true, .. } if verdict.is_some() => State::Healthy,
+            Endpoint { ready: true, .. } => State::Unprobed,
             Endpoint { serving: true, terminating: true, .. } => State::Draining,
             _ => State::NotReady,
         };
@@ -103,8 +104,8 @@ impl Backend {
             is_drained: view.is_some_and(|view| view.is_draining),
             open_outside: false,
             open_inside: false,
-            serving: !policy.pool.disabled && matches!(state, State::Healthy | State::Draining),
-            is_probed: false,
+            serving: !policy.pool.disabled
+                && matches!(state, State::Healthy | State::Unprobed | State::Draining),
             error: failure.map(|failure| failure.error.clone()),
         }
     }
@@ -200,7 +201,8 @@ pub(super) fn rotation(
     }
     let fitness = |backend: &Backend| {
         let is_able = backend.state < State::NotReady && backend.weight > 0 && may(backend);
-        is_able.then_some((backend.state, backend.is_drained, backend.is_backup))
+        let state = if backend.state == State::Unprobed { State::Healthy } else { backend.state };
+        is_able.then_some((state, backend.is_drained, backend.is_backup))
     };
     let Some(best) = backends.iter().filter_map(fitness).min() else {
         return none(

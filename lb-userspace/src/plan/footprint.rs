@@ -90,7 +90,7 @@ fn failing(plan: &FrontendPlan) -> BTreeSet<String> {
         backends.map(|backend| &backend.node)
     };
     let mut failing = BTreeSet::from_iter(nodes(State::Unhealthy));
-    for node in nodes(State::Healthy) {
+    for node in nodes(State::Healthy).chain(nodes(State::Unprobed)) {
         failing.remove(node);
     }
     failing.into_iter().map(ToString::to_string).collect()

@@ -248,11 +248,8 @@ impl ServicePlan {
             let target = Target { protocol: frontend.protocol, backend: address };
             let judge = verdicts.judge_of(target);
             // Every node judges a plain server for itself.
-            let failure = judge.and_then(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
-            let backend = Backend {
-                is_probed: judge.is_some(),
-                ..Backend::new(address, endpoint, node, failure, policy, cluster)
-            };
+            let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
+            let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
             if matches!(backend.place, Place::HERE | Place::PLAIN) {
                 self.warnings.extend(backends::doubt(
                     &backend,
@@ -382,9 +379,8 @@ mod tests {
     fn a_port_with_no_probe_follows_that_of_the_same_backend_and_number() {
         let plan = planned([READY; 3], &[2], &Cluster::example(3));
         let second = plan.frontends.iter().map(|plan| &plan.backends[1]);
-        let seen =
-            second.map(|backend| (backend.state, backend.is_probed, backend.is_in_rotation()));
-        let (failing, unprobed) = ((Unhealthy, true, false), (Healthy, false, true));
+        let seen = second.map(|backend| (backend.state, backend.is_in_rotation()));
+        let (failing, unprobed) = ((Unhealthy, false), (Unprobed, true));
         assert_eq!(Vec::from_iter(seen), [failing, failing, unprobed]);
     }
 

@@ -97,7 +97,6 @@ impl ServicePlan {
                 // A listener knows a client by its own node's record of the flow.
                 open_inside: place == Place::HERE && !policy.pool.disabled,
                 serving: !policy.pool.disabled,
-                is_probed: true,
                 error: None,
             })
         };

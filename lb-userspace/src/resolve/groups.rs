@@ -19,17 +19,18 @@ pub fn apply(
 ) -> Option<String> {
     let found: Result<Vec<_>, _> = names.iter().map(|name| find(name, rules)).collect();
     policy.groups = Some(found.clone().unwrap_or_default());
-    if let Err(problem) = found {
-        let detail = format!("the Service is closed to everyone: {problem}");
-        revise(findings, Finding::new(key, Effect::Honoured, &detail));
-        findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
-        return Some(problem);
-    }
-    let filters = match within_limits(policy) {
+    let refuses = found.is_ok() && !rules.is_lenient;
+    let filters = match found.and_then(|_| within_limits(policy)) {
         Ok(filters) => filters,
         Err(problem) => {
             policy.groups = Some(Vec::new());
-            revise(findings, Finding::new(key, Effect::Refused, &problem));
+            let detail = format!("the Service is closed to everyone: {problem}");
+            if refuses {
+                revise(findings, Finding::new(key, Effect::Refused, detail));
+            } else {
+                revise(findings, Finding::new(key, Effect::Honoured, &detail));
+                findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
+            }
             return Some(problem);
         }
     };
@@ -38,14 +39,13 @@ pub fn apply(
         .filter(|&frontend| filters.get(frontend).is_some_and(|filter| filter.is_closed()))
         .map(|frontend| frontend.to_string())
         .collect();
-    if closed.is_empty() {
-        return None;
+    if !closed.is_empty() {
+        let detail = format!(
+            "the security groups and source ranges leave no client for {}; add a rule to open it",
+            closed.join(", ")
+        );
+        findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
     }
-    let detail = format!(
-        "the security groups and source ranges leave no client for {}; add a rule to open it",
-        closed.join(", ")
-    );
-    findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
     None
 }
 

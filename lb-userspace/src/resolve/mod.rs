@@ -97,6 +97,9 @@ pub struct Resolution {
 /// With no `grant`, as from files, the Service has the addresses that it asks for.
 pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resolution {
     let (draft, mut findings) = annotations::read(service);
+    if rules.is_lenient {
+        findings.retain(|finding| !was_passed_over(&finding.key, service));
+    }
     findings.extend(service.unknown_fields.iter().map(|field| unknown_field(field)));
 
     let mut policy = draft.policy(service, &mut findings);
@@ -144,12 +147,22 @@ impl Resolution {
     }
 }
 
+/// Whether release 0.1.0 may have served a Service in spite of an annotation that is refused now. An
+/// upgrade must not stop a version that it has saved.
+fn was_passed_over(key: &str, service: &Service) -> bool {
+    let is_anothers =
+        [annotations::CILIUM, annotations::KUBE_VIP].iter().any(|it| key.starts_with(it));
+    // Passing over this one would admit the clients that it is to keep out.
+    !key.ends_with(annotations::RANGES_POLICY)
+        && service.annotations.get(key).is_some_and(|value| is_anothers || value.trim().is_empty())
+}
+
 fn range_count(count: usize) -> Option<Finding> {
     let (effect, detail) = match count {
         0 => (
             Effect::Ignored,
-            "the Service is closed to everyone: these ranges and those of \
-             penstock.dev/source-ranges have no client in common; widen or remove one of the two"
+            "the Service is closed to everyone: these ranges, with the annotations that go with them, \
+             leave no client in common; widen or remove one of them"
                 .into(),
         ),
         1..=limits::SOURCE_RANGES => return None,

@@ -58,10 +58,10 @@ impl Policy {
         self.source_ranges.is_some() || self.groups.is_some()
     }
 
-    /// For each of its groups' rules, whether that covers a frontend.
-    pub(super) fn rules_for(&self, frontend: Frontend) -> Vec<IpNet> {
+    /// For each of its groups, the rules that cover a frontend.
+    pub(super) fn rules_for(&self, frontend: Frontend) -> Vec<Vec<usize>> {
         let groups = self.groups.iter().flatten();
-        groups.flat_map(|group| group.admitted(frontend.protocol, frontend.port)).copied().collect()
+        groups.map(|group| group.rules_for(frontend.protocol, frontend.port).collect()).collect()
     }
 
     /// The clients that may use a frontend; `None` for everyone.

@@ -155,7 +155,7 @@ fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
     let Backend { state, weight, requests, replies, .. } = backend;
     let style = match state {
         State::Healthy => GOOD,
-        State::Draining | State::NotReady => DOUBTFUL,
+        State::Unprobed | State::Draining | State::NotReady => DOUBTFUL,
         State::Unhealthy | State::NodeDown => BAD,
     };
     let notes = [

@@ -5,11 +5,13 @@ use std::collections::BTreeSet;
 use ipnet::IpNet;
 
 use super::{Annotation, Draft, Reading, backends, honoured, ignored, refusal, values};
-use crate::resolve::{MAX_SOURCE_RANGES, NodeSelector};
+use crate::resolve::{NodeSelector, limits::SOURCE_RANGES};
 
 /// As in Cilium, a deny list admits a family that it does not mention, and an empty one everyone.
 pub fn source_ranges_policy(draft: &mut Draft, given: Annotation) -> Reading {
-    if !values::one_of(given.value, &[("allow", false), ("deny", true)])? {
+    let denies = values::one_of(given.value, &[("allow", false), ("deny", true)]);
+    // Nobody knows what the field means then, so it must not narrow the last good version.
+    if !denies.inspect_err(|_| draft.not_denied = Some(complement(&[]).collect()))? {
         return honoured("spec.loadBalancerSourceRanges lists the clients that may connect");
     }
     let denied = &given.service.source_ranges;
@@ -18,11 +20,11 @@ pub fn source_ranges_policy(draft: &mut Draft, given: Annotation) -> Reading {
             "it denies nobody, since spec.loadBalancerSourceRanges is empty; ranges in an annotation always list the clients that may connect",
         );
     }
-    let admitted: BTreeSet<_> = complement(denied).take(MAX_SOURCE_RANGES + 1).collect();
+    let admitted: BTreeSet<_> = complement(denied).take(SOURCE_RANGES + 1).collect();
     // Even if it is refused, the field must not be left to read as an allow list.
-    if draft.not_denied.insert(admitted).len() > MAX_SOURCE_RANGES {
+    if draft.not_denied.insert(admitted).len() > SOURCE_RANGES {
         return Err(format!(
-            "the clients outside the {} ranges of spec.loadBalancerSourceRanges take more CIDRs than the limit of {MAX_SOURCE_RANGES}; deny fewer and wider ranges",
+            "the clients outside the {} ranges of spec.loadBalancerSourceRanges take more CIDRs than the limit of {SOURCE_RANGES}; deny fewer and wider ranges",
             denied.len()
         ));
     }

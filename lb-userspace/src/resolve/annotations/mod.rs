@@ -21,8 +21,11 @@ mod values;
 
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::table::{CILIUM, Handling, NLB, RANGES_POLICY};
-pub use self::{draft::Draft, table::PENSTOCK};
+use self::table::{Handling, NLB};
+pub use self::{
+    draft::Draft,
+    table::{CILIUM, KUBE_VIP, PENSTOCK, RANGES_POLICY},
+};
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
 

@@ -90,7 +90,7 @@ fn groups_are_a_union_that_source_ranges_narrow() {
 fn trouble_with_a_group_closes_the_service_and_says_why() {
     let open = json!({"aliases": ["twin"], "rules": [{"cidrs": ["0.0.0.0/0"]}]});
     let many: Vec<_> =
-        (0..=MAX_SOURCE_RANGES).map(|n| format!("10.{}.{}.0/24", n / 256, n % 256)).collect();
+        (0..=limits::SOURCE_RANGES).map(|n| format!("10.{}.{}.0/24", n / 256, n % 256)).collect();
     let rules = rules(&[
         ("a", open.clone()),
         ("b", open),
@@ -106,8 +106,20 @@ fn trouble_with_a_group_closes_the_service_and_says_why() {
         for rules in [&rules, &rules.lenient()] {
             let resolution = resolve(&service(&[(OWN, "security-groups", names)]), None, rules);
             assert!(said(&resolution).contains(why), "{}", said(&resolution));
-            assert_eq!(admitted(&resolution.policy.unwrap(), "192.0.2.200", Protocol::Tcp, 80), "");
+            // One past a limit is refused too, which a version that is serving never is.
+            assert_eq!(resolution.refused.is_some(), names == "huge" && !rules.is_lenient);
+            let policy = resolution.policy.or(resolution.refused.map(|it| *it)).unwrap();
+            assert_eq!(admitted(&policy, "192.0.2.200", Protocol::Tcp, 80), "");
         }
+    }
+}
+
+#[test]
+fn a_version_that_is_serving_is_not_stopped_by_keys_that_it_was_served_with() {
+    let (strict, lenient) = (Rules::default(), Rules::default().lenient());
+    for key in [(OWN, "source-ranges", ""), ("service.cilium.io/", "type", "ClusterIP")] {
+        let is_served = |rules| resolve(&service(&[key]), None, rules).policy.is_some();
+        assert_eq!([&strict, &lenient].map(is_served), [false, true], "{key:?}");
     }
 }
 
