@@ -19,7 +19,10 @@ use tokio::{
 };
 
 use super::{Asker, status::Status};
-use crate::errands::{Errand, Report};
+use crate::{
+    errands::{Errand, Report},
+    stop,
+};
 
 pub const SOCKET: &str = "agent.sock";
 const MAX_REQUEST: u64 = 1 << 16;
@@ -61,7 +64,7 @@ pub fn serve(dir: &Path, asker: Asker) -> Result<()> {
             fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
         })
         .with_context(|| format!("cannot listen on {}", path.display()))?;
-    tokio::spawn(async move {
+    stop::spawn_vital("the listener for commands", async move {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {

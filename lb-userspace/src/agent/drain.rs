@@ -29,6 +29,12 @@ pub struct Progress {
     pub obstacle: Option<String>,
 }
 
+impl Progress {
+    pub fn is_under_way(&self) -> bool {
+        self.draining && !self.drained && self.obstacle.is_none()
+    }
+}
+
 impl Agent {
     pub(super) fn set_draining(&mut self, is_draining: bool) {
         if self.state.draining_since.is_some() != is_draining {

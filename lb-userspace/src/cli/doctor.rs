@@ -9,6 +9,7 @@ use super::output::{BAD, DOUBTFUL, Format, GOOD, Output, paint, print, print_jso
 use crate::{
     agent::StateDir,
     doctor::{self, Finding, Level},
+    escape::Escaped,
 };
 
 #[derive(clap::Args)]
@@ -41,8 +42,9 @@ fn describe(Finding { level, check, detail, fix }: &Finding) -> String {
         Level::Warning => DOUBTFUL,
         Level::Failure => BAD,
     };
+    let (check, detail) = (Escaped(check), Escaped(detail));
     let mut text = format!("{}\t{check}\t{detail}\n", paint(style, word(level)));
-    if let Some(fix) = fix {
+    if let Some(fix) = fix.as_ref().map(Escaped) {
         let _ = writeln!(text, "\t\tfix: {fix}");
     }
     text

@@ -9,9 +9,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use super::output::{Format, print, print_json};
-use crate::agent::{
-    control::{self, Request},
-    drain::Progress,
+use crate::{
+    agent::{
+        control::{self, Request},
+        drain::Progress,
+    },
+    escape::Escaped,
 };
 
 const PACE: Duration = Duration::from_millis(250);
@@ -28,22 +31,22 @@ fn conclude(progress: &Progress, format: Format, text: Option<String>) -> Result
         Format::Json => print_json(progress)?,
         Format::Text => text.iter().for_each(|text| print(text)),
     }
-    Ok(())
+    match &progress.obstacle {
+        Some(obstacle) => bail!("the agent obeys, but would forget that in a restart: {obstacle}"),
+        None => Ok(()),
+    }
 }
 
 pub fn undo(state_dir: &Path, format: Format) -> Result<()> {
     let progress = ask(state_dir, Request::Undrain)?;
-    let text = format!("Node {} takes traffic again.\n", progress.node);
+    let text = format!("Node {} takes traffic again.\n", Escaped(&progress.node));
     conclude(&progress, format, Some(text))
 }
 
 pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
-    if let Some(obstacle) = ask(state_dir, Request::Progress)?.obstacle {
-        bail!("{obstacle}");
-    }
     let (began, mut progress) = (Instant::now(), ask(state_dir, Request::Drain)?);
     let mut shown: Option<(Instant, String)> = None;
-    while progress.draining && !progress.drained && began.elapsed() < timeout {
+    while progress.is_under_way() && began.elapsed() < timeout {
         let line = left(&progress);
         let is_due =
             shown.as_ref().is_none_or(|(at, old)| at.elapsed() >= LINE_PACE && *old != line);
@@ -55,7 +58,7 @@ pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
         progress = ask(state_dir, Request::Progress)?;
     }
 
-    let Progress { node, .. } = &progress;
+    let node = Escaped(&progress.node);
     let text = format!("Node {node} is drained, until `penstock drain --undo`.\n");
     conclude(&progress, format, progress.drained.then_some(text))?;
     ensure!(progress.draining, "someone has undone the drain");

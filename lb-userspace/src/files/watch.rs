@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use super::{Store, list};
-use crate::objects::Snapshot;
+use crate::{objects::Snapshot, stop};
 
 /// Lets an editor finish a save that takes several steps, and related files arrive together.
 const SETTLE: Duration = Duration::from_millis(50);
@@ -42,7 +42,7 @@ pub fn watch(roots: Vec<PathBuf>, store: Store) -> watch::Receiver<Arc<Snapshot>
     let (publisher, snapshots) = watch::channel(Arc::new(follower.scan()));
 
     thread::spawn(move || {
-        let (_keep_open, _vital) = (keep_open, crate::stop::vital("the reader of manifests"));
+        let (_keep_open, _vital) = (keep_open, stop::vital("the reader of manifests"));
         while !publisher.is_closed() {
             let pause = if follower.watcher.is_some() { RESCAN } else { POLL };
             if let Ok(first) = events.recv_timeout(pause) {

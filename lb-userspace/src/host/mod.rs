@@ -30,6 +30,8 @@ use rtnetlink::{
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
+use crate::stop;
+
 /// A new pod is several events, and should be one snapshot.
 const SETTLE: Duration = Duration::from_millis(10);
 /// The kernel removes some routes without an event.
@@ -164,13 +166,13 @@ pub async fn watch(
         Link, Neigh, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route,
     ])
     .context("cannot subscribe to netlink events")?;
-    crate::stop::spawn_vital("the subscription to netlink events", connection);
+    stop::spawn_vital("the subscription to netlink events", connection);
     let first = peers.borrow_and_update().clone();
     let mut host =
         Arc::new(snapshot::take(&netlink, &first).await.context("cannot read the host's network")?);
     let (publisher, hosts) = watch::channel(host.clone());
 
-    crate::stop::spawn_vital("the reader of the host's network", async move {
+    stop::spawn_vital("the reader of the host's network", async move {
         let _subscription = handle;
         let mut resync = tokio::time::interval(RESYNC);
         let mut pause = SETTLE;

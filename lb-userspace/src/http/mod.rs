@@ -40,7 +40,7 @@ use imbl::OrdMap;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     runtime,
-    sync::watch,
+    sync::{Notify, watch},
     task::AbortHandle,
     time::{sleep, timeout},
 };
@@ -53,6 +53,7 @@ use crate::{
     objects::changes,
     plan::HttpPlan,
     resolve::Frontend,
+    stop,
 };
 
 pub type Plans = OrdMap<Frontend, Arc<HttpPlan>>;
@@ -77,7 +78,8 @@ struct Shared {
 
 pub struct Proxy {
     shared: Arc<Shared>,
-    door: AbortHandle,
+    /// Tells the listener to take no more connections.
+    closing: Arc<Notify>,
     plans: Plans,
     secrets: Secrets,
     grace: Duration,
@@ -120,9 +122,12 @@ impl Proxy {
             talks: Default::default(),
         });
         let listener = tokio::net::TcpListener::from_std(tcp.into())?;
-        let door = tokio::spawn(door::accept(listener, shared.clone())).abort_handle();
-        tokio::spawn(reap(shared.clone()));
-        Ok(Self { shared, door, plans: Plans::new(), secrets, grace: options.http_grace })
+        let closing = Arc::new(Notify::new());
+        let (door, closed) =
+            (door::accept(listener, shared.clone()), closing.clone().notified_owned());
+        stop::spawn_vital_until("the HTTP listener", door, closed);
+        stop::spawn_vital("the closing of idle HTTP connections", reap(shared.clone()));
+        Ok(Self { shared, closing, plans: Plans::new(), secrets, grace: options.http_grace })
     }
 
     pub fn follow(&mut self, plans: &Plans) {
@@ -156,7 +161,7 @@ impl Proxy {
     /// Ends when the requests in flight have. New ones are taken for as long as earlier ones last:
     /// there may be no other listener.
     pub fn finish(&self) -> impl Future<Output = ()> + use<> {
-        let (shared, door, grace) = (self.shared.clone(), self.door.clone(), self.grace);
+        let (shared, closing, grace) = (self.shared.clone(), self.closing.clone(), self.grace);
         shared.is_leaving.store(true, Ordering::Relaxed);
         async move {
             let ended = async |talks| {
@@ -167,7 +172,7 @@ impl Proxy {
             let all = async {
                 sleep(NOTICE).await;
                 ended(&shared.talks[0]).await;
-                door.abort();
+                closing.notify_one();
                 ended(&shared.talks[1]).await;
                 shared.sessions.settle().await;
             };

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::{Failure, Resource};
-use crate::objects::Name;
+use crate::{objects::Name, stop};
 
 /// After this long without a word, the client takes a watch for dead.
 pub const WATCH_SPAN: Duration = Duration::from_secs(60);
@@ -74,13 +74,12 @@ impl<T: Mirrored> Mirror<T> {
         let (writer, reader) = watch::channel(state);
         let start_over = Arc::new(Notify::new());
         let (followed, state, order) = (resource.clone(), writer.clone(), start_over.clone());
-        tokio::spawn(async move {
-            let vital = crate::stop::vital("a watch of the API server");
-            tokio::select! {
-                () = follow(&followed, &state, &order) => {}
-                () = state.closed() => vital.dismiss(),
-            }
-        });
+        let readers = writer.clone();
+        stop::spawn_vital_until(
+            "a watch of the API server",
+            async move { follow(&followed, &state, &order).await },
+            async move { readers.closed().await },
+        );
         Self { resource, writer, reader, start_over }
     }
 

@@ -17,8 +17,9 @@ use tokio::{
 };
 
 use super::{Mirror, Mirrored, Resource, Versioned, pulse};
-use crate::objects::{
-    Cataloguer, Id, Kind, Manifest, Manifests, Name, Rejected, Snapshot, changes,
+use crate::{
+    objects::{Cataloguer, Id, Kind, Manifest, Manifests, Name, Rejected, Snapshot, changes},
+    stop,
 };
 
 /// An API server that has listed nothing by then is taken for absent.
@@ -134,10 +135,10 @@ pub fn watch(
     let mut reader = Reader::start(client, &Kind::ALL, saved);
     let mirrors = reader.mirrors.clone();
     let doubt = move |since| mirrors.iter().for_each(|mirror| mirror.doubt(since));
-    crate::stop::spawn_vital("the check of the API server", pulse::follow(client.clone(), doubt));
+    stop::spawn_vital("the check of the API server", pulse::follow(client.clone(), doubt));
     let (publisher, snapshots) =
         watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
-    crate::stop::spawn_vital("the reader of the cluster's objects", async move {
+    stop::spawn_vital("the reader of the cluster's objects", async move {
         let (began, mut is_whole) = (Instant::now(), false);
         let mut cataloguer = Cataloguer::of_granted_services();
         loop {

@@ -32,7 +32,7 @@ use self::{
     table::Table,
 };
 use super::{Secrets, lock};
-use crate::{peers::Seal, resolve::Frontend};
+use crate::{peers::Seal, resolve::Frontend, stop};
 
 /// For the keepers' answers. Those that are silent are asked once more.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -69,8 +69,8 @@ impl Sessions {
             sharing: ().into(),
             questions: Mutex::default(),
         });
-        tokio::spawn(sessions.clone().listen());
-        tokio::spawn(sessions.clone().share());
+        stop::spawn_vital("the listener for HTTP sessions", sessions.clone().listen());
+        stop::spawn_vital("the sharing of HTTP sessions", sessions.clone().share());
         Ok(sessions)
     }
 
