@@ -1,8 +1,9 @@
 //! No Service harms another, however large it is and however full the maps are.
 
 use std::{
+    collections::BTreeSet,
     fs,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -170,8 +171,11 @@ fn new_flows_pass_over_a_dead_node_before_any_table_is_rebuilt(attach: Attach) {
         });
     }
     for (vip, client) in (0..3).flat_map(|it| [(vip(it), &lab.client), (vip(it), &pods[0].netns)]) {
-        assert!(client.spread(vip, 60).keys().eq(["pod1", "pod2"]), "{} to {vip}", client.name);
-        let to = SocketAddr::new(vip, lab::PORT);
-        assert!((0..20).all(|_| client.udp_to(to).greet().is_ok()), "{} to {vip}", client.name);
+        let answered = BTreeSet::from_iter(client.connect_many(vip, 60, |it| it.greeting.pod));
+        assert!(answered.iter().eq(["pod1", "pod2"]), "{} to {vip}: {answered:?}", client.name);
+    }
+    // Under the other policies, a first datagram is searched for along the list of live nodes.
+    for client in [&lab.client, &pods[0].netns] {
+        assert!((0..20).all(|_| client.udp(vip(0)).greet().is_ok()), "{}", client.name);
     }
 }

@@ -117,12 +117,16 @@ fn a_service_over_a_limit_waits_and_the_others_serve() {
     let agent = &lab.nodes[0].agent;
     lab.route_vips_to(0);
     lab.apply(&Service::web([&a]));
-    lab.apply(&Service::web([&b]).at("second", ROUTED_VIPS));
-    assert!(agent.describe().contains("no room for more than 4 frontends; raise --max-frontends"));
+    agent.write("second.yaml", &Service::web([&b]).at("second", ROUTED_VIPS).manifest());
+    let refusal = "no room for more than 4 frontends; raise --max-frontends";
+    wait_until(refusal, || agent.describe().contains(refusal));
     assert!(is_served_by(&lab, &a));
 
     fs::remove_file(agent.folder("manifests").join("web.yaml")).unwrap();
-    wait_until("room to come free", || !agent.describe().contains("no room"));
+    agent.wait_for("room to come free", |it| {
+        it["services"][0]["warnings"] == serde_json::json!([])
+            && it["services"][0]["verdict"] == "served"
+    });
     assert_eq!(lab.client.connect(ROUTED_VIPS[0]).unwrap().greeting.pod, b.name);
 }
 

@@ -7,6 +7,9 @@ use crate::{objects::Catalog, plan::Usage, resolve::limits};
 
 /// So that most clusters never need more.
 const LEAST: Sizes = Sizes { frontends: 1 << 14, backends: 1 << 16, lines: 1 << 17 };
+/// A ceiling below this saves no memory worth having, and edits in quick succession would have to
+/// wait for each other's space.
+const LOW_CEILING: usize = 512;
 /// The kernel's arrays end at 4 GiB.
 const MOST_LINES: u32 = 4000 << 14;
 /// The trie takes memory only for what it holds, and [`Usage`] bounds that.
@@ -45,7 +48,8 @@ impl Sizes {
             }
         }
         let twice = |used: usize, most: usize, least: u32| {
-            u32::try_from(2 * used.max(least as usize / 2).min(most)).unwrap_or(u32::MAX)
+            u32::try_from(2 * used.max(least as usize / 2).min(most.max(LOW_CEILING)))
+                .unwrap_or(u32::MAX)
         };
         let lines = |bytes| bytes / size_of::<Line>();
         Self {

@@ -352,17 +352,24 @@ impl Services {
     }
 }
 
+/// Whether it has room is decided later, and logged then.
 fn log(name: &Name, entry: &Entry) {
-    for finding in entry.findings().filter(|finding| finding.effect != Effect::Honoured) {
+    const SHOWN: usize = 8;
+
+    let findings = || entry.findings.iter().chain(&entry.clash);
+    for finding in findings().filter(|finding| finding.effect != Effect::Honoured) {
         warn!("Service {name}: {finding}");
     }
-    match (&entry.served, entry.is_refused()) {
-        (Some(served), false) => {
-            let frontends: Vec<_> =
-                served.policy.frontends().map(|(frontend, _)| frontend.to_string()).collect();
-            info!("Service {name} is served at {}", frontends.join(", "));
-        }
-        (Some(_), true) => warn!("Service {name} keeps serving its last good version"),
+    match (&entry.served, Verdict::of(findings())) {
         (None, _) => warn!("Service {name} is not served"),
+        (Some(_), Verdict::Refused) => warn!("Service {name} keeps serving its last good version"),
+        (Some(served), _) => {
+            let mut frontends = served.policy.frontends().map(|(frontend, _)| frontend.to_string());
+            let mut shown = Vec::from_iter(frontends.by_ref().take(SHOWN));
+            shown.extend(
+                Some(frontends.count()).filter(|&it| it > 0).map(|it| format!("and {it} more")),
+            );
+            info!("Service {name} is to be served at {}", shown.join(", "));
+        }
     }
 }
