@@ -180,6 +180,16 @@ pub fn is_settled_by_xdp(frame: Tc) -> bool {
         && frame.read(IP + protocol as u32) != Ok(Protocol::UDP.0)
 }
 
+/// [`uplink_ingress`], and what only tc does with its verdict.
+#[inline(always)]
+pub fn uplink_ingress_at_tc(frame: Tc, packet: &mut Packet) -> Verdict {
+    let verdict = uplink_ingress(frame, packet);
+    if verdict == Verdict::Pass {
+        unclaimed::notice(packet);
+    }
+    verdict
+}
+
 /// With `br_netfilter`, conntrack has seen a packet before a bridge's own hook does. Arriving
 /// again, the packet sheds that, and conntrack sees it as it is delivered.
 #[inline(always)]
@@ -279,7 +289,7 @@ fn is_ours(packet: &Packet) -> bool {
 fn hairpin(frame: Tc, packet: &mut Packet, client: Client) -> Outcome {
     packet.tuple.side = Side::REQUEST;
     let Some(frontend) = maps::frontend(&packet.tuple) else { return decide::stray(frame, packet) };
-    if unclaimed::is_for_the_host(packet, frontend) {
+    if unclaimed::is_an_answer(packet, frontend) {
         return Ok(Verdict::Pass);
     }
     entered(frame, packet, frontend, decide::inside::request(frame, packet, frontend, client))

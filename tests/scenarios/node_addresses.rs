@@ -125,6 +125,14 @@ fn a_backend_may_have_the_very_port_that_is_declared(attach: Attach) {
             assert_eq!(node.spread(vip, 4), [(own.name.clone(), 4)].into());
         }
     }
+
+    // The other node's address stands for a client that has been admitted.
+    let hidden = on_the_nodes(&lab, [&second]).to_port(PORT).ask("preserve-source", "false");
+    lab.apply(&hidden.set("loadBalancerSourceRanges", ["198.51.100.0/24", "2001:db8:1::/64"]));
+    for vip in lab.nodes[0].addresses {
+        let greetings = greet(&lab.client, (vip, PORT).into());
+        assert_eq!(greetings.map(|it| it.saw.ip()), [vip; 2]);
+    }
     lab.assert_no_drops_but(&[]);
 }
 
@@ -296,23 +304,28 @@ fn two_services_may_have_one_port_on_different_nodes() {
 
 fn a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers(attach: Attach) {
     let lab = two_nodes(attach);
-    let ([pod, backend], server) = (lab.pods([0, 1]), lab.plain_server());
-    let node = &lab.nodes[0];
+    let ([pod, backend], node) = (lab.pods([0, 1]), &lab.nodes[0]);
     // The kernel keeps a pod's port where it can.
-    node.nft(
-        "table inet cni { chain out { type nat hook postrouting priority 100; \
-         ip saddr 10.244.1.0/24 ip daddr 192.0.2.50 masquerade; \
-         ip6 saddr fd00:1::/64 ip6 daddr 2001:db8::50 masquerade; }; }\n",
-    );
-    lab.apply(&on_the_nodes(&lab, [&backend]));
-    let streams = server.addresses.map(|address| {
+    node.nft(&format!(
+        "table inet cni {{ chain out {{ type nat hook postrouting priority 100; \
+         meta l4proto {{ tcp, udp }} th sport {PORT} th dport {TARGET_PORT} masquerade; }}; }}\n",
+    ));
+    // The other node's own traffic for that port is barred, but not its answers.
+    let ranges =
+        lab.neighbour.addresses.map(|it| format!("{it}/{}", if it.is_ipv4() { 32 } else { 128 }));
+    lab.apply(&on_the_nodes(&lab, [&backend]).set("loadBalancerSourceRanges", ranges));
+    let servers = [&lab.plain_server(), &lab.host_network_pod(1), &backend];
+    let mut streams = Vec::new();
+    for (server, address) in servers.iter().flat_map(|it| it.addresses.map(|address| (it, address)))
+    {
         let (to, own) = ((address, TARGET_PORT).into(), (node.address_like(address), PORT).into());
-        let (stream, datagram) =
-            (pod.connect_from(PORT, to).unwrap(), pod.udp_from(PORT, to).greet());
+        let (stream, datagram) = (pod.connect_from(PORT, to), pod.udp_from(PORT, to).greet());
+        let stream = stream.unwrap_or_else(|error| panic!("TCP to {to}: {error}"));
+        let datagram = datagram.unwrap_or_else(|error| panic!("UDP to {to}: {error}"));
         let greeting = Greeting { pod: server.name.clone(), saw: own };
-        assert_eq!([&stream.greeting, &datagram.unwrap()], [&greeting; 2]);
-        stream
-    });
+        assert_eq!([&stream.greeting, &datagram], [&greeting; 2]);
+        streams.push(stream);
+    }
     node.agent.stop();
     node.agent.start();
     assert!(streams.iter().all(|stream| stream.echo(100_000).is_ok()));

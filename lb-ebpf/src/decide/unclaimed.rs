@@ -1,8 +1,9 @@
 //! Packets that leave from a frontend's address and port, though no flow's record claims them.
 //!
-//! At this node's own address, the kernel may have masqueraded a pod's flow to that very port. Such
-//! a flow is remembered, so that its answers reach the kernel rather than the Service. Any other
-//! packet speaks for the Service, and only to the clients that it admits.
+//! At a node's address, that node's kernel may have masqueraded a pod's flow to that very port. Its
+//! answers must reach the kernel rather than the Service, so that node remembers the flow. If it goes
+//! to another node, that one must not catch the answers as its own requests either. Any other packet
+//! speaks for the Service, and only to the clients that it admits.
 
 use lb_common::{
     config::Frontend,
@@ -23,6 +24,9 @@ use crate::{
 
 subprogram!(judge(tc, packet: &Packet) -> Outcome);
 subprogram!(answers_the_host(packet: &Packet));
+subprogram!(answers_a_peer(packet: &Packet));
+subprogram!(is_a_peers_flow(incoming: &Tuple));
+subprogram!(note_a_peers(incoming: &Tuple));
 subprogram!(note(outgoing: &Tuple, is_the_kernels: bool));
 
 /// For a packet that is on its way out of a device.
@@ -40,12 +44,64 @@ pub fn is_for_the_host(packet: &Packet, frontend: &Frontend) -> bool {
     frontend.is_at_this_node.is_set() && answers_the_host::call(packet)
 }
 
+/// Whether what looks like a request of this node's is the answer to a flow of any node's kernel.
+#[inline(always)]
+pub fn is_an_answer(packet: &Packet, frontend: &Frontend) -> bool {
+    frontend.is_a_nodes.is_set()
+        && (answers_the_host::call(packet)
+            || (is_a_peers(frontend) && answers_a_peer::call(packet)))
+}
+
+/// For a packet that has come in by an uplink. Only the answer to a datagram looks like a flow's
+/// first packet, and so only UDP needs remembering.
+#[inline(always)]
+pub fn notice(packet: &Packet) {
+    let tuple = &packet.tuple;
+    if packet.is_udp() && maps::may_be_a_vip(&tuple.src) && is_a_peers_flow::call(tuple) {
+        note_a_peers::call(tuple);
+    }
+}
+
+#[inline(always)]
+fn is_a_peers(frontend: &Frontend) -> bool {
+    frontend.is_a_nodes.is_set() && !frontend.is_at_this_node.is_set()
+}
+
+#[inline(always)]
+fn is_a_peers_flow(incoming: &Tuple) -> bool {
+    let request = Tuple { side: Side::REQUEST, ..incoming.reversed() };
+    maps::frontend(&request).is_some_and(is_a_peers) && is_unknown(&request)
+}
+
+/// One call follows the other, since the stack would not hold both.
+#[inline(always)]
+fn note_a_peers(incoming: &Tuple) -> bool {
+    note::call(&Tuple { side: Side::REPLY, ..*incoming }, true)
+}
+
+/// Should it be a request after all, the peer serves it as any client's.
+#[inline(always)]
+fn answers_a_peer(packet: &Packet) -> bool {
+    let request = packet.tuple;
+    !packet.may_open() && is_unknown(&request)
+}
+
+/// This node keeps state for every request of its own. One that it has translated for a backend at a
+/// frontend's socket is known by its replies.
+#[inline(always)]
+fn is_unknown(request: &Tuple) -> bool {
+    flows::find(request).is_none()
+        && Detour::recall(request).is_none()
+        && flows::find(&request.reversed()).is_none()
+}
+
 #[inline(always)]
 fn judge(frame: Tc, packet: &Packet) -> Outcome {
     const PASS: Outcome = Ok(Verdict::Pass);
 
     let request = packet.tuple.reversed();
-    let Some(frontend) = maps::frontend(&request) else { return PASS };
+    // A peer has judged what left from its own address.
+    let Some(frontend) = maps::frontend(&request).filter(|it| !is_a_peers(it)) else { return PASS };
     if frontend.is_at_this_node.is_set() {
         // A backend on the host sends from that socket too, but neither forwards nor connects. Our
         // own refusals count as forwarded.

@@ -45,7 +45,8 @@ fn penstock_in(context: TcContext) -> i32 {
         Some(verdict) => verdict,
         None if !packet.replayed && hooks::is_settled_by_xdp(frame) => Verdict::Pass,
         None => {
-            hooks::reenter_on_a_bridge(frame, tapped!(UPLINK_IN, uplink_ingress(frame, packet)))
+            let verdict = tapped!(UPLINK_IN, uplink_ingress_at_tc(frame, packet));
+            hooks::reenter_on_a_bridge(frame, verdict)
         }
     };
     frame.finish(Direction::Ingress, verdict)

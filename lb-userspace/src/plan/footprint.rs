@@ -35,6 +35,8 @@ pub struct Footprint {
     pub exempts: bool,
     /// Its backends at this node's own addresses.
     pub own_sockets: Vec<SocketAddr>,
+    /// One of those sees the VIP in place of the client.
+    pub hides_behind_vip: bool,
     /// At a node's address, the VIP that stands in for it.
     pub stand_in: Option<IpAddr>,
     pub idle: Option<Duration>,
@@ -65,6 +67,7 @@ impl ServicePlan {
                 needs_local_vip: plan.keeps_destination && own.clone().next().is_some(),
                 masquerades: needs(Nat::MASQUERADE),
                 exempts: needs(Nat::EXEMPT),
+                hides_behind_vip: own.clone().any(|it| it.nat == Nat::VIP),
                 own_sockets: own
                     .map(|it| it.address)
                     .filter(|it| this.has_address(it.ip()))

@@ -71,9 +71,8 @@ pub fn guards<'a>(
         match (guards.get_mut(&socket), &footprint.filter) {
             (Some(guard), Some(filter)) => {
                 guard.filters.insert(filter.clone());
-                guard
-                    .hosts
-                    .extend((footprint.reach != Reach::Node).then_some(footprint.frontend.address));
+                let is_a_source = footprint.reach != Reach::Node || footprint.hides_behind_vip;
+                guard.hosts.extend(is_a_source.then_some(footprint.frontend.address));
             }
             (Some(_), None) => drop(guards.remove(&socket)),
             (None, _) => {}
