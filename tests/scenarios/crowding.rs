@@ -118,6 +118,14 @@ fn at_the_ceilings_a_served_service_still_changes_and_a_new_one_is_left_out_whol
     assert_eq!(backends(), ["pod1", "pod3"]);
     assert!(lab.neighbour.is_ignored_by(VIPS[0]));
 
+    // Whichever Service a new agent comes to first, the other keeps its room.
+    lab.write("media.json", &media(3, &pods));
+    shows("media", json!("TablesFull"));
+    agent.stop();
+    agent.start();
+    assert_eq!(backends(), ["pod1", "pod3"]);
+    assert!(answers(1) && answers(2) && !answers(3));
+
     fs::remove_file(agent.folder("manifests").join("media.json")).unwrap();
     agent.wait_for("the room to be shared out", |it| it["slots"]["frontends"]["used"] == 4);
     lab.apply(&Service::web(&pods[..3]).over("TCP"));

@@ -74,6 +74,30 @@ fn a_node_that_its_peers_do_not_accept_claims_nothing() {
 }
 
 #[test]
+fn the_majority_fails_over_beside_a_node_with_another_key() {
+    let lab = with_a_key_file_each(3);
+    lab.apply(&Service::web(&lab.pods([0, 1, 2])));
+    let stranger = return_with_another_key(&lab);
+    assert_claims_nothing(&lab, stranger);
+
+    let lost = lab.successor(VIPS[0], stranger);
+    let last = lab.nodes.iter().find(|it| ![lost, stranger].map(Node::name).contains(&it.name()));
+    let last = last.unwrap();
+    lab.power_off(lost);
+    let assert_takes_over = || {
+        last.agent.wait_for("every address", |it| {
+            items(&it["services"][0]["frontends"]).all(|it| it["owner"] == last.name())
+        });
+        assert!(VIPS.into_iter().all(|vip| lab.responders(vip).iter().eq([last.name()])));
+    };
+    assert_takes_over();
+    // A new agent has never heard the dead node's.
+    last.agent.stop();
+    last.agent.start();
+    assert_takes_over();
+}
+
+#[test]
 fn of_two_nodes_whose_keys_differ_the_owner_stays() {
     let lab = with_a_key_file_each(2);
     lab.apply(&Service::web(&lab.pods([0, 1])));

@@ -5,7 +5,7 @@ log stderr all;
 protocol device {}
 
 template kernel penstock {
-  kernel table {{ .Values.bgp.routeTable | default 7680 | int64 }};
+  kernel table {{ .Values.bgp.routeTable | int64 }};
   learn;
 }
 protocol kernel vips4 from penstock { ipv4 { import where krt_source = 113; export none; }; }

@@ -1,5 +1,4 @@
-{{- /* With --reuse-values, the values of a release without BGP stand in for the defaults. */ -}}
-{{- $sidecar := (.Values.bgp).sidecar | default dict }}
+{{- $sidecar := .Values.bgp.sidecar }}
 {{- $annotations := .Values.agent.podAnnotations }}
 {{- if and $sidecar.enabled (not $sidecar.configSecret) }}
 {{- /* As part of the pod, a change to it rolls out one node at a time. */}}
@@ -52,7 +51,7 @@ spec:
             - name: PENSTOCK_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            - {name: PENSTOCK_ROUTE_TABLE, value: {{ (.Values.bgp).routeTable | default 7680 | int64 | quote }}}
+            - {name: PENSTOCK_ROUTE_TABLE, value: {{ .Values.bgp.routeTable | int64 | quote }}}
             {{- if .Values.apiServer.host }}
             {{- include "penstock.apiServer" . | nindent 12 }}
             {{- end }}

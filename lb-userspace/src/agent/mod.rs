@@ -138,10 +138,10 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let mut stop = pin!(stop::requested()?);
     tokio::select! {
-           () = source::complete(&mut objects, &name, &options, &mut questions) => {}
-           () = &mut stop => return Ok(()),
-    error = stop::failure() => return Err(error),
-       }
+        () = source::complete(&mut objects, &name, &options, &mut questions) => {}
+        () = &mut stop => return Ok(()),
+        error = stop::failure() => return Err(error),
+    }
     saved.reports.retain(|service, _| objects.borrow().catalog.services.contains_key(service));
     let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
     let mut key_file = KeyFile::new(options.key_file.clone(), state_dir);
@@ -185,7 +185,12 @@ pub async fn run(options: Options) -> Result<()> {
         interfaces: options.interfaces.clone(),
         route_table: options.route_table,
         own_ports: options.own_ports(),
-        services: Services::new(saved.served, saved.histories, options.limits.ceiling()),
+        services: Services::new(
+            saved.served,
+            saved.shares,
+            saved.histories,
+            options.limits.ceiling(),
+        ),
         election: Election::new(saved.holdings),
         rivals: Rivals::default(),
         announcer: Announcer::new(options.announce_interval)?,
@@ -199,7 +204,7 @@ pub async fn run(options: Options) -> Result<()> {
         netlink,
         outputs,
     };
-    agent.state.kept_in_a_tie = saved.kept_in_a_tie;
+    (agent.state.key_census, agent.state.kept_in_a_tie) = (saved.key_census, saved.kept_in_a_tie);
     agent.set_draining(saved.is_draining);
     // The first word must already be true, or peers would move this node's addresses away.
     agent

@@ -84,7 +84,7 @@ impl Agent {
     /// The only VIPs that this node may own, unless its key is accepted.
     fn confinement(&mut self) -> Option<BTreeSet<IpAddr>> {
         let kept = self.state.kept_in_a_tie.take();
-        let kept = match self.state.cluster.acceptance() {
+        let kept = match self.state.key_census.acceptance() {
             Acceptance::Accepted => None,
             Acceptance::Rejected => return Some(BTreeSet::new()),
             // What an earlier agent held before the tie may have had another owner since.

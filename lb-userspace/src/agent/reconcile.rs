@@ -27,7 +27,7 @@ use crate::{
     host::{Host, addresses, groups, nat, routes},
     objects::Snapshot,
     peers::{Peer, Peers, Roster, Rotation, Word, inquiry::Post},
-    plan::{self, Cluster, FrontendPlan, Links, Loads, Reach, RouteBid},
+    plan::{self, Cluster, FrontendPlan, KeyCensus, Links, Loads, Reach, RouteBid},
     probes::Probes,
     resolve::Rules,
 };
@@ -91,6 +91,7 @@ pub struct State {
     pub owners: BTreeMap<IpAddr, Option<String>>,
     /// Those that were this node's.
     pub holdings: Holdings,
+    pub key_census: KeyCensus,
     /// See [`super::saved::Saved::kept_in_a_tie`].
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     pub draining_since: Option<Moment>,
@@ -104,8 +105,8 @@ pub struct State {
     /// Some of those are writes that failed, and that are worth trying again. All else stands until
     /// there is news.
     pub has_failures: bool,
-    /// Why netfilter does not guard the VIPs that the host is to have.
-    pub guard_failure: Option<String>,
+    /// The VIPs that the host cannot have because netfilter does not guard them, and why it does not.
+    pub unguarded: Option<(BTreeSet<IpAddr>, String)>,
     pub save_failure: Option<String>,
     /// A node has changed since the last election.
     is_hurried: bool,
@@ -147,7 +148,11 @@ impl Agent {
         self.state.unsaved |= self.membership.enrol(&inputs.peers);
         let mut failures = BTreeSet::new();
         self.understand(&inputs, &mut failures);
-        problems.extend(self.membership.problems(&inputs.peers, self.state.cluster.acceptance()));
+        if inputs.peers.settled {
+            self.state.unsaved |= self.state.key_census.follow(&self.state.cluster);
+        }
+        problems
+            .extend(self.membership.problems(&inputs.peers, self.state.key_census.acceptance()));
         self.report_rivals(Instant::now(), &mut problems);
 
         // An agent changes nothing before it has the whole picture.
@@ -282,14 +287,16 @@ impl Agent {
         self.order_sweeps();
         let mut local = self.local_vips();
         let guards = self.guards(&local);
-        let guarded = Vec::from_iter(guards.keys().map(|frontend| frontend.address));
+        let changed = guards.iter().filter(|(socket, guard)| !self.nat.has(socket, guard));
+        let changed = BTreeSet::from_iter(changed.map(|(socket, _)| socket.address));
         let wanted = nat::Wanted { redirects: self.redirects(host), guards };
-        let failure =
-            self.nat.reconcile(self.needs_nat(), wanted).err().map(|it| format!("{it:#}"));
-        // A filter that cannot be installed closes its Service.
-        guarded.iter().filter(|_| failure.is_some()).for_each(|vip| _ = local.remove(vip));
-        failures.extend(failure.clone());
-        self.state.guard_failure = failure;
+        let failure = self.nat.reconcile(self.needs_nat(), wanted).err();
+        self.state.unguarded = failure.map(|error| (&changed & &local, format!("{error:#}")));
+        if let Some((vips, failure)) = &self.state.unguarded {
+            // A filter that cannot be installed closes its Service, and no other.
+            local.retain(|vip| !vips.contains(vip));
+            failures.insert(failure.clone());
+        }
         self.elect(peers);
         let held = std::mem::replace(&mut self.state.holdings, self.election.holdings());
         self.state.unsaved |= held != self.state.holdings;

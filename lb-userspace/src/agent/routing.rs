@@ -52,7 +52,7 @@ impl Agent {
             is_attached.then_some(Export { vip, device, table: self.route_table, metric })
         };
         let mut attracted = self.attracted();
-        match self.state.cluster.acceptance() {
+        match self.state.key_census.acceptance() {
             Acceptance::Accepted => {}
             Acceptance::Tied => {
                 let held = BTreeSet::from_iter(host.ours.exports.iter().map(|export| export.vip));

@@ -22,8 +22,7 @@ use super::{cluster::Members, services::Histories};
 use crate::{
     elect::Holdings,
     objects::{Accepted, Manifest, Name, Object, Service},
-    plan::Failure,
-    plan::History,
+    plan::{Failure, History, KeyCensus, Share},
     private,
     probes::Reports,
     resolve::Frontend,
@@ -43,9 +42,11 @@ pub struct Saved {
     pub stale_since: Option<SystemTime>,
     /// The version that each Service was serving under.
     pub served: BTreeMap<Name, Arc<Service>>,
+    pub shares: BTreeMap<Name, Share>,
     pub histories: Histories,
     pub reports: Reports,
     pub holdings: Holdings,
+    pub key_census: KeyCensus,
     /// While as many nodes have another key as this one's, the VIPs that it had as that began.
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     pub is_draining: bool,
@@ -63,10 +64,14 @@ struct Format<M> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stale_since: Option<SystemTime>,
     served: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shares: Vec<(Name, Share)>,
     histories: Vec<(Frontend, Arc<History>)>,
     reports: Vec<(Name, Arc<[Failure]>)>,
     #[serde(default, skip_serializing_if = "Holdings::is_empty")]
     holdings: Holdings,
+    #[serde(default, skip_serializing_if = "KeyCensus::is_empty")]
+    key_census: KeyCensus,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -113,6 +118,8 @@ impl Saved {
             histories: format.histories.into_iter().collect(),
             reports: format.reports.into_iter().collect(),
             holdings: format.holdings,
+            shares: format.shares.into_iter().collect(),
+            key_census: format.key_census,
             kept_in_a_tie: format.kept_in_a_tie,
             is_draining: format.is_draining,
             members: format.members,
@@ -135,6 +142,8 @@ impl Saved {
             histories: self.histories.into_iter().collect(),
             reports: self.reports.into_iter().collect(),
             holdings: self.holdings,
+            shares: self.shares.into_iter().collect(),
+            key_census: self.key_census,
             kept_in_a_tie: self.kept_in_a_tie,
             is_draining: self.is_draining,
             members: self.members,

@@ -32,20 +32,24 @@ pub struct Saver {
     /// It tells when the next may begin.
     running: Option<JoinHandle<(Instant, Result<()>)>>,
     rests_until: Instant,
+    /// Since when Services have been waiting in the queue.
+    busy_since: Option<Instant>,
 }
 
 impl Saver {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, running: None, rests_until: Instant::now() }
+        Self { dir, running: None, rests_until: Instant::now(), busy_since: None }
     }
 
     pub fn save_if_idle(&mut self, agent: &mut Agent) {
         if let Some(done) = self.running.as_mut().and_then(FutureExt::now_or_never) {
             self.conclude(done, agent);
         }
-        // What is saved is then in the kernel too.
-        let is_at_rest = !agent.services.has_backlog();
-        if self.running.is_none() && self.rests_until <= Instant::now() && is_at_rest {
+        // Without a backlog, what is saved is in the kernel too.
+        let now = Instant::now();
+        self.busy_since = agent.services.has_backlog().then(|| self.busy_since.unwrap_or(now));
+        let may_wait = self.busy_since.is_some_and(|since| now < since + LONGEST_PAUSE);
+        if self.running.is_none() && self.rests_until <= now && !may_wait {
             self.start(agent);
         }
     }
@@ -85,6 +89,13 @@ impl Saver {
             histories: agent.services.histories.clone(),
             reports: agent.probes.reports().clone(),
             holdings: agent.state.holdings.clone(),
+            shares: agent
+                .services
+                .entries
+                .iter()
+                .map(|(name, it)| (name.clone(), it.share.clone()))
+                .collect(),
+            key_census: agent.state.key_census.clone(),
             kept_in_a_tie: agent.state.kept_in_a_tie.clone(),
             is_draining: agent.state.draining_since.is_some(),
             members: agent.membership.members.clone(),

@@ -30,19 +30,16 @@ impl Agent {
                 self.datapath.growth_failure.clone().filter(|_| self.services.is_waiting(name))
             });
         let (rules, cluster) = (self.services.rules(), &self.state.cluster);
-        let is_unguarded = |it: &Footprint| it.needs_local_vip && it.filter.is_some();
         (no_room.map(|why| Cause::TablesFull.because(why)))
             .or_else(|| {
                 let refusal = refusal.filter(|_| entry.lacks().is_some())?;
                 Some(Cause::Refused.because(format!("node {} has {refusal}", cluster.this)))
             })
             .or_else(|| {
-                let failure = self.state.guard_failure.as_ref()?;
-                entry
-                    .footprints
-                    .iter()
-                    .any(is_unguarded)
-                    .then(|| Cause::ClosedToAll.because(failure))
+                let (vips, failure) = self.state.unguarded.as_ref()?;
+                let is_closed =
+                    |it: &Footprint| it.needs_local_vip && vips.contains(&it.frontend.address);
+                entry.footprints.iter().any(is_closed).then(|| Cause::ClosedToAll.because(failure))
             })
             .or_else(|| entry.plan.symptom(rules, cluster, entry.closure.as_deref(), stranger))
     }

@@ -40,7 +40,10 @@ use super::{
     guards,
     nftables::{self as nft, Chain, TABLE, octets},
 };
-use crate::{plan::Guards, resolve::Frontend};
+use crate::{
+    plan::{Guard, Guards},
+    resolve::Frontend,
+};
 
 // Each comes just ahead of kube-proxy's and the CNI's.
 const SOURCE: Chain =
@@ -89,6 +92,12 @@ impl Rules {
         }
         self.written = Some(wanted);
         Ok(())
+    }
+
+    /// Whether the table is known to have this very guard.
+    pub fn has(&self, socket: &Frontend, guard: &Guard) -> bool {
+        let written = self.written.as_ref().filter(|_| self.seen.is_some());
+        written.is_some_and(|written| written.guards.get(socket) == Some(guard))
     }
 
     /// Whether someone has removed them, so that they must be installed again.

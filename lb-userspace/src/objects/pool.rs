@@ -160,11 +160,12 @@ impl AddressPool {
         }
     }
 
-    /// Whether a port of the nodes' addresses is the hosts' own.
+    /// Whether it is one of Penstock's default ports.
     pub fn is_own_port(port: u16) -> bool {
         OWN_PORTS.contains(&port)
     }
 
+    /// Whether a port of the nodes' addresses is the hosts' own.
     pub fn reserves(&self, port: u16) -> bool {
         self.is_of_nodes()
             && self.reserved_ports.iter().chain([&OWN_PORTS]).any(|ports| ports.contains(&port))

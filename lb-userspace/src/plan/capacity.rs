@@ -18,8 +18,9 @@ use lb_common::{
     net::Family,
     table::{Line, bucket_lines, legend_lines},
 };
+use serde::{Deserialize, Serialize};
 
-use super::table;
+use super::{ServicePlan, table};
 use crate::{
     objects::{Endpoint, EndpointSlice},
     resolve::{Balancing, Filters, Frontend, Policy, Rules, limits},
@@ -29,7 +30,7 @@ use crate::{
 const FREE_RANGES: usize = 64;
 
 /// An amount of each thing that Services take in the kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub frontends: usize,
     pub backends: usize,
@@ -79,6 +80,22 @@ impl Sub for Usage {
 
     fn sub(self, other: Self) -> Self {
         self.zip(other, usize::saturating_sub)
+    }
+}
+
+/// What a Service holds, and may keep however full the maps are.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Share {
+    pub usage: Usage,
+    /// If it has been cut down, the endpoints that it has kept.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub endpoints: BTreeSet<IpAddr>,
+}
+
+impl ServicePlan {
+    pub fn endpoints(&self) -> BTreeSet<IpAddr> {
+        let backends = self.frontends.iter().flat_map(|plan| &plan.backends);
+        backends.map(|backend| backend.address.ip()).collect()
     }
 }
 
@@ -164,7 +181,8 @@ impl Spec<'_> {
     }
 
     /// Cuts a Service that is being served down to what it may have. It keeps as many ports and
-    /// addresses as the frontends that it `holds` have, and the endpoints of the highest `rank`. A filter that has no room closes it.
+    /// addresses as the frontends that it `holds` have, and the endpoints of the highest `rank`. A
+    /// filter that has no room closes it.
     pub fn fit<R: Ord>(
         mut self,
         account: &Account,

@@ -1,5 +1,6 @@
 //! Turns policies, endpoints, health and membership into desired state. Nothing here does I/O.
 
+mod acceptance;
 mod attract;
 mod backends;
 mod capacity;
@@ -21,7 +22,6 @@ pub mod table;
 
 use std::{
     borrow::Cow,
-    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::Arc,
@@ -31,9 +31,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    acceptance::{Acceptance, KeyCensus},
     attract::{Demand, Level, RouteBid, attracts},
     backends::{Backend, State, locate},
-    capacity::{Account, Spec, Usage},
+    capacity::{Account, Share, Spec, Usage},
     footprint::Footprint,
     frontend::{FrontendPlan, Memory, ServicePlan, plan},
     guards::{Guard, Guards, guards},
@@ -113,28 +114,7 @@ impl NodeView {
     }
 }
 
-/// Whether the other agents accept this one's key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Acceptance {
-    /// Most do, or none is heard at all.
-    Accepted,
-    /// As many have another key. Neither side can tell that it is right, so each keeps the addresses
-    /// that it has and takes no more.
-    Tied,
-    /// It is to claim nothing.
-    Rejected,
-}
-
 impl Cluster {
-    pub fn acceptance(&self) -> Acceptance {
-        let count = |is_one: fn(&&NodeView) -> bool| self.nodes.values().filter(is_one).count();
-        match count(|node| node.agent_alive).cmp(&count(|node| node.has_another_key)) {
-            Ordering::Greater => Acceptance::Accepted,
-            Ordering::Equal => Acceptance::Tied,
-            Ordering::Less => Acceptance::Rejected,
-        }
-    }
-
     pub fn peers(&self) -> impl Iterator<Item = (&String, &NodeView)> {
         self.nodes.iter().filter(|(name, _)| **name != self.this)
     }

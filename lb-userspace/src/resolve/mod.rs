@@ -150,8 +150,8 @@ impl Resolution {
 /// Whether release 0.1.0 may have served a Service in spite of an annotation that is refused now. An
 /// upgrade must not stop a version that it has saved.
 fn was_passed_over(key: &str, service: &Service) -> bool {
-    let is_anothers =
-        [annotations::CILIUM, annotations::KUBE_VIP].iter().any(|it| key.starts_with(it));
+    let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
+    let is_anothers = ["cilium", "kube-vip", "projectcalico"].iter().any(|it| prefix.contains(it));
     // Passing over this one would admit the clients that it is to keep out.
     !key.ends_with(annotations::RANGES_POLICY)
         && service.annotations.get(key).is_some_and(|value| is_anothers || value.trim().is_empty())

@@ -12,14 +12,14 @@ use std::{
 
 use tracing::warn;
 
-use super::{Entry, Services, Shortage, queue::Priority};
+use super::{Entry, Services, Shortage, queue::Ticket};
 use crate::{
     datapath::{Datapath, Full},
     objects::{Endpoint, Name},
     peers::Word,
     plan::{
-        self, Account, Cluster, Failure, FrontendPlan, History, Outline, Reach, ServicePlan, Spec,
-        Usage,
+        self, Account, Cluster, Failure, FrontendPlan, History, Outline, Reach, ServicePlan, Share,
+        Spec, Usage,
     },
     probes::Probes,
     resolve::Frontend,
@@ -72,6 +72,7 @@ impl Services {
         }
         let (mut slice, mut spent, mut newcomers) = (Vec::new(), 0, Usage::default());
         let mut applied = Applied::Nothing;
+        self.queue.begin_slice(pace == Pace::Usual);
         while let Some(name) = self.queue.first() {
             let spec = self.entries.get(name).and_then(|entry| entry.spec());
             let wanted = spec.map(|spec| spec.usage(&self.rules)).unwrap_or_default();
@@ -96,10 +97,7 @@ impl Services {
         for name in &slice {
             applied = applied.max(self.write(name, &mut outlines, &mut context));
         }
-        // A frontend that passes from one Service to another must not be gone in between.
-        if !self.queue.has(Priority::Edit) {
-            self.remove_the_vacated(context.datapath);
-        }
+        self.remove_the_vacated(context.datapath);
         context.datapath.grow();
         if std::mem::take(&mut self.lacking_has_changed) { Applied::Footprints } else { applied }
     }
@@ -128,14 +126,14 @@ impl Services {
         context: &mut Context,
     ) -> bool {
         let entry = &self.entries[name];
-        let account = Account { ceiling: self.ceiling, total: self.total, held: entry.usage };
+        let account = Account { ceiling: self.ceiling, total: self.total, held: entry.share.usage };
         let holds = self.holds(entry, pace);
         let shortage = account.shortage(wants).map(|why| Shortage::new(why, holds.is_empty()));
         let spec = match &shortage {
             None => entry.spec(),
             Some(Shortage::LeftOut(_)) => None,
             Some(Shortage::CutDown(_)) => {
-                let rank = rank(&entry.plan, context.cluster);
+                let rank = rank(entry, context.cluster);
                 entry.spec().map(|spec| spec.fit(&account, &self.rules, &holds, rank))
             }
         };
@@ -155,8 +153,10 @@ impl Services {
         };
 
         let Some(entry) = self.entries.get_mut(name) else { return false };
-        self.has_freed_room |= !entry.usage.is_within(usage);
-        self.total = self.total - std::mem::replace(&mut entry.usage, usage) + usage;
+        self.has_freed_room |= !entry.share.usage.is_within(usage);
+        self.total = self.total - entry.share.usage + usage;
+        let endpoints = if shortage.is_some() { plan.endpoints() } else { BTreeSet::new() };
+        entry.share = Share { usage, endpoints };
         if let Some(shortage) = shortage.as_ref().filter(|_| shortage != entry.shortage) {
             warn!("Service {name}: {shortage}");
         }
@@ -167,7 +167,8 @@ impl Services {
             .difference(&entry.plan.warnings)
             .for_each(|warning| warn!("Service {name}: {warning}"));
         let old = std::mem::replace(&mut entry.plan, plan);
-        self.vacated.extend(old.frontends.iter().map(|plan| (plan.frontend, name.clone())));
+        self.vacated
+            .extend(old.frontends.iter().map(|it| ((it.frontend, name.clone()), Ticket::LAST)));
         for plan in &entry.plan.frontends {
             self.vacated.remove(&(plan.frontend, name.clone()));
         }
@@ -255,8 +256,14 @@ impl Services {
         if is_same { Applied::Backends } else { Applied::Footprints }
     }
 
+    /// A frontend that passes from one Service to another must not be gone in between. So each stays
+    /// until the edits are done that were waiting at the end of the slice in which it was given up.
     fn remove_the_vacated(&mut self, datapath: &mut Datapath) {
-        for (frontend, name) in std::mem::take(&mut self.vacated) {
+        let is_due = |_: &_, since: &mut Ticket| {
+            *since = self.queue.next_ticket().min(*since);
+            !self.queue.has_an_edit_before(*since)
+        };
+        for ((frontend, name), _) in self.vacated.extract_if(.., is_due) {
             if datapath.frontends.holder(frontend).is_none_or(|holder| *holder == name) {
                 datapath.frontends.remove(frontend);
                 self.histories.remove(&frontend);
@@ -273,9 +280,8 @@ impl Services {
 
 /// Which endpoints a Service keeps if it cannot have them all: those that work, and of those the ones
 /// that it has, so that no flow moves without need.
-fn rank(old: &ServicePlan, cluster: &Cluster) -> impl Fn(&Endpoint) -> [bool; 2] {
-    let backends = old.frontends.iter().flat_map(|plan| &plan.backends);
-    let had = BTreeSet::from_iter(backends.map(|backend| backend.address.ip()));
+fn rank(entry: &Entry, cluster: &Cluster) -> impl Fn(&Endpoint) -> [bool; 2] {
+    let had = &entry.plan.endpoints() | &entry.share.endpoints;
     move |endpoint| {
         let node = plan::locate(endpoint, cluster).and_then(|node| cluster.nodes.get(node));
         [endpoint.ready && node.is_none_or(|node| node.alive), had.contains(&endpoint.address)]

@@ -14,10 +14,10 @@ use imbl::OrdMap;
 use tracing::{info, warn};
 
 pub use self::apply::{Applied, Context, Pace};
-use self::queue::{Priority, Queue};
+use self::queue::{Priority, Queue, Ticket};
 use crate::{
     objects::{Catalog, EndpointSlice, Grant, Name, Service, changes},
-    plan::{Footprint, History, HttpPlan, ServicePlan, Usage},
+    plan::{Footprint, History, HttpPlan, ServicePlan, Share, Usage},
     resolve::{
         self, Candidate, Effect, Filters, Finding, Frontend, Outcome, Policy, Rules, Verdict,
     },
@@ -39,8 +39,7 @@ pub struct Entry {
     /// public and the latest is to be internal.
     pub served: Option<Served>,
     slices: Vec<Arc<EndpointSlice>>,
-    /// What it is charged.
-    usage: Usage,
+    pub share: Share,
     pub shortage: Option<Shortage>,
     pub plan: ServicePlan,
     /// Of those of its frontends that are in the kernel.
@@ -139,7 +138,7 @@ pub struct Services {
     pub histories: Histories,
     pub http: OrdMap<Frontend, Arc<HttpPlan>>,
     /// What an earlier agent served, until the first catalog has been seen.
-    inherited: BTreeMap<Name, Arc<Service>>,
+    inherited: BTreeMap<Name, (Arc<Service>, Share)>,
     rules: Rules,
     /// What all Services may be charged, and what they are.
     pub ceiling: Usage,
@@ -150,16 +149,22 @@ pub struct Services {
     /// Those that wait for the maps to grow, and those that the kernel has refused.
     waiting: BTreeSet<Name>,
     failed: BTreeSet<Name>,
-    /// Frontends that these Services have given up.
-    vacated: BTreeSet<(Frontend, Name)>,
+    /// Frontends that these Services have given up, and when.
+    vacated: BTreeMap<(Frontend, Name), Ticket>,
 }
 
 impl Services {
     pub fn new(
-        inherited: BTreeMap<Name, Arc<Service>>,
+        served: BTreeMap<Name, Arc<Service>>,
+        mut shares: BTreeMap<Name, Share>,
         histories: Histories,
         ceiling: Usage,
     ) -> Self {
+        let with_share = |(name, service)| {
+            let share = shares.remove(&name).unwrap_or_default();
+            (name, (service, share))
+        };
+        let inherited = served.into_iter().map(with_share).collect();
         Self { inherited, histories, ceiling, ..Self::default() }
     }
 
@@ -254,9 +259,9 @@ impl Services {
             self.entries.extract_if(.., |name, _| !catalog.services.contains_key(name))
         {
             info!("Service {name} is gone");
-            self.vacated
-                .extend(gone.plan.frontends.iter().map(|plan| (plan.frontend, name.clone())));
-            (self.total, self.has_freed_room) = (self.total - gone.usage, true);
+            let frontends = gone.plan.frontends.iter();
+            self.vacated.extend(frontends.map(|it| ((it.frontend, name.clone()), Ticket::LAST)));
+            (self.total, self.has_freed_room) = (self.total - gone.share.usage, true);
             self.queue.push(&name, Priority::Edit);
         }
         let lenient = self.rules.lenient();
@@ -268,8 +273,11 @@ impl Services {
                 Some(Served::new(service, policy, latest))
             };
             let entry = self.entries.entry(name.clone()).or_insert_with(|| {
-                let served = self.inherited.remove(name).and_then(|service| keep(service, None));
-                Box::new(Entry { served, ..Entry::default() })
+                let Some((service, share)) = self.inherited.remove(name) else {
+                    return Box::default();
+                };
+                self.total = self.total + share.usage;
+                Box::new(Entry { served: keep(service, None), share, ..Entry::default() })
             });
             if entry.is_touched_by(differences.as_ref())
                 || entry.latest != *service

@@ -1,10 +1,14 @@
 //! The Services that are to be planned and written again, the most urgent first.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use crate::objects::Name;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// While there is a backlog, one slice in so many goes to those that have waited longest. So a large
+/// Service that changes all the time starves no other.
+const FAIR_SLICE: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     /// Something about the Service itself has changed, and clients are using it.
     Edit,
@@ -14,35 +18,67 @@ pub enum Priority {
     New,
 }
 
+/// A place in the order of arrival.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+impl Ticket {
+    pub const LAST: Self = Self(u64::MAX);
+}
+
 #[derive(Default)]
-pub struct Queue([BTreeSet<Name>; 3]);
+pub struct Queue {
+    /// For each priority.
+    lines: [BTreeMap<Ticket, Name>; 3],
+    places: BTreeMap<Name, (Priority, Ticket)>,
+    next: Ticket,
+    /// How many slices have begun since it was last empty.
+    slices: u32,
+    is_fair: bool,
+}
 
 impl Queue {
     /// One that is there already keeps the higher of the two priorities.
     pub fn push(&mut self, name: &Name, priority: Priority) {
-        let (higher, rest) = self.0.split_at_mut(priority as usize);
-        if let Some((own, lower)) = rest.split_first_mut()
-            && !higher.iter().any(|names| names.contains(name))
-            && own.insert(name.clone())
-        {
-            lower.iter_mut().for_each(|names| _ = names.remove(name));
+        match self.places.get(name) {
+            Some(&(old, _)) if old <= priority => return,
+            Some(&(old, ticket)) => drop(self.lines[old as usize].remove(&ticket)),
+            None => {}
         }
+        self.lines[priority as usize].insert(self.next, name.clone());
+        self.places.insert(name.clone(), (priority, self.next));
+        self.next.0 += 1;
+    }
+
+    pub fn begin_slice(&mut self, may_be_fair: bool) {
+        self.slices = self.slices.wrapping_add(1);
+        self.is_fair = may_be_fair && self.slices.is_multiple_of(FAIR_SLICE);
     }
 
     pub fn first(&self) -> Option<&Name> {
-        self.0.iter().find_map(BTreeSet::first)
+        let mut heads = self.lines.iter().filter_map(BTreeMap::first_key_value);
+        if self.is_fair { heads.min() } else { heads.next() }.map(|(_, name)| name)
     }
 
     pub fn pop(&mut self) -> Option<Name> {
-        self.0.iter_mut().find_map(BTreeSet::pop_first)
+        let name = self.first()?.clone();
+        let (priority, ticket) = self.places.remove(&name)?;
+        if self.places.is_empty() {
+            self.slices = 0;
+        }
+        self.lines[priority as usize].remove(&ticket)
     }
 
-    pub fn has(&self, priority: Priority) -> bool {
-        !self.0[priority as usize].is_empty()
+    pub fn next_ticket(&self) -> Ticket {
+        self.next
+    }
+
+    pub fn has_an_edit_before(&self, ticket: Ticket) -> bool {
+        self.lines[Priority::Edit as usize].range(..ticket).next().is_some()
     }
 
     pub fn contains(&self, name: &Name) -> bool {
-        self.0.iter().any(|names| names.contains(name))
+        self.places.contains_key(name)
     }
 }
 
@@ -50,15 +86,37 @@ impl Queue {
 mod tests {
     use super::{Priority::*, *};
 
+    fn queue(names: &[(&str, Priority)]) -> Queue {
+        let mut queue = Queue::default();
+        names
+            .iter()
+            .for_each(|&(name, priority)| queue.push(&Name::new("default", name), priority));
+        queue
+    }
+
     #[test]
     fn an_edit_overtakes_whatever_waits_and_is_done_once() {
-        let mut queue = Queue::default();
-        for (name, priority) in
-            [("a", New), ("b", Cluster), ("c", Cluster), ("c", Edit), ("d", Edit), ("d", New)]
-        {
-            queue.push(&Name::new("default", name), priority);
-        }
+        let mut queue = queue(&[
+            ("a", New),
+            ("b", Cluster),
+            ("c", Cluster),
+            ("d", Edit),
+            ("c", Edit),
+            ("d", New),
+        ]);
         let order = std::iter::from_fn(|| queue.pop()).map(|it| it.name.to_string());
-        assert_eq!(String::from_iter(order), "cdba");
+        assert_eq!(String::from_iter(order), "dcba");
+    }
+
+    #[test]
+    fn one_that_fills_each_slice_and_changes_again_starves_no_other() {
+        let mut queue = queue(&[("a", Edit), ("b", Edit), ("c", Cluster), ("d", New)]);
+        let order = [(); 8].map(|()| {
+            queue.begin_slice(true);
+            let name = queue.pop().unwrap().name.to_string();
+            queue.push(&Name::new("default", "a"), Edit);
+            name
+        });
+        assert_eq!(order.concat(), "abacaaad");
     }
 }

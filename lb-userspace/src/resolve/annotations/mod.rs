@@ -21,10 +21,10 @@ mod values;
 
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::table::{Handling, NLB};
+use self::table::{CILIUM, Handling, NLB};
 pub use self::{
     draft::Draft,
-    table::{CILIUM, KUBE_VIP, PENSTOCK, RANGES_POLICY},
+    table::{PENSTOCK, RANGES_POLICY},
 };
 use super::{Effect, Finding};
 use crate::objects::{Protocol, Service};
