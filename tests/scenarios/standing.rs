@@ -35,6 +35,8 @@ fn a_save_that_fails_is_a_problem_until_it_is_mended() {
     let drain = agent.penstock(&["drain", "--timeout=1s"]);
     let complaint = String::from_utf8_lossy(&drain.stderr);
     assert!(!drain.status.success() && complaint.contains("cannot save"), "{complaint}");
+    // By then, no change is left that would start a save of its own.
+    thread::sleep(scaled(Duration::from_secs(2)));
     assert!(agent.status()["problems"][0].as_str().unwrap().contains("state.json: No space left"));
 
     fs::remove_file(state.join("junk")).unwrap();
@@ -74,11 +76,14 @@ fn passes(agent: &Agent) -> String {
 fn a_standing_warning_costs_no_pass() {
     let lab = lone_node();
     let agent = &lab.nodes[0].agent;
-    lab.write("broken.yaml", "kind: [");
     lab.start_agents();
-    assert!(agent.status()["problems"].to_string().contains("broken.yaml"));
     // The host's network takes a moment to come to rest.
-    wait_until("2.5 s without a pass", || {
+    wait_until("2.5 s without a pass after a new problem", || {
+        let _ = fs::remove_file(agent.folder("manifests").join("broken.yaml"));
+        agent.wait_for("no problem", |status| status["problems"] == json!([]));
+        thread::sleep(scaled(Duration::from_millis(300)));
+        lab.write("broken.yaml", "kind: [");
+        agent.wait_for("the problem", |it| it["problems"].to_string().contains("broken.yaml"));
         let before = passes(agent);
         thread::sleep(scaled(Duration::from_millis(2500)));
         passes(agent) == before
