@@ -55,6 +55,8 @@ fn a_priority_tag_changes_nothing(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let ([backend], entry) = (lab.pods([1]), &lab.nodes[0]);
     lab.apply(&Service::web([&backend]).set(RANGES, CLIENTS));
+    // Or a frame that the ingress hook had passed over would be caught on its way out again.
+    entry.nft("table inet f { chain c { type filter hook forward priority 0; policy drop; }; }\n");
     let mut sent = Vec::new();
     for (vip, tags) in VIPS.into_iter().flat_map(|vip| [1, 3].map(|tags| (vip, tags))) {
         let note = sent.push_mut(format!("{vip} under {tags}"));
