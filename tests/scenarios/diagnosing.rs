@@ -11,7 +11,7 @@ use lab::{
     Agent, Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, doctor::assert_all_say,
     foreign::Foreign, items, programs::attached_to, wait_until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 const NONE: [&str; 0] = [];
 
@@ -94,11 +94,46 @@ fn it_fails_on_every_node_if_one_does_not_forward_to_plain_servers() {
     owner.agent.wait_for("the setting", |status| status.to_string().contains("ip_forward"));
     for agent in lab.agents() {
         let (forwarding, others): (Vec<_>, Vec<_>) =
-            agent.doctor("failure").into_iter().partition(|it| it.starts_with("forwarding: "));
-        assert_all_say(&forwarding, &[&format!("off on {}", owner.name()), "net.ipv4.ip_forward"]);
+            agent.doctor("failure").into_iter().partition(|it| it.contains("net.ipv4.ip_forward"));
+        assert_all_say(&forwarding, &[owner.name()]);
+        assert!(forwarding.iter().any(|it| it.starts_with("forwarding: it is off on")));
         assert_all_say(&others, &["backend: 192.0.2.200:80/TCP", "does not answer"]);
     }
     warnings_beside(&owner.agent, "2 of 4");
+}
+
+#[test]
+fn a_lone_node_knows_what_keeps_it_from_serving() {
+    let lab = Lab::start(Config { nodes: 1, ..Attach::Tc.into() });
+    let (pods, node) = (lab.pods([0]), &lab.nodes[0]);
+    let (agent, web) = (&node.agent, Service::web(&pods).over("TCP"));
+    let shows = |reason: Value| {
+        agent.wait_for("a symptom, or none", |it| it["services"][0]["symptom"]["reason"] == reason)
+    };
+    lab.apply(&web);
+
+    // IPv4 is forwarded by the setting of the device that it comes in by.
+    node.sysctl("ipv4/conf/eth0/forwarding", "0");
+    shows(json!("NotForwarding"));
+    assert_all_say(&agent.doctor("failure"), &["net.ipv4.conf.*.forwarding"]);
+    node.sysctl("ipv4/conf/eth0/forwarding", "1");
+
+    lab.set_link(node, false);
+    shows(json!("NoEligibleNode"));
+    assert!(agent.status()["problems"].to_string().contains("bring up eth0"));
+    lab.set_link(node, true);
+    shows(Value::Null);
+
+    let invalid =
+        web.clone().at("xyz", ROUTED_VIPS).set("loadBalancerSourceRanges", ["10.0.0.0/33"]);
+    lab.write(&invalid.file(), &invalid.manifest());
+    agent.wait_for("a refusal", |it| it["services"][1]["verdict"] == "refused");
+    assert_all_say(&agent.doctor("failure"), &["service: default/xyz", "is not a CIDR"]);
+    fs::remove_file(agent.folder("manifests").join(invalid.file())).unwrap();
+
+    // A listener accepts a probe's connection, whatever its backends would do.
+    lab.apply(&web.to_port(9999).ask("protocol", "HTTP").ask("health-protocol", "none"));
+    assert_all_say(&agent.doctor("failure"), &["backend: nothing listens", ":9999"]);
 }
 
 #[test]

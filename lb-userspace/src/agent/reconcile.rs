@@ -153,6 +153,7 @@ impl Agent {
         }
         problems
             .extend(self.membership.problems(&inputs.peers, self.state.key_census.acceptance()));
+        problems.extend(self.state.links.outage(&inputs.host));
         self.report_rivals(Instant::now(), &mut problems);
 
         // An agent changes nothing before it has the whole picture.

@@ -18,7 +18,7 @@ use crate::{
     peers::Rotation,
     plan::{self, FrontendPlan, Memory, Reach, State, Symptom, Target, Usage},
     probes::Tally,
-    resolve::{Cookie, Finding, Frontend, IpMode, Policy, Verdict},
+    resolve::{Cookie, Effect, Finding, Frontend, IpMode, Policy, Verdict},
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -228,7 +228,6 @@ impl Status {
             member: peer.is_member,
             draining: peer.is_draining,
         });
-        let strangers = agent.strangers();
         let stale_since = state.inputs.as_ref().and_then(|inputs| inputs.objects.stale_since);
         let unsaved = [&state.save_failure, &agent.membership.key_file.failure];
         let exports = state.inputs.iter().flat_map(|inputs| &inputs.host.ours.exports);
@@ -241,14 +240,7 @@ impl Status {
             interfaces: interfaces.collect(),
             pod_devices: datapath.hooks.pods(),
             peers: peers.collect(),
-            services: agent
-                .services
-                .entries
-                .iter()
-                .map(|(name, entry)| {
-                    service(agent, name, entry, agent.symptom((name, entry), &strangers))
-                })
-                .collect(),
+            services: services(agent),
             flows,
             flow_limits: datapath.flow_limits,
             slots: slots(agent.services.total, agent.services.ceiling),
@@ -294,8 +286,23 @@ fn slots(used: Usage, limit: Usage) -> BTreeMap<String, Occupancy> {
         .collect()
 }
 
+/// With those that are invalid, and have no earlier version.
+fn services(agent: &Agent) -> Vec<Service> {
+    let (strangers, blank) = (agent.strangers(), Entry::default());
+    let invalid = agent.state.inputs.iter().flat_map(|inputs| inputs.objects.invalid.keys());
+    let known = agent.services.entries.iter().map(|(name, entry)| (name, &**entry));
+    let mut entries = BTreeMap::from_iter(invalid.map(|name| (name, &blank)));
+    entries.extend(known);
+    let describe =
+        |(name, entry)| service(agent, name, entry, agent.symptom((name, entry), &strangers));
+    entries.into_iter().map(describe).collect()
+}
+
 fn service(agent: &Agent, name: &Name, entry: &Entry, symptom: Option<Symptom>) -> Service {
-    let findings: Vec<_> = entry.findings().cloned().collect();
+    let invalid = agent.state.inputs.as_ref().and_then(|inputs| inputs.objects.invalid.get(name));
+    let refusal = invalid.map(|it| Finding::new(&it.field, Effect::Refused, it.problem.clone()));
+    let findings = Vec::from_iter(refusal.into_iter().chain(entry.findings().cloned()));
+    let verdict = Verdict::of(&findings);
     let policy = entry.served.as_ref().map(|served| &*served.policy);
     let pool = policy.map(|policy| &policy.pool);
     let delays = [
@@ -308,8 +315,10 @@ fn service(agent: &Agent, name: &Name, entry: &Entry, symptom: Option<Symptom>) 
     ];
     Service {
         name: name.clone(),
-        verdict: Verdict::of(&findings),
-        serving_last_good: entry.is_refused() && entry.served.is_some() && !entry.is_left_out(),
+        verdict,
+        serving_last_good: verdict == Verdict::Refused
+            && entry.served.is_some()
+            && !entry.is_left_out(),
         findings,
         symptom,
         warnings: delays.into_iter().flatten().chain(entry.plan.warnings.clone()).collect(),

@@ -41,6 +41,12 @@ impl Agent {
                     |it: &Footprint| it.needs_local_vip && vips.contains(&it.frontend.address);
                 entry.footprints.iter().any(is_closed).then(|| Cause::ClosedToAll.because(failure))
             })
+            .or_else(|| {
+                let outage = self.state.links.outage(&self.state.inputs.as_ref()?.host)?;
+                let is_alone = !cluster.peers().any(|(_, peer)| peer.alive);
+                (is_alone && !entry.footprints.is_empty())
+                    .then(|| Cause::NoEligibleNode.because(outage))
+            })
             .or_else(|| entry.plan.symptom(rules, cluster, entry.closure.as_deref(), stranger))
     }
 

@@ -44,6 +44,8 @@ pub fn undo(state_dir: &Path, format: Format) -> Result<()> {
 }
 
 pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
+    // An agent that is stuck would find the order later, long after this command has failed.
+    ask(state_dir, Request::Progress)?;
     let (began, mut progress) = (Instant::now(), ask(state_dir, Request::Drain)?);
     let mut shown: Option<(Instant, String)> = None;
     while progress.is_under_way() && began.elapsed() < timeout {

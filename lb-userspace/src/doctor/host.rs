@@ -10,7 +10,7 @@ use crate::{
     agent::{preflight, status::Status},
     datapath::{self, Mode},
     host::{self, Device, Host},
-    plan::Links,
+    plan::{FORWARDING_SETTINGS, Links},
 };
 
 /// RFC 8200, 5.
@@ -137,10 +137,10 @@ fn programs(device: &Device, mode: Option<&Mode>, found: Result<Vec<(String, Str
 }
 
 fn forwarding(host: &Host, links: &Links) -> Finding {
-    match host.forwards {
+    match links.forwards(host) {
         [false, false] if !links.pods.is_empty() => FORWARDING.warning(
             "it is off, so only backends on the host's own addresses are reached",
-            "set net.ipv4.ip_forward or net.ipv6.conf.all.forwarding to 1",
+            format!("set {} to 1", FORWARDING_SETTINGS.join(", or ")),
         ),
         forwards => {
             let [v4, v6] = forwards.map(|is_on| if is_on { "on" } else { "off" });

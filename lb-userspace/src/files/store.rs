@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Contents, Listing, read};
-use crate::objects::{Accepted, Cataloguer, Id, Manifest, Snapshot};
+use crate::objects::{Accepted, Cataloguer, Id, Invalid, Manifest, Name, Snapshot};
 
 const KEPT: &str = "its last good version is still in use";
 
@@ -23,6 +23,7 @@ struct File {
     stamp: Option<Stamp>,
     good: Accepted,
     problems: Vec<String>,
+    invalid: Vec<(Name, Invalid)>,
 }
 
 /// Changes whenever a file's contents may have.
@@ -112,6 +113,7 @@ impl Store {
                 .map(|(path, file)| (path.clone(), file.good.clone()))
                 .collect(),
             problems,
+            invalid: self.files.values().flat_map(|file| file.invalid.iter().cloned()).collect(),
             ..Snapshot::default()
         }
     }
@@ -120,6 +122,7 @@ impl Store {
 impl File {
     fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
         let path = path.display();
+        self.invalid.clear();
         let contents = match contents {
             // A redirection empties its file even when the command then fails.
             Ok(contents) if contents.is_empty && !self.good.manifests.is_empty() => {
@@ -158,6 +161,7 @@ impl File {
                     let old = before.remove(&rejected.id);
                     let kept = if old.is_some() { format!(" ({KEPT})") } else { String::new() };
                     self.problems.push(format!("{path}: {rejected}{kept}"));
+                    self.invalid.extend(rejected.as_service());
                     manifests.extend(old.cloned());
                 }
             }

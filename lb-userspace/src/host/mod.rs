@@ -46,8 +46,8 @@ pub struct Host {
     pub gateways: BTreeSet<IpAddr>,
     /// By peer address.
     pub next_hops: BTreeMap<IpAddr, NextHop>,
-    /// By family, whether it passes packets on.
-    pub forwards: [bool; 2],
+    /// IPv4 has that setting for each device instead.
+    pub forwards_v6: bool,
     pub ours: routes::Installed,
 }
 
@@ -63,6 +63,8 @@ pub struct Device {
     pub is_bridge: bool,
     pub is_up: bool,
     pub has_carrier: bool,
+    /// The kernel passes on the IPv4 packets that come in by it.
+    pub forwards_v4: bool,
     /// It is a veth whose other end is in another network namespace.
     pub leads_to_a_namespace: bool,
     pub is_virtio: bool,

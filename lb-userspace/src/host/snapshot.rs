@@ -13,7 +13,10 @@ use rtnetlink::{
     packet_route::{
         AddressFamily,
         address::{AddressAttribute, AddressMessage, AddressScope},
-        link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
+        link::{
+            AfSpecInet, AfSpecUnspec, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+            LinkMessage,
+        },
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
         route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
     },
@@ -36,10 +39,8 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Er
     all_routes.map_ok(|message| add_route(&mut host, &message)).try_for_each(ok).await?;
 
     // Where the setting cannot be read, there is nothing to warn of.
-    let is_on =
-        |setting| std::fs::read_to_string(setting).ok().is_none_or(|value| value.trim() != "0");
-    host.forwards =
-        ["/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"].map(is_on);
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv6/conf/all/forwarding");
+    host.forwards_v6 = setting.ok().is_none_or(|value| value.trim() != "0");
 
     let mut macs = BTreeMap::new();
     let mut neighbours = std::pin::pin!(netlink.neighbours().get().execute());
@@ -86,6 +87,9 @@ fn device(message: LinkMessage) -> Device {
             {
                 device.mac = mac(&bytes)
             }
+            LinkAttribute::AfSpecUnspec(families) => {
+                device.forwards_v4 = families.iter().any(forwards_v4)
+            }
             LinkAttribute::LinkInfo(infos) => {
                 for info in infos {
                     if let LinkInfo::Kind(kind) = info {
@@ -101,6 +105,12 @@ fn device(message: LinkMessage) -> Device {
     device.leads_to_a_namespace = is_veth && linked_elsewhere;
     device.parent = device.parent.filter(|_| !is_veth && !linked_elsewhere);
     device
+}
+
+fn forwards_v4(family: &AfSpecUnspec) -> bool {
+    let forwards =
+        |it: &AfSpecInet| matches!(it, AfSpecInet::DevConf(conf) if conf.forwarding != 0);
+    matches!(family, AfSpecUnspec::Inet(settings) if settings.iter().any(forwards))
 }
 
 fn mac(bytes: &[u8]) -> Option<Mac> {

@@ -172,5 +172,6 @@ fn snapshot(reader: &mut Reader, cataloguer: &mut Cataloguer) -> Snapshot {
         id.kind != Kind::Service || catalog.grants.contains_key(&id.name)
     };
     problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
-    Snapshot { catalog, cluster: manifests.clone(), problems, ..Snapshot::default() }
+    let invalid = rejected.iter().filter(matters).filter_map(Rejected::as_service).collect();
+    Snapshot { catalog, cluster: manifests.clone(), problems, invalid, ..Snapshot::default() }
 }

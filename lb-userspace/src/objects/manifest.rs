@@ -28,6 +28,13 @@ pub struct Rejected {
     pub invalid: Invalid,
 }
 
+impl Rejected {
+    pub fn as_service(&self) -> Option<(Name, Invalid)> {
+        let is_one = self.id.kind == Kind::Service && !self.id.name.name.is_empty();
+        is_one.then(|| (self.id.name.clone(), self.invalid.clone()))
+    }
+}
+
 impl PartialEq for Manifest {
     fn eq(&self, other: &Self) -> bool {
         (&self.id, &self.object) == (&other.id, &other.object)

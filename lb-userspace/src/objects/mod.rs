@@ -116,9 +116,14 @@ pub fn parse_address(text: &str) -> Result<IpAddr, String> {
     Ok(address)
 }
 
-/// Reads a CIDR as Kubernetes does: blanks are trimmed and host bits masked.
+/// Reads a CIDR as Kubernetes does: blanks are trimmed, host bits are masked, and a mapped
+/// range such as `::ffff:192.0.2.0/120` is one of IPv4.
 pub fn parse_range(text: &str) -> Result<IpNet, String> {
-    text.trim().parse::<IpNet>().map(|range| range.trunc()).map_err(|_| {
+    let unmapped = |range: IpNet| match range.addr().to_canonical() {
+        address if address == range.addr() => range,
+        address => IpNet::new_assert(address, range.prefix_len() - 96),
+    };
+    text.trim().parse::<IpNet>().map(|range| unmapped(range.trunc())).map_err(|_| {
         format!("{text:?} is not a CIDR; write one such as 192.0.2.0/24, or 192.0.2.10/32 for one address")
     })
 }
@@ -168,4 +173,15 @@ fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     list: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
     Option::deserialize(list).map(|list| Some(list.unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mapped_range_is_one_of_ipv4() {
+        let ranges =
+            ["::ffff:192.0.2.10/128", "::ffff:192.0.2.10/120", "::ffff:0:0/96", "::ffff:0:0/64"];
+        let ranges = ranges.map(|text| super::parse_range(text).unwrap().to_string());
+        assert_eq!(ranges, ["192.0.2.10/32", "192.0.2.0/24", "0.0.0.0/0", "::/64"]);
+    }
 }

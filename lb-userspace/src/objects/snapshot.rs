@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::SystemTime};
 
-use super::{Catalog, Manifest, Manifests, Object};
+use super::{Catalog, Invalid, Manifest, Manifests, Name, Object};
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
@@ -12,6 +12,8 @@ pub struct Snapshot {
     /// And all that a cluster has, if it is one.
     pub cluster: Manifests,
     pub problems: Vec<String>,
+    /// The Services whose latest version could not be read. The catalog may have an earlier one.
+    pub invalid: BTreeMap<Name, Invalid>,
     /// When the objects were last known to be current, unless they are now.
     pub stale_since: Option<SystemTime>,
     /// Some objects may be missing, so nothing is to be done on its word.

@@ -158,13 +158,15 @@ pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Opti
     }
 }
 
+/// By family. A change of `ip_forward` sets that of every device, but each may be changed again.
+pub const FORWARDING_SETTINGS: [&str; 2] =
+    ["net.ipv4.conf.*.forwarding and net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"];
+
 /// The sysctl that keeps a backend's `home` node from passing packets on to it.
 pub(super) fn missing_setting(backend: &Backend, home: &NodeView) -> Option<&'static str> {
     let address = backend.address.ip();
     let forwards = home.has_address(address) || home.network.forwards[Family::of(address).index()];
-    let setting =
-        if address.is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
-    (!forwards).then_some(setting)
+    (!forwards).then_some(FORWARDING_SETTINGS[Family::of(address).index()])
 }
 
 /// An endpoint's node; none for a plain server.

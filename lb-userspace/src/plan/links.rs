@@ -85,10 +85,31 @@ impl Links {
             .flat_map(|device| device.subnets.clone());
         Network {
             addresses: host.own_addresses().map(|(address, _)| address).collect(),
-            forwards: host.forwards,
+            forwards: self.forwards(host),
             subnets: subnets.collect(),
             has_bare_uplink: self.bare(host).is_some(),
         }
+    }
+
+    /// By family, whether any request can pass from an uplink to a backend, and any pod's reply back.
+    pub fn forwards(&self, host: &Host) -> [bool; 2] {
+        let is_open = |devices: &BTreeSet<IfIndex>| {
+            let ports = devices.iter().filter_map(|index| host.devices.get(index));
+            let mut routed =
+                ports.map(|port| port.bridge.and_then(|it| host.devices.get(&it)).unwrap_or(port));
+            devices.is_empty() || routed.any(|device| device.forwards_v4)
+        };
+        [is_open(&self.uplinks) && is_open(&self.pods), host.forwards_v6]
+    }
+
+    /// What to tell of a node that no client can reach.
+    pub fn outage(&self, host: &Host) -> Option<String> {
+        let names = self.uplinks(host).map(|it| (!it.has_carrier).then_some(it.name.as_str()));
+        let names = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty())?;
+        Some(format!(
+            "no uplink of this node has a link; bring up {}, or check the cable",
+            names.join(" or ")
+        ))
     }
 
     fn bare<'a>(&'a self, host: &'a Host) -> Option<&'a Device> {

@@ -33,7 +33,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     acceptance::{Acceptance, KeyCensus},
     attract::{Demand, Level, RouteBid, attracts},
-    backends::{Backend, State, locate},
+    backends::{Backend, FORWARDING_SETTINGS, State, locate},
     capacity::{Account, Share, Spec, Usage},
     footprint::Footprint,
     frontend::{FrontendPlan, Memory, ServicePlan, plan},

@@ -126,10 +126,6 @@ impl Entry {
                 || self.grant.iter().flat_map(|grant| &grant.addresses).any(is_among)
                 || self.served.as_ref().is_some_and(|served| has_one(&served.policy)))
     }
-
-    pub fn is_refused(&self) -> bool {
-        Verdict::of(self.findings()) == Verdict::Refused
-    }
 }
 
 #[derive(Default)]

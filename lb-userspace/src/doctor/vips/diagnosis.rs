@@ -10,7 +10,9 @@ use crate::{
     objects::Protocol,
 };
 
-const BACKEND: Check = Check("backend");
+pub const BACKEND: Check = Check("backend");
+pub const WRONG_PORT: &str = "set the EndpointSlice's ports[].port, which a cluster takes from \
+    targetPort, to the port that the backend listens on";
 
 pub enum Diagnosis {
     Reached,
@@ -84,10 +86,9 @@ impl Trial<'_> {
             // A router or a chooser has sent it back to where it came from.
             _ if home == prober => return Diagnosis::Inconclusive,
             _ if self.is_in_order(reply) => return Diagnosis::Reached,
-            (Reply::Refused, _) => BACKEND.failure(
-                format!("{subject}, where nothing listens"),
-                "set targetPort to the port that the backend listens on",
-            ),
+            (Reply::Refused, _) => {
+                BACKEND.failure(format!("{subject}, where nothing listens"), WRONG_PORT)
+            }
             // A CNI may well carry what is for a node, and nothing else, by a tunnel of its own.
             (Reply::Untranslated, _) => BACKEND.warning(
                 format!("{subject}, whose reply to {prober} keeps the backend's address"),

@@ -10,10 +10,9 @@ use crate::{
     agent::status::{Backend, Status},
     doctor::{FORWARDING, Finding},
     errands::Introduction,
+    plan::FORWARDING_SETTINGS,
     resolve::Frontend,
 };
-
-const SETTINGS: [&str; 2] = ["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"];
 
 /// With the frontends that suffer.
 pub fn examine(
@@ -44,7 +43,7 @@ pub fn examine(
                         it.frontend,
                         backend.socket()
                     ),
-                    format!("set {} to 1 on every node", SETTINGS[family]),
+                    format!("set {} to 1 on every node", FORWARDING_SETTINGS[family]),
                 )
             });
         }

@@ -4,6 +4,7 @@
 mod addresses;
 mod diagnosis;
 mod forwarding;
+mod pools;
 mod trial;
 
 use std::{
@@ -39,6 +40,7 @@ pub fn examine(
     });
     let detours = tally.run(nodes, trials.collect());
     tally.run(nodes, detours);
+    pools::examine(status).for_each(|(frontend, diagnosis)| tally.note(frontend, diagnosis));
 
     let Tally { findings: on_the_wire, reached, troubled } = tally;
     let later = if on_the_wire.is_empty() { None } else { afterwards() };
