@@ -13,6 +13,7 @@ use lb_common::{
 use crate::kernel::{maps, subprogram::subprogram};
 
 subprogram!(next_live(table: &Table, bucket: u32) -> u32);
+subprogram!(is_lost_at(table: &Table, bucket: u32));
 
 #[inline(always)]
 pub fn by_hash(table: &Table, hash: FlowHash) -> Option<&'static Backend> {
@@ -39,12 +40,18 @@ fn live(table: &Table, bucket: u32) -> Option<&'static Backend> {
 /// With no live backend in reach, the bucket stays.
 #[inline(always)]
 fn next_live(table: &Table, bucket: u32) -> u32 {
-    let mut next = bucket;
-    for _ in 0..=FAILOVER_REACH {
-        if !maps::backend(*table, next).is_some_and(is_lost) {
+    for step in 0..FAILOVER_REACH + 1 {
+        let next = bucket.wrapping_add(step).checked_rem(table.buckets).unwrap_or(bucket);
+        if !is_lost_at::call(table, next) {
             return next;
         }
-        next = next.wrapping_add(1).checked_rem(table.buckets).unwrap_or(bucket);
     }
     bucket
+}
+
+/// Inlined, it would push the loop's counter to the stack, and Linux 6.1 would take the loop for an
+/// endless one.
+#[inline(always)]
+fn is_lost_at(table: &Table, bucket: u32) -> bool {
+    maps::backend(*table, bucket).is_some_and(is_lost)
 }

@@ -157,9 +157,15 @@ fn pick(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<Backend
     let Pool { hashed, listed } = if is_inside { &frontend.inside } else { &frontend.outside };
     let tally = maps::tally(memory.total).ok_or(Reason::NoBackend)?;
     tally.turn = tally.turn.wrapping_add(1);
+    if memory.pick == Pick::LEAST {
+        let id = least_loaded::call(listed, tally.turn)?;
+        if !is_lost(id) {
+            return Ok(id);
+        }
+        // Until the agent has taken it out, the live ones take turns.
+    }
     let chosen = match memory.pick {
-        Pick::TURN => backends::by_turn(listed, tally.turn).map(|backend| backend.id),
-        Pick::LEAST => return least_loaded::call(listed, tally.turn),
+        Pick::TURN | Pick::LEAST => backends::by_turn(listed, tally.turn).map(|backend| backend.id),
         _ => backends::by_hash(hashed, hash(request, frontend)).map(|backend| backend.id),
     };
     chosen.ok_or(Reason::NoBackend)
@@ -183,7 +189,7 @@ fn compare_loads(listed: Table, turn: u32) -> Option<BackendId> {
             maps::backend(listed, first.wrapping_add(place).checked_rem(listed.buckets)?)?;
         let share =
             ((u64::from(maps::load(backend.id)?) + 1) << 16).checked_div(backend.weight.into())?;
-        if share < least && !backends::is_lost(backend) {
+        if share < least {
             (best, least) = (backend.id, share);
         }
     }
