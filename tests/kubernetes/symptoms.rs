@@ -84,3 +84,26 @@ fn each_fault_shows_on_its_service_within_five_seconds() {
         "{described}"
     );
 }
+
+#[test]
+fn a_service_that_the_agents_have_no_room_for_is_refused_until_they_have() {
+    let flags = vec!["--max-frontends=2"];
+    let cluster = Plain::wire(Config { nodes: 1, alone: true, flags, ..Attach::Tc.into() });
+    let (lab, _controller) = (&cluster.lab, cluster.controller(&["--key-file=/run/lab/key"]));
+    let pods = lab.pods([0]);
+    cluster.start_agents(&cluster.kubeconfig_for("agent"));
+    let add = |name| {
+        cluster.set_backends(name, &pods);
+        cluster.add_service(name, json!({}));
+        cluster.address(name)
+    };
+    lab.owner(add("web"));
+    let vip = add("late");
+    let (reason, message) = wait_for("a refusal", || trouble(&cluster, "late"));
+    assert!(reason == "Refused" && message.contains("--max-frontends"), "{reason}: {message}");
+
+    cluster.delete(&format!("{SERVICES}/web"));
+    wait_until("the conditions to clear", || trouble(&cluster, "late").is_none());
+    lab.owner(vip);
+    lab.client.connect(vip).unwrap();
+}

@@ -62,7 +62,10 @@ impl Face {
         let Outcome { grant, trouble, warnings } = outcome;
         let addresses: Vec<_> =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string).collect();
-        let (reason, headline) = match refusal(resolution).or(trouble.clone()) {
+        // Only the agents know its endpoints, and their own flags.
+        let by_the_agents = symptom.as_ref().filter(|it| it.is_a_refusal());
+        let by_the_agents = by_the_agents.map(|it| Reason::Refused.because(it.message.clone()));
+        let (reason, headline) = match refusal(resolution).or(trouble.clone()).or(by_the_agents) {
             None => (None, format!("served at {}", addresses.join(", "))),
             Some(Trouble { reason, message }) => (Some(reason), message),
         };

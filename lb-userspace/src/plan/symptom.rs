@@ -34,6 +34,17 @@ pub struct Symptom {
     pub message: String,
 }
 
+impl Symptom {
+    /// Begins the message of a new Service that is past a limit. One that was being served has the
+    /// same reason, and goes on.
+    pub const LEFT_OUT: &str = "it is not served";
+
+    /// Whether the agent has installed none of the Service.
+    pub fn is_a_refusal(&self) -> bool {
+        self.reason == Cause::Refused.name() || self.message.starts_with(Self::LEFT_OUT)
+    }
+}
+
 impl Cause {
     pub const ALL: [Self; 11] = [
         Self::NoEligibleNode,

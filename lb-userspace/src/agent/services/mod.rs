@@ -17,7 +17,7 @@ pub use self::apply::{Applied, Context, Pace};
 use self::queue::{Priority, Queue, Ticket};
 use crate::{
     objects::{Catalog, EndpointSlice, Grant, Name, Service, changes},
-    plan::{Footprint, History, HttpPlan, ServicePlan, Share, Usage},
+    plan::{Footprint, History, HttpPlan, ServicePlan, Share, Symptom, Usage},
     resolve::{
         self, Candidate, Effect, Filters, Finding, Frontend, Outcome, Policy, Rules, Verdict,
     },
@@ -85,7 +85,7 @@ impl Shortage {
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::LeftOut(finding) => write!(f, "it is not served: {}", finding.detail),
+            Self::LeftOut(finding) => write!(f, "{}: {}", Symptom::LEFT_OUT, finding.detail),
             Self::CutDown(why) => write!(
                 f,
                 "it gets no more ports or backends than it has, and is closed if its source ranges do not fit: {why}"
