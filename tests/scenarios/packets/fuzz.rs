@@ -62,6 +62,8 @@ struct World {
     services: Vec<Service>,
     /// Of the Service whose replies go by the peer.
     relayed: [IpAddr; 2],
+    /// Of the Service that admits only the client's network.
+    filtered: [IpAddr; 2],
 }
 
 fn vips(number: u8) -> [IpAddr; 2] {
@@ -70,7 +72,7 @@ fn vips(number: u8) -> [IpAddr; 2] {
 
 impl World {
     fn new(lab: &Lab) -> Self {
-        let (pods, relayed) = (lab.pods([0, 1]), vips(9));
+        let (pods, filtered, relayed) = (lab.pods([0, 1]), vips(5), vips(9));
         *lab.nodes[1].labels.lock().unwrap() = json!({"edge": "true"});
         lab.declare_nodes(&lab.nodes);
         lab.declare_pool("all", json!({"addresses": ["0.0.0.0/0", "::/0"]}));
@@ -86,7 +88,7 @@ impl World {
             Service::web(&pods).at("chosen", vips(2)).ask("method", "round-robin"),
             near().at("proxied", vips(3)).ask("proxy-protocol", "v1"),
             near().at("sctp", vips(4)).over("SCTP"),
-            near().at("closed", vips(5)).set("loadBalancerSourceRanges", &ranges[..]),
+            near().at("closed", filtered).set("loadBalancerSourceRanges", &ranges[..]),
             near().at("relayed", relayed).ask("node-selector", "edge"),
         ];
         services.iter().for_each(|service| lab.write(&service.file(), &service.manifest()));
@@ -102,6 +104,7 @@ impl World {
             pods: pods.map(|pod| pod.addresses),
             services,
             relayed,
+            filtered,
         }
     }
 

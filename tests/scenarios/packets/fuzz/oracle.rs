@@ -76,7 +76,13 @@ impl Case<'_> {
         };
         let packet = Parsed::of(frame);
         let ports = packet.as_ref().and_then(Parsed::ports);
-        if world.is_a_vip(dst) && place != Place::ToPod {
+        let speaks_to_the_barred = matches!(place, Place::Egress | Place::ToPod)
+            && !world.client.contains(&dst)
+            && match ports {
+                Some([port, _]) => port == PORT && world.filtered.contains(&src),
+                None => world.filtered.iter().any(|&vip| self.mentions(vip)),
+            };
+        if speaks_to_the_barred || (world.is_a_vip(dst) && place != Place::ToPod) {
             true
         } else if place.faces_the_network() {
             let is_icmp = packet.is_none_or(|packet| packet.protocol == IpNumber::IPV6_ICMP);
