@@ -9,26 +9,10 @@
 
 #![no_std]
 
-pub mod bench;
-pub mod checksum;
-pub mod claim;
-pub mod config;
-pub mod counters;
-pub mod explain;
-pub mod flow;
-pub mod fragment;
-pub mod hash;
-pub mod lane;
-pub mod layout;
-pub mod mark;
+pub mod maps;
 pub mod net;
-pub mod proxy;
-pub mod sctp;
-pub mod sieve;
-pub mod table;
-pub mod tap;
-pub mod time;
-pub mod tunnel;
+pub mod pinned;
+pub mod wire;
 
 /// Names the layout of the maps that one agent hands to the next. [`layout`] says how it may change.
 pub const LAYOUT_VERSION: u32 = 1;

@@ -5,9 +5,8 @@
 //! failing over is as fast with any number of Services, and however full the maps are.
 
 use lb_common::{
-    config::{Backend, FAILOVER_REACH},
-    hash::FlowHash,
-    table::Table,
+    maps::{Backend, FAILOVER_REACH, table::Table},
+    wire::hash::FlowHash,
 };
 
 use crate::kernel::{maps, subprogram::subprogram};

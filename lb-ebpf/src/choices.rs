@@ -6,13 +6,13 @@
 
 use lb_common::{
     Flag,
-    config::{Backend, BackendId, Frontend, Pick, Pool},
-    counters::Reason,
-    flow::{Affinity, Choice, Tuple},
-    hash::{FlowHash, Method},
-    net::{Addr, Port},
-    table::Table,
-    time::Millis,
+    maps::{Algorithm, Backend, BackendId, BackendSet, Frontend, table::Table},
+    net::{Addr, Port, time::Millis},
+    pinned::{
+        counters::Reason,
+        flow::{Affinity, Choice, Tuple},
+    },
+    wire::hash::{FlowHash, Method},
 };
 
 use crate::{
@@ -154,10 +154,11 @@ fn select(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<Backe
 #[inline(always)]
 fn pick(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<BackendId, Reason> {
     let memory = &frontend.memory;
-    let Pool { hashed, listed } = if is_inside { &frontend.inside } else { &frontend.outside };
+    let BackendSet { hashed, listed } =
+        if is_inside { &frontend.inside } else { &frontend.outside };
     let tally = maps::tally(memory.total).ok_or(Reason::NoBackend)?;
     tally.turn = tally.turn.wrapping_add(1);
-    if memory.pick == Pick::LEAST {
+    if memory.pick == Algorithm::LEAST {
         let id = least_loaded::call(listed, tally.turn)?;
         if !is_lost(id) {
             return Ok(id);
@@ -165,7 +166,9 @@ fn pick(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Result<Backend
         // Until the agent has taken it out, the live ones take turns.
     }
     let chosen = match memory.pick {
-        Pick::TURN | Pick::LEAST => backends::by_turn(listed, tally.turn).map(|backend| backend.id),
+        Algorithm::TURN | Algorithm::LEAST => {
+            backends::by_turn(listed, tally.turn).map(|backend| backend.id)
+        }
         _ => backends::by_hash(hashed, hash(request, frontend)).map(|backend| backend.id),
     };
     chosen.ok_or(Reason::NoBackend)

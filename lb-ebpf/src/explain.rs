@@ -3,12 +3,16 @@
 use core::hint::black_box;
 
 use lb_common::{
-    config::{Backend, Frontend, Pick},
-    counters::Reason,
-    explain::{self, Answer, Basis, Question},
-    flow::{Choice, Detour, Tuple},
-    hash::FlowHash,
+    maps::{
+        Algorithm, Backend, Frontend,
+        explain::{self, Answer, Basis, Query},
+    },
     net::{Family, Port},
+    pinned::{
+        counters::Reason,
+        flow::{Choice, Detour, Tuple},
+    },
+    wire::hash::FlowHash,
 };
 
 use crate::{
@@ -23,7 +27,7 @@ use crate::{
 /// Replaces the question in a frame by its answer.
 #[inline(always)]
 pub fn answer(frame: Tc) -> Result<(), Reason> {
-    let question: Question = frame.read(explain::OFFSET as u32)?;
+    let question: Query = frame.read(explain::OFFSET as u32)?;
     let (answer, packet) = maps::answer().ok_or(Reason::Rewrite)?;
     *answer = Answer::default();
     // Seen through, each field would get a place of its own on the stack.
@@ -35,7 +39,7 @@ pub fn answer(frame: Tc) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn follow(question: &Question, packet: &mut Packet, answer: &mut Answer) -> Result<Basis, Reason> {
+fn follow(question: &Query, packet: &mut Packet, answer: &mut Answer) -> Result<Basis, Reason> {
     packet.tuple = question.request;
     packet.family = if packet.tuple.dst.is_v4() { Family::V4 } else { Family::V6 };
     let packet = &*packet;
@@ -94,7 +98,7 @@ fn foresee(request: &Tuple, frontend: &Frontend, answer: &mut Answer) -> Result<
     }
     let (backend, basis) = match choices::affine::call(request, frontend, false) {
         Ok(id) => (maps::backend_by(id), Basis::AFFINITY),
-        Err(_) if frontend.memory.pick != Pick::HASH => {
+        Err(_) if frontend.memory.pick != Algorithm::HASH => {
             let has_backends = !frontend.outside.listed.is_empty();
             return if has_backends { Ok(Basis::OPEN) } else { Err(Reason::NoBackend) };
         }

@@ -5,7 +5,11 @@
 //! other subprogram, so the compiler keeps it in registers and drops what is not needed. With the
 //! lane, that takes a third off the time.
 
-use lb_common::{hash::FlowHash, lane::Lane, net::Family, tunnel::Step};
+use lb_common::{
+    maps::frontend_cache::CachedFrontend,
+    net::Family,
+    wire::{hash::FlowHash, tunnel::Step},
+};
 
 use crate::{
     act::{self, Outcome, Verdict},
@@ -60,13 +64,18 @@ fn settle_in<F: Frame>(family: Family, frame: F, headers: F) -> Option<Verdict> 
 }
 
 #[inline(always)]
-fn steer<F: Frame>(frame: F, headers: F, packet: &Packet, lane: &Lane) -> Option<Verdict> {
+fn steer<F: Frame>(
+    frame: F,
+    headers: F,
+    packet: &Packet,
+    lane: &CachedFrontend,
+) -> Option<Verdict> {
     let hash = FlowHash::new(lane.method, &packet.tuple);
     let table = lane.table.expand();
     let backend = maps::backend(table, hash.bucket(table.buckets))
         .filter(|backend| backend.place.is_on_a_peer())?;
     let path = maps::path(backend.path)?;
-    let turns_round = path.express_device == frame.device()
+    let turns_round = path.fast_path_device == frame.device()
         && headers.read::<Ethernet>(0).ok()?.dst == path.template.own_mac;
     if !turns_round || packet.len > path.room {
         return None;

@@ -15,7 +15,7 @@ use aya_ebpf::{
     maps::{Array, ProgramArray},
     programs::{TcContext, XdpContext},
 };
-use lb_common::bench::{DESTINATION_OFFSET, Feed, SOURCE_OFFSET, Sink};
+use lb_common::maps::bench::{DESTINATION_OFFSET, Feed, SOURCE_OFFSET, Sink};
 
 #[map]
 static FEED: Array<Feed> = Array::with_max_entries(1, 0);

@@ -5,13 +5,12 @@
 
 use lb_common::{
     Flag,
-    config::{Backend, BackendId, Frontend, FrontendKey, Member, MemberKey},
-    counters::{Event, Reason},
-    flow::{Detour, Origin, Phase, Record, Tuple},
-    mark::Nat,
-    net::{Addr, Endpoint, Port},
-    proxy::Version,
-    time::Moment,
+    maps::{Backend, BackendId, BackendKey, BackendState, Frontend, FrontendKey},
+    net::{Addr, Endpoint, Port, mark::Nat, proxy::Version, time::Timestamp},
+    pinned::{
+        counters::{Event, Reason},
+        flow::{Detour, FlowEntry, Origin, Phase, Tuple},
+    },
 };
 
 use crate::{
@@ -28,19 +27,19 @@ use crate::{
 
 subprogram!(find_port(request: &Tuple, frontend: &Frontend, backend: &Backend, origin: Origin, port: &mut Port));
 subprogram!(record(packet: &Packet, frontend: &Frontend, backend: &Backend, origin: Origin, port: Port));
-subprogram!(stays(request: &Tuple, record: &Record));
+subprogram!(stays(request: &Tuple, record: &FlowEntry));
 subprogram!(pub stays_away(request: &Tuple, detour: &Detour));
 subprogram!(pub own_backend(request: &Tuple, backend: &Endpoint, must_serve: bool) -> Result<BackendId, Reason>);
 subprogram!(pub is_carried(request: &Tuple));
-subprogram!(establish_reply(key: &Tuple, request: &Record));
-subprogram!(settle_half_open(request: &Record));
-subprogram!(answers_handshake(reply: &mut Record, packet: &Packet));
-subprogram!(is_straggler(record: &Record, packet: &Packet));
-subprogram!(track_ending(record: &mut Record, packet: &Packet));
+subprogram!(establish_reply(key: &Tuple, request: &FlowEntry));
+subprogram!(settle_half_open(request: &FlowEntry));
+subprogram!(answers_handshake(reply: &mut FlowEntry, packet: &Packet));
+subprogram!(is_straggler(record: &FlowEntry, packet: &Packet));
+subprogram!(track_ending(record: &mut FlowEntry, packet: &Packet));
 subprogram!(remember(packet: &Packet, home: &Addr, backend: &Endpoint));
-subprogram!(end(table: Records, key: &Tuple, record: &Record));
+subprogram!(end(table: Records, key: &Tuple, record: &FlowEntry));
 
-type Held = &'static mut Record;
+type Held = &'static mut FlowEntry;
 
 /// How many client ports a flow tries before it gives up.
 const PORT_ATTEMPTS: u32 = 4;
@@ -51,20 +50,20 @@ const STRAGGLER_WINDOW: u32 = 1 << 24;
 
 /// The backend `backend` of the frontend that `request` is addressed to.
 #[inline(always)]
-pub fn member(request: &Tuple, backend: &Endpoint) -> Option<&'static Member> {
+pub fn member(request: &Tuple, backend: &Endpoint) -> Option<&'static BackendState> {
     let frontend = FrontendKey::new(request.protocol, &request.destination());
-    maps::member(&MemberKey { frontend, backend: *backend })
+    maps::member(&BackendKey { frontend, backend: *backend })
 }
 
 /// Whether `backend` has served without a break since a UDP flow was last `seen`.
 #[inline(always)]
-pub fn has_served_since(request: &Tuple, backend: &Endpoint, seen: Moment) -> bool {
+pub fn has_served_since(request: &Tuple, backend: &Endpoint, seen: Timestamp) -> bool {
     member(request, backend).is_some_and(|member| member.serving.is_set() && member.since <= seen)
 }
 
 /// Whether a UDP flow stays with the backend that it has.
 #[inline(always)]
-fn stays(request: &Tuple, record: &Record) -> bool {
+fn stays(request: &Tuple, record: &FlowEntry) -> bool {
     has_served_since(request, &record.to.destination(), record.seen)
 }
 
@@ -76,8 +75,9 @@ fn stays_away(request: &Tuple, detour: &Detour) -> bool {
 
 #[inline(always)]
 fn own_backend(request: &Tuple, backend: &Endpoint, must_serve: bool) -> Result<BackendId, Reason> {
-    let fits =
-        |member: &&Member| !member.place.is_on_a_peer() && (member.serving.is_set() || !must_serve);
+    let fits = |member: &&BackendState| {
+        !member.place.is_on_a_peer() && (member.serving.is_set() || !must_serve)
+    };
     member(request, backend).filter(fits).map(|member| member.id).ok_or(Reason::NoBackend)
 }
 
@@ -147,7 +147,8 @@ fn record(
 ) -> bool {
     let (key, Frontend { keeps_destination, proxy: header, .. }) = (&packet.tuple, *frontend);
     let (seen, nat) = (kernel::now(), backend.nat);
-    let mut record = Record { seen, origin, header, nat, keeps_destination, ..Record::default() };
+    let mut record =
+        FlowEntry { seen, origin, header, nat, keeps_destination, ..FlowEntry::default() };
     (record.syn, record.ack) = (packet.seq, packet.seq.wrapping_add(1));
     record.to = key.reversed();
     let mut slot = reply_key(key, frontend, backend, origin, port);
@@ -229,7 +230,7 @@ pub fn claim_request(packet: &Packet) -> Option<Held> {
 /// Whether a segment belongs to the connection that ended, and not to a later one from the same
 /// port, which another node holds.
 #[inline(always)]
-fn is_straggler(record: &Record, packet: &Packet) -> bool {
+fn is_straggler(record: &FlowEntry, packet: &Packet) -> bool {
     if packet.is_sctp() {
         return packet.ack == record.ack;
     }
@@ -240,7 +241,7 @@ fn is_straggler(record: &Record, packet: &Packet) -> bool {
 /// Only a client that has seen the SYN-ACK can go on, so a forged source never fills the
 /// established table.
 #[inline(always)]
-fn continues_handshake(record: &Record, packet: &Packet) -> bool {
+fn continues_handshake(record: &FlowEntry, packet: &Packet) -> bool {
     if packet.is_udp() || record.phase == Phase::ESTABLISHED {
         true
     } else if packet.has(TcpHeader::RST) {
@@ -252,7 +253,7 @@ fn continues_handshake(record: &Record, packet: &Packet) -> bool {
 
 /// Moves a flow to the established table. While that is full, the flow lives on where it is.
 #[inline(always)]
-fn promote(key: &Tuple, request: &mut Record) -> Option<Held> {
+fn promote(key: &Tuple, request: &mut FlowEntry) -> Option<Held> {
     request.phase = Phase::ESTABLISHED;
     if let Some(old) = Established.get(key)
         && (old.syn != request.syn || old.to != request.to)
@@ -271,15 +272,15 @@ fn promote(key: &Tuple, request: &mut Record) -> Option<Held> {
 }
 
 #[inline(always)]
-fn settle_half_open(request: &Record) {
+fn settle_half_open(request: &FlowEntry) {
     if let Some(reply) = HalfOpen.get(&request.to.reversed()) {
         reply.phase = Phase::ESTABLISHED;
     }
 }
 
 #[inline(always)]
-fn establish_reply(key: &Tuple, request: &Record) -> bool {
-    let reply = Record { to: key.reversed(), ack: request.syn.wrapping_add(1), ..*request };
+fn establish_reply(key: &Tuple, request: &FlowEntry) -> bool {
+    let reply = FlowEntry { to: key.reversed(), ack: request.syn.wrapping_add(1), ..*request };
     Established.put(&request.to.reversed(), &reply)
 }
 
@@ -310,7 +311,7 @@ pub fn claim_reply(packet: &Packet) -> Option<Held> {
 }
 
 #[inline(always)]
-fn answers_handshake(reply: &mut Record, packet: &Packet) -> bool {
+fn answers_handshake(reply: &mut FlowEntry, packet: &Packet) -> bool {
     let answers = packet.has(TcpHeader::ACK) && reply.syn_is_acknowledged_by(packet.ack);
     if packet.is_syn_ack() && !answers {
         // The client has connected to the backend directly, from the same port.
@@ -346,7 +347,7 @@ pub fn find(key: &Tuple) -> Option<Held> {
 
 /// Notes a packet that is about to be translated, for the agent's sweep.
 #[inline(always)]
-pub fn track(record: &mut Record, packet: &Packet) {
+pub fn track(record: &mut FlowEntry, packet: &Packet) {
     // A repeated SYN gives the backend no more time.
     if record.phase != Phase::OPENING || packet.is_udp() {
         record.seen = kernel::now();
@@ -364,14 +365,14 @@ pub fn track(record: &mut Record, packet: &Packet) {
 }
 
 #[inline(always)]
-pub fn twin(record: &Record) -> Option<Held> {
+pub fn twin(record: &FlowEntry) -> Option<Held> {
     let key = record.to.reversed();
     let established = if record.phase == Phase::ESTABLISHED { Established.get(&key) } else { None };
     established.or_else(|| HalfOpen.get(&key))
 }
 
 #[inline(always)]
-fn track_ending(record: &mut Record, packet: &Packet) {
+fn track_ending(record: &mut FlowEntry, packet: &Packet) {
     let Some(twin) = twin(record) else { return };
     if packet.has(TcpHeader::RST) {
         // The backend ignores a reset far off its window, and so the connection must outlive one.
@@ -416,7 +417,7 @@ pub fn forget(key: &Tuple) {
 }
 
 #[inline(always)]
-fn end(table: Records, key: &Tuple, record: &Record) {
+fn end(table: Records, key: &Tuple, record: &FlowEntry) {
     let twin = record.to.reversed();
     if table.get(&twin).is_some_and(|other| other.answers(key)) {
         table.remove(&twin);

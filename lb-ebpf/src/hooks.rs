@@ -3,13 +3,13 @@
 use core::mem::offset_of;
 
 use lb_common::{
-    config::{Frontend, Settings},
-    counters::Reason,
-    flow::{Origin, Side, Tuple},
-    hash::FlowHash,
-    mark,
-    net::Protocol,
-    tunnel::Step,
+    maps::{Frontend, Settings},
+    net::{Protocol, mark},
+    pinned::{
+        counters::Reason,
+        flow::{Origin, Side, Tuple},
+    },
+    wire::{hash::FlowHash, tunnel::Step},
 };
 use network_types::{
     eth::EtherType,
@@ -142,7 +142,7 @@ fn enter<F: Frame>(
     let is_own = !F::XDP && packet.replayed && packet.form == Form::Error;
     let outcome = if !is_own && let Err(reason) = decide::admit_from_outside(packet, frontend) {
         Err(reason)
-    } else if settings.has_sides.is_set() && !sides::note_entry::call(frame, packet, settings) {
+    } else if settings.is_multihomed.is_set() && !sides::note_entry::call(frame, packet, settings) {
         Ok(Verdict::Defer)
     } else {
         let hash = FlowHash::new(frontend.method, &packet.tuple);
@@ -218,7 +218,7 @@ pub fn uplink_egress(frame: Tc, packet: &mut Packet) -> Verdict {
         Err(reason)
     } else if is_ours(packet) {
         hairpin(frame, packet, Client::Host)
-    } else if settings.has_sides.is_set() && packet.defect.is_none() {
+    } else if settings.is_multihomed.is_set() && packet.defect.is_none() {
         sides::follow::call(frame, packet)
     } else {
         Ok(act::release(frame, packet))

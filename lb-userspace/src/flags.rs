@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::resolve::Timeouts;
+use crate::policy::Timeouts;
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(10)..=Timeouts::LONGEST;

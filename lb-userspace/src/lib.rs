@@ -18,31 +18,28 @@
 #![deny(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod agent;
-mod allocate;
-mod announce;
+mod api;
 mod cli;
+mod cluster;
 mod controller;
-mod datapath;
-mod doctor;
-mod elect;
-mod errands;
+mod dataplane;
+mod diag;
+mod election;
 mod escape;
-mod files;
 mod flags;
 #[cfg(test)]
 mod fuzz;
-mod host;
-mod http;
-mod kubernetes;
+mod health;
+mod ipam;
 mod listen;
 mod logging;
+mod model;
 mod monitoring;
-mod objects;
-mod peers;
 mod plan;
-mod private;
-mod probes;
-mod resolve;
-mod stop;
+mod policy;
+mod private_file;
+mod proxy;
+mod shutdown;
+mod source;
 
 pub use cli::main;

@@ -18,7 +18,7 @@ use axum::{
 };
 use tokio::sync::watch;
 
-use crate::{listen, stop};
+use crate::{listen, shutdown};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const CLASSIC: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -76,7 +76,7 @@ where
         .route("/metrics", get(metrics))
         .route("/healthz", get(async move || watchdog.verdict()))
         .route("/readyz", get(ready));
-    stop::spawn_vital("the server of metrics", axum::serve(listener, router).into_future());
+    shutdown::spawn_vital("the server of metrics", axum::serve(listener, router).into_future());
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use lab::{
     frames::{ETHERNET_LEN, Wire},
     programs,
 };
-use lb_common::bench::{Cycle, DESTINATION_OFFSET, Feed, SOURCE_OFFSET};
+use lb_common::maps::bench::{Cycle, DESTINATION_OFFSET, Feed, SOURCE_OFFSET};
 
 pub const REPEATS: u32 = 500_000;
 pub const FIRST_CLIENT: Ipv4Addr = Ipv4Addr::new(100, 96, 0, 0);

@@ -8,7 +8,7 @@ use aya::{
     programs::{Program, TcAttachType, XdpMode, tc},
 };
 use lab::{Netns, programs};
-use lb_common::bench::Sink;
+use lb_common::maps::bench::Sink;
 
 type Bytes = [u8; size_of::<Sink>()];
 

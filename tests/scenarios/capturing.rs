@@ -7,7 +7,7 @@ use std::{
 
 use aya::maps::{Array, Map, MapData};
 use lab::{Attach, Config, Lab, Node, ROUTED_VIPS, Service, wait_until};
-use lb_common::tap::Filter;
+use lb_common::maps::capture::Filter;
 use serde_json::{Value, json};
 
 in_both_modes!(packets_are_shown_before_and_after_with_their_verdicts);

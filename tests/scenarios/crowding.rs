@@ -14,7 +14,7 @@ use lab::{
 };
 use lb_common::{
     Flag,
-    config::{Path, Settings},
+    maps::{Path, Settings},
     net::IfIndex,
 };
 use serde_json::{Value, json};
@@ -174,7 +174,7 @@ fn new_flows_pass_over_a_dead_node_before_any_table_is_rebuilt(attach: Attach) {
         });
         edit::<Path, { size_of::<Path>() }>(node, "paths", 8, |path| {
             if dead.addresses.contains(&path.dst.into()) {
-                (path.alive, path.express_device) = (Flag::NO, IfIndex::default());
+                (path.alive, path.fast_path_device) = (Flag::NO, IfIndex::default());
             }
         });
     }

@@ -142,7 +142,7 @@ fn what_is_lost_is_counted(attach: Attach) {
 
     // Only such fragments need the agent.
     entry.kill();
-    let counted = || lab.nodes[0].pinned_drops(lb_common::counters::Reason::NoAgent);
+    let counted = || lab.nodes[0].pinned_drops(lb_common::pinned::counters::Reason::NoAgent);
     wait_until("the programs to miss the agent", || {
         orphans(1);
         counted() > 0

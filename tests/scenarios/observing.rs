@@ -188,7 +188,7 @@ fn watching_shows_rates_and_only_a_terminal_gets_colour() {
 
 #[test]
 fn every_drop_and_event_is_documented() {
-    use lb_common::counters::{Event, Reason};
+    use lb_common::pinned::counters::{Event, Reason};
 
     let page = include_str!("../../docs/metrics.md");
     for label in Reason::ALL

@@ -9,7 +9,7 @@ use std::{
 
 use aya::maps::{HashMap, Map, MapData};
 use lab::{Agent, Attach, Config, Lab, ROUTED_VIPS, Service, scaled, wait_until};
-use lb_common::config::Frontend;
+use lb_common::maps::Frontend;
 use nix::{
     mount::{MsFlags, mount},
     sys::stat::Mode,

@@ -14,8 +14,8 @@ use lab::{
     programs::attached_to,
     wait_until,
 };
-use lb_common::{
-    flow::{Affinity, Choice, Detour, Tuple, WayBack},
+use lb_common::pinned::{
+    flow::{Affinity, Choice, Detour, ReturnPath, Tuple},
     layout::Kind,
 };
 
@@ -165,7 +165,7 @@ fn an_upgrade_may_fail_at_any_step(attach: Attach) {
         plant::<{ size_of::<Detour>() }>(node, Kind::Detours),
         plant::<{ size_of::<Choice>() }>(node, Kind::Choices),
         plant::<{ size_of::<Affinity>() }>(node, Kind::Affinities),
-        plant::<{ size_of::<WayBack>() }>(node, Kind::WaysBack),
+        plant::<{ size_of::<ReturnPath>() }>(node, Kind::ReturnPaths),
     ];
     let (began, pins, tables) = (Instant::now(), node.pins(), node.tables());
     let first_table = MapInfo::from_pin(node.pin("flows")).unwrap().id();

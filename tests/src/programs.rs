@@ -7,9 +7,11 @@ use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, TestRun, TestRun
 use aya_obj::programs::XdpAttachType;
 use lb_common::{
     LAYOUT_VERSION,
-    counters::Reason,
-    flow::{Choice, Tuple},
-    layout::Kind,
+    pinned::{
+        counters::Reason,
+        flow::{Choice, Tuple},
+        layout::Kind,
+    },
 };
 
 use crate::{Attach, Netns, Node};

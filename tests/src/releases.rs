@@ -9,8 +9,8 @@ use std::{
 
 use aya::maps::{HashMap, Map, MapData, MapInfo};
 use bytemuck::bytes_of;
-use lb_common::{
-    flow::{Record, Tuple},
+use lb_common::pinned::{
+    flow::{FlowEntry, Tuple},
     layout::{Kind, Layout},
 };
 
@@ -85,7 +85,7 @@ impl Node {
 
     /// Empties its tables of established flows, and tells nobody.
     pub fn lose_flows(&self) {
-        const LEN: usize = size_of::<Record>();
+        const LEN: usize = size_of::<FlowEntry>();
         for (name, (len, _)) in self.tables().iter().filter(|(name, _)| name.contains("/flows")) {
             let empty =
                 if *len as usize == LEN { empty::<LEN> } else { empty::<{ LEN + APPENDED }> };

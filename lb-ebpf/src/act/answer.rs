@@ -3,9 +3,8 @@
 use core::mem::offset_of;
 
 use lb_common::{
-    checksum::Sum,
-    counters::Reason,
-    net::{Family, Protocol},
+    net::{Family, Protocol, checksum::Sum},
+    pinned::counters::Reason,
 };
 use network_types::{icmp::Icmpv4Hdr, ip::Ipv6Hdr};
 

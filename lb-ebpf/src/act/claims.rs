@@ -4,9 +4,9 @@
 //! as it hears another node claim it.
 
 use lb_common::{
-    claim::{Bid, Heard, Purpose, Signet, Sip},
-    config::Settings,
+    maps::Settings,
     net::{Addr, IfIndex, Mac},
+    wire::claim::{Claim, NeighbourEvent, Purpose, SigningKey, Sip},
 };
 
 use crate::{
@@ -33,11 +33,11 @@ pub fn hear(frame: impl Frame, settings: &Settings, vip: &Addr, at: u32, purpose
     heard.bid = frame.read(at & 0xff).unwrap_or_default();
 
     let is_a_peers = heard.bid.purpose == purpose
-        && heard.bid.bidder() != settings.bidder
-        && (is_signed(heard, &settings.signets[0], sip)
-            || is_signed(heard, &settings.signets[1], sip));
+        && heard.bid.node_hash() != settings.node_hash
+        && (is_signed(heard, &settings.signing_keys[0], sip)
+            || is_signed(heard, &settings.signing_keys[1], sip));
     if !is_a_peers {
-        heard.bid = Bid::default();
+        heard.bid = Claim::default();
     }
     let is_contested = purpose == Purpose::CLAIM && vip.answer_on == frame.device();
     if is_a_peers || (is_contested && Budget::Strangers.spend()) {
@@ -50,8 +50,8 @@ pub fn hear(frame: impl Frame, settings: &Settings, vip: &Addr, at: u32, purpose
 }
 
 #[inline(always)]
-fn is_signed(heard: &Heard, signet: &Signet, sip: &mut Sip) -> bool {
-    heard.bid.is_signed(&heard.vip, signet, sip, |sip, word| _ = absorb::call(sip, word))
+fn is_signed(heard: &NeighbourEvent, signing_key: &SigningKey, sip: &mut Sip) -> bool {
+    heard.bid.is_signed(&heard.vip, signing_key, sip, |sip, word| _ = absorb::call(sip, word))
 }
 
 #[inline(always)]

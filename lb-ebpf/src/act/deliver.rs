@@ -1,10 +1,12 @@
 //! Takes a packet of a recorded flow through all that its record asks for.
 
 use lb_common::{
-    flow::{Origin, Record},
-    fragment::Errand,
-    mark::{self, Nat},
-    proxy::Version,
+    maps::fragment::PuntAction,
+    net::{
+        mark::{self, Nat},
+        proxy::Version,
+    },
+    pinned::flow::{FlowEntry, Origin},
 };
 
 use super::{Outcome, Verdict, clamp_mss, done, headers, proxy, quote, rewrite, sctp, sides};
@@ -18,7 +20,7 @@ use crate::{
     packet::{Form, Packet},
 };
 
-subprogram!(dispatch(tc, packet: &Packet, record: &Record) -> Outcome);
+subprogram!(dispatch(tc, packet: &Packet, record: &FlowEntry) -> Outcome);
 
 /// Where a packet goes once it is translated.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,13 +30,18 @@ pub enum Then {
 }
 
 #[inline(always)]
-pub fn translate<F: Frame>(frame: F, packet: &Packet, record: &mut Record, then: Then) -> Outcome {
-    let is_special = record.needs_tc() || maps::has_sides();
+pub fn translate<F: Frame>(
+    frame: F,
+    packet: &Packet,
+    record: &mut FlowEntry,
+    then: Then,
+) -> Outcome {
+    let is_special = record.needs_tc() || maps::is_multihomed();
     if F::XDP && is_special && (record.needs_tc() || sides::is_astray::call(frame, packet)) {
         return Ok(Verdict::Defer);
     }
     if packet.is_sctp() && !sctp::update::call(frame, packet, &record.to) {
-        return parcel::park::call(frame, packet, Errand::AWAIT_LAST, 0);
+        return parcel::park::call(frame, packet, PuntAction::AWAIT_LAST, 0);
     }
     let owes_header = frame.tc().filter(|_| record.header != Version::NONE);
     if let Some(frame) = owes_header {
@@ -73,7 +80,7 @@ pub fn translate<F: Frame>(frame: F, packet: &Packet, record: &mut Record, then:
 }
 
 #[inline(always)]
-fn set_mark(frame: Tc, packet: &Packet, record: &Record) {
+fn set_mark(frame: Tc, packet: &Packet, record: &FlowEntry) {
     if packet.is_reply() {
         return;
     }
@@ -87,13 +94,13 @@ fn set_mark(frame: Tc, packet: &Packet, record: &Record) {
 /// A request that still has the VIP as destination must not be caught twice. It is marked, and sent
 /// through the uplink's hook once more to have the mark taken off.
 #[inline(always)]
-fn comes_in_again(record: &Record) -> bool {
+fn comes_in_again(record: &FlowEntry) -> bool {
     record.keeps_destination.is_set() && record.origin != Origin::POD
 }
 
 /// Sends a translated packet on its way, which may not be the one that it is on.
 #[inline(always)]
-fn dispatch(frame: Tc, packet: &Packet, record: &Record) -> Outcome {
+fn dispatch(frame: Tc, packet: &Packet, record: &FlowEntry) -> Outcome {
     let from_outside = record.origin == Origin::OUTSIDE;
     let detour = if !packet.is_reply() {
         if from_outside || record.nat == Nat::VIP { sides::enter(frame, packet)? } else { None }

@@ -3,9 +3,8 @@
 use core::mem::offset_of;
 
 use lb_common::{
-    checksum::Sum,
-    counters::Reason,
-    net::{Addr, Family, Protocol},
+    net::{Addr, Family, Protocol, checksum::Sum},
+    pinned::counters::Reason,
 };
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 

@@ -19,12 +19,13 @@ mod wrap;
 
 use lb_common::{
     Flag,
-    config::Path,
-    counters::Reason,
-    fragment::Errand,
-    hash::FlowHash,
+    maps::{Path, fragment::PuntAction},
     net::{Addr, IfIndex, Port},
-    tunnel::{Kind, Step},
+    pinned::counters::Reason,
+    wire::{
+        hash::FlowHash,
+        tunnel::{Kind, Step},
+    },
 };
 
 pub use self::{
@@ -144,7 +145,7 @@ pub fn send<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Outcome {
         let room = room(packet, path);
         let may_split = packet.may_fragment || packet.is_fragment();
         return if may_split && packet.wrapping == 0 && frame.segment_size() == 0 {
-            parcel::park::call(frame, packet, Errand::SPLIT, room)
+            parcel::park::call(frame, packet, PuntAction::SPLIT, room)
         } else {
             refuse_with(frame, packet, Reason::TooBig, room)
         };
@@ -188,7 +189,7 @@ fn refuse_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, room: u32) -
 #[inline(always)]
 pub fn give_up(frame: impl Frame, packet: &Packet, defect: Reason) -> Outcome {
     if defect == Reason::Fragment {
-        parcel::park::call(frame, packet, Errand::AWAIT_FIRST, 0)
+        parcel::park::call(frame, packet, PuntAction::AWAIT_FIRST, 0)
     } else {
         Err(defect)
     }
@@ -202,7 +203,7 @@ pub fn release(frame: impl Frame, packet: &Packet) -> Verdict {
         && !packet.replayed
         && maps::has_a_backend_at(&packet.tuple.src);
     if waits {
-        parcel::park::call(frame, packet, Errand::DELAY, 0).unwrap_or(Verdict::Pass)
+        parcel::park::call(frame, packet, PuntAction::DELAY, 0).unwrap_or(Verdict::Pass)
     } else {
         Verdict::Pass
     }

@@ -3,10 +3,10 @@
 //! Answering here lets a node keep its addresses while its agent restarts.
 
 use lb_common::{
-    claim::{self, Purpose},
-    config::Settings,
-    counters::Reason,
+    maps::Settings,
     net::{Addr, Family, Mac, Protocol},
+    pinned::counters::Reason,
+    wire::claim::{self, Purpose},
 };
 use network_types::{arp::ArpHdr, ip::Ipv6Hdr};
 

@@ -12,11 +12,12 @@ use core::mem::offset_of;
 
 use lb_common::{
     Flag,
-    checksum::Sum,
-    counters::Reason,
-    flow::Record,
-    net::Addr,
-    proxy::{Header, Version},
+    net::{
+        Addr,
+        checksum::Sum,
+        proxy::{Header, Version},
+    },
+    pinned::{counters::Reason, flow::FlowEntry},
 };
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
@@ -27,8 +28,8 @@ use crate::{
     packet::{Form, IP, Packet, TcpHeader},
 };
 
-subprogram!(pub prepare(tc, packet: &Packet, record: &mut Record) -> Outcome);
-subprogram!(pub adjust(tc, packet: &Packet, record: &mut Record));
+subprogram!(pub prepare(tc, packet: &Packet, record: &mut FlowEntry) -> Outcome);
+subprogram!(pub adjust(tc, packet: &Packet, record: &mut FlowEntry));
 subprogram!(write_address(header: &mut Header, addr: &Addr));
 
 const SEQ: u32 = offset_of!(TcpHeader, seq) as u32;
@@ -39,7 +40,7 @@ const CHECK: u32 = offset_of!(TcpHeader, check) as u32;
 /// Whether a client's segment is to become the header's. One that is merged and in the tunnel, as
 /// happens behind a veth, cannot: the kernel will not cut it.
 #[inline(always)]
-fn is_first(frame: Tc, packet: &Packet, record: &Record) -> bool {
+fn is_first(frame: Tc, packet: &Packet, record: &FlowEntry) -> bool {
     !packet.is_reply()
         && packet.form == Form::Whole
         && packet.seq == record.syn.wrapping_add(1)
@@ -50,7 +51,7 @@ fn is_first(frame: Tc, packet: &Packet, record: &Record) -> bool {
 
 /// Whether a segment would take the header's place, or get to the backend ahead of it.
 #[inline(always)]
-fn is_too_early(packet: &Packet, record: &Record) -> bool {
+fn is_too_early(packet: &Packet, record: &FlowEntry) -> bool {
     if packet.is_reply() || packet.form == Form::Error {
         return false;
     }
@@ -66,7 +67,7 @@ fn is_too_early(packet: &Packet, record: &Record) -> bool {
 
 /// Before translation: composes the header, and saves what the segment carries.
 #[inline(always)]
-fn prepare(frame: Tc, packet: &Packet, record: &mut Record) -> Outcome {
+fn prepare(frame: Tc, packet: &Packet, record: &mut FlowEntry) -> Outcome {
     let is_first = is_first(frame, packet, record);
     if is_first {
         record.header_sent = Flag::YES;
@@ -100,7 +101,7 @@ fn write_address(header: &mut Header, addr: &Addr) {
 
 /// After translation.
 #[inline(always)]
-fn adjust(frame: Tc, packet: &Packet, record: &mut Record) -> Result<(), Reason> {
+fn adjust(frame: Tc, packet: &Packet, record: &mut FlowEntry) -> Result<(), Reason> {
     let (gap, first) = (u32::from(record.header_len), record.syn.wrapping_add(1));
     if !packet.has_transport_header() {
         return Ok(());
@@ -142,7 +143,7 @@ fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Resul
 fn replace_payload(
     frame: Tc,
     packet: &Packet,
-    record: &Record,
+    record: &FlowEntry,
     by_header: bool,
 ) -> Result<(), Reason> {
     let (family, tcp, end) =

@@ -1,10 +1,11 @@
 //! Translates an ICMP error, and the packet that it quotes the other way (RFC 5508, 4.2).
 
 use lb_common::{
-    checksum::Sum,
-    counters::Reason,
-    flow::{Record, Tuple},
-    proxy::Version,
+    net::{checksum::Sum, proxy::Version},
+    pinned::{
+        counters::Reason,
+        flow::{FlowEntry, Tuple},
+    },
 };
 
 use super::{answer::ICMP_CHECK, headers};
@@ -13,11 +14,11 @@ use crate::{
     packet::{ICMP_LEN, IP, Packet},
 };
 
-subprogram!(pub translate(frame, packet: &Packet, record: &Record));
+subprogram!(pub translate(frame, packet: &Packet, record: &FlowEntry));
 
 /// The quote's own TCP or UDP checksum stays: it may be cut off, and nobody checks it.
 #[inline(always)]
-fn translate(frame: impl Frame, packet: &Packet, record: &Record) -> Result<(), Reason> {
+fn translate(frame: impl Frame, packet: &Packet, record: &FlowEntry) -> Result<(), Reason> {
     let (family, from, to) = (packet.family, &packet.tuple, &record.to);
     headers::unwrap(frame, packet)?;
 

@@ -2,11 +2,13 @@
 
 use lb_common::{
     Flag,
-    config::{NodeId, Path},
-    counters::Event,
-    hash::{FlowHash, Method},
-    mark,
-    tunnel::{Kind, Step},
+    maps::{NodeId, Path},
+    net::mark,
+    pinned::counters::Event,
+    wire::{
+        hash::{FlowHash, Method},
+        tunnel::{Kind, Step},
+    },
 };
 
 use super::{Message, Outcome, Verdict, headers, send, sides};
@@ -37,7 +39,7 @@ pub fn send_to_relay(frame: Tc, packet: &Packet, path: &'static Path) -> Outcome
 pub fn send_on(frame: Tc, packet: &Packet) -> Outcome {
     headers::unwrap(frame, packet)?;
     maps::count_event(Event::Relayed);
-    if maps::has_sides()
+    if maps::is_multihomed()
         && let Some(way) = sides::way_back(&packet.tuple)
         && let Some(verdict) = sides::leave_by(frame, way)
     {

@@ -3,10 +3,9 @@
 use core::mem::offset_of;
 
 use lb_common::{
-    checksum::Sum,
-    config::{FrontendKey, MemberKey},
-    counters::Reason,
-    flow::Tuple,
+    maps::{BackendKey, FrontendKey},
+    net::checksum::Sum,
+    pinned::{counters::Reason, flow::Tuple},
 };
 use network_types::udp::UdpHdr;
 
@@ -33,7 +32,7 @@ fn count(frame: impl Frame, packet: &Packet, to: &Tuple) {
     } else {
         (packet.tuple.destination(), to.destination())
     };
-    let key = MemberKey { frontend: FrontendKey::new(to.protocol, &vip), backend };
+    let key = BackendKey { frontend: FrontendKey::new(to.protocol, &vip), backend };
     if let Some(traffic) = maps::member(&key).and_then(|member| maps::backend_traffic(member.id)) {
         packet.count(
             frame,

@@ -1,6 +1,6 @@
 //! Keeps an SCTP packet's checksum right across a change of ports. It covers no address.
 
-use lb_common::{flow::Tuple, fragment::Datagram, sctp};
+use lb_common::{maps::fragment::Datagram, net::sctp, pinned::flow::Tuple};
 
 use crate::{
     kernel::{Frame, maps::Memo, subprogram::subprogram},

@@ -5,12 +5,13 @@
 //! by. That takes no rule, table or setting.
 
 use lb_common::{
-    config::{NodeId, Settings, Uplink},
-    counters::Reason,
-    flow::{Tuple, WayBack},
-    mark,
-    net::{Addr, IfIndex, Mac},
-    tunnel::Way,
+    maps::{NodeId, Settings, Uplink},
+    net::{Addr, IfIndex, Mac, mark},
+    pinned::{
+        counters::Reason,
+        flow::{ReturnPath, Tuple},
+    },
+    wire::tunnel::IngressHop,
 };
 
 use super::{Outcome, Verdict, headers};
@@ -33,7 +34,7 @@ subprogram!(pub route(tc, to: &Addr) -> Outcome);
 #[inline(always)]
 fn note_entry<F: Frame>(frame: F, packet: &mut Packet, settings: &Settings) -> bool {
     let device = frame.device();
-    let is_off_route = settings.uplink(device).is_some_and(|uplink| uplink.network.is_side())
+    let is_off_route = settings.uplink(device).is_some_and(|uplink| uplink.network.is_secondary())
         && frame.device_toward(&packet.tuple.src) != Some(device);
     if !is_off_route {
         note(packet, IfIndex::default(), Mac::default());
@@ -41,7 +42,7 @@ fn note_entry<F: Frame>(frame: F, packet: &mut Packet, settings: &Settings) -> b
         && !F::XDP
     {
         note(packet, device, src);
-        packet.way_len = size_of::<Way>() as u8;
+        packet.way_len = size_of::<IngressHop>() as u8;
     }
     !(is_off_route && F::XDP)
 }
@@ -49,9 +50,9 @@ fn note_entry<F: Frame>(frame: F, packet: &mut Packet, settings: &Settings) -> b
 /// The same, for one that came through the tunnel.
 #[inline(always)]
 fn note_way(frame: impl Frame, packet: &Packet, settings: &Settings) {
-    let at = packet.start() - size_of::<Way>() as u32;
+    let at = packet.start() - size_of::<IngressHop>() as u32;
     if packet.way_len != 0
-        && let Ok(Way { network, sender }) = frame.read(at)
+        && let Ok(IngressHop { network, sender }) = frame.read(at)
         && let Some(uplink) = settings.uplinks.iter().find(|uplink| uplink.network == network)
     {
         note(packet, uplink.device, sender);
@@ -64,12 +65,12 @@ fn note_way(frame: impl Frame, packet: &Packet, settings: &Settings) {
 #[inline(always)]
 fn note(packet: &Packet, device: IfIndex, next_hop: Mac) {
     let key = Tuple::between(&packet.tuple.dst, &packet.tuple.src);
-    let way = WayBack { device, next_hop, reserved: 0 };
+    let way = ReturnPath { device, next_hop, reserved: 0 };
     if packet.form == Form::Error {
         // It may come from anywhere.
     } else if device == IfIndex::default() {
-        WayBack::forget(&key);
-    } else if WayBack::recall(&key)
+        ReturnPath::forget(&key);
+    } else if ReturnPath::recall(&key)
         .is_none_or(|old| old.device != device || old.next_hop != next_hop)
     {
         way.remember(&key);
@@ -83,7 +84,7 @@ fn entrance(frame: impl Frame, start: u32, packet: &Packet) -> Option<&'static U
     let device = frame.device_toward(&source).filter(|&device| device != frame.device())?;
     let expected = maps::uplink(device)?;
     // Between several default routes, the kernel takes either.
-    let is_main = |uplink: &Uplink| !uplink.network.is_side();
+    let is_main = |uplink: &Uplink| !uplink.network.is_secondary();
     (!is_main(expected) || !maps::uplink(frame.device()).is_some_and(is_main)).then_some(expected)
 }
 
@@ -112,12 +113,12 @@ pub fn leave(frame: Tc, tuple: &Tuple) -> Option<Verdict> {
 }
 
 #[inline(always)]
-pub fn way_back(tuple: &Tuple) -> Option<&'static mut WayBack> {
-    WayBack::recall(&Tuple::between(&tuple.src, &tuple.dst))
+pub fn way_back(tuple: &Tuple) -> Option<&'static mut ReturnPath> {
+    ReturnPath::recall(&Tuple::between(&tuple.src, &tuple.dst))
 }
 
 #[inline(always)]
-pub fn leave_by(frame: Tc, way: &WayBack) -> Option<Verdict> {
+pub fn leave_by(frame: Tc, way: &ReturnPath) -> Option<Verdict> {
     let uplink = maps::uplink(way.device)?;
     frame.write(0, [way.next_hop.octets(), uplink.mac.octets()]).ok()?;
     frame.set_mark(mark::FINISHED);

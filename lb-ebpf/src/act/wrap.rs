@@ -4,11 +4,10 @@ use core::mem::offset_of;
 
 use lb_common::{
     Flag,
-    checksum::Sum,
-    config::Path,
-    counters::Reason,
-    net::{Addr, Family, Port, Protocol},
-    tunnel::{self, Header, Kind, Step, Template, VERSION, Way},
+    maps::Path,
+    net::{Addr, Family, Port, Protocol, checksum::Sum},
+    pinned::counters::Reason,
+    wire::tunnel::{self, EncapTemplate, Header, IngressHop, Kind, Step, VERSION},
 };
 use network_types::{
     ip::{Ipv4Hdr, Ipv6Hdr},
@@ -85,13 +84,13 @@ fn send_over(
         stamp.fill(header + at!(Header, kind), note.kind.0);
         stamp.fill(header + at!(Header, step), note.step);
         stamp.fill(header + at!(Header, port), note.port);
-        stamp.fill(header + at!(Header, has_way), u8::from(packet.way_len != 0));
+        stamp.fill(header + at!(Header, has_ingress_hop), u8::from(packet.way_len != 0));
         stamp.fill(header + at!(Header, addr), *addr);
     })
 }
 
 #[inline(always)]
-fn fill_ip(stamp: &Stamp, template: &Template, family: Family, len: u32, class: u8) {
+fn fill_ip(stamp: &Stamp, template: &EncapTemplate, family: Family, len: u32, class: u8) {
     // The kernel writes a length of zero on packets merged to over 64 KiB, and so do we.
     let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
     if family.is_v4() {
@@ -135,7 +134,7 @@ fn make_room<F: Frame>(
         return Ok(());
     }
     let network = maps::uplink(frame.device()).ok_or(Reason::Rewrite)?.network;
-    frame.write(IP + tunnel::overhead(outer), Way { network, sender })
+    frame.write(IP + tunnel::overhead(outer), IngressHop { network, sender })
 }
 
 /// Turns a peer's echo into its reply.

@@ -2,15 +2,16 @@
 //! the node that holds its flow.
 
 use lb_common::{
-    config::{Backend, Frontend, MAX_NODES, NodeId, Path},
-    counters::{Event, Reason},
-    flow::{Detour, Origin},
-    hash::FlowHash,
-    mark::Nat,
-    net::{Endpoint, Port},
-    proxy::Version,
-    table::Table,
-    tunnel::{Kind, Step},
+    maps::{Backend, Frontend, MAX_NODES, NodeId, Path, table::Table},
+    net::{Endpoint, Port, mark::Nat, proxy::Version},
+    pinned::{
+        counters::{Event, Reason},
+        flow::{Detour, Origin},
+    },
+    wire::{
+        hash::FlowHash,
+        tunnel::{Kind, Step},
+    },
 };
 
 use super::{path_to, steer_to};
@@ -93,7 +94,7 @@ pub fn receive<F: Frame>(
 #[inline(always)]
 pub fn orphan(frame: impl Frame, packet: &Packet) -> Outcome {
     let (settings, now) = (maps::settings().ok_or(Reason::Rewrite)?, kernel::now());
-    if now < settings.patient_until || (settings.has_dead_peer.is_set() && now > settings.lease) {
+    if now < settings.grace_until || (settings.has_dead_peer.is_set() && now > settings.lease) {
         return Err(Reason::NodeMissing);
     }
     act::refuse(frame, packet, Reason::UnknownFlow)
@@ -178,7 +179,7 @@ fn open<F: Frame>(frame: F, packet: &Packet, frontend: &Frontend, arrival: &Arri
     let may_need_tc = backend.nat != Nat::NONE
         || frontend.proxy != Version::NONE
         || frontend.keeps_destination.is_set()
-        || maps::has_sides()
+        || maps::is_multihomed()
         || flows::is_at_a_vip(backend);
     if F::XDP && may_need_tc {
         return Ok(Verdict::Defer);

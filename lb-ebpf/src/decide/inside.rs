@@ -5,11 +5,15 @@
 
 use lb_common::{
     Flag,
-    config::{Backend, Frontend, NodeId},
-    counters::Reason,
-    flow::{Detour, Origin, Record},
-    hash::FlowHash,
-    tunnel::{Kind, Step},
+    maps::{Backend, Frontend, NodeId},
+    pinned::{
+        counters::Reason,
+        flow::{Detour, FlowEntry, Origin},
+    },
+    wire::{
+        hash::FlowHash,
+        tunnel::{Kind, Step},
+    },
 };
 
 use super::{admit, home, path_to, steer_to};
@@ -37,7 +41,7 @@ pub fn request(frame: impl Frame, packet: &Packet, frontend: &Frontend, client: 
     admit(packet, frontend)?;
     let hash = FlowHash::new(frontend.method, &packet.tuple);
     if client == Client::Host
-        && frontend.is_a_nodes.is_set()
+        && frontend.is_node_address.is_set()
         && flows::is_carried::call(&packet.tuple)
     {
         return steer_to_its_node(frame, packet, frontend, hash);
@@ -145,7 +149,7 @@ fn pass_on(frame: impl Frame, packet: &Packet, client: Client, hash: FlowHash) -
 }
 
 #[inline(always)]
-fn deliver(frame: impl Frame, packet: &Packet, record: &mut Record, client: Client) -> Outcome {
+fn deliver(frame: impl Frame, packet: &Packet, record: &mut FlowEntry, client: Client) -> Outcome {
     let then = match (client, record.origin) {
         (Client::Host, _) | (_, Origin::ITSELF) => Then::Back,
         (Client::Pod, Origin::HOST) => return Ok(Verdict::Defer),

@@ -8,12 +8,16 @@ pub mod unclaimed;
 
 use lb_common::{
     Flag,
-    config::{Backend, Frontend, Path, Settings, Vip},
-    counters::Reason,
-    flow::{Detour, Origin, Record},
-    hash::FlowHash,
+    maps::{Backend, Frontend, Path, Settings, Vip},
     net::{Addr, Endpoint},
-    tunnel::{Kind, Step},
+    pinned::{
+        counters::Reason,
+        flow::{Detour, FlowEntry, Origin},
+    },
+    wire::{
+        hash::FlowHash,
+        tunnel::{Kind, Step},
+    },
 };
 
 use crate::{
@@ -27,7 +31,7 @@ use crate::{
     packet::{Form, Packet},
 };
 
-subprogram!(is_still_admitted(reply: &Record));
+subprogram!(is_still_admitted(reply: &FlowEntry));
 
 /// The message that hands a packet to the node of `backend`.
 #[inline(always)]
@@ -85,13 +89,13 @@ pub fn steer(packet: &Packet, frontend: &Frontend, hash: FlowHash) -> Option<&'s
 
 /// The record that claims a packet as a backend's reply.
 #[inline(always)]
-pub fn claim_reply(packet: &Packet) -> Option<&'static mut Record> {
+pub fn claim_reply(packet: &Packet) -> Option<&'static mut FlowEntry> {
     if packet.has_ports() && packet.defect.is_none() { flows::claim_reply(packet) } else { None }
 }
 
 /// Whether no edit has barred the client since its flow began.
 #[inline(always)]
-fn is_still_admitted(reply: &Record) -> bool {
+fn is_still_admitted(reply: &FlowEntry) -> bool {
     let request = reply.to.reversed();
     // Only a frontend with no filter has a lane, and that is the quicker to find.
     maps::lane(&request).is_some()
@@ -99,7 +103,7 @@ fn is_still_admitted(reply: &Record) -> bool {
 }
 
 #[inline(always)]
-pub fn reply(frame: impl Frame, packet: &Packet, record: &mut Record) -> Outcome {
+pub fn reply(frame: impl Frame, packet: &Packet, record: &mut FlowEntry) -> Outcome {
     if !is_still_admitted::call(record) {
         return Err(Reason::SourceRange);
     }
@@ -119,7 +123,7 @@ pub fn reply(frame: impl Frame, packet: &Packet, record: &mut Record) -> Outcome
 #[inline(always)]
 pub fn is_ours_anyway(packet: &Packet, vip: &Vip) -> bool {
     let hides_its_ports = packet.defect.is_some_and(|defect| defect != Reason::Fragment);
-    !vip.is_a_nodes.is_set() || (hides_its_ports && vip.is_filtered.is_set())
+    !vip.is_node_address.is_set() || (hides_its_ports && vip.is_filtered.is_set())
 }
 
 /// A packet for a VIP that matches no frontend.

@@ -4,8 +4,8 @@
 //! failover at once.
 
 use lb_common::{
-    config::{Frontend, NodeId},
-    counters::Reason,
+    maps::{Frontend, NodeId},
+    pinned::counters::Reason,
 };
 
 use crate::{

@@ -1,12 +1,16 @@
 //! What a node does with a packet that arrives at its tunnel port.
 
 use lb_common::{
-    config::{NodeId, Settings},
-    counters::{Event, Reason},
-    flow::{Choice, Detour},
-    hash::FlowHash,
+    maps::{NodeId, Settings},
     net::{Addr, Endpoint, Family},
-    tunnel::{self, Header, Kind},
+    pinned::{
+        counters::{Event, Reason},
+        flow::{Choice, Detour},
+    },
+    wire::{
+        hash::FlowHash,
+        tunnel::{self, Header, Kind},
+    },
 };
 
 use super::{
@@ -53,7 +57,7 @@ pub fn receive(frame: impl Frame, packet: &mut Packet, settings: &Settings) -> O
     }
 
     let inner = if header.family.is_v4() { Family::V4 } else { Family::V6 };
-    if !packet.read_inner(frame, inner, header.has_way.is_set()) {
+    if !packet.read_inner(frame, inner, header.has_ingress_hop.is_set()) {
         return Err(Reason::Malformed);
     }
     if packet.form == Form::Unread {
@@ -87,7 +91,7 @@ pub fn receive(frame: impl Frame, packet: &mut Packet, settings: &Settings) -> O
         }
         Err(reason) => return Err(reason),
     };
-    if settings.has_sides.is_set() {
+    if settings.is_multihomed.is_set() {
         sides::note_way::call(frame, packet, settings);
     }
     let hash = FlowHash::new(frontend.method, &packet.tuple);

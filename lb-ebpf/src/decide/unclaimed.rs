@@ -6,9 +6,11 @@
 //! speaks for the Service, and only to the clients that it admits.
 
 use lb_common::{
-    config::Frontend,
-    counters::Reason,
-    flow::{Detour, Side, Tuple},
+    maps::Frontend,
+    pinned::{
+        counters::Reason,
+        flow::{Detour, Side, Tuple},
+    },
 };
 
 use crate::{
@@ -47,7 +49,7 @@ pub fn is_for_the_host(packet: &Packet, frontend: &Frontend) -> bool {
 /// Whether what looks like a request of this node's is the answer to a flow of any node's kernel.
 #[inline(always)]
 pub fn is_an_answer(packet: &Packet, frontend: &Frontend) -> bool {
-    frontend.is_a_nodes.is_set()
+    frontend.is_node_address.is_set()
         && (answers_the_host::call(packet)
             || (is_a_peers(frontend) && answers_a_peer::call(packet)))
 }
@@ -64,7 +66,7 @@ pub fn notice(packet: &Packet) {
 
 #[inline(always)]
 fn is_a_peers(frontend: &Frontend) -> bool {
-    frontend.is_a_nodes.is_set() && !frontend.is_at_this_node.is_set()
+    frontend.is_node_address.is_set() && !frontend.is_at_this_node.is_set()
 }
 
 #[inline(always)]

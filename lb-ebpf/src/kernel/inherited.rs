@@ -17,8 +17,8 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap, LruHashMap, PerCpuArray},
 };
-use lb_common::{
-    flow::{Affinity, Choice, Detour, Record, Tuple, WayBack},
+use lb_common::pinned::{
+    flow::{Affinity, Choice, Detour, FlowEntry, ReturnPath, Tuple},
     layout::{Kind, LONGEST_VALUE, Value},
 };
 
@@ -87,12 +87,12 @@ macro_rules! tables {
 }
 
 tables! {
-    flows: Flows, HashMap<Record>(BPF_F_NO_PREALLOC), FLOWS, FORMER_FLOWS;
-    half_open: HalfOpen, LruHashMap<Record>(0), HALF_OPEN, FORMER_HALF_OPEN;
+    flows: Flows, HashMap<FlowEntry>(BPF_F_NO_PREALLOC), FLOWS, FORMER_FLOWS;
+    half_open: HalfOpen, LruHashMap<FlowEntry>(0), HALF_OPEN, FORMER_HALF_OPEN;
     detours: Detours, LruHashMap<Detour>(0), DETOURS, FORMER_DETOURS;
     choices: Choices, LruHashMap<Choice>(0), CHOICES, FORMER_CHOICES;
     affinities: Affinities, LruHashMap<Affinity>(0), AFFINITIES, FORMER_AFFINITIES;
-    ways_back: WaysBack, LruHashMap<WayBack>(0), WAYS_BACK, FORMER_WAYS_BACK;
+    ways_back: ReturnPaths, LruHashMap<ReturnPath>(0), WAYS_BACK, FORMER_WAYS_BACK;
 }
 
 impl<V: Copy> Table<V> {

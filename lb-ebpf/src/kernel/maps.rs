@@ -12,20 +12,24 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key},
 };
 use lb_common::{
-    claim::{Heard, Sip},
-    config::{
-        Backend, BackendId, FilterId, Frontend, FrontendId, FrontendKey, MAX_NODES, Member,
-        MemberKey, NodeId, Path, PathId, Settings, Source, Tally, Uplink, Vip,
+    maps::{
+        Backend, BackendId, BackendKey, BackendState, FilterId, Frontend, FrontendId, FrontendKey,
+        MAX_NODES, NodeId, Path, PathId, SchedulerCounts, Settings, Source, Uplink, Vip,
+        explain::Answer,
+        fragment::Datagram,
+        frontend_cache::{self, CachedFrontend},
+        table::{Line, Table},
+        vip_bitmap,
     },
-    counters::{BackendTraffic, Event, Reason, SLOTS, Traffic},
-    explain::Answer,
-    flow::{Affinity, Choice, Detour, Record, Side, Tuple, WayBack},
-    fragment::Datagram,
-    hash::FlowHash,
-    lane::{self, Lane},
-    net::{Addr, IfIndex},
-    proxy, sieve,
-    table::{Line, Table},
+    net::{Addr, IfIndex, proxy},
+    pinned::{
+        counters::{BackendTraffic, Event, Reason, SLOTS, Traffic},
+        flow::{Affinity, Choice, Detour, FlowEntry, ReturnPath, Side, Tuple},
+    },
+    wire::{
+        claim::{NeighbourEvent, Sip},
+        hash::FlowHash,
+    },
 };
 
 use super::inherited;
@@ -38,13 +42,13 @@ const ALIGNED: u32 = BPF_F_MMAPABLE;
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
-static SIEVE: Array<u64> = Array::with_max_entries(sieve::WORDS, 0);
+static SIEVE: Array<u64> = Array::with_max_entries(vip_bitmap::WORDS, 0);
 #[map]
 static VIPS: HashMap<Addr, Vip> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
 static FRONTENDS: HashMap<FrontendKey, Frontend> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
-static LANES: Array<Lane> = Array::with_max_entries(1, ALIGNED);
+static LANES: Array<CachedFrontend> = Array::with_max_entries(1, ALIGNED);
 #[unsafe(no_mangle)]
 static LANE_COUNT: Global<u32> = Global::new(1);
 #[map]
@@ -54,7 +58,7 @@ static BUCKETS: Array<Line> = Array::with_max_entries(1, ALIGNED);
 #[map]
 static BACKENDS: Array<Backend> = Array::with_max_entries(1, 0);
 #[map]
-static MEMBERS: HashMap<MemberKey, Member> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+static MEMBERS: HashMap<BackendKey, BackendState> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
 static BACKEND_HOSTS: HashMap<Addr, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
@@ -64,7 +68,7 @@ static PATHS: Array<Path> = Array::with_max_entries(2 * MAX_NODES, ALIGNED);
 #[map]
 static NEXT_PEERS: Array<NodeId> = Array::with_max_entries(MAX_NODES, 0);
 #[map]
-static TALLIES: Array<Tally> = Array::with_max_entries(1, 0);
+static TALLIES: Array<SchedulerCounts> = Array::with_max_entries(1, 0);
 #[map]
 static BIASES: Array<u32> = Array::with_max_entries(1, 0);
 
@@ -88,7 +92,7 @@ static ANSWERS: PerCpuArray<(Answer, Packet)> = PerCpuArray::with_max_entries(1,
 #[map]
 static DEFERRED: Array<u32> = Array::with_max_entries(1, 0);
 #[map]
-static HEARINGS: PerCpuArray<(Heard, Sip)> = PerCpuArray::with_max_entries(1, 0);
+static HEARINGS: PerCpuArray<(NeighbourEvent, Sip)> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static HEARD: RingBuf = RingBuf::with_byte_size(1 << 18, 0);
 
@@ -109,13 +113,13 @@ pub fn uplink(device: IfIndex) -> Option<&'static Uplink> {
 }
 
 #[inline(always)]
-pub fn has_sides() -> bool {
-    settings().is_some_and(|settings| settings.has_sides.is_set())
+pub fn is_multihomed() -> bool {
+    settings().is_some_and(|settings| settings.is_multihomed.is_set())
 }
 
 #[inline(always)]
 pub fn may_be_a_vip(addr: &Addr) -> bool {
-    let (word, bit) = sieve::locate(addr);
+    let (word, bit) = vip_bitmap::locate(addr);
     SIEVE.get(word).is_some_and(|word| word & bit != 0)
 }
 
@@ -134,20 +138,20 @@ pub fn relayed_vip(addr: &Addr) -> Option<&'static Vip> {
 
 /// Room to check a claim in, which would not fit on the stack.
 #[inline(always)]
-pub fn hearing() -> Option<&'static mut (Heard, Sip)> {
+pub fn hearing() -> Option<&'static mut (NeighbourEvent, Sip)> {
     value(HEARINGS.get_ptr_mut(0))
 }
 
 /// What does not fit is lost: claims and queries are repeated.
 #[inline(always)]
-pub fn tell(heard: &Heard) {
-    let _ = HEARD.output::<Heard>(heard, 0);
+pub fn tell(heard: &NeighbourEvent) {
+    let _ = HEARD.output::<NeighbourEvent>(heard, 0);
 }
 
 /// Whether all that is sent to an address is ours, and not just what matches a frontend.
 #[inline(always)]
 pub fn is_wholly_ours(addr: &Addr) -> bool {
-    vip(addr).is_some_and(|vip| !vip.is_a_nodes.is_set())
+    vip(addr).is_some_and(|vip| !vip.is_node_address.is_set())
 }
 
 /// The frontend that a request is addressed to.
@@ -159,8 +163,9 @@ pub fn frontend(request: &Tuple) -> Option<&'static Frontend> {
 
 /// One that is being rewritten may send a packet to the wrong node, which passes it on.
 #[inline(always)]
-pub fn lane(request: &Tuple) -> Option<&'static Lane> {
-    let place = lane::place(&request.dst, request.dst_port, request.protocol, LANE_COUNT.load());
+pub fn lane(request: &Tuple) -> Option<&'static CachedFrontend> {
+    let place =
+        frontend_cache::place(&request.dst, request.dst_port, request.protocol, LANE_COUNT.load());
     LANES.get(place).filter(|lane| lane.takes(request))
 }
 
@@ -186,7 +191,7 @@ pub fn backend_by(id: BackendId) -> Option<&'static Backend> {
 }
 
 #[inline(always)]
-pub fn tally(id: BackendId) -> Option<&'static mut Tally> {
+pub fn tally(id: BackendId) -> Option<&'static mut SchedulerCounts> {
     value(TALLIES.get_ptr_mut(id.0))
 }
 
@@ -202,7 +207,7 @@ pub fn home(table: Table, hash: FlowHash) -> Option<&'static Path> {
 }
 
 #[inline(always)]
-pub fn member(key: &MemberKey) -> Option<&'static Member> {
+pub fn member(key: &BackendKey) -> Option<&'static BackendState> {
     value(MEMBERS.get_ptr_mut(key)).map(|member| &*member)
 }
 
@@ -264,7 +269,7 @@ pub enum Records {
 
 impl Records {
     #[inline(always)]
-    pub fn get(self, key: &Tuple) -> Option<&'static mut Record> {
+    pub fn get(self, key: &Tuple) -> Option<&'static mut FlowEntry> {
         match self {
             Self::HalfOpen => inherited::half_open().get(key),
             Self::Established => inherited::flows().get(key),
@@ -272,7 +277,7 @@ impl Records {
     }
 
     #[inline(always)]
-    fn update(self, key: &Tuple, record: &Record, flags: u32) -> bool {
+    fn update(self, key: &Tuple, record: &FlowEntry, flags: u32) -> bool {
         match self {
             Self::HalfOpen => inherited::half_open().update(key, record, flags),
             Self::Established => inherited::flows().update(key, record, flags),
@@ -281,13 +286,13 @@ impl Records {
 
     /// Whether the record was stored, in place of any other.
     #[inline(always)]
-    pub fn put(self, key: &Tuple, record: &Record) -> bool {
+    pub fn put(self, key: &Tuple, record: &FlowEntry) -> bool {
         self.update(key, record, BPF_ANY)
     }
 
     /// Whether the key was free and the record was stored.
     #[inline(always)]
-    pub fn put_new(self, key: &Tuple, record: &Record) -> bool {
+    pub fn put_new(self, key: &Tuple, record: &FlowEntry) -> bool {
         self.update(key, record, BPF_NOEXIST)
     }
 
@@ -344,7 +349,7 @@ macro_rules! memos {
     )+};
 }
 
-memos!(Detour => detours, Choice => choices, Affinity => affinities, WayBack => ways_back);
+memos!(Detour => detours, Choice => choices, Affinity => affinities, ReturnPath => ways_back);
 
 /// Too short-lived to be worth handing to the next agent.
 impl Memo for Datagram {

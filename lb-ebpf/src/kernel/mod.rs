@@ -18,13 +18,13 @@ use core::{ffi::c_void, mem::MaybeUninit};
 
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
 use lb_common::{
-    checksum::Sum,
-    claim::Bid,
-    counters::Reason,
-    explain::Question,
-    net::{Addr, Family, IfIndex, Port},
-    time::Moment,
-    tunnel::{self, Step, Template, Way},
+    maps::explain::Query,
+    net::{Addr, Family, IfIndex, Port, checksum::Sum, time::Timestamp},
+    pinned::counters::Reason,
+    wire::{
+        claim::Claim,
+        tunnel::{self, EncapTemplate, IngressHop, Step},
+    },
 };
 use network_types::{
     arp::ArpHdr,
@@ -97,7 +97,7 @@ pub trait Frame: Copy {
     /// Writes the tunnel's headers into the room that there is for them.
     fn stamp(
         self,
-        template: &Template,
+        template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason>;
@@ -152,7 +152,7 @@ macro_rules! wire {
     )+};
 }
 
-wire!(u8, u32, Addr, Port, Step, Ethernet, TcpHeader, tunnel::Header, Way, Bid, Question);
+wire!(u8, u32, Addr, Port, Step, Ethernet, TcpHeader, tunnel::Header, IngressHop, Claim, Query);
 wire!(Aligned<ArpHdr>, Aligned<Ipv4Hdr>, Aligned<Ipv6Hdr>, Aligned<Icmpv4Hdr>, Aligned<UdpHdr>);
 
 // SAFETY: an array adds no padding to its elements.
@@ -164,9 +164,9 @@ unsafe impl<T: Wire, const N: usize> Wire for [T; N] {}
 pub struct Aligned<T>(pub T);
 
 #[inline(always)]
-pub fn now() -> Moment {
+pub fn now() -> Timestamp {
     // SAFETY: the helper takes no argument.
-    Moment(unsafe { bpf_ktime_get_coarse_ns() })
+    Timestamp(unsafe { bpf_ktime_get_coarse_ns() })
 }
 
 #[inline(always)]

@@ -4,8 +4,8 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{macros::map, maps::RingBuf};
 use lb_common::{
-    counters::{Event, Reason},
-    fragment::{Errand, Parcel},
+    maps::fragment::{PuntAction, PuntHeader},
+    pinned::counters::{Event, Reason},
 };
 
 use super::{
@@ -18,7 +18,7 @@ use crate::{
     packet::{Packet, datagram_key},
 };
 
-subprogram!(pub park(frame, packet: &Packet, errand: Errand, room: u32) -> Outcome);
+subprogram!(pub park(frame, packet: &Packet, errand: PuntAction, room: u32) -> Outcome);
 
 #[map]
 static PARCELS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
@@ -29,12 +29,12 @@ const JUMBO: usize = 9856;
 
 #[repr(C)]
 struct Slot<const N: usize> {
-    parcel: MaybeUninit<Parcel>,
+    parcel: MaybeUninit<PuntHeader>,
     frame: [MaybeUninit<u8>; N],
 }
 
 #[inline(always)]
-fn park(frame: impl Frame, packet: &Packet, errand: Errand, room: u32) -> Outcome {
+fn park(frame: impl Frame, packet: &Packet, errand: PuntAction, room: u32) -> Outcome {
     if maps::settings().is_none_or(|settings| settings.lease < super::now()) {
         return Err(Reason::NoAgent);
     }
@@ -43,7 +43,7 @@ fn park(frame: impl Frame, packet: &Packet, errand: Errand, room: u32) -> Outcom
     }
     let (device, len) = (frame.device(), packet.start().wrapping_add(packet.len));
     let (key, leaving) = (datagram_key(packet), packet.leaving.into());
-    let parcel = Parcel { key, device, len, room, errand, leaving, zero: [0; 2] };
+    let parcel = PuntHeader { key, device, len, room, errand, leaving, zero: [0; 2] };
     if len as usize <= USUAL {
         send::<USUAL>(frame, &parcel)
     } else {
@@ -54,7 +54,7 @@ fn park(frame: impl Frame, packet: &Packet, errand: Errand, room: u32) -> Outcom
 }
 
 #[inline(always)]
-fn send<const N: usize>(frame: impl Frame, parcel: &Parcel) -> Result<(), Reason> {
+fn send<const N: usize>(frame: impl Frame, parcel: &PuntHeader) -> Result<(), Reason> {
     let mut entry = PARCELS.reserve::<Slot<N>>(0).ok_or(Reason::FragmentLimit)?;
     // SAFETY: no field of a `Slot` needs to be initialised.
     let slot = unsafe { entry.assume_init_mut() };

@@ -5,7 +5,7 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 
-use lb_common::tap::Hook;
+use lb_common::maps::capture::Hook;
 
 use super::{
     tap,

@@ -7,7 +7,7 @@ use core::ptr::from_ref;
 
 use lb_common::{
     net::Family,
-    tunnel::{self, Template},
+    wire::tunnel::{self, EncapTemplate},
 };
 
 use super::{Aligned, Wire};
@@ -29,14 +29,15 @@ impl Stamp {
     ///
     /// `start` must have room for [`Self::len`] bytes, and be placed as a frame is.
     #[inline(always)]
-    pub(super) unsafe fn press(start: *mut u8, template: &Template, outer: Family) -> Self {
+    pub(super) unsafe fn press(start: *mut u8, template: &EncapTemplate, outer: Family) -> Self {
         let stamp = Self { start, len: Self::len(outer) };
         let from = from_ref(template).cast::<u8>().wrapping_add(size_of_val(&template.zero));
         // SAFETY: the last word ends within the header's address, and within the template.
         unsafe {
             copy::<u16>(from, start, 0);
             copy::<u32>(from, start, 2);
-            for at in (6..IP as usize + Template::packet_len(outer)).step_by(size_of::<u64>()) {
+            for at in (6..IP as usize + EncapTemplate::packet_len(outer)).step_by(size_of::<u64>())
+            {
                 copy::<u64>(from, start, at);
             }
         }

@@ -8,12 +8,13 @@
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use lb_common::{
-    claim::Purpose,
-    config::BackendId,
-    counters::{Reason, SLOTS},
-    flow::Origin,
-    fragment::Errand,
+    maps::{BackendId, fragment::PuntAction},
     net::Port,
+    pinned::{
+        counters::{Reason, SLOTS},
+        flow::Origin,
+    },
+    wire::claim::Purpose,
 };
 
 use super::maps::Records;
@@ -66,7 +67,7 @@ argument!(<T> for &mut T as *mut T, |value| value, |raw| {
 argument!(for u32 as u32, |value| value, |raw| Some(raw));
 argument!(for u64 as u64, |value| value, |raw| Some(raw));
 argument!(for bool as u32, |value| value.into(), |raw| Some(raw != 0));
-argument!(for Errand as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
+argument!(for PuntAction as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Purpose as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Origin as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Port as u32, |value| value.number().into(), |raw| Some(Self::new(raw as u16)));

@@ -11,12 +11,10 @@ use aya_ebpf::{
     maps::{Array, PerCpuArray, RingBuf},
 };
 use lb_common::{
-    counters::Reason,
-    flow::Tuple,
-    net::{Addr, Family, Protocol},
-    tap::{Fate, Filter, Hook, SNAP_LEN, Shot, is_among},
-    time::Moment,
-    tunnel::{Header, Kind},
+    maps::capture::{CaptureHeader, Disposition, Filter, Hook, SNAP_LEN, is_among},
+    net::{Addr, Family, Protocol, time::Timestamp},
+    pinned::{counters::Reason, flow::Tuple},
+    wire::tunnel::{Header, Kind},
 };
 
 use super::{
@@ -48,7 +46,7 @@ static FILMS: PerCpuArray<Film> = PerCpuArray::with_max_entries(Hook::COUNT, 0);
 
 #[repr(C)]
 struct Print {
-    shot: Shot,
+    shot: CaptureHeader,
     frames: [[u8; SNAP_LEN]; 2],
 }
 
@@ -64,7 +62,7 @@ pub struct Drops([u8; Reason::ALL.len()]);
 
 #[inline(always)]
 pub fn is_on() -> bool {
-    TAP.get(0).is_some_and(|filter| filter.until != Moment::default())
+    TAP.get(0).is_some_and(|filter| filter.until != Timestamp::default())
 }
 
 #[inline(always)]
@@ -78,10 +76,10 @@ pub fn before(frame: impl Frame, hook: Hook) {
 pub fn after(frame: impl Frame, hook: Hook, verdict: Verdict) {
     if !matches!(verdict, Verdict::Pass | Verdict::Defer) && is_on() {
         let fate = match verdict {
-            Verdict::Back | Verdict::Redirected => Fate::SENT,
-            Verdict::Parked => Fate::PARKED,
-            Verdict::Drop => Fate::DROPPED,
-            _ => Fate::TRANSLATED,
+            Verdict::Back | Verdict::Redirected => Disposition::SENT,
+            Verdict::Parked => Disposition::PUNTED,
+            Verdict::Drop => Disposition::DROPPED,
+            _ => Disposition::TRANSLATED,
         };
         develop::call(frame, hook.0.into(), fate.0.into());
     }
@@ -91,7 +89,7 @@ pub fn after(frame: impl Frame, hook: Hook, verdict: Verdict) {
 fn expose(frame: impl Frame, hook: u32) {
     let Some(filter) = value(TAP.get_ptr_mut(0)) else { return };
     if filter.until < super::now() {
-        filter.until = Moment::default();
+        filter.until = Timestamp::default();
     } else if let Some(film) = value(FILMS.get_ptr_mut(hook)) {
         (0..).zip(&mut film.drops.0).for_each(|(reason, it)| *it = maps::drops(reason) as u8);
         let Print { shot, frames: [came, _] } = &mut film.print;
@@ -99,7 +97,7 @@ fn expose(frame: impl Frame, hook: u32) {
         shot.time = unsafe { bpf_ktime_get_ns() };
         shot.lengths = [copy(frame, came), 0];
         read::call(frame, &mut shot.came);
-        shot.came_wrapped =
+        shot.was_encapsulated =
             (is_tunnelled(&shot.came) && read_inner::call(frame, &mut shot.came)).into();
     }
 }
@@ -112,7 +110,7 @@ fn develop(frame: impl Frame, hook: u32, fate: u32) {
     let Print { shot, frames: [_, after] } = &mut film.print;
     read::call(frame, &mut shot.left);
 
-    let Shot { came, left, .. } = &*shot;
+    let CaptureHeader { came, left, .. } = &*shot;
     // Of the tunnel's packets, only an echo has nothing inside.
     let is_wanted = reason != 0 || !(is_tunnelled(came) || filter.only_drops.is_set());
     // As `Filter::takes`, but in calls, which the verifier goes through only once.
@@ -122,7 +120,7 @@ fn develop(frame: impl Frame, hook: u32, fate: u32) {
         && filter.takes_port(came, left);
     // With no length, it came before the capture began.
     if shot.lengths[0] != 0 && is_wanted && is_taken {
-        (shot.hook, shot.fate, shot.reason) = (Hook(hook as u8), Fate(fate as u8), reason);
+        (shot.hook, shot.fate, shot.reason) = (Hook(hook as u8), Disposition(fate as u8), reason);
         (shot.device, shot.lengths[1]) = (frame.device(), copy(frame, after));
         if TAPPED.output::<Print>(&film.print, 0).is_err() {
             maps::increment(&TAP_LOSSES, 0);
@@ -155,7 +153,7 @@ fn read_inner(frame: impl Frame, tuple: &mut Tuple) -> bool {
     };
     let inner = if header.family.is_v4() { Family::V4 } else { Family::V6 };
     let is_there = !matches!(header.kind, Kind::ECHO | Kind::ECHO_REPLY)
-        && packet.read_inner(frame, inner, header.has_way.is_set());
+        && packet.read_inner(frame, inner, header.has_ingress_hop.is_set());
     if is_there {
         *tuple = packet.tuple;
     }

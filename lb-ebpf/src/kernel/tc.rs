@@ -21,11 +21,9 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use lb_common::{
-    checksum::Sum,
-    counters::Reason,
-    mark,
-    net::{Addr, Family, IfIndex},
-    tunnel::Template,
+    net::{Addr, Family, IfIndex, checksum::Sum, mark},
+    pinned::counters::Reason,
+    wire::tunnel::EncapTemplate,
 };
 
 use super::{Aligned, Change, Frame, Growth, Stamp, Wire, succeeded};
@@ -247,11 +245,11 @@ impl Frame for Tc {
     #[inline(always)]
     fn stamp(
         self,
-        template: &Template,
+        template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason> {
-        let mut room = [0u64; (size_of::<Template>() + size_of::<Addr>()) / 8];
+        let mut room = [0u64; (size_of::<EncapTemplate>() + size_of::<Addr>()) / 8];
         let headers = bytemuck::bytes_of_mut(&mut room).get_mut(2..2 + Stamp::len(outer) as usize);
         let headers = headers.ok_or(Reason::Rewrite)?;
         // SAFETY: they are long enough, and begin two bytes into a `u64`.

@@ -7,7 +7,7 @@ use aya_log_ebpf::{
     debug,
     macro_support::{Level, level_enabled},
 };
-use lb_common::{
+use lb_common::pinned::{
     counters::{Reason, SLOTS},
     flow::Tuple,
 };

@@ -11,9 +11,9 @@ use aya_ebpf::{
     },
 };
 use lb_common::{
-    counters::Reason,
     net::{Family, IfIndex},
-    tunnel::Template,
+    pinned::counters::Reason,
+    wire::tunnel::EncapTemplate,
 };
 
 use super::{Aligned, Change, Frame, Growth, Stamp, Tc, Wire, succeeded};
@@ -184,7 +184,7 @@ impl Frame for Xdp {
     #[inline(always)]
     fn stamp(
         self,
-        template: &Template,
+        template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&Stamp),
     ) -> Result<(), Reason> {

@@ -1,7 +1,11 @@
 //! Lends a datagram's later fragments what its first one says, so that each can go the flow's way
 //! by itself. Nothing is reassembled.
 
-use lb_common::{counters::Reason, flow::Tuple, fragment::Datagram, net::Port};
+use lb_common::{
+    maps::fragment::Datagram,
+    net::Port,
+    pinned::{counters::Reason, flow::Tuple},
+};
 
 use super::{Form, Packet};
 use crate::kernel::{self, maps::Memo, subprogram::subprogram};

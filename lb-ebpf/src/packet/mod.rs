@@ -4,10 +4,12 @@ mod fragments;
 mod unusual;
 
 use lb_common::{
-    counters::{Reason, Traffic},
-    flow::{Side, Tuple},
     net::{Addr, Family, Mac, Port, Protocol},
-    tunnel::{self, Way},
+    pinned::{
+        counters::{Reason, Traffic},
+        flow::{Side, Tuple},
+    },
+    wire::tunnel::{self, IngressHop},
 };
 use network_types::{
     eth::{EthHdr, EtherType},
@@ -105,7 +107,7 @@ pub struct Packet {
     pub quoted_ip_len: u8,
     /// The length of the tunnel's headers, if it arrived in them and still is.
     pub wrapping: u8,
-    /// The length of the [`Way`] that it has in the tunnel, or will have.
+    /// The length of the [`IngressHop`] that it has in the tunnel, or will have.
     pub way_len: u8,
     pub family: Family,
     /// TCP's flags, what SCTP's first chunk amounts to in them, or ICMP's type.
@@ -138,9 +140,9 @@ impl Packet {
 
     /// Replaces a tunnel packet by the one inside it.
     #[inline(always)]
-    pub fn read_inner(&mut self, frame: impl Frame, family: Family, has_way: bool) -> bool {
+    pub fn read_inner(&mut self, frame: impl Frame, family: Family, has_ingress_hop: bool) -> bool {
         let outer_class = self.class;
-        self.way_len = if has_way { size_of::<Way>() as u8 } else { 0 };
+        self.way_len = if has_ingress_hop { size_of::<IngressHop>() as u8 } else { 0 };
         self.wrapping = tunnel::overhead(self.family) as u8 + self.way_len;
         (self.tuple.src_port, self.tuple.dst_port, self.may_fragment) = Default::default();
         let is_read = self.read_at(frame, self.start(), family);

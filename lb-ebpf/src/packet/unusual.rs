@@ -1,8 +1,8 @@
 //! Reads what most packets do not have: options, extension headers, fragments, SCTP and ICMP.
 
 use lb_common::{
-    counters::Reason,
     net::{Addr, Family, Port, Protocol},
+    pinned::counters::Reason,
 };
 use network_types::{
     icmp::Icmpv4Hdr,

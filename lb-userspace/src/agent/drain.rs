@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use lb_common::{config::Place, time::Moment};
+use lb_common::{maps::Locality, net::time::Timestamp};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
 use super::reconcile::Agent;
-use crate::datapath::{self, sweep::Swept};
+use crate::dataplane::bpf::{self, gc::GcReport};
 
 /// How long peers may take to stop sending new flows here. A count from before then proves nothing.
 const NOTICE: Duration = Duration::from_secs(1);
@@ -39,16 +39,17 @@ impl Agent {
     pub(super) fn set_draining(&mut self, is_draining: bool) {
         if self.state.draining_since.is_some() != is_draining {
             info!("{}", if is_draining { "draining" } else { "no longer draining" });
-            self.state.draining_since = is_draining.then(datapath::now);
+            self.state.draining_since = is_draining.then(bpf::now);
             self.state.unsaved = true;
         }
     }
 
-    pub(super) fn progress(&self, swept: &Swept) -> Progress {
-        let (since, (flows, counted)): (Option<Moment>, _) =
+    pub(super) fn progress(&self, swept: &GcReport) -> Progress {
+        let (since, (flows, counted)): (Option<Timestamp>, _) =
             (self.state.draining_since, swept.served);
         let backends = self.plans().flat_map(|plan| &plan.backends);
-        let backends = backends.filter(|it| it.place == Place::HERE && it.is_in_rotation()).count();
+        let backends =
+            backends.filter(|it| it.place == Locality::HERE && it.is_in_rotation()).count();
         let routed = self.state.inputs.as_ref().map_or(0, |inputs| inputs.host.ours.exports.len());
         let addresses = self.election.holdings().len() + routed;
         let obstacle = self.state.save_failure.clone();

@@ -6,12 +6,12 @@ use anyhow::Result;
 use axum::http::StatusCode;
 use tokio::task::spawn_blocking;
 
-use super::{Asker, metrics::Meters};
+use super::{AgentHandle, metrics::Meters};
 use crate::monitoring::{self, Watchdog};
 
 pub async fn serve(
     address: SocketAddr,
-    asker: Asker,
+    asker: AgentHandle,
     meters: Arc<Meters>,
     watchdog: Watchdog,
 ) -> Result<()> {
@@ -25,7 +25,7 @@ pub async fn serve(
     .await
 }
 
-async fn metrics(asker: Asker, meters: Arc<Meters>) -> Result<String, StatusCode> {
+async fn metrics(asker: AgentHandle, meters: Arc<Meters>) -> Result<String, StatusCode> {
     let status = asker.status().await.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
     // Large, it would hold up the heartbeats that share these threads.
     let Ok(Ok(text)) = spawn_blocking(move || meters.render(status)).await else {

@@ -8,10 +8,10 @@ use std::{
 use anyhow::Result;
 use tracing::info;
 
-use super::saver::note_failure;
+use super::checkpoint_writer::note_failure;
 use crate::{
-    peers::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation},
-    private,
+    cluster::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation},
+    private_file,
 };
 
 pub const FILE: &str = "keys.json";
@@ -96,7 +96,7 @@ impl KeyFile {
             }
         }
         let path = self.state_dir.join(FILE);
-        let written = private::write(&path, |out| Ok(serde_json::to_writer(out, keys)?));
+        let written = private_file::write(&path, |out| Ok(serde_json::to_writer(out, keys)?));
         self.stored = self.keys().cloned();
         note_failure(&mut self.failure, written);
     }

@@ -6,15 +6,15 @@ use tracing::warn;
 
 use super::reconcile::Agent;
 use crate::{
-    datapath::sweep::Swept,
-    plan::{Backend, FrontendPlan, Memory},
+    dataplane::bpf::gc::GcReport,
+    plan::{Backend, FrontendPlan, StatefulMethod},
 };
 
 /// How long a count may take to get here, on top of the time between two of them.
 const GOSSIP_LAG: Duration = Duration::from_secs(1);
 
 impl Agent {
-    pub(super) fn take_count(&mut self, swept: &Swept) {
+    pub(super) fn take_count(&mut self, swept: &GcReport) {
         if std::mem::replace(&mut self.state.loads, (swept.loads.clone(), swept.period)).0
             != swept.loads
         {
@@ -42,7 +42,8 @@ impl Agent {
     }
 
     pub(super) fn balance(&mut self, now: Instant) {
-        let counted = self.plans().filter(|plan| plan.memory.as_ref().is_some_and(Memory::counts));
+        let counted =
+            self.plans().filter(|plan| plan.memory.as_ref().is_some_and(StatefulMethod::counts));
         let each = counted.flat_map(|plan| {
             plan.targets().iter().map(Some).chain([None]).map(move |backend| (plan, backend))
         });

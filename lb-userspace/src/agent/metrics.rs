@@ -21,10 +21,10 @@ use prometheus_client::{
 
 use super::status::{Backend, FrontendStatus, Listener, Service, Status, Traffic};
 use crate::{
-    datapath::{Mode, sweep::Census},
-    objects::Name,
+    dataplane::bpf::{Mode, gc::FlowCounts},
+    model::Name,
     plan::Cause,
-    resolve::Verdict,
+    policy::Verdict,
 };
 
 /// What the agent measures of itself, rather than reads when asked.
@@ -225,7 +225,7 @@ impl Listener {
 
 impl Status {
     fn encode_node(&self, out: &mut Writer) -> fmt::Result {
-        let tables = |Census { established, half_open, detours }| {
+        let tables = |FlowCounts { established, half_open, detours }| {
             [("established", established), ("half_open", half_open), ("detour", detours)]
                 .map(|(table, count)| (label("table", table), count))
         };

@@ -1,12 +1,13 @@
 //! The agent: starts the tasks at the edges, and reconciles whenever one of them has news.
 
-mod asker;
-mod cluster;
-pub mod control;
+pub mod checkpoint;
+mod checkpoint_writer;
 pub mod drain;
+pub mod handle;
 mod http;
 pub mod keys;
 mod loads;
+mod membership;
 mod metrics;
 mod network;
 mod options;
@@ -18,8 +19,6 @@ mod reconcile;
 mod relays;
 mod retry;
 mod routing;
-pub mod saved;
-mod saver;
 mod services;
 mod source;
 pub mod status;
@@ -36,7 +35,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures_util::future::OptionFuture;
-use lb_common::claim::Heard;
+use lb_common::wire::claim::NeighbourEvent;
 use tokio::{
     sync::{mpsc, watch},
     task::{spawn_blocking, yield_now},
@@ -46,30 +45,33 @@ use tracing::{info, warn};
 
 pub use self::options::{Options, PinDir, StateDir};
 use self::{
-    asker::{Asker, Question},
-    cluster::Membership,
-    control::Request,
+    checkpoint::Checkpoint,
+    checkpoint_writer::CheckpointWriter,
+    handle::{AgentHandle, Command},
     keys::KeyFile,
+    membership::Membership,
     owners::Rivals,
     pools::Pools,
     reconcile::{Agent, Inputs, Outputs, State},
     retry::Retry,
-    saved::Saved,
-    saver::Saver,
     services::Services,
     source::Source,
     status::Status,
 };
+use crate::api::local::Request;
 use crate::{
-    announce::Announcer,
-    datapath::{Blanks, Datapath, Pins, Sizes, sweep::Swept, sys},
-    elect::Election,
-    errands::MAX_SYMPTOMS,
-    host::{self, Host, groups::Groups, nat},
+    api::{MAX_SYMPTOMS, peer},
+    cluster::{self, NodeState, Peers, Ports},
+    dataplane::{
+        announce::Announcer,
+        bpf::{Datapath, Pins, PreallocatedMaps, Sizes, gc::GcReport, sys},
+        netlink::{self, groups::Groups, nat},
+    },
+    election::Election,
+    health::{HealthChecker, Outcome},
+    model::Host,
     monitoring::Watchdog,
-    peers::{self, Peers, Ports, Word, inquiry},
-    probes::{Outcome, Probes},
-    stop,
+    shutdown,
 };
 
 /// The pace of the lease, of announcements and of saving.
@@ -101,17 +103,17 @@ struct Sources {
     host: watch::Receiver<Arc<Host>>,
     peers: watch::Receiver<Arc<Peers>>,
     outcomes: mpsc::Receiver<Outcome>,
-    questions: mpsc::Receiver<Question>,
-    swept: watch::Receiver<Swept>,
-    heard: mpsc::Receiver<Heard>,
+    questions: mpsc::Receiver<Command>,
+    swept: watch::Receiver<GcReport>,
+    heard: mpsc::Receiver<NeighbourEvent>,
 }
 
 /// Runs until it is told to stop. The programs go on forwarding after that.
 pub async fn run(options: Options) -> Result<()> {
     preflight::kernel()?;
     preflight::privileges()?;
-    let netlink = host::connect()?;
-    let first_look = Host::read(&netlink).await?;
+    let netlink = netlink::connect()?;
+    let first_look = netlink::read_host(&netlink).await?;
     options.interfaces.iter().try_for_each(|name| network::check_interface(&first_look, name))?;
 
     let state_dir = &options.state.state_dir;
@@ -122,25 +124,26 @@ pub async fn run(options: Options) -> Result<()> {
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
     let _state_lock = preflight::lock(state_dir)?;
     let has_pins = || Pins::existing(&options.pins.pin_dir).is_some();
-    let blanks = (!has_pins()).then(|| Blanks::begin(options.limits));
-    let mut saved = Saved::load(state_dir);
+    let blanks = (!has_pins()).then(|| PreallocatedMaps::begin(options.limits));
+    let mut saved = Checkpoint::load(state_dir);
     let mut objects = source::open(&options, &mut saved).await?;
 
     let (asker, mut questions) = mpsc::channel(16);
-    let (asker, meters) = (Asker(asker), Arc::new(metrics::Meters::new(options.metrics_limit)));
+    let (asker, meters) =
+        (AgentHandle(asker), Arc::new(metrics::Meters::new(options.metrics_limit)));
     let watchdog = Watchdog::default();
     http::serve(options.metrics_addr, asker.clone(), meters.clone(), watchdog.clone()).await?;
-    control::serve(state_dir, asker.clone())?;
+    crate::api::local::serve(state_dir, asker.clone())?;
 
     let name = match &options.node_name {
         Some(name) => name.clone(),
         None => nix::unistd::gethostname()?.to_string_lossy().to_lowercase(),
     };
-    let mut stop = pin!(stop::requested()?);
+    let mut stop = pin!(shutdown::requested()?);
     tokio::select! {
         () = source::complete(&mut objects, &name, &options, &mut questions) => {}
         () = &mut stop => return Ok(()),
-        error = stop::failure() => return Err(error),
+        error = shutdown::failure() => return Err(error),
     }
     saved.reports.retain(|service, _| objects.borrow().catalog.services.contains_key(service));
     let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
@@ -149,7 +152,7 @@ pub async fn run(options: Options) -> Result<()> {
     let _ = key_file.read();
     let mut membership = Membership::new(name, ports, options.timing, key_file);
     membership.members = saved.members;
-    let host = Host::read(&netlink).await?;
+    let host = netlink::read_host(&netlink).await?;
     membership.adopt(&objects.borrow().catalog.nodes, &host)?;
 
     let has_just_booted = !saved.served.is_empty() && !has_pins();
@@ -168,19 +171,22 @@ pub async fn run(options: Options) -> Result<()> {
     let (sweeping, swept) = datapath.sweeper(options.timers)?.start();
     let outputs = Outputs {
         roster: watch::Sender::new(membership.roster()),
-        word: watch::Sender::new(Word { reports: saved.reports.clone(), ..Word::default() }),
+        word: watch::Sender::new(NodeState {
+            reports: saved.reports.clone(),
+            ..NodeState::default()
+        }),
         peer_addresses: watch::Sender::new(membership.peer_addresses()),
         post: watch::Sender::new(None),
         sweeping,
     };
-    stop::spawn_vital(
+    shutdown::spawn_vital(
         "the server for other agents' questions",
-        inquiry::serve(outputs.post.subscribe(), asker),
+        peer::serve(outputs.post.subscribe(), asker),
     );
-    let (mut probes, outcomes) = Probes::new(saved.reports);
+    let (mut probes, outcomes) = HealthChecker::new(saved.reports);
     probes.has_just_booted = has_just_booted;
     let heard = datapath.heard()?;
-    let host = host::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
+    let host = netlink::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
     let mut agent = Agent {
         interfaces: options.interfaces.clone(),
         route_table: options.route_table,
@@ -214,7 +220,7 @@ pub async fn run(options: Options) -> Result<()> {
             peers: Arc::default(),
         })
         .await?;
-    let peers = peers::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
+    let peers = cluster::watch(agent.outputs.roster.subscribe(), agent.outputs.word.subscribe());
     let sources = Sources { objects, host, peers, outcomes, questions, swept, heard };
     serve(agent, sources, (&meters, watchdog), &options, stop).await
 }
@@ -228,10 +234,10 @@ async fn serve(
 ) -> Result<()> {
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut rounds = interval(peers::TICK);
+    let mut rounds = interval(cluster::TICK);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut saver = Saver::new(options.state.state_dir.clone());
-    let (mut retry, mut failure) = (Retry::default(), pin!(stop::failure()));
+    let mut saver = CheckpointWriter::new(options.state.state_dir.clone());
+    let (mut retry, mut failure) = (Retry::default(), pin!(shutdown::failure()));
     tokio::spawn(async {
         let mut trims = interval_at((Instant::now() + FIRST_TRIM).into(), TRIM);
         loop {
@@ -308,21 +314,19 @@ async fn serve(
 /// Returns whether a pass is due.
 async fn answer(
     agent: &mut Agent,
-    question: Question,
-    swept: &watch::Receiver<Swept>,
-    saver: &mut Saver,
+    question: Command,
+    swept: &watch::Receiver<GcReport>,
+    saver: &mut CheckpointWriter,
 ) -> bool {
     let was_draining = agent.state.draining_since;
     match question {
-        Question::Status(answer) => drop(answer.send(Status::of(agent, swept.borrow().census))),
-        Question::Readiness(pods, answer) => {
+        Command::Status(answer) => drop(answer.send(Status::of(agent, swept.borrow().census))),
+        Command::Readiness(pods, answer) => {
             drop(answer.send(pods.iter().map(|pod| agent.vouch_for(pod)).collect()))
         }
-        Question::Symptoms(after, answer) => {
-            drop(answer.send(agent.symptoms(&after, MAX_SYMPTOMS)))
-        }
-        Question::Kit(answer) => drop(answer.send(agent.kit())),
-        Question::Drain(request, answer) => {
+        Command::Symptoms(after, answer) => drop(answer.send(agent.symptoms(&after, MAX_SYMPTOMS))),
+        Command::Kit(answer) => drop(answer.send(agent.kit())),
+        Command::Drain(request, answer) => {
             if let Request::Drain | Request::Undrain = request {
                 agent.set_draining(matches!(request, Request::Drain));
                 // Whoever is told so may reboot the node at once.
@@ -348,7 +352,7 @@ fn tick(agent: &mut Agent, retry: &mut Retry) -> bool {
     if lapsed {
         agent.announcer.repeat(now);
     }
-    agent.election.rest(TICK.div_duration_f32(peers::TICK).round() as u32);
+    agent.election.rest(TICK.div_duration_f32(cluster::TICK).round() as u32);
     agent.announcer.tick(now);
     agent.balance(now);
     let lost_rules = agent.nat.is_lost(now);

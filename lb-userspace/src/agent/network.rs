@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use lb_common::{
-    config::{MAX_UPLINKS, Settings, Uplink},
+    maps::{MAX_UPLINKS, Settings, Uplink},
     net::{Addr, Port},
 };
 
 use super::reconcile::{Agent, Inputs, State};
 use crate::{
-    datapath::{Datapath, Mode},
-    host::Host,
-    peers::{Key, Presence},
+    cluster::{Key, Presence},
+    dataplane::bpf::{Datapath, Mode},
+    model::Host,
     plan,
 };
 
@@ -42,13 +42,13 @@ impl Agent {
             (Port::new(self.membership.ports.tunnel), plan::segment_sizes(cluster, host, links));
         let mut settings = Settings {
             cookies: keys.map(|keys| keys.map(Key::cookie)).unwrap_or_default(),
-            signets: keys.map(|keys| keys.map(Key::signet)).unwrap_or_default(),
-            bidder: plan::bidder(&cluster.this),
+            signing_keys: keys.map(|keys| keys.map(Key::signing_key)).unwrap_or_default(),
+            node_hash: plan::node_hash(&cluster.this),
 
             has_dead_peer: cluster.peers().any(|(_, peer)| !peer.alive).into(),
             tunnel_port,
             mss,
-            has_sides: links.has_sides(host).into(),
+            is_multihomed: links.is_multihomed(host).into(),
 
             has_relays: self.has_relays().into(),
             ..Settings::default()

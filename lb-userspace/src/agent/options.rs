@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration}
 use clap::{Args, value_parser};
 
 use crate::{
-    datapath::{Attach, Limits, Timers},
+    cluster::{MEMBERSHIP_PORT, Timing},
+    dataplane::bpf::{Attach, Limits, Timers},
     flags::duration,
     logging::Log,
-    peers::{MEMBERSHIP_PORT, Timing},
 };
 
 #[derive(Clone, Debug, Args)]

@@ -8,17 +8,17 @@ use std::{
 };
 
 use lb_common::{
-    claim::{Bidder, Heard, Purpose},
     net::Mac,
+    wire::claim::{NeighbourEvent, NodeHash, Purpose},
 };
 
 use super::reconcile::Agent;
 use crate::{
-    announce::{self, Notice},
-    elect::{self, Moves, Outlook, Standing},
-    host::Host,
-    peers::Peers,
-    plan::{self, Acceptance, Reach, Wish},
+    cluster::Peers,
+    dataplane::announce::{self, Announcement},
+    election::{self, Actions, ElectionInput, QuorumState},
+    model::Host,
+    plan::{self, Acceptance, OwnerConstraints, Reach},
 };
 
 /// The shortest time between two defences of an address (RFC 5227, 2.4).
@@ -67,16 +67,22 @@ impl Rivals {
 
 impl Agent {
     /// `this` is the set of this node alone.
-    fn wishes<'a>(&'a self, this: &'a BTreeSet<String>) -> BTreeMap<IpAddr, Vec<Wish<'a>>> {
-        let mut wishes: BTreeMap<IpAddr, Vec<Wish>> = BTreeMap::new();
+    fn wishes<'a>(
+        &'a self,
+        this: &'a BTreeSet<String>,
+    ) -> BTreeMap<IpAddr, Vec<OwnerConstraints<'a>>> {
+        let mut wishes: BTreeMap<IpAddr, Vec<OwnerConstraints>> = BTreeMap::new();
         for footprint in self.services.footprints().filter(|it| it.reach == Reach::Layer2) {
-            wishes.entry(footprint.frontend.address).or_default().push(Wish::of(footprint));
+            wishes
+                .entry(footprint.frontend.address)
+                .or_default()
+                .push(OwnerConstraints::of(footprint));
         }
         // Its peers hold that against it at an address which it shares, and so must this node.
         for vip in self.services.lacking().flat_map(|(_, addresses)| addresses) {
-            wishes
-                .entry(vip)
-                .and_modify(|wishes| wishes.push(Wish { barred: Some(this), ..Wish::default() }));
+            wishes.entry(vip).and_modify(|wishes| {
+                wishes.push(OwnerConstraints { barred: Some(this), ..OwnerConstraints::default() })
+            });
         }
         wishes
     }
@@ -102,16 +108,16 @@ impl Agent {
         let confinement = self.confinement();
         self.state.unsaved |= before != self.state.kept_in_a_tie;
         let (this, cluster) = (&self.membership.name, &self.state.cluster);
-        let standing = Standing::of(this, cluster, peers.is_isolated, announce::today());
+        let standing = QuorumState::of(this, cluster, peers.is_isolated, announce::today());
         let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.holds));
-        let leads = elect::leads(cluster, words);
+        let leads = election::leads(cluster, words);
 
         let mut outlooks = BTreeMap::new();
         for (vip, wishes) in self.wishes(&[this.clone()].into()) {
             let (mut line, is_new) =
                 (plan::contenders(vip, &wishes, cluster), !self.election.has_had_an_owner(vip));
             line.retain(|_| confinement.as_ref().is_none_or(|vips| vips.contains(&vip)));
-            outlooks.insert(vip, Outlook::of(this, &line, leads.get(&vip), is_new));
+            outlooks.insert(vip, ElectionInput::of(this, &line, leads.get(&vip), is_new));
         }
         let vips = Vec::from_iter(outlooks.keys().copied());
         self.election.review(standing, outlooks);
@@ -121,21 +127,21 @@ impl Agent {
         self.state.owners = vips.into_iter().map(|vip| (vip, owner(vip))).collect();
     }
 
-    fn names(&self) -> BTreeMap<Bidder, &str> {
-        self.state.cluster.nodes.keys().map(|name| (plan::bidder(name), name.as_str())).collect()
+    fn names(&self) -> BTreeMap<NodeHash, &str> {
+        self.state.cluster.nodes.keys().map(|name| (plan::node_hash(name), name.as_str())).collect()
     }
 
     /// The VIPs that this node answers for.
-    pub(super) fn claims(&self, host: &Host) -> BTreeMap<IpAddr, Notice> {
+    pub(super) fn claims(&self, host: &Host) -> BTreeMap<IpAddr, Announcement> {
         let held = self.election.holdings().into_keys();
         held.filter_map(|vip| Some((vip, self.notice(host, vip)?))).collect()
     }
 
-    fn notice(&self, host: &Host, vip: IpAddr) -> Option<Notice> {
+    fn notice(&self, host: &Host, vip: IpAddr) -> Option<Announcement> {
         let device = self.state.links.facing(host, vip)?;
-        let signet = self.membership.key_file.keys().map(|keys| keys.sending.signet());
-        let (bid, signet) = (self.election.bid(vip), signet.unwrap_or_default());
-        Some(Notice { device: device.index, mac: device.mac?, bid, signet })
+        let signing_key = self.membership.key_file.keys().map(|keys| keys.sending.signing_key());
+        let (bid, signing_key) = (self.election.bid(vip), signing_key.unwrap_or_default());
+        Some(Announcement { device: device.index, mac: device.mac?, bid, signing_key })
     }
 
     /// Returns whether a pass is due.
@@ -145,20 +151,24 @@ impl Agent {
     }
 
     /// Returns whether a pass is due.
-    pub(super) fn hear(&mut self, frames: impl Iterator<Item = Heard>, now: Instant) -> bool {
-        let (mut moves, mut bidders) = (Moves::default(), BTreeSet::new());
-        for Heard { vip, bid, sender, .. } in frames {
+    pub(super) fn hear(
+        &mut self,
+        frames: impl Iterator<Item = NeighbourEvent>,
+        now: Instant,
+    ) -> bool {
+        let (mut moves, mut bidders) = (Actions::default(), BTreeSet::new());
+        for NeighbourEvent { vip, bid, sender, .. } in frames {
             let vip = vip.into();
             if bid.purpose == Purpose::NONE {
                 moves.has_changed |= self.defend(vip, sender, now);
             } else {
                 self.election.hear(vip, &bid, &mut moves);
-                bidders.insert(bid.bidder());
+                bidders.insert(bid.node_hash());
             }
         }
         let apart =
             self.state.cluster.peers().filter(|(_, peer)| !(peer.alive && peer.agent_alive));
-        for (name, _) in apart.filter(|(name, _)| bidders.contains(&plan::bidder(name))) {
+        for (name, _) in apart.filter(|(name, _)| bidders.contains(&plan::node_hash(name))) {
             self.rivals.hear_node(name, now);
         }
         self.make(moves)
@@ -175,7 +185,7 @@ impl Agent {
         is_due
     }
 
-    fn make(&self, moves: Moves) -> bool {
+    fn make(&self, moves: Actions) -> bool {
         let Some(inputs) = &self.state.inputs else { return false };
         moves.announcements.into_iter().for_each(|vip| self.announcer.answer(vip));
         for vip in moves.queries {

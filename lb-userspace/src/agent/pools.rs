@@ -10,12 +10,12 @@ use std::{
 use anyhow::Result;
 
 use super::reconcile::Agent;
-pub use crate::http::Options;
+pub use crate::proxy::Options;
 use crate::{
-    http::{Keepers, Proxy, Secrets},
-    peers::Key,
+    cluster::Key,
     plan::{Cluster, Listener},
-    private,
+    private_file,
+    proxy::{Proxy, Secrets, SessionReplicas},
 };
 
 /// What a node with no cluster key makes its cookies from.
@@ -63,7 +63,7 @@ impl Pools {
             Some(stored) => secret = stored,
             None => {
                 getrandom::fill(&mut secret)?;
-                private::write(&path, |out| out.write_all(&secret))?;
+                private_file::write(&path, |out| out.write_all(&secret))?;
             }
         }
         Ok(self.lone_secrets.insert(Secrets([secret; 2])).clone())
@@ -99,10 +99,10 @@ impl Agent {
     }
 }
 
-fn keepers(cluster: &Cluster) -> Keepers {
+fn keepers(cluster: &Cluster) -> SessionReplicas {
     let own = &cluster.nodes[&cluster.this].node.internal;
     let is_in_reach = |address: &&IpAddr| own.iter().any(|it| it.is_ipv4() == address.is_ipv4());
-    let mut keepers = Keepers::default();
+    let mut keepers = SessionReplicas::default();
     for (name, view) in &cluster.nodes {
         if let Some(Listener { port, run, is_leaving: false }) = view.live_listener() {
             let address =

@@ -2,12 +2,12 @@
 
 use super::reconcile::Agent;
 use crate::{
-    peers::inquiry::{Applicant, Verdict},
+    api::peer::{GatedPod, Verdict},
     plan::Target,
 };
 
 impl Agent {
-    pub(super) fn vouch_for(&self, Applicant { service, addresses }: &Applicant) -> Verdict {
+    pub(super) fn vouch_for(&self, GatedPod { service, addresses }: &GatedPod) -> Verdict {
         let entry = self
             .services
             .entries

@@ -9,27 +9,30 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use lb_common::time::Moment;
+use lb_common::net::time::Timestamp;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
-    cluster::Membership,
+    membership::Membership,
     owners::Rivals,
     pools::Pools,
     routing,
     services::{Applied, Context, Pace, Services},
 };
 use crate::{
-    announce::Announcer,
-    datapath::{Datapath, sweep},
-    elect::{Election, Holdings},
-    host::{Host, addresses, groups, nat, routes},
-    objects::Snapshot,
-    peers::{Peer, Peers, Roster, Rotation, Word, inquiry::Post},
-    plan::{self, Cluster, FrontendPlan, KeyCensus, Links, Loads, Reach, RouteBid},
-    probes::Probes,
-    resolve::Rules,
+    api::peer::AgentEndpoint,
+    cluster::{MemberList, NodeState, Peer, Peers, Rotation},
+    dataplane::{
+        announce::Announcer,
+        bpf::{Datapath, gc},
+        netlink::{addresses, groups, nat, routes},
+    },
+    election::{Election, OwnedVips},
+    health::HealthChecker,
+    model::{Host, Snapshot},
+    plan::{self, Cluster, FrontendPlan, KeyQuorum, Links, Loads, Reach, RoutePreference},
+    policy::Rules,
 };
 
 /// The latest of everything that the agent follows.
@@ -54,11 +57,11 @@ impl Inputs {
 
 /// What the tasks at the edges are told.
 pub struct Outputs {
-    pub roster: watch::Sender<Option<Roster>>,
-    pub word: watch::Sender<Word>,
+    pub roster: watch::Sender<Option<MemberList>>,
+    pub word: watch::Sender<NodeState>,
     pub peer_addresses: watch::Sender<BTreeSet<IpAddr>>,
-    pub post: watch::Sender<Option<Post>>,
-    pub sweeping: std::sync::mpsc::Sender<sweep::Orders>,
+    pub post: watch::Sender<Option<AgentEndpoint>>,
+    pub sweeping: std::sync::mpsc::Sender<gc::GcSettings>,
 }
 
 pub struct Agent {
@@ -68,7 +71,7 @@ pub struct Agent {
     pub own_ports: BTreeSet<u16>,
     pub membership: Membership,
     pub services: Services,
-    pub probes: Probes,
+    pub probes: HealthChecker,
     pub datapath: Datapath,
     pub pools: Pools,
     pub election: Election,
@@ -90,17 +93,17 @@ pub struct State {
     /// Each VIP that is announced, and the node that answers for it.
     pub owners: BTreeMap<IpAddr, Option<String>>,
     /// Those that were this node's.
-    pub holdings: Holdings,
-    pub key_census: KeyCensus,
+    pub holdings: OwnedVips,
+    pub key_census: KeyQuorum,
     /// See [`super::saved::Saved::kept_in_a_tie`].
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
-    pub draining_since: Option<Moment>,
+    pub draining_since: Option<Timestamp>,
     /// The keys that the attached programs have.
     rotation: Option<Rotation>,
     /// This node's live flows, and how long it is between two counts of them.
     pub loads: (Loads, Duration),
-    pub bid: RouteBid,
-    orders: Option<sweep::Orders>,
+    pub bid: RoutePreference,
+    orders: Option<gc::GcSettings>,
     pub problems: BTreeSet<String>,
     /// Some of those are writes that failed, and that are worth trying again. All else stands until
     /// there is news.
@@ -247,7 +250,7 @@ impl Agent {
     pub(super) fn speak(&self) {
         let network =
             self.state.cluster.nodes.get(&self.membership.name).map(|this| this.network.clone());
-        let word = Word {
+        let word = NodeState {
             forwarding: self.state.ready,
             network: network.unwrap_or_default(),
             reports: self.probes.reports().clone(),
@@ -365,7 +368,7 @@ impl Agent {
 
     fn order_sweeps(&mut self) {
         let orders =
-            sweep::Orders::of(self.services.footprints(), self.state.draining_since.is_some());
+            gc::GcSettings::of(self.services.footprints(), self.state.draining_since.is_some());
         if self.state.orders.as_ref() != Some(&orders) {
             let _ = self.outputs.sweeping.send(orders.clone());
             self.state.orders = Some(orders);

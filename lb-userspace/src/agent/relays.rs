@@ -5,12 +5,12 @@ use std::{
     net::IpAddr,
 };
 
-use lb_common::config::NodeId;
+use lb_common::maps::NodeId;
 
 use super::reconcile::Agent;
 use crate::{
-    objects::{AddressPool, Replies},
-    plan::{self, Footprint, Reach},
+    model::{AddressPool, Replies},
+    plan::{self, FrontendSummary, Reach},
 };
 
 fn is_relayed(pool: &AddressPool) -> bool {
@@ -23,13 +23,15 @@ impl Agent {
     }
 
     pub(super) fn relays(&self) -> BTreeMap<IpAddr, NodeId> {
-        let asks =
-            |it: &Footprint| self.services.rules().pools_of(it.frontend.address).any(is_relayed);
+        let asks = |it: &FrontendSummary| {
+            self.services.rules().pools_of(it.frontend.address).any(is_relayed)
+        };
         let mut vips: BTreeMap<IpAddr, (Reach, Vec<&BTreeSet<String>>)> = BTreeMap::new();
         let entries = self.has_relays().then(|| self.services.entries.values());
         for all in entries.into_iter().flatten().map(|entry| &entry.footprints) {
             // A stand-in is in no pool, and goes with the addresses that it stands for.
-            let goes_along = |it: &Footprint| it.reach == Reach::StandIn && all.iter().any(asks);
+            let goes_along =
+                |it: &FrontendSummary| it.reach == Reach::StandIn && all.iter().any(asks);
             for it in all.iter().filter(|it| asks(it) || goes_along(it)) {
                 vips.entry(it.frontend.address)
                     .or_insert((it.reach, Vec::new()))

@@ -5,14 +5,12 @@ use std::{
     net::IpAddr,
 };
 
-use super::{cluster::Members, reconcile::Agent};
+use super::{membership::Members, reconcile::Agent};
 use crate::{
-    host::{
-        Host,
-        exports::{self, Export},
-    },
-    peers::{Peer, Peers},
-    plan::{self, Acceptance, Demand, Level, Reach, RouteBid},
+    cluster::{Peer, Peers},
+    dataplane::netlink::exports,
+    model::{Export, Host},
+    plan::{self, Acceptance, Level, Reach, RouteConstraints, RoutePreference},
 };
 
 /// Echoes do not count here. An agent that is still heard would match each bid against it.
@@ -21,7 +19,7 @@ fn is_at_work(peer: &Peer) -> bool {
 }
 
 /// What is held is read from the kernel, since an earlier agent may have put it there.
-pub fn bid(host: &Host, peers: &Peers, members: &Members) -> RouteBid {
+pub fn bid(host: &Host, peers: &Peers, members: &Members) -> RoutePreference {
     let held = host.ours.exports.iter().map(|export| Level::of_metric(export.metric)).max();
     // A router without BFD keeps a dead node's routes for minutes, and any router those of a node
     // that is only cut off from the others. But a node that misses most is itself the one cut off.
@@ -29,11 +27,11 @@ pub fn bid(host: &Host, peers: &Peers, members: &Members) -> RouteBid {
     let is_cut_off = 2 * missing.count() > members.len() + 1;
     let is_idle = |peer: &Peer| !is_at_work(peer) && (peer.is_alive() || !is_cut_off);
     let idle = peers.nodes.iter().filter(|(_, peer)| is_idle(peer));
-    let last = |name| RouteBid {
+    let last = |name| RoutePreference {
         held: members.get(name).copied().unwrap_or_default(),
-        ..RouteBid::default()
+        ..RoutePreference::default()
     };
-    let mut bid = RouteBid::new(held.unwrap_or_default(), idle.map(|(name, _)| last(name)));
+    let mut bid = RoutePreference::new(held.unwrap_or_default(), idle.map(|(name, _)| last(name)));
     // Or it may be the last one left, and must not fall behind the dead.
     if is_cut_off {
         bid.needed = bid.needed.max(bid.held);
@@ -66,13 +64,16 @@ impl Agent {
 
     fn attracted(&self) -> Vec<IpAddr> {
         let this = BTreeSet::from([self.membership.name.clone()]);
-        let mut demands: BTreeMap<IpAddr, Vec<Demand>> = BTreeMap::new();
+        let mut demands: BTreeMap<IpAddr, Vec<RouteConstraints>> = BTreeMap::new();
         for footprint in self.services.footprints().filter(|it| it.reach == Reach::Routed) {
-            demands.entry(footprint.frontend.address).or_default().push(Demand::of(footprint));
+            demands
+                .entry(footprint.frontend.address)
+                .or_default()
+                .push(RouteConstraints::of(footprint));
         }
         // It would refuse the ports of a Service that shares the address, and that it cannot serve.
         for vip in self.services.lacking().flat_map(|(_, addresses)| addresses) {
-            demands.entry(vip).and_modify(|demands| demands.push(Demand::barring(&this)));
+            demands.entry(vip).and_modify(|demands| demands.push(RouteConstraints::barring(&this)));
         }
         demands.retain(|_, demands| plan::attracts(demands, &self.state.cluster));
         demands.into_keys().collect()
@@ -82,13 +83,13 @@ impl Agent {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::peers::{Presence, Word};
+    use crate::cluster::{NodeState, Presence};
 
     /// That of a node whose peers are up, or dead.
     fn metric(up: &[bool]) -> u32 {
         let peer = |(number, &alive): (usize, &bool)| {
             let presence = if alive { Presence::Alive } else { Presence::default() };
-            let word = Word { forwarding: true, ..Word::default() }.into();
+            let word = NodeState { forwarding: true, ..NodeState::default() }.into();
             (number.to_string(), Peer { presence, agent_alive: alive, word, ..Peer::default() })
         };
         let peers = Peers { nodes: up.iter().enumerate().map(peer).collect(), ..Peers::default() };

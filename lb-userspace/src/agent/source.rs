@@ -6,11 +6,13 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
-use super::{Options, Question, saved::Saved, status::Status};
+use super::{Command, Options, checkpoint::Checkpoint, status::Status};
 use crate::{
-    files::{self, Store},
-    kubernetes,
-    objects::Snapshot,
+    model::Snapshot,
+    source::{
+        files::{self, FileCache},
+        kubernetes,
+    },
 };
 
 const DEFAULT_MANIFESTS: &str = "/etc/penstock/manifests";
@@ -18,13 +20,13 @@ const DEFAULT_MANIFESTS: &str = "/etc/penstock/manifests";
 pub type Source = watch::Receiver<Arc<Snapshot>>;
 
 /// Takes the objects out of `saved`.
-pub async fn open(options: &Options, saved: &mut Saved) -> Result<Source> {
+pub async fn open(options: &Options, saved: &mut Checkpoint) -> Result<Source> {
     let client = match &options.kubeconfig {
         Some(file) => kubernetes::connect(Some(file)).await?,
         None if options.in_cluster => kubernetes::connect_in_cluster()?,
         None => {
             let roots = roots(options, saved)?;
-            return Ok(files::watch(roots, Store::new(std::mem::take(&mut saved.files))));
+            return Ok(files::watch(roots, FileCache::new(std::mem::take(&mut saved.files))));
         }
     };
     ensure!(
@@ -35,7 +37,7 @@ pub async fn open(options: &Options, saved: &mut Saved) -> Result<Source> {
 }
 
 /// A path that is missing is a mistake, unless an earlier agent has read from it.
-fn roots(options: &Options, saved: &Saved) -> Result<Vec<PathBuf>> {
+fn roots(options: &Options, saved: &Checkpoint) -> Result<Vec<PathBuf>> {
     let root = |path: &PathBuf| {
         let root = std::path::absolute(path)?;
         if !saved.files.keys().any(|file| file.starts_with(&root)) {
@@ -55,7 +57,7 @@ pub async fn complete(
     source: &mut Source,
     node: &str,
     options: &Options,
-    questions: &mut mpsc::Receiver<Question>,
+    questions: &mut mpsc::Receiver<Command>,
 ) {
     let mut logged = BTreeSet::new();
     loop {
@@ -75,7 +77,7 @@ pub async fn complete(
         tokio::select! {
             Ok(()) = source.changed() => {}
             Some(question) = questions.recv() => {
-                if let Question::Status(answer) = question {
+                if let Command::Status(answer) = question {
                     let _ = answer.send(Status::waiting(node, problems));
                 }
             }

@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{reconcile::Agent, services::Entry};
 use crate::{
-    datapath::{Mode, Occupancy, Pins, Sizes, sweep::Census},
-    objects::Name,
-    peers::Rotation,
-    plan::{self, FrontendPlan, Memory, Reach, State, Symptom, Target, Usage},
-    probes::Tally,
-    resolve::{Cookie, Effect, Finding, Frontend, IpMode, Policy, Verdict},
+    cluster::Rotation,
+    dataplane::bpf::{Mode, Occupancy, Pins, Sizes, gc::FlowCounts},
+    health::CheckCounts,
+    model::{Frontend, Name},
+    plan::{self, FrontendPlan, Reach, State, StatefulMethod, Symptom, Target, Usage},
+    policy::{Cookie, Effect, Finding, IpMode, Policy, Verdict},
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -33,9 +33,9 @@ pub struct Status {
     pub pod_devices: usize,
     pub peers: Vec<Peer>,
     pub services: Vec<Service>,
-    pub flows: Census,
+    pub flows: FlowCounts,
     /// How many each table can hold.
-    pub flow_limits: Census,
+    pub flow_limits: FlowCounts,
     /// What the Services are charged, and the ceilings on that.
     pub slots: BTreeMap<String, Occupancy>,
     /// The kernel's maps as they are now.
@@ -155,7 +155,7 @@ pub struct Backend {
     /// How its last probe failed.
     pub error: Option<String>,
     /// Only its own node probes it.
-    pub probes: Option<Tally>,
+    pub probes: Option<CheckCounts>,
     /// What this node translated for it.
     pub requests: Traffic,
     pub replies: Traffic,
@@ -169,8 +169,8 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-impl From<lb_common::counters::Traffic> for Traffic {
-    fn from(traffic: lb_common::counters::Traffic) -> Self {
+impl From<lb_common::pinned::counters::Traffic> for Traffic {
+    fn from(traffic: lb_common::pinned::counters::Traffic) -> Self {
         Self { packets: traffic.packets, bytes: traffic.bytes }
     }
 }
@@ -212,7 +212,7 @@ impl Status {
         }
     }
 
-    pub(super) fn of(agent: &Agent, flows: Census) -> Self {
+    pub(super) fn of(agent: &Agent, flows: FlowCounts) -> Self {
         let Agent { state, datapath, .. } = agent;
         let uplinks = state.inputs.iter().flat_map(|inputs| state.links.uplinks(&inputs.host));
         let interfaces = uplinks.filter_map(|device| {
@@ -340,7 +340,7 @@ fn frontend(
     plan: &FrontendPlan,
 ) -> FrontendStatus {
     let (frontend, kernel) = (plan.frontend, &agent.datapath.frontends);
-    let counts = plan.memory.as_ref().is_some_and(Memory::counts);
+    let counts = plan.memory.as_ref().is_some_and(StatefulMethod::counts);
     let requests = agent.pools.proxy().map(|proxy| proxy.requests(frontend)).unwrap_or_default();
     let backend = |backend: &plan::Backend| {
         let http_requests = requests.get(&backend.address).copied();

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Bound};
 
 use super::{reconcile::Agent, services::Entry};
 use crate::{
-    objects::Name,
-    plan::{Cause, Footprint, Symptom},
-    resolve::Effect,
+    model::Name,
+    plan::{Cause, FrontendSummary, Symptom},
+    policy::Effect,
 };
 
 impl Agent {
@@ -37,8 +37,9 @@ impl Agent {
             })
             .or_else(|| {
                 let (vips, failure) = self.state.unguarded.as_ref()?;
-                let is_closed =
-                    |it: &Footprint| it.needs_local_vip && vips.contains(&it.frontend.address);
+                let is_closed = |it: &FrontendSummary| {
+                    it.needs_local_vip && vips.contains(&it.frontend.address)
+                };
                 entry.footprints.iter().any(is_closed).then(|| Cause::ClosedToAll.because(failure))
             })
             .or_else(|| {

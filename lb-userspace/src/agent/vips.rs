@@ -6,14 +6,13 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::config::Vip;
+use lb_common::maps::Vip;
 
 use super::reconcile::Agent;
 use crate::{
-    announce::Notice,
-    host::{Host, nat::Redirects},
-    plan::{self, Footprint, Guards, Reach},
-    resolve::Frontend,
+    dataplane::{announce::Announcement, netlink::nat::Redirects},
+    model::{Frontend, Host},
+    plan::{self, FrontendSummary, HostFilters, Reach},
 };
 
 impl Agent {
@@ -28,7 +27,7 @@ impl Agent {
         needed.map(|it| it.frontend.address).collect()
     }
 
-    pub(super) fn guards(&self, local: &BTreeSet<IpAddr>) -> Guards {
+    pub(super) fn guards(&self, local: &BTreeSet<IpAddr>) -> HostFilters {
         let cluster = &self.state.cluster;
         plan::guards(self.services.footprints(), local, &cluster.nodes[&cluster.this])
     }
@@ -41,7 +40,7 @@ impl Agent {
             BTreeSet::from_iter(self.services.footprints().flat_map(|it| {
                 it.own_sockets.iter().map(|&socket| (socket, it.frontend.protocol))
             }));
-        let redirect = |&Footprint { frontend, stand_in, .. }: &Footprint| {
+        let redirect = |&FrontendSummary { frontend, stand_in, .. }: &FrontendSummary| {
             let address = stand_in?;
             let is_wanted = own.contains(&frontend.address)
                 && self.datapath.frontends.has(Frontend { address, ..frontend })
@@ -55,7 +54,7 @@ impl Agent {
         &mut self,
         host: &Host,
         vips: &BTreeMap<IpAddr, Reach>,
-        claims: &BTreeMap<IpAddr, Notice>,
+        claims: &BTreeMap<IpAddr, Announcement>,
         local: &BTreeSet<IpAddr>,
     ) -> Result<()> {
         // kube-proxy's IPVS mode gives VIPs to every host, and each would answer ARP for them.
@@ -68,7 +67,7 @@ impl Agent {
             answer_on: claims.get(vip).map(|claim| claim.device).unwrap_or_default(),
             term: claims.get(vip).map(|claim| claim.bid.term()).unwrap_or_default(),
             is_local: (reach != Reach::Node && (local.contains(vip) || held.contains(vip))).into(),
-            is_a_nodes: (reach == Reach::Node).into(),
+            is_node_address: (reach == Reach::Node).into(),
             is_stand_in: (reach == Reach::StandIn).into(),
             is_relayed: relays.contains_key(vip).into(),
             is_filtered: filtered.contains(vip).into(),

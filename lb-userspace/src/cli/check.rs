@@ -14,10 +14,10 @@ use serde::Serialize;
 use super::output::{Format, complain, print, print_json};
 use crate::{
     escape::Escaped,
-    files,
-    objects::{Catalog, EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service},
+    model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
     plan::{Account, Spec, Usage},
-    resolve::{self, Candidate, Effect, Filters, Finding, Policy, Resolution, Rules, Verdict},
+    policy::{self, Candidate, Effect, Filters, Finding, Policy, Resolution, Rules, Verdict},
+    source::files,
 };
 
 const REFUSED: u8 = 1;
@@ -98,11 +98,11 @@ fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
 }
 
 fn judge(objects: &[Found]) -> Vec<Judgement> {
-    let catalog: Catalog = objects.iter().filter_map(|(_, object)| object.as_ref().ok()).collect();
+    let catalog: Store = objects.iter().filter_map(|(_, object)| object.as_ref().ok()).collect();
     let rules = Rules::new(&catalog, !catalog.pools.is_empty());
     let resolve = |(path, object): &'_ Found| match object {
         Ok(Manifest { id, object: Object::Service(service), .. }) => {
-            let mut resolution = resolve::resolve(service, catalog.grant(&id.name), &rules);
+            let mut resolution = policy::resolve(service, catalog.grant(&id.name), &rules);
             if let Some(slices) = catalog.slices.get(&id.name) {
                 resolution.findings.extend(unmatched_ports(service, slices));
             }
@@ -130,7 +130,7 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
             current: None,
         })
         .collect();
-    let admissions = resolve::admit(&candidates);
+    let admissions = policy::admit(&candidates);
     let mut account =
         Account { ceiling: Usage::CEILING, total: Usage::default(), held: Usage::default() };
     let mut charge = |name: &Name, policy: &Policy| {
@@ -146,7 +146,7 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
         }
         shortage.map(|why| Finding::new("spec", Effect::Refused, why))
     };
-    let judgement = |((name, resolution), admission): ((Name, Resolution), resolve::Admission)| {
+    let judgement = |((name, resolution), admission): ((Name, Resolution), policy::Admission)| {
         let refusal = admission.clash.or_else(|| charge(&name, resolution.policy.as_ref()?));
         let findings: Vec<_> = resolution.findings.into_iter().chain(refusal).collect();
         Judgement { name, verdict: Verdict::of(&findings), findings }

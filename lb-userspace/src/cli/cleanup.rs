@@ -6,10 +6,13 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    agent::{control, keys, pools, preflight, saved},
-    datapath::{self, Pins},
-    host::{self, Host, addresses, exports, groups::Groups, nat, routes},
-    private,
+    agent::{checkpoint, keys, pools, preflight},
+    api::local,
+    dataplane::{
+        bpf::{self, Pins},
+        netlink::{self, addresses, exports, groups::Groups, nat, routes},
+    },
+    private_file,
 };
 
 pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()> {
@@ -22,8 +25,8 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
     let pins = Pins::existing(pin_dir);
     let pin_lock = pins.as_ref().map(|pins| preflight::lock(pins.dir())).transpose()?;
 
-    let netlink = host::connect()?;
-    let host = Host::read(&netlink).await?;
+    let netlink = netlink::connect()?;
+    let host = netlink::read_host(&netlink).await?;
     if pins.is_none() && !host.ours.routes.is_empty() {
         let dir = pin_dir.display();
         super::complain(
@@ -39,15 +42,15 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
     problems.extend(Groups::default().reconcile(&netlink, &host.ours.groups, BTreeSet::new()));
     problems.extend(nat::remove().err().map(|error| format!("{error:#}")));
     if let Some(pins) = pins {
-        datapath::remove_hooks(&pins, &host, &netlink).await?;
+        bpf::remove_hooks(&pins, &host, &netlink).await?;
         // An open folder would keep its file system mounted.
         drop(pin_lock);
         pins.remove().with_context(|| format!("cannot remove {}", pin_dir.display()))?;
     }
 
-    let files = [saved::FILE, keys::FILE, pools::SECRET].map(|name| state_dir.join(name));
-    let drafts = files.each_ref().map(|file| private::draft_of(file));
-    for path in files.into_iter().chain(drafts).chain([state_dir.join(control::SOCKET)]) {
+    let files = [checkpoint::FILE, keys::FILE, pools::SECRET].map(|name| state_dir.join(name));
+    let drafts = files.each_ref().map(|file| private_file::draft_of(file));
+    for path in files.into_iter().chain(drafts).chain([state_dir.join(local::SOCKET)]) {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             result => result.with_context(|| format!("cannot remove {}", path.display()))?,

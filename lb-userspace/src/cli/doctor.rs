@@ -8,7 +8,7 @@ use serde_json::json;
 use super::output::{BAD, DOUBTFUL, Format, GOOD, Output, paint, print, print_json, word};
 use crate::{
     agent::StateDir,
-    doctor::{self, Finding, Level},
+    diag::doctor::{self, Finding, Level},
     escape::Escaped,
 };
 

@@ -10,10 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::output::{Format, print, print_json};
 use crate::{
-    agent::{
-        control::{self, Request},
-        drain::Progress,
-    },
+    agent::drain::Progress,
+    api::local::{self, Request},
     escape::Escaped,
 };
 
@@ -22,7 +20,7 @@ const PACE: Duration = Duration::from_millis(250);
 const LINE_PACE: Duration = Duration::from_secs(1);
 
 fn ask(state_dir: &Path, request: Request) -> Result<Progress> {
-    serde_json::from_str(&control::ask(state_dir, request)?)
+    serde_json::from_str(&local::ask(state_dir, request)?)
         .context("cannot understand the agent's answer")
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use lb_common::counters::Reason;
+use lb_common::pinned::counters::Reason;
 use serde::Serialize;
 
 use super::{
@@ -15,11 +15,10 @@ use super::{
     selection,
 };
 use crate::{
-    agent::{StateDir, control, status::Status},
-    errands::{Basis, Errand, Hop},
+    agent::{StateDir, status::Status},
+    api::{Basis, Errand, Hop, local},
     escape::Escaped,
-    objects::Protocol,
-    resolve::Frontend,
+    model::{Frontend, Protocol},
 };
 
 /// For a client with none: the first of those that hosts pick.
@@ -71,7 +70,7 @@ struct Explanation {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let explanation = explain(options, &control::status(&options.state.state_dir)?)?;
+    let explanation = explain(options, &local::status(&options.state.state_dir)?)?;
     match options.output.output {
         Format::Json => print_json(&explanation)?,
         Format::Text => print(&explanation.to_string()),
@@ -138,7 +137,7 @@ fn explain(options: &Options, status: &Status) -> Result<Explanation> {
 impl Explanation {
     fn ask(&self, dir: &Path, node: Option<&str>, steered: Option<SocketAddr>) -> Result<Hop> {
         let errand = Errand::Explain { client: self.client, frontend: self.frontend, steered };
-        control::delegate(dir, node, errand)
+        local::delegate(dir, node, errand)
             .with_context(|| format!("cannot ask {}", node.unwrap_or("this node")))
     }
 

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt::Write, io::ErrorKind, net::SocketAddr, tim
 
 use anyhow::{Context, Result, ensure};
 use lb_common::{
-    flow::{Origin, Record, Tuple},
-    time::Moment,
+    net::time::Timestamp,
+    pinned::flow::{FlowEntry, Origin, Tuple},
 };
 use serde::Serialize;
 
@@ -14,11 +14,11 @@ use super::{
     selection::Selection,
 };
 use crate::{
-    agent::{StateDir, control},
-    datapath::{self, FlowState},
+    agent::StateDir,
+    api::local,
+    dataplane::bpf::{self, FlowState},
     escape::Escaped,
-    objects::Protocol,
-    resolve::Frontend,
+    model::{Frontend, Protocol},
 };
 
 /// So many lines share their columns, and wait to be printed.
@@ -61,9 +61,9 @@ struct Flow<'a> {
 impl<'a> Flow<'a> {
     fn of(
         key: &Tuple,
-        record: &Record,
+        record: &FlowEntry,
         services: &'a BTreeMap<Frontend, String>,
-        now: Moment,
+        now: Timestamp,
     ) -> Option<Self> {
         let (protocol, frontend) =
             (Protocol::numbered(key.protocol)?, SocketAddr::from(key.destination()));
@@ -95,8 +95,7 @@ impl<'a> Flow<'a> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let (status, filter) =
-        (control::status(&options.folder.state_dir)?, options.selection.filter()?);
+    let (status, filter) = (local::status(&options.folder.state_dir)?, options.selection.filter()?);
     let services = status.frontends().map(|(service, it)| (it.frontend, service.name.to_string()));
     let services = BTreeMap::from_iter(services);
     let wanted = options
@@ -117,9 +116,9 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let names = "SERVICE\tPROTO\tCLIENT\tFRONTEND\tBACKEND\tFROM\tSTATE\tIDLE";
     let mut page = if is_json { "{\"flows\": [".into() } else { heading(names) + "\n" };
-    let (mut matched, now) = (0, datapath::now());
+    let (mut matched, now) = (0, bpf::now());
     let limit = if options.limit == 0 { u64::MAX } else { options.limit };
-    datapath::for_each_flow(&status.pins()?, |key, record| {
+    bpf::for_each_flow(&status.pins()?, |key, record| {
         let state = FlowState::of(record);
         let is_wanted = filter.takes(key, &record.to)
             && options.state.map_or(state != FlowState::Closed, |wanted| wanted == state);

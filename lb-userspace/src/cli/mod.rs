@@ -21,10 +21,10 @@ use self::output::{Output, complain, print_raw};
 use crate::{
     agent::{self, Options, PinDir, StateDir},
     controller::{self, uninstall},
-    datapath::sys,
-    kubernetes,
+    dataplane::bpf::sys,
     logging::Log,
-    stop,
+    shutdown,
+    source::kubernetes,
 };
 
 /// A pass-through load balancer for Kubernetes Services and plain Linux hosts
@@ -151,7 +151,7 @@ pub fn main() -> ExitCode {
             Ok(())
         }
         Command::Pause => block_on(async {
-            stop::requested()?.await;
+            shutdown::requested()?.await;
             Ok(())
         }),
         Command::Controller(options) => {

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use lb_common::{net::Port, tap::Filter};
+use lb_common::{maps::capture::Filter, net::Port};
 
-use crate::objects::Protocol;
+use crate::model::Protocol;
 
 #[derive(clap::Args)]
 pub struct Selection {

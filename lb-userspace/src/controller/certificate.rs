@@ -27,8 +27,8 @@ use super::{
     secret::{Contents, Secret},
 };
 use crate::{
-    kubernetes::{Failure, Mirror, Resource, Versioned},
-    objects::Name,
+    model::Name,
+    source::kubernetes::{Failure, Reflector, Resource, Versioned},
 };
 
 const SECRET: &str = "penstock-webhook";
@@ -47,7 +47,7 @@ const LONGEST_SLEEP: Duration = Duration::from_hours(1);
 #[derive(Clone)]
 pub struct Certificate {
     secret: Secret,
-    configurations: Mirror<Value>,
+    configurations: Reflector<Value>,
     lifetime: Duration,
 }
 
@@ -57,7 +57,7 @@ impl Certificate {
             Resource::of::<MutatingWebhookConfiguration>(client).named(&configuration());
         Self {
             secret: Secret::start(client, namespace, SECRET),
-            configurations: Mirror::start(configurations),
+            configurations: Reflector::start(configurations),
             lifetime,
         }
     }

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::json;
 
-use super::face::{MAX_MESSAGE, Summary, clip};
+use super::desired_status::{MAX_MESSAGE, Summary, clip};
 use crate::{
-    kubernetes::{Failure, MANAGER, Resource},
-    objects::Name,
-    resolve::{Effect, Finding},
+    model::Name,
+    policy::{Effect, Finding},
+    source::kubernetes::{Failure, MANAGER, Resource},
 };
 
 /// More than any real manifest has, and few enough that one Service cannot hold up the rest.

@@ -16,11 +16,13 @@ use kube::Client;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Options, View, key::Keychain, observed::Observed, retry::Retry, steward::CONCURRENCY};
+use super::{
+    Options, View, key::Keychain, observed::Observed, reconciler::CONCURRENCY, retry::Retry,
+};
 use crate::{
-    kubernetes::{Failure, Mirror, Mirrored, Resource},
-    objects::{Catalog, Name},
-    peers::inquiry::{Applicant, Post, Verdict},
+    api::peer::{AgentEndpoint, GatedPod, Verdict},
+    model::{Name, Store},
+    source::kubernetes::{Failure, Reflected, Reflector, Resource},
 };
 
 pub const GATE_PREFIX: &str = "podreadiness.loadbalancer.oraclecloud.com/";
@@ -42,7 +44,7 @@ pub struct Waiting {
     gates: Vec<(String, Option<String>)>,
 }
 
-impl Mirrored for Waiting {
+impl Reflected for Waiting {
     fn read(document: Value) -> Option<Self> {
         let api::Pod { metadata, spec, status } = serde_json::from_value(document).ok()?;
         let (spec, status) = (spec?, status.unwrap_or_default());
@@ -124,7 +126,7 @@ pub fn gated_pods(client: &Client) -> Resource {
 }
 
 pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &Options) {
-    let mut pods = Mirror::<Waiting>::start(gated_pods(client));
+    let mut pods = Reflector::<Waiting>::start(gated_pods(client));
     let mut retry = Retry::default();
     view.services.listed().await;
     loop {
@@ -139,7 +141,7 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
         if !running.is_empty() {
             let services = view.services.all().into_iter().map(|(name, it)| (name, it.value));
             let services = services.filter(|(_, it)| it.is_wanted(options.classes)).collect();
-            let Catalog { nodes, .. } = view.surroundings.read().0.values().collect();
+            let Store { nodes, .. } = view.surroundings.read().0.values().collect();
             let mut post = |node: &str| keys.post(&nodes.get(node).cloned().unwrap_or_default());
             let nodes = by_node.iter().map(|(node, pods)| judge(pods, &services, post(node)));
             let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
@@ -166,7 +168,7 @@ type Pod<'a> = (&'a Name, &'a Waiting);
 async fn judge<'a>(
     pods: &[Pod<'a>],
     services: &BTreeMap<Name, Arc<Observed>>,
-    agent: Option<Post>,
+    agent: Option<AgentEndpoint>,
 ) -> Vec<(Pod<'a>, Verdict)> {
     let (mut askers, mut applicants) = (Vec::new(), Vec::new());
     for (index, (name, pod)) in pods.iter().enumerate() {
@@ -176,7 +178,7 @@ async fn judge<'a>(
         for (service, _) in neighbours.filter(|(_, service)| pod.is_backend_of(service)) {
             askers.push(index);
             applicants
-                .push(Applicant { service: service.clone(), addresses: pod.addresses.clone() });
+                .push(GatedPod { service: service.clone(), addresses: pod.addresses.clone() });
         }
     }
     let answer = match agent {

@@ -8,9 +8,10 @@ use tracing::info;
 
 use super::{retry::Retry, secret::Secret};
 use crate::{
-    kubernetes::Failure,
-    objects::Node,
-    peers::{KEY_LEN, Key, Keys, inquiry::Post},
+    api::peer::AgentEndpoint,
+    cluster::{KEY_LEN, Key, Keys},
+    model::Node,
+    source::kubernetes::Failure,
 };
 
 const SECRET: &str = "penstock-key";
@@ -61,14 +62,18 @@ impl Keychain {
     }
 
     /// `None` while there is no key.
-    pub fn post(&mut self, node: &Node) -> Option<Post> {
+    pub fn post(&mut self, node: &Node) -> Option<AgentEndpoint> {
         // Agents get a new key only when their kubelets next look at the Secret.
         let is_new = |key: &Key| self.keys.as_ref().is_none_or(|old| old.sending != *key);
         if let Some(new) = self.key.get().filter(is_new) {
             let other = self.keys.take().map_or(new.clone(), |old| old.sending);
             self.keys = Some(Keys { sending: new, other });
         }
-        Some(Post { addresses: node.internal.clone(), port: self.port, keys: self.keys.clone()? })
+        Some(AgentEndpoint {
+            addresses: node.internal.clone(),
+            port: self.port,
+            keys: self.keys.clone()?,
+        })
     }
 }
 

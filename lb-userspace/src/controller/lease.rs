@@ -16,8 +16,8 @@ use tracing::warn;
 
 use super::retry::Retry;
 use crate::{
-    kubernetes::{Failure, Mirror, Mirrored, Resource, Versioned},
-    objects::Name,
+    model::Name,
+    source::kubernetes::{Failure, Reflected, Reflector, Resource, Versioned},
 };
 
 const NAME: &str = "penstock";
@@ -28,14 +28,14 @@ const RENEWAL: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(500);
 const FAREWELL: Duration = Duration::from_secs(3);
 
-impl Mirrored for api::LeaseSpec {
+impl Reflected for api::LeaseSpec {
     fn read(mut document: serde_json::Value) -> Option<Self> {
         Some(serde_json::from_value(document["spec"].take()).unwrap_or_default())
     }
 }
 
 pub struct Lease {
-    mirror: Mirror<api::LeaseSpec>,
+    mirror: Reflector<api::LeaseSpec>,
     name: Name,
     identity: String,
     /// When the last renewal that succeeded was sent.
@@ -47,7 +47,7 @@ impl Lease {
         let name = Name::new(namespace, NAME);
         let host = nix::unistd::gethostname().unwrap_or_default();
         Self {
-            mirror: Mirror::start(Resource::of::<api::Lease>(client).named(&name)),
+            mirror: Reflector::start(Resource::of::<api::Lease>(client).named(&name)),
             name,
             identity: format!(
                 "{}_{:08x}",

@@ -8,7 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::allocate::Usage;
+use crate::ipam::Usage;
 
 type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 

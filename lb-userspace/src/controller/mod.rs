@@ -11,25 +11,25 @@
 //! | [`key`] | the cluster key |
 //! | [`certificate`] | the webhook's certificate |
 
-mod case;
 mod certificate;
-mod doubts;
+mod desired_status;
 mod events;
-mod face;
 mod gates;
 mod key;
 mod lease;
-mod ledger;
 mod metrics;
 mod observed;
 mod options;
 mod pools;
+mod preconditions;
+mod reconciler;
+mod reservations;
 mod retry;
-mod rivalry;
 mod secret;
+mod service_state;
 #[cfg(test)]
 mod simulation;
-mod steward;
+mod status_conflicts;
 mod symptoms;
 pub mod uninstall;
 mod webhook;
@@ -49,20 +49,20 @@ use self::{
     lease::Lease,
     metrics::Meters,
     observed::Observed,
-    steward::Steward,
+    reconciler::Reconciler,
 };
 use crate::{
-    kubernetes::{self, Mirror, Reader, Reading, Resource},
+    model::Kind,
     monitoring::{self, Watchdog},
-    objects::Kind,
-    stop,
+    shutdown,
+    source::kubernetes::{self, Reader, Reading, Reflector, Resource},
 };
 
 /// What all replicas follow.
 #[derive(Clone)]
 struct View {
-    services: Mirror<Arc<Observed>>,
-    reservations: Mirror<Reading>,
+    services: Reflector<Arc<Observed>>,
+    reservations: Reflector<Reading>,
     /// Nodes, pools and groups.
     surroundings: Reader,
 }
@@ -71,8 +71,8 @@ impl View {
     fn start(client: &Client) -> Self {
         let kinds = [Kind::Node, Kind::AddressPool, Kind::SecurityGroup];
         Self {
-            services: Mirror::start(Resource::of::<Service>(client)),
-            reservations: Mirror::start(Resource::of_kind(client, Kind::AddressReservation)),
+            services: Reflector::start(Resource::of::<Service>(client)),
+            reservations: Reflector::start(Resource::of_kind(client, Kind::AddressReservation)),
             surroundings: Reader::start(client, &kinds, Vec::new()),
         }
     }
@@ -105,11 +105,11 @@ impl View {
 
 /// Runs until it is told to stop, and then gives up the Lease.
 pub async fn run(options: Options) -> Result<()> {
-    let stop = pin!(stop::requested()?);
+    let stop = pin!(shutdown::requested()?);
     let client = kubernetes::connect(options.access.kubeconfig.as_deref()).await?;
     let namespace = options.access.namespace(&client);
     let view = View::start(&client);
-    stop::spawn_vital("the report of problems", view.clone().report());
+    shutdown::spawn_vital("the report of problems", view.clone().report());
 
     let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
     let certificate = options
@@ -138,7 +138,7 @@ pub async fn run(options: Options) -> Result<()> {
             let (publisher, found) = watch::channel(None);
             let jobs = async {
                 tokio::join!(
-                    Steward::new(&client, view.clone(), found, options.classes, &meters).run(),
+                    Reconciler::new(&client, view.clone(), found, options.classes, &meters).run(),
                     symptoms::follow(view.clone(), keys(), publisher),
                     gates::run(&client, view.clone(), keys(), &options),
                     key.clone().provide(),
@@ -165,7 +165,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let outcome = tokio::select! {
         ((), ()) = async { tokio::join!(terms, rounds) } => Ok(()),
-        error = stop::failure() => Err(error),
+        error = shutdown::failure() => Err(error),
         () = stop => Ok(()),
     };
     lease.release().await;

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::options::Classes;
 use crate::{
-    kubernetes::{MANAGER, Mirrored},
-    objects::{Invalid, Manifest, Object, Service, parse_address},
+    model::{Invalid, Manifest, Object, Service, parse_address},
     plan::Symptom,
+    source::kubernetes::{MANAGER, Reflected},
 };
 
 /// The clouds' own, so that a Service which one of them has left behind can be deleted too.
@@ -38,7 +38,7 @@ pub struct Observed {
 }
 
 /// A Service that is no load balancer matters only for what it may still carry from being one.
-impl Mirrored for Arc<Observed> {
+impl Reflected for Arc<Observed> {
     fn read(document: Value) -> Option<Self> {
         let mut whole: api::Service = serde_json::from_value(document).ok()?;
         let writers = whole.metadata.managed_fields.take().unwrap_or_default();

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgAction, Args, builder::BoolishValueParser, value_parser};
 use kube::Client;
 
-use crate::{logging::Log, objects::CLASS, peers::MEMBERSHIP_PORT};
+use crate::{cluster::MEMBERSHIP_PORT, logging::Log, model::CLASS};
 
 #[derive(Clone, Debug, Args)]
 pub struct Access {

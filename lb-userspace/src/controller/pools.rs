@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::{
-    allocate::Usage,
-    kubernetes::{Failure, Mirror},
-    objects::{Kind, Rejected},
+    ipam::Usage,
+    model::{Kind, Rejected},
+    source::kubernetes::{Failure, Reflector},
 };
 
 pub async fn update(
-    pools: &Mirror<Value>,
+    pools: &Reflector<Value>,
     usage: &BTreeMap<&str, Usage>,
     rejected: &[Rejected],
 ) -> Vec<Failure> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, future::pending, time::Duration};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use crate::kubernetes::Failure;
+use crate::source::kubernetes::Failure;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);

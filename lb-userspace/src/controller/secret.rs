@@ -8,13 +8,13 @@ use kube::Client;
 use serde_json::{Value, json};
 
 use crate::{
-    kubernetes::{Failure, Mirror, Resource},
-    objects::Name,
+    model::Name,
+    source::kubernetes::{Failure, Reflector, Resource},
 };
 
 #[derive(Clone)]
 pub struct Secret {
-    pub mirror: Mirror<Value>,
+    pub mirror: Reflector<Value>,
     name: Name,
 }
 
@@ -29,7 +29,7 @@ pub struct Contents<'a> {
 impl Secret {
     pub fn start(client: &Client, namespace: &str, name: &str) -> Self {
         let name = Name::new(namespace, name);
-        Self { mirror: Mirror::start(Resource::of::<api::Secret>(client).named(&name)), name }
+        Self { mirror: Reflector::start(Resource::of::<api::Secret>(client).named(&name)), name }
     }
 
     pub fn read(&self) -> Contents<'_> {

@@ -8,9 +8,8 @@ use tracing::debug;
 
 use super::{View, key::Keychain};
 use crate::{
-    errands::{Errand, MAX_SYMPTOMS},
-    objects::{Catalog, Name},
-    peers::inquiry::Post,
+    api::{Errand, MAX_SYMPTOMS, peer::AgentEndpoint},
+    model::{Name, Store},
     plan::Symptom,
 };
 
@@ -23,11 +22,11 @@ pub type Symptoms = Option<Arc<BTreeMap<Name, Symptom>>>;
 
 pub async fn follow(mut view: View, mut keys: Keychain, publisher: watch::Sender<Symptoms>) {
     let (mut streaks, mut rounds) = (BTreeMap::<Name, u8>::new(), 0);
-    let mut agent: Option<Post> = None;
+    let mut agent: Option<AgentEndpoint> = None;
     for turn in 0usize.. {
         sleep(POLL).await;
         let found = agent.take().or_else(|| {
-            let Catalog { nodes, .. } = view.surroundings.read().0.values().collect();
+            let Store { nodes, .. } = view.surroundings.read().0.values().collect();
             keys.post(nodes.values().nth(turn.checked_rem(nodes.len())?)?)
         });
         let Some(post) = found else { continue };
@@ -47,7 +46,7 @@ pub async fn follow(mut view: View, mut keys: Keychain, publisher: watch::Sender
     }
 }
 
-async fn ask(agent: &Post) -> Result<BTreeMap<Name, Symptom>> {
+async fn ask(agent: &AgentEndpoint) -> Result<BTreeMap<Name, Symptom>> {
     let mut all = BTreeMap::<Name, Symptom>::new();
     loop {
         let (after, known) = (all.keys().next_back().cloned().unwrap_or_default(), all.len());

@@ -12,16 +12,16 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{
-    case::dismiss,
     gates::{Waiting, gated_pods},
     lease::Lease,
     observed::Observed,
     options::{Access, Classes},
-    steward::CONCURRENCY,
+    reconciler::CONCURRENCY,
+    service_state::dismiss,
 };
 use crate::{
-    kubernetes::{self, Failure, Resource, list},
-    objects::Name,
+    model::Name,
+    source::kubernetes::{self, Failure, Resource, list},
 };
 
 /// It runs `penstock cleanup` on each node, and is ready where that is done.

@@ -18,7 +18,7 @@ use super::{
     certificate::Certificate,
     gates::{GATE_PREFIX, LABEL},
 };
-use crate::{listen, stop};
+use crate::{listen, shutdown};
 
 /// OCI's gates end in twenty hex digits. These spell "penstock".
 const GATE_SUFFIX: &str = "70656e73746f636b0001";
@@ -29,7 +29,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
     let listener = listen::at(address, "--webhook-addr").await?;
-    stop::spawn_vital(
+    shutdown::spawn_vital(
         "the webhook",
         listen::accept(listener, MAX_CALLERS, move |stream| converse(stream, certificate.clone())),
     );

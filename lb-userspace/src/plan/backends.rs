@@ -7,14 +7,17 @@ use std::{
     sync::Arc,
 };
 
-use lb_common::{config::Place, mark::Nat, net::Family};
+use lb_common::{
+    maps::Locality,
+    net::{Family, mark::Nat},
+};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{Cluster, Failure, NodeView, table::MAX_BACKENDS};
+use super::{Cluster, Failure, NodeView, maglev::MAX_BACKENDS};
 use crate::{
-    objects::{Endpoint, EndpointSlice, ServicePort},
-    resolve::Policy,
+    model::{Endpoint, EndpointSlice, ServicePort},
+    policy::Policy,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +25,7 @@ pub struct Backend {
     pub address: SocketAddr,
     /// Empty for a plain server.
     pub node: SmolStr,
-    pub place: Place,
+    pub place: Locality,
     pub nat: Nat,
     pub state: State,
     pub weight: u16,
@@ -76,18 +79,18 @@ impl Backend {
         };
         let on_host = view.is_some_and(|view| view.has_address(address.ip()));
         let place = match node {
-            None => Place::PLAIN,
-            Some(node) if *node == cluster.this => Place::HERE,
-            Some(_) if on_host => Place::PEER_HOST,
-            Some(_) => Place::PEER_POD,
+            None => Locality::PLAIN,
+            Some(node) if *node == cluster.this => Locality::HERE,
+            Some(_) if on_host => Locality::PEER_HOST,
+            Some(_) => Locality::PEER_POD,
         };
         let nat = match place {
-            _ if policy.preserve_source.unwrap_or(place != Place::PLAIN) => {
+            _ if policy.preserve_source.unwrap_or(place != Locality::PLAIN) => {
                 // Under an overlay, the reply to a pod's own address would come by another way.
-                let is_exempt = place == Place::PEER_HOST && !cluster.interior.has_overlay;
+                let is_exempt = place == Locality::PEER_HOST && !cluster.interior.has_overlay;
                 if is_exempt { Nat::EXEMPT } else { Nat::NONE }
             }
-            Place::HERE if on_host => Nat::VIP,
+            Locality::HERE if on_host => Nat::VIP,
             _ => Nat::MASQUERADE,
         };
         Self {
@@ -141,7 +144,7 @@ pub(super) fn endpoints<'a>(
 /// Why a backend that this node delivers to may pass its probes and still serve nobody.
 pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
     let address = backend.address.ip();
-    let is_elsewhere = backend.place == Place::PLAIN || this.is_connected_to(address);
+    let is_elsewhere = backend.place == Locality::PLAIN || this.is_connected_to(address);
     if this.has_address(address) {
         None
     } else if policy.addresses.contains(&address) {

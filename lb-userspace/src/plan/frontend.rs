@@ -8,19 +8,18 @@ use std::{
 };
 
 use lb_common::{
-    config::{Pick, Place},
-    hash::Method,
-    net::Family,
-    proxy,
+    maps::{Algorithm, Locality},
+    net::{Family, proxy},
+    wire::hash::Method,
 };
 
 use super::{
-    Backend, Cluster, Failure, Home, HttpPlan, NodeView, Reach, Spec, Target, Watch, backends,
-    http, owner, probing::Verdicts, symptom::NO_NODE,
+    Backend, Cluster, Failure, HealthCheck, Home, HttpPlan, NodeView, Reach, Spec, Target,
+    backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
 };
 use crate::{
-    objects::{Endpoint, Name, Protocol},
-    resolve::{Balancing, Filter, Frontend, Policy, Rules},
+    model::{Endpoint, Frontend, Name, Protocol},
+    policy::{Balancing, Filter, Policy, Rules},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,7 +28,7 @@ pub struct ServicePlan {
     /// The nodes that take none of its traffic from outside.
     pub barred: BTreeSet<String>,
     /// The backends that this node delivers to, and how to probe them.
-    pub probes: BTreeMap<Target, Watch>,
+    pub probes: BTreeMap<Target, HealthCheck>,
     pub warnings: BTreeSet<String>,
     /// Its admin state is down.
     pub is_disabled: bool,
@@ -41,7 +40,7 @@ pub struct FrontendPlan {
     pub reach: Reach,
     /// What an entry node hashes.
     pub method: Method,
-    pub memory: Option<Memory>,
+    pub memory: Option<StatefulMethod>,
     /// `None` admits everyone.
     pub filter: Option<Filter>,
     /// Its address is this node's own.
@@ -60,8 +59,8 @@ pub struct FrontendPlan {
 
 /// A policy that an entry node cannot follow by hashing alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Memory {
-    pub pick: Pick,
+pub struct StatefulMethod {
+    pub pick: Algorithm,
     pub method: Method,
     pub affinity: Option<Duration>,
     pub limit: Option<u32>,
@@ -70,10 +69,10 @@ pub struct Memory {
     pub choosers: Vec<Home>,
 }
 
-impl Memory {
+impl StatefulMethod {
     /// Whether it goes by the number of live flows.
     pub fn counts(&self) -> bool {
-        self.pick == Pick::LEAST || self.limit.is_some()
+        self.pick == Algorithm::LEAST || self.limit.is_some()
     }
 
     fn of(
@@ -85,9 +84,9 @@ impl Memory {
         let (affinity, limit) = (policy.affinity, policy.connection_limit);
         let (pick, method) = match policy.balancing {
             Balancing::Hash(_) if affinity.is_none() && limit.is_none() => return None,
-            Balancing::Hash(method) => (Pick::HASH, method),
-            Balancing::RoundRobin => (Pick::TURN, Method::default()),
-            Balancing::LeastConnections => (Pick::LEAST, Method::default()),
+            Balancing::Hash(method) => (Algorithm::HASH, method),
+            Balancing::RoundRobin => (Algorithm::TURN, Method::default()),
+            Balancing::LeastConnections => (Algorithm::LEAST, Method::default()),
         };
         let chooser = |(name, view): (&String, &NodeView)| {
             let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
@@ -163,7 +162,7 @@ pub fn plan<'a>(
         });
         let toward_listeners = settings.map(|_| http::toward_listeners(policy));
         let policy = toward_listeners.as_ref().unwrap_or(policy);
-        let memory = Memory::of(policy, frontend, &plan.barred, cluster);
+        let memory = StatefulMethod::of(policy, frontend, &plan.barred, cluster);
         let is_udp = frontend.protocol == Protocol::Udp;
         plan.frontends.push(FrontendPlan {
             frontend,
@@ -250,14 +249,16 @@ impl ServicePlan {
             // Every node judges a plain server for itself.
             let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
             let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
-            if matches!(backend.place, Place::HERE | Place::PLAIN) {
+            if matches!(backend.place, Locality::HERE | Locality::PLAIN) {
                 self.warnings.extend(backends::doubt(
                     &backend,
                     policy,
                     &cluster.nodes[&cluster.this],
                 ));
                 self.probes.extend(
-                    probe.clone().map(|probe| (target, Watch { probe, ready: endpoint.ready })),
+                    probe
+                        .clone()
+                        .map(|probe| (target, HealthCheck { probe, ready: endpoint.ready })),
                 );
             }
             backends.push(backend);
@@ -291,8 +292,8 @@ mod tests {
         *,
     };
     use crate::{
-        objects::{EndpointSlice, Service, ServicePort},
-        resolve::resolve,
+        model::{EndpointSlice, Service, ServicePort},
+        policy::resolve,
     };
 
     fn port(port: u16) -> Vec<ServicePort> {
@@ -427,7 +428,10 @@ mod tests {
     fn an_endpoint_on_no_known_node_is_a_plain_server_that_every_node_probes() {
         let plan = planned([READY; 3], &[], &Cluster::example(2));
         let server = &plan.frontends[0].backends[2];
-        assert_eq!((server.place, server.nat), (Place::PLAIN, lb_common::mark::Nat::MASQUERADE));
+        assert_eq!(
+            (server.place, server.nat),
+            (Locality::PLAIN, lb_common::net::mark::Nat::MASQUERADE)
+        );
         assert_eq!(plan.probes.len(), 2);
     }
 }

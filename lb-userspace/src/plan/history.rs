@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use lb_common::{config::FAILOVER_REACH, hash::Method};
+use lb_common::{maps::FAILOVER_REACH, wire::hash::Method};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::table;
+use super::maglev;
 
 /// How many earlier sets of backends are kept. Each costs a table's building at every change.
 const DEPTH: usize = 12;
@@ -130,7 +130,7 @@ impl History {
             return homes;
         }
         // A bucket of a smaller table is a run of buckets of a larger one.
-        let sizes = self.earlier().map(|earlier| table::size_for(earlier.len()));
+        let sizes = self.earlier().map(|earlier| maglev::size_for(earlier.len()));
         let size = sizes.fold(table.len(), usize::max);
         let present = homes.spread(&self.current, table, size);
         homes.buckets = vec![Homes::NONE; size];
@@ -150,7 +150,7 @@ impl History {
 }
 
 fn table_of(homes: &[Home]) -> Vec<u16> {
-    table::build(&Vec::from_iter(homes.iter().map(|home| (home.backend, home.weight.max(1)))))
+    maglev::build(&Vec::from_iter(homes.iter().map(|home| (home.backend, home.weight.max(1)))))
 }
 
 /// The table as the programs read it while these of its homes are `lost`.

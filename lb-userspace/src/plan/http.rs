@@ -7,13 +7,17 @@ use std::{
     time::Duration,
 };
 
-use lb_common::{config::Place, hash::Method, mark::Nat, net::Family};
+use lb_common::{
+    maps::Locality,
+    net::{Family, mark::Nat},
+    wire::hash::Method,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Backend, Cluster, NodeView, ServicePlan, State, backends};
 use crate::{
-    objects::{Endpoint, Name},
-    resolve::{Balancing, Http, Policy, Timeouts},
+    model::{Endpoint, Name},
+    policy::{Balancing, Http, Policy, Timeouts},
 };
 
 const IDLE: Duration = Duration::from_secs(60);
@@ -83,7 +87,7 @@ impl ServicePlan {
     ) -> Vec<Backend> {
         let listener = |(name, view): (&String, &NodeView)| {
             let Listener { port, is_leaving, .. } = view.live_listener()?;
-            let place = if *name == cluster.this { Place::HERE } else { Place::PEER_HOST };
+            let place = if *name == cluster.this { Locality::HERE } else { Locality::PEER_HOST };
             Some(Backend {
                 address: (view.address_in(Family::of(vip))?, port).into(),
                 node: name.into(),
@@ -95,7 +99,7 @@ impl ServicePlan {
                 is_drained: view.is_draining,
                 open_outside: false,
                 // A listener knows a client by its own node's record of the flow.
-                open_inside: place == Place::HERE && !policy.pool.disabled,
+                open_inside: place == Locality::HERE && !policy.pool.disabled,
                 serving: !policy.pool.disabled,
                 error: None,
             })
@@ -153,7 +157,9 @@ impl HttpPlan {
 
     /// Whether this node's listener should have its clients go elsewhere.
     pub fn sheds_clients(&self) -> bool {
-        self.listeners.iter().any(|it| it.place == Place::HERE && it.is_drained && !it.open_outside)
+        self.listeners
+            .iter()
+            .any(|it| it.place == Locality::HERE && it.is_drained && !it.open_outside)
     }
 }
 

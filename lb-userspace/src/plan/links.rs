@@ -7,13 +7,15 @@ use std::{
 
 use ipnet::IpNet;
 use lb_common::{
-    hash::Hasher,
     net::{Family, IfIndex, Mac},
-    tunnel::{self, NetworkId},
+    wire::{
+        hash::Hasher,
+        tunnel::{self, NetworkId},
+    },
 };
 
 use super::{Cluster, Interior, Network, NodeView};
-use crate::host::{Device, Host};
+use crate::model::{Device, Host};
 
 const TCP_HEADER_LEN: u32 = 20;
 
@@ -151,14 +153,14 @@ impl Links {
         })
     }
 
-    pub fn has_sides(&self, host: &Host) -> bool {
-        self.uplinks(host).any(|device| self.network_of(host, device).is_side())
+    pub fn is_multihomed(&self, host: &Host) -> bool {
+        self.uplinks(host).any(|device| self.network_of(host, device).is_secondary())
     }
 
     /// The uplink on which this node would answer for a VIP.
     pub fn facing<'a>(&'a self, host: &'a Host, vip: IpAddr) -> Option<&'a Device> {
         let is_main =
-            |device: &&Device| device.has_carrier && !self.network_of(host, device).is_side();
+            |device: &&Device| device.has_carrier && !self.network_of(host, device).is_secondary();
         (self.connected(host, vip).or_else(|| self.bare(host)))
             .or_else(|| self.uplinks(host).find(is_main))
     }
@@ -184,7 +186,7 @@ impl Links {
 
 /// The tunnel to one peer, for packets of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Way {
+pub struct TunnelRoute {
     pub src: IpAddr,
     pub dst: IpAddr,
     /// `None` while the peer has no route by an uplink, or its next hop does not answer.
@@ -217,7 +219,7 @@ pub fn ways<'a>(
     cluster: &'a Cluster,
     host: &Host,
     links: &Links,
-) -> BTreeMap<&'a str, [Option<Way>; 2]> {
+) -> BTreeMap<&'a str, [Option<TunnelRoute>; 2]> {
     let outers = Family::BOTH.map(|inner| cluster.tunnel_family(inner));
     let way = |peer: &NodeView, outer: Family| {
         let src = cluster.nodes.get(&cluster.this)?.node.internal_address(outer)?;
@@ -235,7 +237,7 @@ pub fn ways<'a>(
                 is_veth,
             })
         };
-        Some(Way { src, dst, link: link() })
+        Some(TunnelRoute { src, dst, link: link() })
     };
     cluster
         .peers()
@@ -246,8 +248,11 @@ pub fn ways<'a>(
 /// By family, the largest TCP segment that fits in the tunnel on every uplink.
 pub fn segment_sizes(cluster: &Cluster, host: &Host, links: &Links) -> [u16; 2] {
     let mtu = links.uplinks(host).map(|device| device.mtu).min().unwrap_or(u32::MAX);
-    let mtu =
-        mtu.saturating_sub(if links.has_sides(host) { size_of::<tunnel::Way>() as u32 } else { 0 });
+    let mtu = mtu.saturating_sub(if links.is_multihomed(host) {
+        size_of::<tunnel::IngressHop>() as u32
+    } else {
+        0
+    });
     Family::BOTH.map(|inner| {
         let headers =
             tunnel::overhead(cluster.tunnel_family(inner)) + inner.header_len() + TCP_HEADER_LEN;

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::resolve::Frontend;
+use crate::model::Frontend;
 
 /// The flows that one node holds, by backend.
 pub type Loads = BTreeMap<Frontend, BTreeMap<SocketAddr, u32>>;

@@ -1,24 +1,24 @@
 //! Turns policies, endpoints, health and membership into desired state. Nothing here does I/O.
 
-mod acceptance;
-mod attract;
+mod advertise;
 mod backends;
-mod capacity;
-mod footprint;
 mod frontend;
-mod guards;
+mod health_checks;
 mod history;
+mod host_filters;
 mod http;
+mod key_quorum;
 mod links;
 mod load;
+pub mod maglev;
 mod node_addresses;
-mod outline;
 mod owner;
-mod probing;
+mod prebuild;
+mod quota;
 mod reach;
 mod relay;
+mod summary;
 mod symptom;
-pub mod table;
 
 use std::{
     borrow::Cow,
@@ -31,25 +31,25 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    acceptance::{Acceptance, KeyCensus},
-    attract::{Demand, Level, RouteBid, attracts},
+    advertise::{Level, RouteConstraints, RoutePreference, attracts},
     backends::{Backend, FORWARDING_SETTINGS, State, locate},
-    capacity::{Account, Share, Spec, Usage},
-    footprint::Footprint,
-    frontend::{FrontendPlan, Memory, ServicePlan, plan},
-    guards::{Guard, Guards, guards},
+    frontend::{FrontendPlan, ServicePlan, StatefulMethod, plan},
+    health_checks::{Failure, HealthCheck, Target},
     history::{History, Home, Homes},
+    host_filters::{HostFilter, HostFilters, guards},
     http::{HttpPlan, Listener, Server},
-    links::{Links, Way, segment_sizes, ways},
+    key_quorum::{Acceptance, KeyQuorum},
+    links::{Links, TunnelRoute, segment_sizes, ways},
     load::{Estimate, Loads},
-    outline::{Outline, outlines},
-    owner::{Contender, Wish, bidder, contenders},
-    probing::{Failure, Target, Watch},
+    owner::{Candidate, OwnerConstraints, contenders, node_hash},
+    prebuild::{TableInputs, outlines},
+    quota::{Account, Share, Spec, Usage},
     reach::Reach,
     relay::relay,
+    summary::FrontendSummary,
     symptom::{Cause, Symptom},
 };
-use crate::objects::Node;
+use crate::model::Node;
 
 /// The nodes as this one sees them. It is always among them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,12 +2,12 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use lb_common::{mark::Nat, net::Family};
+use lb_common::net::{Family, mark::Nat};
 
 use super::{FrontendPlan, Reach, ServicePlan, reach};
 use crate::{
-    objects::Name,
-    resolve::{Frontend, Policy, Rules},
+    model::{Frontend, Name},
+    policy::{Policy, Rules},
 };
 
 impl ServicePlan {
@@ -35,7 +35,8 @@ impl ServicePlan {
         rules: &Rules,
     ) -> Cow<'a, Policy> {
         let mut policy = Cow::Borrowed(policy);
-        if policy.preserve_destination && policy.addresses.iter().any(|&vip| rules.is_a_nodes(vip))
+        if policy.preserve_destination
+            && policy.addresses.iter().any(|&vip| rules.is_node_address(vip))
         {
             self.warnings.insert("a node's address cannot be kept as destination, so it is translated; give the Service an address of its own".into());
             policy.to_mut().preserve_destination = false;

@@ -2,13 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, net::IpAddr};
 
-use lb_common::{claim::Bidder, hash::Hasher};
+use lb_common::wire::{claim::NodeHash, hash::Hasher};
 
-use super::{Cluster, Footprint, NodeView};
+use super::{Cluster, FrontendSummary, NodeView};
 
 /// What one frontend asks of its address's owner.
 #[derive(Default)]
-pub struct Wish<'a> {
+pub struct OwnerConstraints<'a> {
     /// The nodes that must take none of its traffic.
     pub barred: Option<&'a BTreeSet<String>>,
     /// Under the `Local` policy, the nodes with a backend. If none of them can answer, another
@@ -18,8 +18,8 @@ pub struct Wish<'a> {
     pub failing: BTreeSet<&'a str>,
 }
 
-impl<'a> Wish<'a> {
-    pub fn of(footprint: &'a Footprint) -> Self {
+impl<'a> OwnerConstraints<'a> {
+    pub fn of(footprint: &'a FrontendSummary) -> Self {
         let names = |nodes: &'a BTreeSet<String>| nodes.iter().map(String::as_str).collect();
         Self {
             barred: Some(&footprint.barred),
@@ -31,20 +31,20 @@ impl<'a> Wish<'a> {
 
 /// What makes one node a fitter owner than another, and so is worth a move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Merit {
+pub struct OwnerPriority {
     frontends: usize,
     is_staying: bool,
     preferred: usize,
 }
 
-pub struct Contender<'a> {
+pub struct Candidate<'a> {
     pub node: &'a str,
-    pub merit: Merit,
+    pub merit: OwnerPriority,
     pub is_ready: bool,
 }
 
-pub fn bidder(node: &str) -> Bidder {
-    Bidder(hash(Hasher::default(), node) as u32)
+pub fn node_hash(node: &str) -> NodeHash {
+    NodeHash(hash(Hasher::default(), node) as u32)
 }
 
 fn hash(start: Hasher, node: &str) -> u64 {
@@ -59,16 +59,22 @@ pub(super) fn rank(vip: IpAddr, node: &str) -> u64 {
 
 /// The nodes with a live agent that could own `vip`, the first choice first. `wishes` are those of
 /// all its frontends.
-pub fn contenders<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Vec<Contender<'a>> {
-    let count = |wished: &dyn Fn(&Wish) -> bool| wishes.iter().filter(|wish| wished(wish)).count();
+pub fn contenders<'a>(
+    vip: IpAddr,
+    wishes: &[OwnerConstraints],
+    cluster: &'a Cluster,
+) -> Vec<Candidate<'a>> {
+    let count = |wished: &dyn Fn(&OwnerConstraints) -> bool| {
+        wishes.iter().filter(|wish| wished(wish)).count()
+    };
     let contender = |(name, view): (&'a String, &NodeView)| {
-        let merit = Merit {
+        let merit = OwnerPriority {
             frontends: count(&|wish| wish.barred.is_none_or(|barred| !barred.contains(name))),
             is_staying: !view.is_draining,
             preferred: count(&|wish| wish.preferred.contains(name.as_str())),
         };
         let is_ready = view.alive && view.is_ready;
-        (view.agent_alive && merit.frontends > 0).then_some(Contender {
+        (view.agent_alive && merit.frontends > 0).then_some(Candidate {
             node: name,
             merit,
             is_ready,
@@ -76,7 +82,7 @@ pub fn contenders<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Vec
     };
     let mut line: Vec<_> = cluster.able_to_answer(vip).into_iter().filter_map(contender).collect();
 
-    line.sort_by_cached_key(|&Contender { node, merit, .. }| {
+    line.sort_by_cached_key(|&Candidate { node, merit, .. }| {
         let is_sound = count(&|wish| wish.failing.contains(node)) == 0;
         Reverse((merit, is_sound, rank(vip, node), node))
     });
@@ -87,12 +93,19 @@ pub fn contenders<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Vec
 mod tests {
     use super::*;
 
-    fn elect<'a>(vip: IpAddr, wishes: &[Wish], cluster: &'a Cluster) -> Option<&'a str> {
+    fn elect<'a>(
+        vip: IpAddr,
+        wishes: &[OwnerConstraints],
+        cluster: &'a Cluster,
+    ) -> Option<&'a str> {
         contenders(vip, wishes, cluster).first().map(|first| first.node)
     }
 
     fn owners(preferred: &[&str], cluster: &Cluster) -> Vec<String> {
-        let wishes = [Wish { preferred: preferred.iter().copied().collect(), ..Wish::default() }];
+        let wishes = [OwnerConstraints {
+            preferred: preferred.iter().copied().collect(),
+            ..OwnerConstraints::default()
+        }];
         (100..=250)
             .map(|n| elect([192, 0, 2, n].into(), &wishes, cluster).unwrap().into())
             .collect()
@@ -123,7 +136,7 @@ mod tests {
     fn a_node_that_drains_or_cannot_reach_its_pods_comes_last() {
         let mut cluster = Cluster::example(3);
         cluster.nodes.get_mut("n1").unwrap().is_draining = true;
-        let wishes = [Wish { failing: ["n2"].into(), ..Wish::default() }];
+        let wishes = [OwnerConstraints { failing: ["n2"].into(), ..OwnerConstraints::default() }];
         for vip in (100..=250).map(|n| [192, 0, 2, n].into()) {
             let line = contenders(vip, &wishes, &cluster);
             assert!(line.iter().map(|it| it.node).eq(["n3", "n2", "n1"]));
@@ -134,7 +147,8 @@ mod tests {
     fn off_the_subnet_any_node_with_a_link_may_own() {
         let mut cluster = Cluster::example(2);
         let owner = |cluster: &Cluster| {
-            elect([203, 0, 113, 1].into(), &[Wish::default()], cluster).map(str::to_owned)
+            elect([203, 0, 113, 1].into(), &[OwnerConstraints::default()], cluster)
+                .map(str::to_owned)
         };
         for _ in 0..2 {
             let cut_off = owner(&cluster).unwrap();
@@ -146,7 +160,7 @@ mod tests {
     /// A change here gives an address two owners in a cluster of mixed releases.
     #[test]
     fn golden() {
-        assert_eq!(bidder("n1"), Bidder(3356203910));
+        assert_eq!(node_hash("n1"), NodeHash(3356203910));
         assert_eq!(owners(&[], &Cluster::example(3))[..8].join(" "), "n2 n2 n1 n2 n1 n3 n3 n1");
     }
 }

@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use lb_common::{hash::Hasher, net::Family};
+use lb_common::{net::Family, wire::hash::Hasher};
 
 use super::{Cluster, NodeView};
 use crate::{
-    objects::{Announce, Name},
-    resolve::Rules,
+    model::{Announce, Name},
+    policy::Rules,
 };
 
 /// A /16 of those set aside for benchmarks (RFC 2544). Unlike a link-local address, it may be the
@@ -30,7 +30,7 @@ pub enum Reach {
 
 impl Reach {
     pub fn of(vip: IpAddr, rules: &Rules, cluster: &Cluster) -> Self {
-        if rules.is_a_nodes(vip) {
+        if rules.is_node_address(vip) {
             return Self::Node;
         }
         match rules.pools_of(vip).map(|pool| pool.announce).find(|&way| way != Announce::Auto) {
@@ -87,7 +87,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::{Reach::*, *};
-    use crate::objects::{Catalog, Manifest};
+    use crate::model::{Manifest, Store};
 
     /// Of an address on the nodes' subnet, one elsewhere and a node's, given a pool.
     fn reaches(spec: Value) -> [Reach; 3] {
@@ -96,7 +96,7 @@ mod tests {
             json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}, "status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.11"}]}}),
         ];
         let manifests = documents.map(|document| Manifest::read(document).unwrap().unwrap());
-        let rules = Rules::new(&manifests.iter().collect::<Catalog>(), true);
+        let rules = Rules::new(&manifests.iter().collect::<Store>(), true);
         [[192, 0, 2, 200], [203, 0, 113, 1], [192, 0, 2, 11]]
             .map(|vip| Reach::of(vip.into(), &rules, &Cluster::example(3)))
     }

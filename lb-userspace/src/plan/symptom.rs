@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, Cluster, FrontendPlan, Reach, ServicePlan, State, backends};
 use crate::{
-    objects::Announce,
-    resolve::{Filter, Rules},
+    model::Announce,
+    policy::{Filter, Rules},
 };
 
 /// Scripts read these names in a Service's condition, in the status and in the metrics.

@@ -17,7 +17,7 @@ use aya::{
 };
 use lab::{Attach, Lab, Node, PATIENCE, PORT, items, wait_until};
 use lb_common::{
-    config::{Frontend, FrontendKey, Member, MemberKey},
+    maps::{BackendKey, BackendState, Frontend, FrontendKey},
     net::Protocol,
 };
 
@@ -65,9 +65,9 @@ fn pinned<K: Pod, V: Pod>(node: &Node, name: &str) -> HashMap<MapData, K, V> {
 fn entries(node: &Node) -> BTreeSet<(Key, Vec<u8>)> {
     let frontends = pinned::<Key, Entry>(node, "frontends");
     let members =
-        pinned::<[u8; size_of::<MemberKey>()], [u8; size_of::<Member>()]>(node, "members");
+        pinned::<[u8; size_of::<BackendKey>()], [u8; size_of::<BackendState>()]>(node, "members");
     let members = members.iter().map(Result::unwrap).map(|(key, member)| {
-        let frontend = bytemuck::pod_read_unaligned::<MemberKey>(&key).frontend;
+        let frontend = bytemuck::pod_read_unaligned::<BackendKey>(&key).frontend;
         (bytemuck::cast(frontend), [&key[..], &member].concat())
     });
     frontends.iter().map(Result::unwrap).map(|(key, it)| (key, it.into())).chain(members).collect()

@@ -12,7 +12,7 @@ use std::{
 
 use fastrand::Rng;
 use lab::{Attach, Config, Lab, Service, VIPS, programs::Fate, wait_until};
-use lb_common::counters::{Event, Reason};
+use lb_common::pinned::counters::{Event, Reason};
 use serde_json::json;
 
 /// Enough to meet all of [`USUAL_DROPS`] and [`USUAL_EVENTS`].

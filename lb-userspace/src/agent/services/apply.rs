@@ -14,15 +14,14 @@ use tracing::warn;
 
 use super::{Entry, Services, Shortage, queue::Ticket};
 use crate::{
-    datapath::{Datapath, Full},
-    objects::{Endpoint, Name},
-    peers::Word,
+    cluster::NodeState,
+    dataplane::bpf::{Datapath, Full},
+    health::HealthChecker,
+    model::{Endpoint, Frontend, Name},
     plan::{
-        self, Account, Cluster, Failure, FrontendPlan, History, Outline, Reach, ServicePlan, Share,
-        Spec, Usage,
+        self, Account, Cluster, Failure, FrontendPlan, History, Reach, ServicePlan, Share, Spec,
+        TableInputs, Usage,
     },
-    probes::Probes,
-    resolve::Frontend,
 };
 
 /// The frontends and backends of one slice, which take some tens of milliseconds.
@@ -49,8 +48,8 @@ pub enum Applied {
 /// What Services are planned against, and written to.
 pub struct Context<'a> {
     pub cluster: &'a Cluster,
-    pub peers: BTreeMap<&'a str, &'a Word>,
-    pub probes: &'a mut Probes,
+    pub peers: BTreeMap<&'a str, &'a NodeState>,
+    pub probes: &'a mut HealthChecker,
     pub datapath: &'a mut Datapath,
 }
 
@@ -183,7 +182,7 @@ impl Services {
         let lacking = peers.iter().filter(|(_, word)| word.lacks.contains(name));
         let lacking = Vec::from_iter(lacking.map(|(&node, _)| node));
         let cluster = &*cluster.without(&lacking);
-        let make = |probes: &Probes| {
+        let make = |probes: &HealthChecker| {
             let failures = |node: &str| -> &[Failure] {
                 let reports = if node == cluster.this {
                     Some(probes.reports())
@@ -220,7 +219,7 @@ impl Services {
     fn write(
         &mut self,
         name: &Name,
-        outlines: impl Iterator<Item = Outline>,
+        outlines: impl Iterator<Item = TableInputs>,
         Context { cluster, datapath, .. }: &mut Context,
     ) -> Applied {
         let Some(entry) = self.entries.get_mut(name) else { return Applied::Nothing };

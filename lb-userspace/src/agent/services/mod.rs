@@ -16,11 +16,9 @@ use tracing::{info, warn};
 pub use self::apply::{Applied, Context, Pace};
 use self::queue::{Priority, Queue, Ticket};
 use crate::{
-    objects::{Catalog, EndpointSlice, Grant, Name, Service, changes},
-    plan::{Footprint, History, HttpPlan, ServicePlan, Share, Symptom, Usage},
-    resolve::{
-        self, Candidate, Effect, Filters, Finding, Frontend, Outcome, Policy, Rules, Verdict,
-    },
+    model::{EndpointSlice, Frontend, Grant, Name, Service, Store, changes},
+    plan::{FrontendSummary, History, HttpPlan, ServicePlan, Share, Symptom, Usage},
+    policy::{self, Candidate, Effect, Filters, Finding, Outcome, Policy, Rules, Verdict},
 };
 
 pub type Histories = BTreeMap<Frontend, Arc<History>>;
@@ -43,7 +41,7 @@ pub struct Entry {
     pub shortage: Option<Shortage>,
     pub plan: ServicePlan,
     /// Of those of its frontends that are in the kernel.
-    pub footprints: Vec<Footprint>,
+    pub footprints: Vec<FrontendSummary>,
     /// Why the kernel has refused the plan.
     pub error: Option<String>,
 }
@@ -239,7 +237,7 @@ impl Services {
         self.entries.values().flat_map(|entry| &entry.served).any(|it| it.policy.http.is_some())
     }
 
-    pub fn footprints(&self) -> impl Iterator<Item = &Footprint> + Clone {
+    pub fn footprints(&self) -> impl Iterator<Item = &FrontendSummary> + Clone {
         self.entries.values().flat_map(|entry| &entry.footprints)
     }
 
@@ -249,7 +247,7 @@ impl Services {
     }
 
     /// Decides which version of each Service serves.
-    pub fn admit(&mut self, catalog: &Catalog, rules: Rules) {
+    pub fn admit(&mut self, catalog: &Store, rules: Rules) {
         let differences = std::mem::replace(&mut self.rules, rules).differences(&self.rules);
         for (name, gone) in
             self.entries.extract_if(.., |name, _| !catalog.services.contains_key(name))
@@ -265,7 +263,7 @@ impl Services {
         for (name, service) in &catalog.services {
             let grant = catalog.grant(name);
             let keep = |service: Arc<Service>, latest: Option<&Policy>| {
-                let policy = resolve::resolve(&service, grant, &lenient).policy?;
+                let policy = policy::resolve(&service, grant, &lenient).policy?;
                 Some(Served::new(service, policy, latest))
             };
             let entry = self.entries.entry(name.clone()).or_insert_with(|| {
@@ -279,7 +277,7 @@ impl Services {
                 || entry.latest != *service
                 || entry.grant.as_deref() != grant
             {
-                let resolution = resolve::resolve(service, grant, &self.rules);
+                let resolution = policy::resolve(service, grant, &self.rules);
                 if resolution.policy.as_ref() != entry.wanted.as_ref().map(|it| &*it.policy)
                     || resolution.findings != entry.findings
                 {
@@ -318,7 +316,7 @@ impl Services {
     }
 
     /// [`Self::admit`] for a catalog that differs from the last in nothing but its slices.
-    pub fn follow_slices(&mut self, last: &Catalog, catalog: &Catalog) {
+    pub fn follow_slices(&mut self, last: &Store, catalog: &Store) {
         for (name, _, slices) in changes(&last.slices, &catalog.slices) {
             if let Some(entry) = self.entries.get_mut(name) {
                 entry.slices = slices.cloned().unwrap_or_default();
@@ -336,7 +334,7 @@ impl Services {
                 current: entry.served.as_ref().map(|served| &*served.policy),
             })
             .collect();
-        let (admissions, mut changed) = (resolve::admit(&candidates), Vec::new());
+        let (admissions, mut changed) = (policy::admit(&candidates), Vec::new());
         for ((name, entry), admission) in self.entries.iter_mut().zip(admissions) {
             let served = match admission.outcome {
                 Outcome::Wanted => entry.wanted.clone(),

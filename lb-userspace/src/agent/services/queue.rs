@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::objects::Name;
+use crate::model::Name;
 
 /// While there is a backlog, one slice in so many goes to those that have waited longest. So a large
 /// Service that changes all the time starves no other.

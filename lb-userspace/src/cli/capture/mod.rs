@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
-use lb_common::tap::Filter;
+use lb_common::maps::capture::Filter;
 
 use self::{pcapng::Pcapng, sighting::Sighting};
 use super::{
@@ -20,10 +20,11 @@ use super::{
     selection::Selection,
 };
 use crate::{
-    agent::{StateDir, control, preflight},
-    datapath::Tap,
+    agent::{StateDir, preflight},
+    api::local,
+    dataplane::bpf::Capture,
     flags::duration,
-    private, stop,
+    private_file, shutdown,
 };
 
 /// How many packets are taken between two looks at the clock.
@@ -53,13 +54,14 @@ pub struct Options {
 }
 
 pub async fn run(options: &Options) -> Result<()> {
-    let (status, mut stop) = (control::status(&options.state.state_dir)?, pin!(stop::requested()?));
+    let (status, mut stop) =
+        (local::status(&options.state.state_dir)?, pin!(shutdown::requested()?));
     let filter = Filter { only_drops: options.drops.into(), ..options.selection.filter()? };
     let pins = status.pins()?;
     let _only_one =
         preflight::lock(&pins.links()).ok().context("another capture is running; stop it first")?;
     let mut file = options.write.as_deref().map(open).transpose()?.map(Pcapng::new).transpose()?;
-    let (mut tap, end) = (Tap::open(pins, filter)?, Instant::now() + options.duration);
+    let (mut tap, end) = (Capture::open(pins, filter)?, Instant::now() + options.duration);
     complain(format_args!("capturing on node {}", status.node), ());
 
     let mut taken = 0;
@@ -94,6 +96,6 @@ fn open(path: &Path) -> Result<Box<dyn Write>> {
         return Ok(Box::new(io::stdout()));
     }
     // It holds other people's traffic.
-    let file = private::create(path);
+    let file = private_file::create(path);
     Ok(Box::new(file.with_context(|| format!("cannot write {}", path.display()))?))
 }

@@ -5,7 +5,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use lb_common::tap::SNAP_LEN;
+use lb_common::maps::capture::SNAP_LEN;
 use pcap_file::{
     DataLink,
     pcapng::{

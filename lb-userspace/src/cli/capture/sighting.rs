@@ -7,10 +7,9 @@ use std::{
 };
 
 use lb_common::{
-    counters::Reason,
-    flow::Tuple,
+    maps::capture::{CaptureHeader, Disposition, Hook},
     net::{self, Port},
-    tap::{Fate, Hook, Shot},
+    pinned::{counters::Reason, flow::Tuple},
 };
 use nix::{net::if_::if_indextoname, time::ClockId};
 use serde::{Serialize, Serializer};
@@ -18,7 +17,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     agent::status::Status,
     cli::output::{BAD, GOOD, paint},
-    objects::Protocol,
+    model::Protocol,
 };
 
 #[derive(Serialize)]
@@ -51,16 +50,16 @@ fn rfc3339<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> 
 }
 
 impl Sighting {
-    pub fn new(shot: &Shot, [came, left]: [Vec<u8>; 2], status: &Status) -> Self {
+    pub fn new(shot: &CaptureHeader, [came, left]: [Vec<u8>; 2], status: &Status) -> Self {
         let reason = shot.reason.checked_sub(1).and_then(Reason::numbered);
         let is_tunnelled = shot.left.protocol == net::Protocol::UDP
             && shot.left.dst_port == Port::new(status.tunnel_port);
         let verdict = match shot.fate {
-            Fate::DROPPED => "dropped",
-            Fate::PARKED => "parked",
+            Disposition::DROPPED => "dropped",
+            Disposition::PUNTED => "parked",
             _ if reason.is_some() => "refused",
             _ if is_tunnelled => "tunnelled",
-            Fate::SENT
+            Disposition::SENT
                 if shot.left.dst == shot.came.src && shot.left.dst_port == shot.came.src_port =>
             {
                 "answered"
@@ -79,8 +78,8 @@ impl Sighting {
             },
             verdict,
             reason: reason.map(Reason::label),
-            before: Form::new(&shot.came, shot.came_wrapped.is_set(), shot.lengths[0], came),
-            after: (!matches!(shot.fate, Fate::DROPPED | Fate::PARKED))
+            before: Form::new(&shot.came, shot.was_encapsulated.is_set(), shot.lengths[0], came),
+            after: (!matches!(shot.fate, Disposition::DROPPED | Disposition::PUNTED))
                 .then(|| Form::new(&shot.left, false, shot.lengths[1], left)),
         }
     }

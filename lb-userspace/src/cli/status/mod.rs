@@ -9,11 +9,8 @@ use anyhow::{Context, Result};
 
 use super::output::{Format, Output, print, try_print_json};
 use crate::{
-    agent::{
-        StateDir,
-        control::{self, Request},
-        status::Status,
-    },
+    agent::{StateDir, status::Status},
+    api::local::{self, Request},
     escape,
     flags::duration,
 };
@@ -36,7 +33,7 @@ pub fn run(Options { watch, state, output }: &Options) -> Result<()> {
         return watch::run(&state.state_dir, pace, output.output);
     }
     // As it is, since a later agent may have more to say than this release knows.
-    let json = control::ask(&state.state_dir, Request::Status)?;
+    let json = local::ask(&state.state_dir, Request::Status)?;
     // Nearly every string in it is someone else's, so none is left to the report to escape.
     let status: Status = serde_json::from_str(&json)
         .and_then(|answer| serde_json::from_value(escape::strings(answer)))

@@ -9,9 +9,9 @@ use std::{
 use crate::{
     agent::status::{Backend, FrontendStatus, Listener, Service, Status},
     cli::output::{BAD, DOUBTFUL, GOOD, HEADING, heading, paint, word},
-    datapath::{Mode, Occupancy},
+    dataplane::bpf::{Mode, Occupancy},
     plan::State,
-    resolve::{Effect, Verdict},
+    policy::{Effect, Verdict},
 };
 
 pub struct Report<'a>(pub &'a Status);

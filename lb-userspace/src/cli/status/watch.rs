@@ -13,13 +13,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::{
-    agent::{
-        control,
-        status::{FrontendStatus, Status},
-    },
+    agent::status::{FrontendStatus, Status},
+    api::local,
     cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print, try_print_json},
     escape::Escaped,
-    resolve::Frontend,
+    model::Frontend,
 };
 
 /// How many frontends a screen shows.
@@ -49,10 +47,10 @@ struct FrontendRates {
 }
 
 pub fn run(state_dir: &Path, pace: Duration, format: Format) -> Result<()> {
-    let (mut before, mut then) = (control::status(state_dir)?, Instant::now());
+    let (mut before, mut then) = (local::status(state_dir)?, Instant::now());
     loop {
         thread::sleep(pace);
-        let (status, now) = (control::status(state_dir)?, Instant::now());
+        let (status, now) = (local::status(state_dir)?, Instant::now());
         let rates = Rates::between(&before, &status, now - then);
         let printed = match format {
             Format::Json => try_print_json(&(serde_json::to_string(&rates)? + "\n")),

@@ -26,8 +26,8 @@ use self::{
     link::Link,
     store::{Change, Store},
 };
-use super::{Meters, Steward, View, options::Classes};
-use crate::kubernetes::MANAGER;
+use super::{Meters, Reconciler, View, options::Classes};
+use crate::source::kubernetes::MANAGER;
 
 const SERVICES: &str = "services";
 const RESERVATIONS: &str = "addressreservations";
@@ -93,7 +93,8 @@ async fn lead(link: &Link, mut rng: Rng) {
     loop {
         let Flags { classes } = Flags::parse_from(["controller"]);
         let no_agent = watch::channel(None).1;
-        let steward = Steward::new(&client, View::start(&client), no_agent, classes, &meters).run();
+        let steward =
+            Reconciler::new(&client, View::start(&client), no_agent, classes, &meters).run();
         let is_rough = link.conditions().is_rough;
         let life = if is_rough { Duration::from_secs(rng.u64(5..90)) } else { Duration::MAX };
         let _ = timeout(life, steward).await;

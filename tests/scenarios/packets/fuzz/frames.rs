@@ -9,7 +9,7 @@ use lab::{
     PORT, TARGET_PORT,
     frames::{ETHERNET_LEN, Wire, fragments, with_class, with_options},
 };
-use lb_common::claim;
+use lb_common::wire::claim;
 
 use super::{
     Place, World,

@@ -1,0 +1,186 @@
+//! The header that nodes put between the tunnel's UDP header and a client's packet.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Flag, codes,
+    maps::NodeId,
+    net::{Addr, Endpoint, Family, Mac, Port},
+};
+
+pub const VERSION: u8 = 1;
+
+const UDP_HEADER_LEN: u32 = 8;
+
+/// How much longer a packet is in a tunnel over `outer`.
+#[inline(always)]
+pub fn overhead(outer: Family) -> u32 {
+    outer.header_len() + UDP_HEADER_LEN + size_of::<Header>() as u32
+}
+
+codes! {
+    /// What the sender wants.
+    Kind {
+        /// Be this packet's home node, and give a new flow to the backend named. With port zero,
+        /// none is named: choose one.
+        STEER = 1,
+        /// Do you hold this packet's flow? The answer brings the packet back.
+        ASK = 2,
+        /// The node at the header's address holds it.
+        FOUND = 3,
+        /// Not here.
+        UNKNOWN = 4,
+        /// Deliver this if you hold its flow; otherwise answer `UNKNOWN`.
+        DETOUR = 5,
+        /// Is your datapath alive? No packet follows.
+        ECHO = 6,
+        /// It is.
+        ECHO_REPLY = 7,
+        /// This packet is from a VIP, which the network does not let me send from. Send it on.
+        RELAY = 8,
+    }
+}
+
+/// How far the search for a packet's flow has come. It travels with the packet and only grows, so
+/// the asker keeps no state and no search can loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Step(u16);
+
+impl Step {
+    /// Next, ask the home that the asker's own table names.
+    pub const CURRENT_HOME: Self = Self(0);
+    /// Next, ask the bucket's previous home.
+    pub const PREVIOUS_HOME: Self = Self(1u16.to_be());
+    /// Next, ask the home that the flow had under the frontend's former method of hashing.
+    pub const FORMER_METHOD: Self = Self(2u16.to_be());
+    /// Nobody is left to ask. In a `STEER` it also forbids steering the packet on.
+    pub const DONE: Self = Self(u16::MAX);
+
+    const EVERYONE: u16 = 3;
+
+    /// Next, ask the peer that follows `node` in the asker's own order. Nobody else reads this.
+    #[inline(always)]
+    pub fn after(node: NodeId) -> Self {
+        Self((node.0 as u16).wrapping_add(Self::EVERYONE).to_be())
+    }
+
+    /// Undoes [`Self::after`]. For any other step it is a node that does not exist.
+    #[inline(always)]
+    pub fn last_asked(self) -> NodeId {
+        NodeId(u16::from_be(self.0).wrapping_sub(Self::EVERYONE).into())
+    }
+}
+
+/// Proof that the sender holds the cluster key.
+#[derive(Clone, Copy, Debug, Default, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Cookie([u32; 2]);
+
+impl Cookie {
+    pub fn new(bytes: [u8; 8]) -> Self {
+        bytemuck::cast(bytes)
+    }
+}
+
+impl PartialEq for Cookie {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) == 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    pub version: u8,
+    pub kind: Kind,
+    pub step: Step,
+    /// The chosen backend's port, in a `STEER`.
+    pub port: Port,
+    /// The family of the packet that follows.
+    pub family: Family,
+    /// A [`IngressHop`] comes between this header and the packet.
+    pub has_ingress_hop: Flag,
+    pub cookie: Cookie,
+    /// The chosen backend's address in a `STEER`, the holder's in a `FOUND`.
+    pub addr: Addr,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn new(kind: Kind, step: Step, family: Family, cookie: Cookie, named: &Endpoint) -> Self {
+        let Endpoint { addr, port, .. } = *named;
+        Self { version: VERSION, kind, step, port, family, has_ingress_hop: Flag::NO, cookie, addr }
+    }
+}
+
+/// What the tunnel's packets on one path begin with, up to the header's address. The lengths, the
+/// class, the source port and all that is said about the packet inside are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct EncapTemplate {
+    /// The kernel takes a frame to begin two bytes into a word.
+    pub zero: u16,
+    pub next_hop: Mac,
+    pub own_mac: Mac,
+    pub ether_type: [u8; 2],
+    /// The IP and UDP headers, and the start of a [`Header`].
+    pub packet: [u64; 8],
+}
+
+impl EncapTemplate {
+    /// How many bytes of `packet` count.
+    #[inline(always)]
+    pub fn packet_len(outer: Family) -> usize {
+        overhead(outer) as usize - size_of::<Addr>()
+    }
+}
+
+/// Names a network alike on every node that is on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct NetworkId(pub [u8; 2]);
+
+impl NetworkId {
+    /// That of the default route. Any other is a side network.
+    pub const MAIN: Self = Self([0; 2]);
+    /// That of an uplink with no address.
+    pub const BARE: Self = Self([0, 1]);
+
+    #[inline(always)]
+    pub fn is_secondary(self) -> bool {
+        u16::from_ne_bytes(self.0) != 0
+    }
+}
+
+/// How a packet reached its entry node, if no route would lead the reply back that way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct IngressHop {
+    pub network: NetworkId,
+    pub sender: Mac,
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::SocketAddr;
+
+    use super::*;
+
+    /// A change here cuts the nodes of one release off from those of another.
+    #[test]
+    fn golden() {
+        let backend: SocketAddr = "10.244.2.7:8080".parse().unwrap();
+        let cookie = Cookie::new([1, 2, 3, 4, 5, 6, 7, 8]);
+        let header =
+            Header::new(Kind::ASK, Step::PREVIOUS_HOME, Family::V6, cookie, &backend.into());
+        #[rustfmt::skip]
+        assert_eq!(bytemuck::bytes_of(&header), [
+            1, 2, 0, 1, 0x1f, 0x90, 1, 0,
+            1, 2, 3, 4, 5, 6, 7, 8,
+            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 244, 2, 7,
+        ]);
+        assert_eq!(Family::BOTH.map(overhead), [60, 80]);
+    }
+}

@@ -1,0 +1,181 @@
+//! What one agent leaves in the state folder for the next.
+//!
+//! Nothing in it is needed to start. It lets a restart keep serving what a broken file or an absent
+//! API server last said, find flows that moved before it, keep its addresses or its drain, and go on
+//! distrusting a backend that was down.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::{self, Write},
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tracing::warn;
+
+use super::{membership::Members, services::Histories};
+use crate::{
+    election::OwnedVips,
+    health::Reports,
+    model::{Accepted, Frontend, Manifest, Name, Object, Service},
+    plan::{Failure, History, KeyQuorum, Share},
+    private_file,
+};
+
+pub const FILE: &str = "state.json";
+/// A field may be added under the same version, since unknown ones are passed over.
+const VERSION: u32 = 1;
+
+#[derive(Default)]
+pub struct Checkpoint {
+    /// The last good manifests, by file.
+    pub files: BTreeMap<PathBuf, Accepted>,
+    /// Or those of a cluster.
+    pub cluster: Vec<Manifest>,
+    /// When those were last known to be current. `None` is as late as they were saved.
+    pub stale_since: Option<SystemTime>,
+    /// The version that each Service was serving under.
+    pub served: BTreeMap<Name, Arc<Service>>,
+    pub shares: BTreeMap<Name, Share>,
+    pub histories: Histories,
+    pub reports: Reports,
+    pub holdings: OwnedVips,
+    pub key_census: KeyQuorum,
+    /// While as many nodes have another key as this one's, the VIPs that it had as that began.
+    pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
+    pub is_draining: bool,
+    pub members: Members,
+}
+
+/// Objects are kept as manifests, whose format is not ours to change.
+#[derive(Serialize, Deserialize)]
+struct Format<M> {
+    version: u32,
+    /// Path, text and manifests. Only release 0.1.0 reads the text, and does without it.
+    files: Vec<(String, String, Vec<M>)>,
+    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
+    cluster: Vec<M>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stale_since: Option<SystemTime>,
+    served: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shares: Vec<(Name, Share)>,
+    histories: Vec<(Frontend, Arc<History>)>,
+    reports: Vec<(Name, Arc<[Failure]>)>,
+    #[serde(default, skip_serializing_if = "OwnedVips::is_empty")]
+    holdings: OwnedVips,
+    #[serde(default, skip_serializing_if = "KeyQuorum::is_empty")]
+    key_census: KeyQuorum,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept_in_a_tie: Option<BTreeSet<IpAddr>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_draining: bool,
+    #[serde(default, skip_serializing_if = "Members::is_empty")]
+    members: Members,
+}
+
+impl Checkpoint {
+    pub fn load(dir: &Path) -> Self {
+        let path = dir.join(FILE);
+        let saved = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Self::default(),
+            bytes => bytes.and_then(|bytes| Self::parse(&bytes)),
+        };
+        let saved = saved
+            .inspect_err(|error| warn!("starting without {}: {error}", path.display()))
+            .unwrap_or_default();
+        let written = || fs::metadata(&path).and_then(|file| file.modified()).ok();
+        Self { stale_since: saved.stale_since.or_else(written), ..saved }
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        let format: Format<Value> = serde_json::from_slice(bytes)?;
+        if format.version != VERSION {
+            return Err(io::Error::other(format!(
+                "its format is version {}, from a later release",
+                format.version
+            )));
+        }
+        let read = |document| Manifest::read(document)?.ok();
+        let service = |document: String| match read(serde_json::from_str(&document).ok()?)? {
+            Manifest { id, object: Object::Service(service), .. } => Some((id.name, service)),
+            _ => None,
+        };
+        let file = |(path, _, documents): (String, _, Vec<Value>)| {
+            (path.into(), Accepted { manifests: documents.into_iter().filter_map(read).collect() })
+        };
+        Ok(Self {
+            files: format.files.into_iter().map(file).collect(),
+            cluster: format.cluster.into_iter().filter_map(read).collect(),
+            stale_since: format.stale_since,
+            served: format.served.into_iter().filter_map(service).collect(),
+            histories: format.histories.into_iter().collect(),
+            reports: format.reports.into_iter().collect(),
+            holdings: format.holdings,
+            shares: format.shares.into_iter().collect(),
+            key_census: format.key_census,
+            kept_in_a_tie: format.kept_in_a_tie,
+            is_draining: format.is_draining,
+            members: format.members,
+        })
+    }
+
+    fn write(self, out: impl Write) -> io::Result<()> {
+        let format = Format {
+            version: VERSION,
+            files: self
+                .files
+                .iter()
+                .map(|(path, file)| {
+                    (path.display().to_string(), String::new(), file.manifests.iter().collect())
+                })
+                .collect(),
+            cluster: self.cluster.iter().collect(),
+            stale_since: self.stale_since,
+            served: self.served.values().map(|service| service.document.clone()).collect(),
+            histories: self.histories.into_iter().collect(),
+            reports: self.reports.into_iter().collect(),
+            holdings: self.holdings,
+            shares: self.shares.into_iter().collect(),
+            key_census: self.key_census,
+            kept_in_a_tie: self.kept_in_a_tie,
+            is_draining: self.is_draining,
+            members: self.members,
+        };
+        Ok(serde_json::to_writer(out, &format)?)
+    }
+
+    pub fn store(self, dir: &Path) -> anyhow::Result<()> {
+        private_file::write(&dir.join(FILE), |out| self.write(out))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every later release must still open this.
+    #[test]
+    fn version_1_opens_whole() {
+        let fixture = include_str!("../../tests/fixtures/state-v1.json");
+        let saved = Checkpoint::parse(fixture.as_bytes()).unwrap();
+        let counts = [
+            saved.files.values().map(|file| file.manifests.len()).sum(),
+            saved.served.len(),
+            saved.histories.len(),
+            saved.reports.len(),
+        ];
+        assert_eq!(counts, [4, 1, 1, 1]);
+
+        let mut written = Vec::new();
+        saved.write(&mut written).unwrap();
+        let mut expected: Value = serde_json::from_str(fixture).unwrap();
+        expected["files"].as_array_mut().unwrap().iter_mut().for_each(|file| file[1] = "".into());
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), expected);
+    }
+}

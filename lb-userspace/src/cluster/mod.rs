@@ -1,0 +1,195 @@
+//! The other nodes: whether they and their agents live, and what those have to say.
+//!
+//! A node lives while its datapath answers echoes through the tunnel. Its agent lives while its
+//! gossip (with `chitchat`) is heard.
+
+pub mod aead;
+pub mod agents;
+pub mod failure_detector;
+#[cfg(test)]
+mod fuzz;
+mod heartbeats;
+mod key;
+mod keyring;
+mod node_state;
+mod session;
+mod transport;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
+
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    sync::watch,
+    time::{MissedTickBehavior, interval},
+};
+
+use self::session::Session;
+pub use self::{
+    aead::Cipher,
+    failure_detector::Presence,
+    key::{Key, MIN_LEN as KEY_LEN},
+    keyring::{Keyring, Keys, Rotation},
+    node_state::NodeState,
+};
+use crate::{flags::duration, shutdown};
+
+pub const MEMBERSHIP_PORT: u16 = 7681;
+pub const TICK: Duration = Duration::from_millis(50);
+/// What waits for a dead peer's MAC address counts against a socket, and must not fill it.
+const SOCKET_BUFFER: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::Args)]
+#[command(next_help_heading = "Timers")]
+pub struct Timing {
+    /// How long another node may leave echoes unanswered before it counts as down
+    #[arg(long, env = "PENSTOCK_NODE_TIMEOUT", value_name = "TIME", default_value = "500ms", value_parser = duration)]
+    pub node_timeout: Duration,
+    /// How long a node that is down may be away before its connections are reset
+    #[arg(long, env = "PENSTOCK_NODE_GRACE", value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub node_grace: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ports {
+    pub tunnel: u16,
+    pub membership: u16,
+}
+
+/// Who should be there.
+#[derive(Clone, PartialEq, Eq)]
+pub struct MemberList {
+    pub identity: Identity,
+    pub keys: Keys,
+    /// Each peer's tunnel addresses.
+    pub peers: BTreeMap<String, Vec<IpAddr>>,
+    /// Those that have had an agent.
+    pub members: Vec<String>,
+}
+
+/// This node's part in the cluster. A change to it starts the membership anew.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Identity {
+    pub name: String,
+    /// Its tunnel addresses. The membership uses the first.
+    pub addresses: Vec<IpAddr>,
+    pub ports: Ports,
+    pub timing: Timing,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peers {
+    pub nodes: BTreeMap<String, Peer>,
+    /// Every peer has been heard from, or given its time.
+    pub settled: bool,
+    /// See [`failure_detector::Liveness::is_isolated`].
+    pub is_isolated: bool,
+    /// Why there is no membership.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peer {
+    pub presence: Presence,
+    pub agent_alive: bool,
+    /// Its agent has long been saying that it forwards, and yet no echo comes back.
+    pub is_unreachable: bool,
+    /// Its agent is not heard, but sends what none of this node's keys opens.
+    pub has_another_key: bool,
+    /// The last one heard. Its verdicts stand while its agent is away.
+    pub word: Arc<NodeState>,
+}
+
+impl Peers {
+    /// Whether they are the same, but for what they say of their backends' health and load.
+    pub fn differ_only_in_backends(&self, other: &Self) -> bool {
+        let is_alike = |ours: &Peer, theirs: &Peer| {
+            *ours == Peer { word: ours.word.clone(), ..theirs.clone() }
+                && (Arc::ptr_eq(&ours.word, &theirs.word)
+                    || ours.word.differs_only_in_backends(&theirs.word))
+        };
+        let Self { nodes, settled, is_isolated, problem } = self;
+        (settled, is_isolated, problem) == (&other.settled, &other.is_isolated, &other.problem)
+            && nodes.keys().eq(other.nodes.keys())
+            && nodes.values().zip(other.nodes.values()).all(|(ours, theirs)| is_alike(ours, theirs))
+    }
+}
+
+impl Peer {
+    pub fn is_alive(&self) -> bool {
+        self.presence == Presence::Alive
+    }
+}
+
+/// Keeps up the membership that `roster` asks for; `None` is a node on its own.
+pub fn watch(
+    mut roster: watch::Receiver<Option<MemberList>>,
+    mut word: watch::Receiver<NodeState>,
+) -> watch::Receiver<Arc<Peers>> {
+    let (publisher, peers) = watch::channel(Arc::<Peers>::default());
+    shutdown::spawn_vital("the membership", async move {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut session: Option<Session> = None;
+        let mut wanted = roster.borrow_and_update().clone();
+        loop {
+            if roster.has_changed().unwrap_or(false) {
+                wanted = roster.borrow_and_update().clone();
+                session.iter_mut().zip(&wanted).for_each(|(session, roster)| session.adopt(roster));
+            }
+            if let Some(old) = session.take_if(|session| {
+                session.has_failed()
+                    || wanted.as_ref().is_none_or(|roster| roster.identity != *session.identity())
+            }) {
+                old.end().await;
+            }
+            let mut problem = None;
+            if let (None, Some(roster)) = (&session, &wanted) {
+                let first = word.borrow_and_update().clone();
+                session = Session::start(roster, &first)
+                    .await
+                    .map_err(|error| problem = Some(format!("{error:#}")))
+                    .ok();
+            }
+            let view = match &mut session {
+                Some(session) => session.tick().await,
+                None => Some(Peers { settled: true, problem, ..Peers::default() }),
+            };
+            if let Some(view) = view.filter(|view| **publisher.borrow() != *view) {
+                publisher.send_replace(Arc::new(view));
+            }
+
+            loop {
+                tokio::select! {
+                    _ = ticks.tick() => break,
+                    Ok(()) = word.changed() => {
+                        let new = word.borrow_and_update().clone();
+                        if let Some(session) = &mut session {
+                            // The word may speak of keys that came with it.
+                            roster.borrow().iter().for_each(|it| session.set_keys(&it.keys));
+                            session.say(&new).await;
+                        }
+                    }
+                }
+            }
+        }
+    });
+    peers
+}
+
+fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    // At boot, an IPv6 address may still be tentative.
+    if address.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }?;
+    // In a user namespace these are refused, and the usual sizes do for a small cluster.
+    let _ = setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER);
+    let _ = setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER);
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}

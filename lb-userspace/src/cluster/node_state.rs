@@ -1,0 +1,234 @@
+//! What an agent tells its peers, and how that is spelt in the membership's keys and values.
+//!
+//! Releases share these: a key or a field may be added, since unknown ones are passed over.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use super::Rotation;
+use crate::{
+    election::OwnedVips,
+    health::Reports,
+    model::Name,
+    plan::{Failure, Listener, Loads, Network, RoutePreference},
+};
+
+const FORWARDING: &str = "forwarding";
+const NETWORK: &str = "network";
+/// Followed by a Service's namespace and name.
+const FAILURES: &str = "failures:";
+/// Those that do not fit there. Followed by a Service's namespace and name, `#` and a number.
+const MORE_FAILURES: &str = "more-failures:";
+/// A value that does not fit in a datagram would hold up all later ones for good. So many failures
+/// take under half of one.
+const FAILURES_PER_ENTRY: usize = 128;
+/// Followed by a frontend, as JSON.
+const LOAD: &str = "load:";
+/// Followed by a Service's namespace and name.
+const LACKS: &str = "lacks:";
+/// Left out while it is the default.
+const BID: &str = "bid";
+/// Always sent, and never read: release 0.1.0 takes a peer without them for an older one.
+const CAPABILITIES: [&str; 2] = ["policies", "elects"];
+/// Followed by a VIP.
+const HOLDS: &str = "holds:";
+const DRAINING: &str = "draining";
+const KEYS: &str = "keys";
+const LISTENER: &str = "listener";
+/// Followed by a VIP.
+const STRANGER: &str = "stranger:";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeState {
+    /// Its programs are attached.
+    pub forwarding: bool,
+    pub network: Network,
+    pub reports: Reports,
+    pub loads: Loads,
+    /// Services of a cluster that it does not serve, though others may: it has come too late for
+    /// their last good version.
+    pub lacks: BTreeSet<Name>,
+    pub bid: RoutePreference,
+    /// The VIPs that it answers for.
+    pub holds: OwnedVips,
+    pub is_draining: bool,
+    pub keys: Option<Rotation>,
+    pub listener: Option<Listener>,
+    /// The MAC address of another host that claims one of its VIPs.
+    pub strangers: BTreeMap<IpAddr, String>,
+}
+
+impl NodeState {
+    pub fn differs_only_in_backends(&self, other: &Self) -> bool {
+        *self == Self { reports: self.reports.clone(), loads: self.loads.clone(), ..other.clone() }
+    }
+
+    pub fn entries(&self) -> Vec<(String, String)> {
+        let json = |value: serde_json::Result<String>| value.unwrap_or_default();
+        let failures = self.reports.iter().flat_map(|(service, failures)| {
+            failures.chunks(FAILURES_PER_ENTRY).enumerate().map(move |(number, some)| {
+                let key = match number {
+                    0 => format!("{FAILURES}{service}"),
+                    _ => format!("{MORE_FAILURES}{service}#{number:05}"),
+                };
+                (key, json(serde_json::to_string(some)))
+            })
+        });
+        let loads = self.loads.iter().map(|(frontend, load)| {
+            (
+                format!("{LOAD}{}", json(serde_json::to_string(frontend))),
+                json(serde_json::to_string(load)),
+            )
+        });
+        let lacks = self.lacks.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
+        let [policies, elects] = CAPABILITIES.map(|key| Some((key.into(), "1".into())));
+        let holds = (self.holds.iter())
+            .map(|(vip, hold)| (format!("{HOLDS}{vip}"), json(serde_json::to_string(hold))));
+        let optional = [
+            (self.bid != RoutePreference::default())
+                .then(|| (BID.into(), json(serde_json::to_string(&self.bid)))),
+            policies,
+            elects,
+            self.is_draining.then(|| (DRAINING.into(), "1".into())),
+            self.keys.as_ref().map(|keys| (KEYS.into(), json(serde_json::to_string(keys)))),
+            self.listener.map(|it| (LISTENER.into(), json(serde_json::to_string(&it)))),
+        ];
+        let rest = [
+            (NETWORK.into(), json(serde_json::to_string(&self.network))),
+            (FORWARDING.into(), self.forwarding.to_string()),
+        ];
+        let strangers =
+            self.strangers.iter().map(|(vip, mac)| (format!("{STRANGER}{vip}"), mac.clone()));
+        let many = failures.chain(loads).chain(lacks).chain(holds).chain(strangers);
+        many.chain(optional.into_iter().flatten()).chain(rest).collect()
+    }
+
+    pub fn write(&self, state: &mut chitchat::NodeState) {
+        let entries = self.entries();
+        let current: BTreeSet<_> = entries.iter().map(|(key, _)| key.as_str()).collect();
+        let stale: Vec<_> = state
+            .key_values()
+            .filter(|(key, _)| !current.contains(key))
+            .map(|(key, _)| key.to_owned())
+            .collect();
+        stale.iter().for_each(|key| state.delete(key));
+        entries.into_iter().for_each(|(key, value)| state.set(key, value));
+    }
+
+    /// Whether a peer's first word is there whole. Keys arrive in the order they were set.
+    pub fn has_arrived(state: &chitchat::NodeState) -> bool {
+        state.contains_key(FORWARDING) && state.contains_key(NETWORK)
+    }
+
+    pub fn read(state: &chitchat::NodeState) -> Option<Self> {
+        let failures = |(key, value): (&str, &str)| {
+            let more = || service(key.rsplit_once('#')?.0, MORE_FAILURES);
+            Some((
+                service(key, FAILURES).or_else(more)?,
+                serde_json::from_str::<Vec<_>>(value).ok()?,
+            ))
+        };
+        let mut reports: BTreeMap<Name, Vec<Failure>> = BTreeMap::new();
+        for (service, some) in state.key_values().filter_map(failures).filter(|it| !it.1.is_empty())
+        {
+            reports.entry(service).or_default().extend(some);
+        }
+        let load = |(key, value): (&str, &str)| {
+            Some((
+                serde_json::from_str(key.strip_prefix(LOAD)?).ok()?,
+                serde_json::from_str(value).ok()?,
+            ))
+        };
+        let hold = |(key, value): (&str, &str)| {
+            Some((key.strip_prefix(HOLDS)?.parse().ok()?, serde_json::from_str(value).ok()?))
+        };
+        let stranger = |(key, value): (&str, &str)| {
+            Some((key.strip_prefix(STRANGER)?.parse().ok()?, value.to_owned()))
+        };
+        Some(Self {
+            strangers: state.key_values().filter_map(stranger).collect(),
+            holds: state.key_values().filter_map(hold).collect(),
+
+            is_draining: state.contains_key(DRAINING),
+            keys: state.get(KEYS).and_then(|value| serde_json::from_str(value).ok()),
+            listener: state.get(LISTENER).and_then(|value| serde_json::from_str(value).ok()),
+            loads: state.key_values().filter_map(load).collect(),
+            lacks: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
+            bid: state.get(BID).and_then(|bid| serde_json::from_str(bid).ok()).unwrap_or_default(),
+
+            forwarding: state.get(FORWARDING)? == "true",
+            network: serde_json::from_str(state.get(NETWORK)?).ok()?,
+            reports: reports.into_iter().map(|(service, all)| (service, all.into())).collect(),
+        })
+    }
+}
+
+fn service(key: &str, prefix: &str) -> Option<Name> {
+    let (namespace, name) = key.strip_prefix(prefix)?.split_once('/')?;
+    Some(Name::new(namespace, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{model::Protocol, plan::Target};
+
+    #[test]
+    fn thousands_of_failures_of_one_service_go_in_entries_that_fit_a_datagram() {
+        let failure = |port| Failure {
+            target: Target { protocol: Protocol::Tcp, backend: ([0xffff; 8], port).into() },
+            down: false,
+            error: "the answer lacks the expected data".into(),
+        };
+        let failures = (10_000..15_000).map(failure).collect();
+        let word = NodeState {
+            reports: [(Name::new("default", "media"), failures)].into(),
+            ..NodeState::default()
+        };
+        assert!(word.entries().iter().all(|(_, value)| value.len() < 32_000));
+        let mut state = chitchat::NodeState::for_test();
+        word.write(&mut state);
+        assert_eq!(NodeState::read(&state), Some(word));
+    }
+
+    /// A later release must still read this.
+    #[test]
+    fn golden() {
+        let entries = [
+            (
+                "failures:default/web",
+                r#"[{"protocol":"TCP","backend":"10.244.1.2:8080","down":true,"error":"connection refused"}]"#,
+            ),
+            (
+                r#"load:{"address":"192.0.2.200","port":80,"protocol":"TCP"}"#,
+                r#"{"10.244.1.2:8080":7}"#,
+            ),
+            ("lacks:default/broken", "1"),
+            ("holds:192.0.2.200", r#"{"term":7,"is_quorate":true,"is_offered":false}"#),
+            ("stranger:192.0.2.200", "02:00:00:00:00:50"),
+            ("bid", r#"{"held":1,"needed":2}"#),
+            ("policies", "1"),
+            ("elects", "1"),
+            ("draining", "1"),
+            ("keys", r#"{"newest":"0badcafe","sending":"600df00d","accepts_two":true}"#),
+            ("listener", r#"{"port":7684,"run":7,"is_leaving":false}"#),
+            (
+                "network",
+                r#"{"addresses":["192.0.2.11"],"forwards":[true,false],"subnets":["192.0.2.0/24"]}"#,
+            ),
+            ("forwarding", "true"),
+        ];
+        let mut state = chitchat::NodeState::for_test();
+        entries.iter().for_each(|(key, value)| state.set(key, value));
+        state.set("from-a-later-release", "1");
+        let mut word = NodeState::read(&state).unwrap();
+        assert_eq!(word.entries(), entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
+
+        word.reports.clear();
+        word.loads.clear();
+        word.write(&mut state);
+        assert_eq!(NodeState::read(&state), Some(word));
+    }
+}

@@ -1,0 +1,232 @@
+//! What a Service should show of its balancer, and the patches that make it so. Nothing here does
+//! I/O.
+
+use k8s_openapi::{
+    api::core::v1::{LoadBalancerIngress, PortStatus},
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+use serde_json::{Value, json};
+
+use super::{
+    observed::{ADDRESS_NOTE, CONDITION, DEGRADED, FINALIZER, Observed},
+    service_state::Prospect,
+};
+use crate::{
+    ipam::{Failure, Outcome, Reason},
+    model::{Grant, Port},
+    plan::Symptom,
+    policy::{Effect, Finding, IpMode, Resolution, Rules},
+};
+
+/// Of an event. A condition's may be 32 times as long.
+pub const MAX_MESSAGE: usize = 1024;
+const SERVED: &str = "Served";
+const PORT_ERROR: &str = "penstock.dev/PortTaken";
+
+#[derive(Default)]
+pub struct DesiredStatus {
+    pub ingress: Vec<LoadBalancerIngress>,
+    address_note: Option<String>,
+    /// `None` for a Service that is leaving us.
+    pub summary: Option<Summary>,
+}
+
+pub struct Summary {
+    /// `None` if it has all that it needs.
+    pub reason: Option<Reason>,
+    /// Where it is served, or why not.
+    pub headline: String,
+    pub warnings: Vec<String>,
+    pub findings: Vec<Finding>,
+    pub symptom: Option<Symptom>,
+}
+
+impl DesiredStatus {
+    /// Of a Service that has nothing of ours. What another balancer gave it stays.
+    pub fn bare(observed: &Observed) -> Self {
+        if observed.is_inherited() {
+            let address_note = observed.address_note().map(str::to_owned);
+            return Self { ingress: observed.ingress.clone(), address_note, summary: None };
+        }
+        Self::default()
+    }
+
+    /// `resolution` is of the Service with its grant.
+    pub fn of(
+        observed: &Observed,
+        resolution: &Resolution,
+        (outcome, symptom): &Prospect,
+        rules: &Rules,
+    ) -> Self {
+        let Outcome { grant, trouble, warnings } = outcome;
+        let addresses: Vec<_> =
+            grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string).collect();
+        // Only the agents know its endpoints, and their own flags.
+        let by_the_agents = symptom.as_ref().filter(|it| it.is_a_refusal());
+        let by_the_agents = by_the_agents.map(|it| Reason::Refused.because(it.message.clone()));
+        let (reason, headline) = match refusal(resolution).or(trouble.clone()).or(by_the_agents) {
+            None => (None, format!("served at {}", addresses.join(", "))),
+            Some(Failure { reason, message }) => (Some(reason), message),
+        };
+        let findings = resolution.findings.iter().filter(|finding| finding.key != ADDRESS_NOTE);
+        let summary = Some(Summary {
+            reason,
+            headline,
+            warnings: warnings.clone(),
+            findings: findings.cloned().collect(),
+            symptom: symptom.clone().filter(|_| !addresses.is_empty()),
+        });
+        if addresses.is_empty() {
+            // Until it has had an address, the note is its author's request.
+            let address_note = observed
+                .address_note()
+                .filter(|_| observed.ingress.is_empty() || observed.is_inherited());
+            return Self {
+                summary,
+                address_note: address_note.map(str::to_owned),
+                ..Self::bare(observed)
+            };
+        }
+
+        let ports = ports(observed, grant);
+        // After a refusal the last good version serves, and only the status still says how.
+        let before = observed.ingress.first().filter(|_| !observed.is_inherited());
+        let hostname = match resolution.policy {
+            Some(_) => resolution.request.hostname.clone(),
+            None => before.and_then(|before| before.hostname.clone()),
+        };
+        let was_vip = before.is_some_and(|before| before.ip_mode.as_deref() == Some("VIP"));
+        let may_be_vip =
+            resolution.policy.as_ref().map_or(was_vip, |policy| policy.ip_mode == IpMode::Vip);
+        // Under VIP, kube-proxy gives a Service every port in its spec, granted or not.
+        let is_all_its_own = grant.node_addresses.is_empty()
+            && !grant.addresses.iter().any(|&address| rules.is_node_address(address))
+            && ports.iter().flatten().all(|port| port.error.is_none());
+        let mode = Some(if may_be_vip && is_all_its_own { "VIP" } else { "Proxy" }.to_owned());
+        let at = |address: &String| LoadBalancerIngress {
+            ip: Some(address.clone()),
+            ip_mode: mode.clone(),
+            ports: ports.clone(),
+            hostname: None,
+        };
+        let mut ingress: Vec<_> = addresses.iter().map(at).collect();
+        // Those who read only the first entry expect the Service's first family.
+        let starts_with_v6 = observed
+            .spec
+            .ip_families
+            .iter()
+            .flatten()
+            .next()
+            .is_some_and(|family| family == "IPv6");
+        ingress.sort_by_key(|entry| {
+            entry.ip.as_ref().is_some_and(|ip| ip.contains(':') != starts_with_v6)
+        });
+        let address_note = ingress.first().and_then(|entry| entry.ip.clone());
+        if hostname.is_some() {
+            ingress =
+                vec![LoadBalancerIngress { hostname, ports, ..LoadBalancerIngress::default() }];
+        }
+        Self { ingress, address_note, summary }
+    }
+
+    pub fn metadata_patch(&self, observed: &Observed) -> Option<Value> {
+        let mut changes = json!({});
+        if observed.has_finalizer() != self.summary.is_some() {
+            let others = observed.finalizers().filter(|&finalizer| finalizer != FINALIZER);
+            changes["finalizers"] =
+                others.chain(self.summary.as_ref().map(|_| FINALIZER)).collect();
+        }
+        if observed.address_note() != self.address_note.as_deref() {
+            changes["annotations"] = json!({ADDRESS_NOTE: self.address_note});
+        }
+        (changes != json!({})).then(|| json!({"metadata": changes}))
+    }
+
+    pub fn status_patch(&self, observed: &Observed) -> Option<Value> {
+        let mut changes = json!({});
+        if observed.ingress != self.ingress {
+            changes["loadBalancer"] =
+                json!({"ingress": Some(&self.ingress).filter(|list| !list.is_empty())});
+        }
+        let condition = self.summary.as_ref().map(|summary| summary.condition(observed));
+        let degradation = self.summary.as_ref().and_then(|summary| summary.degradation(observed));
+        if observed.condition() != condition.as_ref()
+            || observed.degradation() != degradation.as_ref()
+        {
+            let is_ours = |it: &Condition| [CONDITION, DEGRADED].contains(&&*it.type_);
+            let others = observed.conditions.iter().filter(|it| !is_ours(it));
+            changes["conditions"] =
+                json!(Vec::from_iter(others.chain(&condition).chain(&degradation)));
+        }
+        (changes != json!({})).then(|| json!({"status": changes}))
+    }
+}
+
+impl Summary {
+    pub fn reason_name(&self) -> String {
+        self.reason.map_or(SERVED.into(), |reason| format!("{reason:?}"))
+    }
+
+    fn degradation(&self, observed: &Observed) -> Option<Condition> {
+        let Symptom { reason, message } = self.symptom.clone()?;
+        let since = observed.degradation().map(|old| old.last_transition_time.clone());
+        Some(Condition {
+            type_: DEGRADED.into(),
+            status: "True".into(),
+            reason,
+            message,
+            observed_generation: None,
+            last_transition_time: since.unwrap_or(Time(Timestamp::now())),
+        })
+    }
+
+    /// Events expire, so it also lists what became of each key.
+    fn condition(&self, observed: &Observed) -> Condition {
+        let keys = |effect: Effect| {
+            let keys: Vec<_> = self
+                .findings
+                .iter()
+                .filter(|finding| finding.effect == effect)
+                .map(|finding| &*finding.key)
+                .collect();
+            (!keys.is_empty()).then(|| format!("{effect:?}: {}", keys.join(", ")))
+        };
+        let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));
+        let rest = warnings.chain([Effect::Ignored, Effect::Honoured].into_iter().filter_map(keys));
+        let message =
+            rest.fold(self.headline.clone(), |message, more| format!("{message}. {more}"));
+
+        let status = if self.reason.is_none() { "True" } else { "False" };
+        let unchanged = observed.condition().filter(|old| old.status == status);
+        Condition {
+            type_: CONDITION.into(),
+            status: status.into(),
+            reason: self.reason_name(),
+            message: clip(&message, 16 * MAX_MESSAGE).into(),
+            observed_generation: observed.metadata.generation.filter(|&generation| generation > 0),
+            last_transition_time: unchanged
+                .map_or(Time(Timestamp::now()), |old| old.last_transition_time.clone()),
+        }
+    }
+}
+
+pub fn clip(message: &str, bytes: usize) -> &str {
+    &message[..message.floor_char_boundary(bytes)]
+}
+
+fn refusal(resolution: &Resolution) -> Option<Failure> {
+    let refused = resolution.findings.iter().filter(|finding| finding.effect == Effect::Refused);
+    let causes: Vec<_> = refused.map(ToString::to_string).collect();
+    (!causes.is_empty()).then(|| Reason::Refused.because(causes.join(". ")))
+}
+
+fn ports(observed: &Observed, grant: &Grant) -> Option<Vec<PortStatus>> {
+    let status = |port: &k8s_openapi::api::core::v1::ServicePort| {
+        let protocol = port.protocol.clone().unwrap_or("TCP".into());
+        let is_granted = Port::try_from(format!("{}/{protocol}", port.port))
+            .is_ok_and(|port| grant.allows(port));
+        PortStatus { port: port.port, protocol, error: (!is_granted).then(|| PORT_ERROR.into()) }
+    };
+    Some(observed.spec.ports.as_ref()?.iter().map(status).collect())
+}

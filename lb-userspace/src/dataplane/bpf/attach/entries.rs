@@ -1,0 +1,95 @@
+//! The record of what is attached, by which any later process can take it off.
+//!
+//! Each attachment has an entry in the folder of links: a pinned link or, where tc has no links
+//! (before Linux 6.6), an empty folder that stands for a filter.
+
+use std::{fmt, fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use lb_common::net::IfIndex;
+use rtnetlink::Handle;
+
+use super::{filter, link, tc::Direction};
+use crate::{dataplane::bpf::Pins, model::Host};
+
+/// In the order of removal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    Xdp,
+    Tc(Direction),
+    /// Stands for a `clsact` qdisc that we added.
+    Qdisc,
+}
+
+impl Hook {
+    const ALL: [Self; 4] =
+        [Self::Xdp, Self::Tc(Direction::Ingress), Self::Tc(Direction::Egress), Self::Qdisc];
+}
+
+impl fmt::Display for Hook {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Xdp => formatter.write_str("xdp"),
+            Self::Tc(direction) => direction.fmt(formatter),
+            Self::Qdisc => formatter.write_str("clsact"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Entries {
+    dir: PathBuf,
+    pub netlink: Handle,
+}
+
+impl Entries {
+    pub fn new(dir: PathBuf, netlink: Handle) -> Self {
+        Self { dir, netlink }
+    }
+
+    pub fn path(&self, device: IfIndex, hook: Hook) -> PathBuf {
+        self.dir.join(format!("{}-{hook}", device.0))
+    }
+
+    pub fn list(&self) -> Vec<(IfIndex, Hook)> {
+        let parse = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            let (index, name) = name.split_once('-')?;
+            let hook = Hook::ALL.into_iter().find(|hook| hook.to_string() == name)?;
+            Some((IfIndex(index.parse().ok()?), hook))
+        };
+        fs::read_dir(&self.dir).into_iter().flatten().flatten().filter_map(parse).collect()
+    }
+
+    /// Removes an entry, and what it stands for.
+    pub async fn remove(&self, host: &Host, device: IfIndex, hook: Hook) -> Result<()> {
+        let path = self.path(device, hook);
+        let removal = async {
+            if !path.is_dir() {
+                return link::remove(&path);
+            }
+            match (host.devices.get(&device), hook) {
+                (Some(device), Hook::Tc(direction)) => {
+                    filter::Chain::read(&self.netlink, device, direction).await?.leave()?
+                }
+                (Some(device), Hook::Qdisc) => {
+                    filter::remove_qdisc_if_unused(&self.netlink, device).await?
+                }
+                _ => {}
+            }
+            Ok(fs::remove_dir(&path)?)
+        };
+        removal.await.with_context(|| format!("cannot remove {}", path.display()))
+    }
+}
+
+/// Takes every program of ours off every device.
+pub async fn remove_all(pins: &Pins, host: &Host, netlink: &Handle) -> Result<()> {
+    let entries = Entries::new(pins.links(), netlink.clone());
+    let mut all = entries.list();
+    all.sort_by_key(|&(_, hook)| hook);
+    for (device, hook) in all {
+        entries.remove(host, device, hook).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,311 @@
+//! Decides which programs each device gets, and keeps them there: they stay when the agent goes,
+//! are replaced without a gap when the next one comes, and return if someone removes them.
+
+mod entries;
+mod filter;
+mod first_place;
+mod link;
+mod occupants;
+mod tc;
+mod xdp;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, util::KernelVersion};
+use lb_common::net::IfIndex;
+use serde::{Deserialize, Serialize};
+use tracing::{debug, info, warn};
+
+pub use self::{entries::remove_all, occupants::occupants, xdp::objection as native_objection};
+use self::{
+    entries::{Entries, Hook},
+    first_place::FirstPlace,
+    tc::{Direction, Place, Tc},
+};
+use crate::{
+    dataplane::netlink,
+    model::{Device, Host},
+    plan::Links,
+};
+
+/// How often the hooks are looked at. The kernel sends no event when a link comes or goes.
+const ROUND: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Attach {
+    /// Native XDP where it is available and safe, tc elsewhere
+    Auto,
+    /// Native XDP, or fail
+    Native,
+    /// tc only
+    Tc,
+}
+
+/// How an uplink's incoming packets reach us.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "mode", rename_all = "lowercase")]
+pub enum Mode {
+    /// tc is attached as well, for the few packets that XDP cannot finish.
+    Native,
+    Tc {
+        reason: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Role {
+    /// With what the mode was chosen by. It is chosen again when that changes.
+    Uplink {
+        mode: Mode,
+        mtu: u32,
+        objection: Option<String>,
+    },
+    Pod,
+}
+
+impl Role {
+    fn is_native(&self) -> bool {
+        matches!(self, Self::Uplink { mode: Mode::Native, .. })
+    }
+
+    fn program(&self, direction: Direction) -> &'static str {
+        match (self, direction) {
+            (Self::Uplink { .. }, Direction::Ingress) => "penstock_in",
+            (Self::Uplink { .. }, Direction::Egress) => "penstock_out",
+            (Self::Pod, Direction::Ingress) => "penstock_pod_in",
+            (Self::Pod, Direction::Egress) => "penstock_pod_out",
+        }
+    }
+}
+
+struct Attachment {
+    device: Device,
+    role: Role,
+    /// In the order of [`Direction::BOTH`].
+    contests: [FirstPlace; 2],
+}
+
+pub struct Hooks {
+    entries: Entries,
+    tc: Tc,
+    attach: Attach,
+    attached: BTreeMap<IfIndex, Attachment>,
+    /// Devices that should be attached to and are not. Each call tries them again.
+    pub failures: BTreeMap<IfIndex, String>,
+    /// Whether the folder may hold attachments that are no longer wanted.
+    untidy: bool,
+    last_round: Instant,
+}
+
+impl Hooks {
+    pub fn new(dir: PathBuf, attach: Attach) -> Result<Self> {
+        let entries = Entries::new(dir, netlink::connect()?);
+        Ok(Self {
+            tc: Tc::new(entries.clone()),
+            entries,
+            attach,
+            attached: BTreeMap::new(),
+            failures: BTreeMap::new(),
+            untidy: true,
+            last_round: Instant::now(),
+        })
+    }
+
+    pub fn mode(&self, device: IfIndex) -> Option<&Mode> {
+        match &self.attached.get(&device)?.role {
+            Role::Uplink { mode, .. } => Some(mode),
+            Role::Pod => None,
+        }
+    }
+
+    pub fn pods(&self) -> usize {
+        self.attached.values().filter(|attachment| attachment.role == Role::Pod).count()
+    }
+
+    /// Where we have left the first place to someone else.
+    pub fn conflicts(&self) -> impl Iterator<Item = String> {
+        self.attached.values().flat_map(|Attachment { device, contests, .. }| {
+            Direction::BOTH.into_iter().zip(contests).filter_map(|(direction, contest)| {
+                Some(format!(
+                    "on the {direction} of {}, {} stays ahead of Penstock's program; VIPs work there \
+                     only if it hands their packets on, so attach it behind or have it return TC_ACT_UNSPEC",
+                    device.name,
+                    contest.winner()?
+                ))
+            })
+        })
+    }
+
+    /// Has the next [`Self::reconcile`] replace every program.
+    pub(super) fn renew(&mut self) {
+        self.attached.clear();
+        self.untidy = true;
+    }
+
+    pub(super) async fn reconcile(&mut self, ebpf: &mut Ebpf, host: &Host, links: &Links) {
+        let is_wanted = |index: &_| links.pods.contains(index) || links.uplinks.contains(index);
+        let before = self.attached.len() + self.failures.len();
+        self.attached.retain(|index, attachment| {
+            if attachment.role == Role::Pod { &links.pods } else { &links.uplinks }.contains(index)
+        });
+        self.failures.retain(|index, _| is_wanted(index));
+        self.untidy |= self.attached.len() + self.failures.len() < before;
+
+        for device in
+            links.pods.iter().chain(&links.uplinks).filter_map(|index| host.devices.get(index))
+        {
+            let earlier = self.attached.remove(&device.index);
+            let (role, contests) = earlier.map(|earlier| (earlier.role, earlier.contests)).unzip();
+            let role = if links.uplinks.contains(&device.index) {
+                self.attach_uplink(ebpf, device, self.objection(host, device), role).await
+            } else if role.is_none() {
+                self.attach_tc(ebpf, device, Role::Pod).await
+            } else {
+                Ok(Role::Pod)
+            };
+            match role {
+                Ok(role) => {
+                    let (device, contests) = (device.clone(), contests.unwrap_or_default());
+                    self.failures.remove(&device.index);
+                    self.attached.insert(device.index, Attachment { device, role, contests });
+                }
+                Err(error) => {
+                    let failure = format!("cannot attach to {}: {error:#}", device.name);
+                    self.failures.insert(device.index, failure);
+                }
+            }
+        }
+
+        if std::mem::take(&mut self.untidy) {
+            for (index, hook) in self.entries.list() {
+                let wanted = match hook {
+                    Hook::Xdp => links.uplinks.contains(&index),
+                    Hook::Tc(_) => is_wanted(&index),
+                    Hook::Qdisc => host.devices.contains_key(&index),
+                };
+                if !wanted && let Err(error) = self.entries.remove(host, index, hook).await {
+                    warn!("{error:#}");
+                }
+            }
+        }
+    }
+
+    /// Why native XDP is not even tried.
+    fn objection(&self, host: &Host, device: &Device) -> Option<String> {
+        match self.attach {
+            Attach::Tc => Some("asked for with --attach tc".into()),
+            Attach::Native => None,
+            Attach::Auto => xdp::objection(host, device),
+        }
+    }
+
+    async fn attach_uplink(
+        &self,
+        ebpf: &mut Ebpf,
+        device: &Device,
+        objection: Option<String>,
+        earlier: Option<Role>,
+    ) -> Result<Role> {
+        let pin = self.entries.path(device.index, Hook::Xdp);
+        if let Some(role @ Role::Uplink { mtu, objection: known, .. }) = &earlier
+            && *known == objection
+            && (*mtu == device.mtu || objection.is_some())
+        {
+            return Ok(role.clone());
+        }
+
+        let reason = match &objection {
+            Some(objection) => Some(objection.clone()),
+            None if self.attach == Attach::Native => xdp::attach(ebpf, device, &pin)
+                .context("use --attach auto to fall back to tc")
+                .map(|()| None)?,
+            None => xdp::attach(ebpf, device, &pin).err().map(|error| format!("{error:#}")),
+        };
+        let mode = reason.clone().map_or(Mode::Native, |reason| Mode::Tc { reason });
+        let role = Role::Uplink { mode, mtu: device.mtu, objection };
+        let role = self.attach_tc(ebpf, device, role).await?;
+        if let Some(reason) = reason {
+            link::remove(&pin)?;
+            info!("{}: attached with tc: {reason}", device.name);
+        } else {
+            info!("{}: attached with native XDP", device.name);
+        }
+        Ok(role)
+    }
+
+    async fn attach_tc(&self, ebpf: &mut Ebpf, device: &Device, role: Role) -> Result<Role> {
+        for direction in Direction::BOTH {
+            self.tc.attach(ebpf, role.program(direction), device, direction).await?;
+        }
+        Ok(role)
+    }
+
+    /// Looks for what others have done to the hooks, if it is time to. Returns whether there is
+    /// news for [`Self::reconcile`] or in [`Self::conflicts`].
+    pub(super) async fn patrol(&mut self, ebpf: &mut Ebpf, now: Instant) -> bool {
+        if now < self.last_round + ROUND {
+            return false;
+        }
+        self.last_round = now;
+        let conflicts: Vec<_> = self.conflicts().collect();
+        let mut removed = Vec::new();
+        for (&index, attachment) in &mut self.attached {
+            match attachment.defend(&self.entries, &self.tc, ebpf, now).await {
+                Ok(None) => {}
+                Ok(Some(hook)) => removed.push((index, hook)),
+                // Most likely the device has just gone.
+                Err(error) => debug!("cannot check {}: {error:#}", attachment.device.name),
+            }
+        }
+        for (index, hook) in &removed {
+            if let Some(Attachment { device, .. }) = self.attached.remove(index) {
+                warn!(
+                    "{}: someone has removed the {hook} program; attaching it again",
+                    device.name
+                );
+                self.untidy = true;
+            }
+        }
+        !removed.is_empty() || self.conflicts().ne(conflicts)
+    }
+}
+
+impl Attachment {
+    /// Moves back to the front where that is worth a try. Returns a hook that we are not on.
+    async fn defend(
+        &mut self,
+        entries: &Entries,
+        tc: &Tc,
+        ebpf: &mut Ebpf,
+        now: Instant,
+    ) -> Result<Option<Hook>> {
+        let Self { device, role, contests } = self;
+        if role.is_native() && !xdp::is_attached(device, &entries.path(device.index, Hook::Xdp)) {
+            return Ok(Some(Hook::Xdp));
+        }
+        for (direction, contest) in Direction::BOTH.into_iter().zip(contests) {
+            match tc.place(device, direction).await? {
+                Place::None => return Ok(Some(Hook::Tc(direction))),
+                Place::First => contest.lead(now),
+                Place::Behind(rival) if contest.challenge(&rival, now) => {
+                    let name = &device.name;
+                    match tc.advance(ebpf, role.program(direction), device, direction).await {
+                        Ok(()) => warn!("{name}: moved ahead of {rival} on {direction}"),
+                        Err(error) => warn!("{name}: cannot move ahead of {rival}: {error:#}"),
+                    }
+                }
+                Place::Behind(_) => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn is_linux_at_least(major: u8, minor: u8) -> bool {
+    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
+}

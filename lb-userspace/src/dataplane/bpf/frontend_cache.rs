@@ -1,0 +1,51 @@
+//! Gives each frontend its lane, if it can use one and its place is free.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, MapData},
+};
+use lb_common::{
+    maps::{
+        self,
+        frontend_cache::{self, CachedFrontend},
+    },
+    net::Port,
+};
+
+use super::{load, sys::Raw};
+use crate::model::Frontend;
+
+pub struct FrontendCache {
+    map: Array<MapData, Raw<CachedFrontend>>,
+    /// By place.
+    holders: BTreeMap<u32, Frontend>,
+}
+
+impl FrontendCache {
+    pub fn new(ebpf: &Ebpf) -> Result<Self> {
+        Ok(Self { map: load::map(ebpf, "LANES")?, holders: BTreeMap::new() })
+    }
+
+    pub fn len(&self) -> u32 {
+        self.map.len()
+    }
+
+    /// With no `entry`, the frontend is gone.
+    pub fn set(&mut self, frontend: Frontend, entry: Option<&maps::Frontend>) -> Result<()> {
+        let (vip, port, protocol) =
+            (frontend.address.into(), Port::new(frontend.port), frontend.protocol.into());
+        let place = frontend_cache::place(&vip, port, protocol, self.map.len());
+        if self.holders.get(&place).is_none_or(|&holder| holder == frontend) {
+            let lane = entry.and_then(|entry| CachedFrontend::of(vip, port, protocol, entry));
+            self.map.set(place, Raw(lane.unwrap_or_default()), 0)?;
+            match lane {
+                Some(_) => self.holders.insert(place, frontend),
+                None => self.holders.remove(&place),
+            };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,319 @@
+//! Writes Services: their frontends, with backends, tables and source ranges.
+//!
+//! Whatever a Service's new entries point to is written first, to space of its own. Only when all its
+//! frontends have theirs does one write switch each, and only then does the old go.
+
+mod counts;
+mod prepare;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    rc::Rc,
+    time::Instant,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{MapData, PerCpuArray},
+};
+use lb_common::{
+    maps::{self, BackendKey, BackendState, FilterId, FrontendKey, table::Line},
+    net::time::Timestamp,
+    pinned::counters::{BackendTraffic, Traffic},
+};
+
+use super::{
+    Sizes, Timers,
+    connection_counts::ConnectionCounts,
+    filters::Filters,
+    frontend_cache::FrontendCache,
+    load,
+    nodes::Nodes,
+    pages::Pages,
+    slots::{SlotRange, Slots},
+    slow_path::BackendHosts,
+    sys::{Bulk, Hash, Raw},
+    tables::Tables,
+};
+use crate::{
+    model::{Frontend, Name},
+    plan::{FrontendPlan, TableInputs, Usage},
+};
+
+pub struct Frontends {
+    maps: Maps,
+    timers: Timers,
+    frontend_ids: Slots,
+    backend_ids: Slots,
+    pages: Pages,
+    filters: Filters,
+    lanes: FrontendCache,
+    hosts: BackendHosts,
+    pub tallies: ConnectionCounts,
+    installed: BTreeMap<Frontend, Installed>,
+    /// Those that are to stop preferring this node's backends, each from a moment on.
+    leaving_local: BTreeSet<(Timestamp, Frontend)>,
+}
+
+struct Maps {
+    frontends: Hash<FrontendKey, maps::Frontend>,
+    members: Hash<BackendKey, BackendState>,
+    new_members: Bulk<BackendKey, BackendState>,
+    backends: Bulk<u32, maps::Backend>,
+    frontend_stats: PerCpuArray<MapData, Raw<Traffic>>,
+    backend_stats: PerCpuArray<MapData, Raw<BackendTraffic>>,
+}
+
+#[derive(Clone)]
+struct Installed {
+    service: Name,
+    id: Rc<SlotRange>,
+    entry: maps::Frontend,
+    /// Under a policy with memory, the choosers too.
+    backends: BTreeMap<SocketAddr, InstalledBackend>,
+    /// Indexes the tally of all backends together.
+    total: Option<Rc<SlotRange>>,
+    filter: Rc<FilterId>,
+    tables: Rc<Tables>,
+    /// If its policy has been `Local`, when this node stops keeping its flows by that.
+    was_local_until: Option<Timestamp>,
+}
+
+impl Installed {
+    fn hosts(&self) -> impl Iterator<Item = IpAddr> {
+        self.backends.keys().filter(|backend| backend.port() != 0).map(SocketAddr::ip)
+    }
+}
+
+#[derive(Clone)]
+struct InstalledBackend {
+    id: Rc<SlotRange>,
+    entry: maps::Backend,
+    member: BackendState,
+}
+
+impl Frontends {
+    pub fn new(ebpf: &Ebpf, sizes: Sizes, timers: Timers) -> Result<Self> {
+        Ok(Self {
+            maps: Maps {
+                frontends: load::map(ebpf, "FRONTENDS")?,
+                members: load::map(ebpf, "MEMBERS")?,
+                new_members: load::bulk(ebpf, "MEMBERS")?,
+                backends: load::bulk(ebpf, "BACKENDS")?,
+                frontend_stats: load::map(ebpf, "FRONTEND_STATS")?,
+                backend_stats: load::map(ebpf, "BACKEND_STATS")?,
+            },
+            timers,
+            frontend_ids: Slots::new(0..sizes.frontends),
+            backend_ids: Slots::new(0..sizes.backends),
+            pages: Pages::new(ebpf, sizes.lines)?,
+            filters: Filters::new(ebpf)?,
+            lanes: FrontendCache::new(ebpf)?,
+            hosts: BackendHosts::new(ebpf)?,
+            tallies: ConnectionCounts::new(ebpf)?,
+            installed: BTreeMap::new(),
+            leaving_local: BTreeSet::new(),
+        })
+    }
+
+    /// Goes on with the maps of `ebpf`, which have been filled from the present ones. On failure,
+    /// nothing has changed.
+    pub(super) fn move_to(&mut self, ebpf: &Ebpf, sizes: Sizes) -> Result<()> {
+        let mut larger = Self::new(ebpf, sizes, self.timers)?;
+        if larger.lanes.len() != self.lanes.len() {
+            for (&frontend, installed) in &self.installed {
+                larger.lanes.set(frontend, Some(&installed.entry))?;
+            }
+            self.lanes = larger.lanes;
+        }
+        self.maps = larger.maps;
+        self.frontend_ids.grow_to(sizes.frontends);
+        self.backend_ids.grow_to(sizes.backends);
+        self.pages.move_to(larger.pages);
+        self.hosts.move_to(larger.hosts);
+        self.tallies.move_to(larger.tallies);
+        Ok(())
+    }
+
+    fn measure(&self, each: fn(&Slots) -> u32) -> Sizes {
+        let [frontends, backends, lines] =
+            [&self.frontend_ids, &self.backend_ids, &self.pages.slots].map(each);
+        Sizes { frontends, backends, lines }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        self.measure(Slots::len)
+    }
+
+    pub fn taken(&self) -> Sizes {
+        self.measure(Slots::taken)
+    }
+
+    pub(super) fn wanted_sizes(&self) -> Sizes {
+        self.measure(Slots::wanted_len).within_the_kernels()
+    }
+
+    /// Whether new Services that take so much may be written now. If not, the maps will grow.
+    pub fn has_room_for(&mut self, usage: Usage) -> bool {
+        self.frontend_ids.has_room_for(usage.frontends)
+            & self.backend_ids.has_room_for(usage.backends)
+            & self.pages.slots.has_room_for(2 * usage.table_bytes / size_of::<Line>())
+    }
+
+    /// Writes all of a Service's frontends, each with its outline.
+    ///
+    /// On failure, it gains none. Those that it has go on, but admit only whom the plans do, or else
+    /// nobody.
+    pub fn install(
+        &mut self,
+        service: &Name,
+        plans: &[FrontendPlan],
+        outlines: Vec<TableInputs>,
+        nodes: &Nodes,
+    ) -> Result<()> {
+        let added =
+            plans.iter().map(|plan| plan.frontend).filter(|&it| self.holder(it) != Some(service));
+        let added = Vec::from_iter(added);
+        let result = self.try_install(service, plans, outlines, nodes);
+        if result.is_err() {
+            added.into_iter().for_each(|frontend| self.remove(frontend));
+            plans.iter().for_each(|plan| self.refilter(plan));
+        }
+        result
+    }
+
+    fn try_install(
+        &mut self,
+        service: &Name,
+        plans: &[FrontendPlan],
+        outlines: Vec<TableInputs>,
+        nodes: &Nodes,
+    ) -> Result<()> {
+        let mut prepared = Vec::with_capacity(plans.len());
+        for (plan, outline) in plans.iter().zip(outlines) {
+            let old = self.installed.remove(&plan.frontend);
+            let new = self.prepare(service, plan, outline, nodes, old.as_ref());
+            self.installed.extend(old.map(|old| (plan.frontend, old)));
+            prepared.push((plan.frontend, new?));
+        }
+        prepared.into_iter().try_for_each(|(frontend, new)| {
+            self.switch(frontend, new).with_context(|| format!("the kernel refuses {frontend}"))
+        })
+    }
+
+    /// Needs no room but for the ranges. Should even closing it fail, the frontend goes.
+    fn refilter(&mut self, plan: &FrontendPlan) {
+        let Some(mut new) = self.installed.get(&plan.frontend).cloned() else { return };
+        let filter = self.filters.write(plan.filter.as_ref());
+        new.filter = filter.unwrap_or_else(|_| FilterId::CLOSED.into());
+        new.entry.filter = *new.filter;
+        if self.switch(plan.frontend, new).is_err() {
+            self.remove(plan.frontend);
+        }
+    }
+
+    /// On failure, the frontend goes on as it was.
+    fn switch(&mut self, frontend: Frontend, new: Installed) -> Result<()> {
+        let old = self.installed.get(&frontend);
+        if let Err(error) = self.maps.switch(frontend, old, &new) {
+            self.maps.withdraw(frontend, &new, old);
+            return Err(error);
+        }
+        self.hosts.replace(old.into_iter().flat_map(Installed::hosts), new.hosts());
+        if old.is_some_and(|old| old.filter != new.filter) {
+            self.filters.note_release();
+        }
+        let leaves_local = new.was_local_until.filter(|_| new.entry.prefers_local.is_set());
+        self.leaving_local.extend(leaves_local.map(|until| (until, frontend)));
+        let is_same = old.is_some_and(|old| old.entry == new.entry);
+        let copied = if is_same { Ok(()) } else { self.lanes.set(frontend, Some(&new.entry)) };
+        self.installed.insert(frontend, new);
+        copied
+    }
+
+    pub fn has(&self, frontend: Frontend) -> bool {
+        self.installed.contains_key(&frontend)
+    }
+
+    /// The Service that a frontend in the kernel belongs to.
+    pub fn holder(&self, frontend: Frontend) -> Option<&Name> {
+        self.installed.get(&frontend).map(|installed| &installed.service)
+    }
+
+    pub fn remove(&mut self, frontend: Frontend) {
+        if let Some(old) = self.installed.remove(&frontend) {
+            let _ = self.lanes.set(frontend, None);
+            let _ = self.maps.frontends.remove(&Raw(key(frontend)));
+            self.maps.withdraw(frontend, &old, None);
+            self.hosts.replace(old.hosts(), std::iter::empty());
+            self.filters.note_release();
+        }
+    }
+
+    /// Returns whether any space has become free.
+    pub(super) fn reclaim(&mut self, now: Instant) -> bool {
+        self.filters.reclaim(now);
+        self.frontend_ids.reclaim(now) | self.backend_ids.reclaim(now) | self.pages.reclaim(now)
+    }
+
+    /// Has the frontends whose time has come steer by their tables alone.
+    pub(super) fn leave_local(&mut self, now: Timestamp) {
+        while let Some(&(until, frontend)) = self.leaving_local.first().filter(|it| it.0 <= now) {
+            let leaving =
+                self.installed.get(&frontend).filter(|it| it.was_local_until == Some(until));
+            if let Some(mut new) = leaving.cloned() {
+                new.entry.prefers_local = false.into();
+                if self.switch(frontend, new).is_err() {
+                    return;
+                }
+            }
+            self.leaving_local.remove(&(until, frontend));
+        }
+    }
+}
+
+impl Maps {
+    fn switch(
+        &mut self,
+        frontend: Frontend,
+        old: Option<&Installed>,
+        new: &Installed,
+    ) -> Result<()> {
+        let changed = new.backends.iter().filter(|(address, backend)| {
+            let before = old.and_then(|old| old.backends.get(address));
+            before.map(|before| (before.entry, before.member))
+                != Some((backend.entry, backend.member))
+        });
+        self.backends.write(changed.clone().map(|(_, it)| (it.id.start(), it.entry)))?;
+        self.new_members.write(changed.map(|(&at, it)| (member_key(frontend, at), it.member)))?;
+        if old.map(|old| old.entry) != Some(new.entry) {
+            self.frontends.insert(Raw(key(frontend)), Raw(new.entry), 0)?;
+        }
+        if let Some(old) = old {
+            self.withdraw(frontend, old, Some(new));
+        }
+        Ok(())
+    }
+
+    /// Removes the members that `gone` has and `kept` does not. Removal fails only for what is not
+    /// there.
+    fn withdraw(&mut self, frontend: Frontend, gone: &Installed, kept: Option<&Installed>) {
+        for &address in gone
+            .backends
+            .keys()
+            .filter(|address| kept.is_none_or(|kept| !kept.backends.contains_key(address)))
+        {
+            let _ = self.members.remove(&Raw(member_key(frontend, address)));
+        }
+    }
+}
+
+fn key(frontend: Frontend) -> FrontendKey {
+    FrontendKey::new(frontend.protocol.into(), &frontend.socket().into())
+}
+
+fn member_key(frontend: Frontend, backend: SocketAddr) -> BackendKey {
+    BackendKey { frontend: key(frontend), backend: backend.into() }
+}

@@ -1,0 +1,218 @@
+//! Makes a frontend's new entry, and writes all that it points to. No packet sees any of that yet.
+
+use std::{collections::BTreeMap, net::SocketAddr, rc::Rc, time::Duration};
+
+use anyhow::Result;
+use aya::maps::{MapData, PerCpuArray, PerCpuValues};
+use bytemuck::Pod;
+use lb_common::{
+    maps::{self, BackendId, BackendState, FrontendId, Locality, PathId},
+    net::{Family, time::Timestamp},
+};
+
+use super::{Frontends, Installed, InstalledBackend};
+use crate::{
+    dataplane::bpf::{
+        Timers,
+        nodes::Nodes,
+        now,
+        slots::{SlotRange, Slots},
+        sys::Raw,
+        tables::{Entries, Tables},
+    },
+    model::{Name, Protocol},
+    plan::{Backend, FrontendPlan, Reach, TableInputs},
+};
+
+/// After a change from `Local` to `Cluster`, how long an entry node still keeps the flows that it
+/// holds. By then the others have had the change too, and search for them.
+const LOCAL_GRACE: Duration = Duration::from_secs(3);
+
+impl Frontends {
+    pub(super) fn prepare(
+        &mut self,
+        service: &Name,
+        plan: &FrontendPlan,
+        outline: TableInputs,
+        nodes: &Nodes,
+        old: Option<&Installed>,
+    ) -> Result<Installed> {
+        let id = match old {
+            Some(old) => old.id.clone(),
+            None => fresh(&mut self.frontend_ids, &mut self.maps.frontend_stats)?,
+        };
+        let backends = self.backends(plan, nodes, old)?;
+        let total = match old.and_then(|old| old.total.clone()) {
+            None if plan.memory.is_some() => Some(self.backend_id(None)?),
+            kept => kept,
+        };
+        let differs = |(address, was): (_, &InstalledBackend)| {
+            backends.get(address).is_some_and(|backend| backend.entry != was.entry)
+        };
+        let entries = Entries {
+            of: |address| backends[&address].entry,
+            have_changed: old.is_some_and(|old| old.backends.iter().any(differs)),
+        };
+        let tables = Tables::write(
+            &mut self.pages,
+            plan,
+            outline,
+            nodes,
+            entries,
+            old.map(|old| &old.tables),
+        )?;
+
+        let Timers { udp_idle, tcp_idle, .. } = self.timers;
+        let idle = plan.idle.unwrap_or(if plan.frontend.protocol == Protocol::Udp {
+            udp_idle
+        } else {
+            tcp_idle
+        });
+        let is_able = |backend: &&Backend| {
+            backend.is_in_rotation() || (plan.keeps_destination && backend.serving)
+        };
+        let own =
+            plan.targets().iter().filter(is_able).find(|backend| !backend.place.is_on_a_peer());
+        let memory =
+            plan.memory.as_ref().zip(total.as_ref()).map(|(memory, total)| maps::Scheduler {
+                pick: memory.pick,
+                method: memory.method,
+                zero: [0; 2],
+                affinity: memory.affinity.unwrap_or_default().into(),
+                limit: memory.limit.unwrap_or(u32::MAX),
+                total: BackendId(total.start()),
+            });
+        let filter = self.filters.write(plan.filter.as_ref())?;
+        let was_local_until = match old {
+            _ if plan.prefers_local => None,
+            Some(old) if old.entry.prefers_local.is_set() => {
+                old.was_local_until.or(Some(now() + LOCAL_GRACE))
+            }
+            old => old.and_then(|old| old.was_local_until),
+        };
+        let scattered_until =
+            was_local_until.map(|then| then + idle).filter(|&until| now() < until);
+        let entry = maps::Frontend {
+            id: FrontendId(id.start()),
+            method: plan.method,
+            filter: *filter,
+            prefers_local: (plan.prefers_local || was_local_until.is_some_and(|it| now() < it))
+                .into(),
+            is_scattered: scattered_until.is_some().into(),
+            idle: idle.into(),
+            last_resort: own.map_or(BackendId::NONE, |own| backends[&own.address].entry.id),
+            table: tables.entry,
+            local: tables.local,
+            previous: tables.previous,
+            former_method: tables.former.0,
+            former: tables.former.1,
+            unsettled_until: scattered_until.unwrap_or_default().max(tables.moved + idle),
+            excluded: plan.excluded.into(),
+            keeps_destination: plan.keeps_destination.into(),
+            proxy: plan.proxy,
+            trusts_inside: (tables.inside.hashed != tables.entry || plan.keeps_destination).into(),
+            memory: memory.unwrap_or_default(),
+            outside: tables.outside,
+            inside: tables.inside,
+            is_node_address: (plan.reach == Reach::Node).into(),
+            is_at_this_node: plan.is_at_this_node.into(),
+            zero: [0; 6],
+        };
+        Ok(Installed {
+            service: service.clone(),
+            id,
+            entry,
+            backends,
+            total,
+            filter,
+            tables,
+            was_local_until,
+        })
+    }
+
+    fn backends(
+        &mut self,
+        plan: &FrontendPlan,
+        nodes: &Nodes,
+        old: Option<&Installed>,
+    ) -> Result<BTreeMap<SocketAddr, InstalledBackend>> {
+        let (family, mut backends) = (Family::of(plan.frontend.address), BTreeMap::new());
+        let before = |address| old.and_then(|old| old.backends.get(&address));
+        for backend in plan.targets() {
+            let (address, place) = (backend.address, backend.place);
+            let id = self.backend_id(before(address))?;
+            let since = match before(address) {
+                Some(before) if before.member.serving.is_set() => before.member.since,
+                // Under an earlier agent, it may have been serving all along.
+                _ if old.is_none() => Timestamp::default(),
+                _ => now(),
+            };
+            let entry = maps::Backend {
+                endpoint: address.into(),
+                path: nodes.path_to(&backend.node, family),
+                place,
+                nat: backend.nat,
+                weight: backend.weight,
+                id: BackendId(id.start()),
+            };
+            let member = BackendState {
+                id: entry.id,
+                place,
+                serving: backend.serving.into(),
+                open_outside: backend.open_outside.into(),
+                open_inside: backend.open_inside.into(),
+                since,
+            };
+            let installed = InstalledBackend { id, entry, member };
+            if plan.keeps_destination && place == Locality::HERE {
+                // Its flows' records name the VIP in its place.
+                backends.insert(plan.frontend.socket(), installed.clone());
+            }
+            backends.insert(address, installed);
+        }
+        for chooser in plan.memory.iter().flat_map(|memory| &memory.choosers) {
+            let (id, path) =
+                (self.backend_id(before(chooser.backend))?, nodes.path_to(&chooser.node, family));
+            let place = if path == PathId::NONE { Locality::HERE } else { Locality::PEER_HOST };
+            let endpoint = chooser.backend.into();
+            let entry = maps::Backend {
+                endpoint,
+                path,
+                place,
+                id: BackendId(id.start()),
+                ..Default::default()
+            };
+            let member = BackendState {
+                id: entry.id,
+                place: Locality::PEER_HOST,
+                ..BackendState::default()
+            };
+            backends.insert(chooser.backend, InstalledBackend { id, entry, member });
+        }
+        Ok(backends)
+    }
+
+    fn backend_id(&mut self, before: Option<&InstalledBackend>) -> Result<Rc<SlotRange>> {
+        if let Some(before) = before {
+            return Ok(before.id.clone());
+        }
+        let id = fresh(&mut self.backend_ids, &mut self.maps.backend_stats)?;
+        if id.used_before {
+            self.tallies.clear(BackendId(id.start()))?;
+        }
+        Ok(id)
+    }
+}
+
+/// An id whose counters start at zero.
+fn fresh<T: Pod>(
+    ids: &mut Slots,
+    counters: &mut PerCpuArray<MapData, Raw<T>>,
+) -> Result<Rc<SlotRange>> {
+    let id = ids.take(1)?;
+    if id.used_before {
+        let processors = counters.get(&id.start(), 0)?.len();
+        counters.set(id.start(), PerCpuValues::try_from(vec![Raw(T::zeroed()); processors])?, 0)?;
+    }
+    Ok(Rc::new(id))
+}

@@ -1,0 +1,196 @@
+//! Removes the records of flows that have ended or fallen silent, and counts the rest. During a
+//! handover it moves them too, so that nothing else in the agent touches the tables meanwhile.
+
+mod pass;
+mod resets;
+mod settings;
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use lb_common::{
+    net::time::Timestamp,
+    pinned::{counters::Event, flow::Detour, layout::Kind},
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tracing::warn;
+
+pub use self::settings::GcSettings;
+use self::{
+    pass::{Outcome, Pass},
+    resets::Resets,
+};
+use super::{Timers, counters::Counters, migrate::Stage};
+use crate::{plan::Loads, shutdown};
+
+/// The shortest pause that a Service can ask for.
+const BRISK: Duration = Duration::from_millis(200);
+/// No node establishes flows faster than one in this time.
+const PER_FLOW: Duration = Duration::from_micros(5);
+/// The shortest time between two looks at how full the table is.
+const GLANCE: Duration = Duration::from_millis(10);
+
+/// A number of flows for each table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowCounts {
+    pub established: u64,
+    pub half_open: u64,
+    pub detours: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct GcReport {
+    /// What is left.
+    pub census: FlowCounts,
+    pub loads: Loads,
+    /// The live flows that came by an uplink, and when their count began.
+    pub served: (u64, Timestamp),
+    /// The time until the next.
+    pub period: Duration,
+}
+
+pub struct FlowGc {
+    stage: watch::Receiver<Arc<Stage>>,
+    capacity: u64,
+    counters: Counters,
+    resets: Resets,
+    timers: Timers,
+    /// The half-open flows that are known to have been swept or evicted.
+    accounted: Option<u64>,
+    /// The count of [`Self::arrivals`] at which there was last no flow at all.
+    empty_at: Option<u64>,
+}
+
+impl FlowGc {
+    pub(super) fn open(
+        ebpf: &Ebpf,
+        stage: watch::Receiver<Arc<Stage>>,
+        limits: FlowCounts,
+        timers: Timers,
+    ) -> Result<Self> {
+        Ok(Self {
+            stage,
+            capacity: limits.established,
+            counters: Counters::open(ebpf)?,
+            resets: Resets::new().context("cannot open a raw socket")?,
+            accounted: None,
+            empty_at: None,
+            timers,
+        })
+    }
+
+    /// Sweeps on a thread of its own, since a full table takes a while. It begins with its first
+    /// orders: without them, it might end flows that have longer to live.
+    pub fn start(mut self) -> (mpsc::Sender<GcSettings>, watch::Receiver<GcReport>) {
+        let ((orders, inbox), (publisher, swept)) =
+            (mpsc::channel(), watch::channel(GcReport::default()));
+        thread::spawn(move || {
+            let _vital = shutdown::vital("the sweep of flows");
+            self.run(&inbox, &publisher)
+        });
+        (orders, swept)
+    }
+
+    fn run(
+        &mut self,
+        inbox: &Receiver<GcSettings>,
+        publisher: &watch::Sender<GcReport>,
+    ) -> Option<()> {
+        let (mut orders, mut is_crowded) = (inbox.recv().ok()?, false);
+        loop {
+            let (started, before) = (Instant::now(), self.arrivals());
+            let stage = self.stage.borrow().clone();
+            let swept = stage.carry_over().and_then(|()| self.sweep(&stage, &orders, is_crowded));
+            // Short timeouts and counts call for more sweeps, up to a tenth of a processor's time.
+            let took = started.elapsed();
+            let wanted = if stage.is_moving() { Duration::ZERO } else { orders.pause() };
+            let pause = wanted.max(BRISK).max(9 * took).min(self.timers.sweep_interval);
+            match swept {
+                Ok(swept) => drop(publisher.send(GcReport { period: pause + took, ..swept })),
+                Err(error) => warn!("cannot sweep the flow tables: {error}"),
+            }
+
+            // So does a table that fills up, up to half.
+            let room =
+                (self.capacity * 3 / 4).saturating_sub(publisher.borrow().census.established);
+            let glance = PER_FLOW.saturating_mul(room as u32).max(GLANCE).max(took);
+            let due = Instant::now() + pause;
+            is_crowded = loop {
+                match inbox.recv_timeout(glance.min(due.saturating_duration_since(Instant::now())))
+                {
+                    Ok(newer) => orders = inbox.try_iter().last().unwrap_or(newer),
+                    Err(RecvTimeoutError::Disconnected) => return None,
+                    Err(_) if self.arrivals().saturating_sub(before) > room => break true,
+                    Err(_) if Instant::now() < due => continue,
+                    Err(_) => {}
+                }
+                break room == 0;
+            };
+        }
+    }
+
+    /// How often a flow has sought a place in the established table.
+    fn arrivals(&self) -> u64 {
+        self.counters.event(Event::Established) + self.counters.event(Event::TableFull)
+    }
+
+    /// In a crowded table, the flows that have ended do not linger.
+    fn sweep(
+        &mut self,
+        stage: &Stage,
+        orders: &GcSettings,
+        is_crowded: bool,
+    ) -> io::Result<GcReport> {
+        let linger = if is_crowded { Duration::ZERO } else { self.timers.linger };
+        let (now, timers) = (super::now(), Timers { linger, ..self.timers });
+        let mut pass = Pass { now, timers, orders, resets: &self.resets, loads: Loads::new() };
+        let (flows, detours) = (stage.table(Kind::Flows), stage.table::<Detour>(Kind::Detours));
+        // Even empty, the table has two million buckets to walk.
+        let arrivals = Some(self.arrivals()).filter(|_| !stage.is_moving());
+        let established = match arrivals {
+            Some(_) if arrivals == self.empty_at => Outcome::of_nothing(),
+            _ => pass.sweep(&flows, None)?,
+        };
+        let opened = self.counters.event(Event::Opened);
+        let half_open = pass.sweep(&stage.table(Kind::HalfOpen), Some(&flows))?;
+
+        let mut census =
+            FlowCounts { established: established.left, half_open: half_open.left, detours: 0 };
+        detours.for_each(|key, detour| {
+            if detour.seen + pass.idle(key.protocol, orders.get(key)) < now {
+                detours.take(key);
+            } else {
+                census.detours += 1;
+            }
+        })?;
+        let loads = pass.loads;
+        self.empty_at = arrivals.filter(|_| established.was_empty && half_open.was_empty);
+        self.count_evictions(opened, &half_open);
+        self.counters.add_events(Event::Expired, established.expired + half_open.expired);
+        let served = (established.served + half_open.served, now);
+        Ok(GcReport { census, loads, served, period: Duration::ZERO })
+    }
+
+    /// The kernel does not say what it evicts. But a flow that was `opened` before the pass, and
+    /// has not been settled by now, must have been found by it.
+    fn count_evictions(&mut self, opened: u64, pass: &Outcome) {
+        let settled = self.counters.event(Event::Settled);
+        let missing = opened.wrapping_sub(settled).wrapping_sub(pass.left + pass.removed);
+        // The first pass sets the mark, high enough for whatever was under way.
+        let under_way = || 2 * self.counters.event(Event::Opened).saturating_sub(opened);
+        let known = self.accounted.unwrap_or_else(|| missing.wrapping_add(under_way()));
+        let evicted = missing.wrapping_sub(known).cast_signed().max(0).cast_unsigned();
+        self.counters.add_events(Event::Evicted, evicted);
+        self.accounted = Some(known.wrapping_add(evicted + pass.removed));
+    }
+}

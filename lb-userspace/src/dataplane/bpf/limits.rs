@@ -1,0 +1,71 @@
+//! How much the kernel's maps may hold.
+
+use clap::value_parser;
+use lb_common::pinned::layout::Kind;
+use serde::{Deserialize, Serialize};
+
+use super::gc::FlowCounts;
+use crate::plan::Usage;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Occupancy {
+    pub used: u32,
+    pub limit: u32,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// Established flows that this node can hold
+    #[arg(long, env = "PENSTOCK_MAX_FLOWS", default_value_t = 1 << 20)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 25))]
+    pub max_flows: u32,
+    /// Half-open flows, and as many detours, before the least recently used go
+    #[arg(long, env = "PENSTOCK_MAX_HALF_OPEN", default_value_t = 1 << 16)]
+    #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
+    pub max_half_open: u32,
+    /// Choices of round robin and its kin, and as many clients with affinity or on side networks
+    #[arg(long, env = "PENSTOCK_MAX_CLIENTS", default_value_t = 1 << 15)]
+    #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
+    pub max_clients: u32,
+    /// The most frontends: a Service has one for each port at each address. The maps grow as needed
+    #[arg(long, env = "PENSTOCK_MAX_FRONTENDS", default_value_t = Usage::CEILING.frontends as u32)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 20))]
+    max_frontends: u32,
+    /// The most backends of all frontends together
+    #[arg(long, env = "PENSTOCK_MAX_BACKENDS", default_value_t = Usage::CEILING.backends as u32)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 22))]
+    max_backends: u32,
+    /// The most memory for bucket tables; a frontend with up to 16 backends counts as 1.5 KiB or less
+    #[arg(long, env = "PENSTOCK_TABLE_MEMORY", value_name = "MiB")]
+    #[arg(default_value_t = (Usage::CEILING.table_bytes >> 20) as u32)]
+    #[arg(value_parser = value_parser!(u32).range(1..=4000))]
+    table_memory: u32,
+}
+
+impl Limits {
+    /// What all Services together may take.
+    pub fn ceiling(&self) -> Usage {
+        Usage {
+            frontends: self.max_frontends as usize,
+            backends: self.max_backends as usize,
+            table_bytes: (self.table_memory as usize) << 20,
+            ..Usage::CEILING
+        }
+    }
+
+    /// A flow has two records.
+    pub(super) fn capacity(&self, kind: Kind) -> u32 {
+        match kind {
+            Kind::Flows => 2 * self.max_flows,
+            Kind::HalfOpen => 2 * self.max_half_open,
+            Kind::Detours => self.max_half_open,
+            Kind::Choices | Kind::Affinities | Kind::ReturnPaths => self.max_clients,
+        }
+    }
+
+    pub(super) fn flows(&self) -> FlowCounts {
+        let half_open = self.max_half_open.into();
+        FlowCounts { established: self.max_flows.into(), half_open, detours: half_open }
+    }
+}

@@ -1,0 +1,116 @@
+//! One of the kernel's maps of flows, and its pins.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::MapData;
+use lb_common::pinned::{
+    flow::{FlowEntry, Side, Tuple},
+    layout::Kind,
+};
+
+use crate::dataplane::bpf::{Limits, Pins, pins, sys::Entries};
+
+/// What a map cannot change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    layout: u32,
+    value_size: usize,
+    pub capacity: u32,
+}
+
+impl Shape {
+    pub fn wanted(kind: Kind, limits: &Limits) -> Self {
+        let layout = pins::layout();
+        Self {
+            layout: layout.version,
+            value_size: kind.value_size() + layout.appended as usize,
+            capacity: limits.capacity(kind),
+        }
+    }
+}
+
+pub struct Generation {
+    pub kind: Kind,
+    pub shape: Shape,
+    pub entries: Entries,
+    id: u32,
+}
+
+/// The name of a map's pin while its predecessor has the usual one.
+fn waiting(kind: Kind) -> String {
+    format!("{}_NEXT", kind.name())
+}
+
+fn names(kind: Kind) -> [String; 2] {
+    [kind.name().into(), waiting(kind)]
+}
+
+/// Visits the request's record of every flow in the pinned tables, with no agent's help.
+pub fn for_each_flow(pins: &Pins, mut visit: impl FnMut(&Tuple, &FlowEntry)) -> Result<()> {
+    for kind in [Kind::Flows, Kind::HalfOpen] {
+        for table in Generation::inherit(kind, pins)? {
+            table.entries.for_each(|key, record| {
+                if key.side == Side::REQUEST {
+                    visit(key, record);
+                }
+            })?;
+        }
+    }
+    Ok(())
+}
+
+impl Generation {
+    pub fn create(kind: Kind, shape: Shape) -> Result<Arc<Self>> {
+        let map =
+            Entries::create(kind.name(), kind != Kind::Flows, shape.value_size, shape.capacity)
+                .with_context(|| format!("the kernel refused the table {}", kind.name()))?;
+        Self::new(kind, shape.layout, MapData::from_fd(map)?)
+    }
+
+    /// What agents of any layout have left, oldest first.
+    pub fn inherit(kind: Kind, pins: &Pins) -> Result<Vec<Arc<Self>>> {
+        let open = |(layout, pin): (u32, &Path)| {
+            MapData::from_pin(pin)
+                .map_err(Into::into)
+                .and_then(|map| Self::new(kind, layout, map))
+                .with_context(|| format!("cannot take over {}", pin.display()))
+        };
+        let pinned = pins.in_any_layout(&names(kind))?;
+        let mut all = (pinned.iter().map(|(layout, pin)| open((*layout, pin))))
+            .collect::<Result<Vec<_>>>()?;
+        all.sort_by_key(|generation| generation.id);
+        all.dedup_by_key(|generation| generation.id);
+        Ok(all)
+    }
+
+    fn new(kind: Kind, layout: u32, map: MapData) -> Result<Arc<Self>> {
+        const FOREIGN: &str = "no release has such a table; run `penstock cleanup` first";
+        let info = map.info()?;
+        let shape =
+            Shape { layout, value_size: info.value_size() as usize, capacity: info.max_entries() };
+        ensure!(shape.value_size >= kind.value_size(), FOREIGN);
+        let entries = Entries::new(map).context(FOREIGN)?;
+        Ok(Arc::new(Self { kind, shape, entries, id: info.id() }))
+    }
+
+    pub fn has_longer_values(&self) -> bool {
+        self.shape.value_size > self.kind.value_size()
+    }
+
+    /// Pins it beside its predecessor, unless an earlier agent has.
+    pub fn pin_as_next(&self, pins: &Pins) -> Result<()> {
+        if Self::inherit(self.kind, pins)?.iter().any(|pinned| pinned.id == self.id) {
+            return Ok(());
+        }
+        pins.replace(&waiting(self.kind), |path| self.entries.map().pin(path))
+    }
+
+    /// Makes it the only one of its kind that is pinned.
+    pub fn settle(&self, pins: &Pins) -> Result<()> {
+        let home = pins.in_layout(self.shape.layout, self.kind.name());
+        pins.replace_at(&home, |path| self.entries.map().pin(path))?;
+        let others = pins.in_any_layout(&names(self.kind))?.into_iter().map(|(_, pin)| pin);
+        Ok(others.filter(|pin| *pin != home).try_for_each(fs::remove_file)?)
+    }
+}

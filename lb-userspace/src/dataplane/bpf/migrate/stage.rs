@@ -1,0 +1,152 @@
+//! The tables that one set of programs works on.
+
+use std::{
+    io,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+use aya::{
+    Ebpf,
+    maps::{Array, MapData},
+};
+use bytemuck::Pod;
+use lb_common::pinned::layout::Kind;
+
+use super::{
+    generation::{Generation, Shape},
+    table::{Pair, Table},
+};
+use crate::dataplane::bpf::{Limits, Pins, load};
+
+/// Lets the handshakes that began in a former table end there. Their records alone cannot spare a
+/// write that falls into the instant in which they move.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Stage {
+    /// In the order of [`Kind::ALL`].
+    pairs: Vec<Pair>,
+    switched: OnceLock<Instant>,
+    is_emptied: AtomicBool,
+}
+
+impl Stage {
+    /// The first stage and those after it: one to finish what an earlier agent was in the midst of,
+    /// one to get to the tables that we want, and one with no former tables. Only the last is a must.
+    pub(super) fn plan(
+        pins: &Pins,
+        limits: &Limits,
+        blanks: &[Arc<Generation>],
+    ) -> Result<(Self, Vec<Self>)> {
+        let (mut resuming, mut changing, mut last) = (Vec::new(), Vec::new(), Vec::new());
+        for kind in Kind::ALL {
+            let wanted = Shape::wanted(kind, limits);
+            let mut inherited = Generation::inherit(kind, pins)?;
+            // The programs look in both, so a move can turn round. One towards a table that is too
+            // small would not end, and would keep us from making a larger one.
+            inherited.sort_by_key(|table| (table.shape == wanted, table.shape.capacity));
+            let (former, current) = match &inherited[..] {
+                [] if let Some(blank) = blanks.iter().find(|it| it.kind == kind) => {
+                    (None, blank.clone())
+                }
+                [] => (None, Generation::create(kind, wanted)?),
+                [only] => (None, only.clone()),
+                [former, current] => (Some(former.clone()), current.clone()),
+                _ => bail!(
+                    "{} holds more than two tables named {}; run `penstock cleanup` first",
+                    pins.dir().display(),
+                    kind.name()
+                ),
+            };
+            resuming.push(Pair { former, current: current.clone() });
+            let (former, current) = if current.shape == wanted {
+                (None, current)
+            } else {
+                (Some(current), Generation::create(kind, wanted)?)
+            };
+            changing.push(Pair { former, current: current.clone() });
+            last.push(Pair { former: None, current });
+        }
+        let moves = [resuming, changing].map(Self::new).into_iter().filter(Self::is_moving);
+        let mut stages: Vec<_> = moves.chain([Self::new(last)]).collect();
+        Ok((stages.remove(0), stages))
+    }
+
+    fn new(pairs: Vec<Pair>) -> Self {
+        Self { pairs, switched: OnceLock::new(), is_emptied: false.into() }
+    }
+
+    pub fn table<V: Pod>(&self, kind: Kind) -> Table<'_, V> {
+        Table::new(&self.pairs[kind as usize], self.is_switched())
+    }
+
+    /// Each map, with its name in the programs.
+    pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
+        let named =
+            |prefix: &str, table: &Arc<Generation>| format!("{prefix}{}", table.kind.name());
+        self.pairs.iter().flat_map(move |Pair { former, current }| {
+            let both = former.iter().map(|former| (load::FORMER, former)).chain([("", current)]);
+            both.map(move |(prefix, table)| (named(prefix, table), table.entries.map()))
+        })
+    }
+
+    /// The set of kinds that have a former table.
+    pub fn moving(&self) -> u32 {
+        self.kinds(|pair| pair.former.is_some())
+    }
+
+    /// The set of kinds that have a table with appended bytes.
+    pub fn longer(&self) -> u32 {
+        self.kinds(|pair| {
+            pair.former.iter().chain([&pair.current]).any(|it| it.has_longer_values())
+        })
+    }
+
+    fn kinds(&self, is_among: impl Fn(&&Pair) -> bool) -> u32 {
+        self.pairs.iter().filter(is_among).map(|pair| pair.current.kind.bit()).sum()
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.moving() != 0
+    }
+
+    pub(super) fn is_switched(&self) -> bool {
+        self.switched.get().is_some()
+    }
+
+    pub(super) fn is_emptied(&self) -> bool {
+        self.is_emptied.load(Ordering::Acquire)
+    }
+
+    /// Has new entries go to the new tables.
+    pub(super) fn switch(&self, ebpf: &Ebpf, pins: &Pins) -> Result<()> {
+        let mut moving = self.pairs.iter().filter(|pair| pair.former.is_some());
+        moving.try_for_each(|pair| pair.current.pin_as_next(pins))?;
+        load::map::<Array<MapData, u32>>(ebpf, load::SWITCHED)?.set(0, 1, 0)?;
+        self.switched.get_or_init(Instant::now);
+        Ok(())
+    }
+
+    /// Moves what there is room for. It is done only once it finds nothing: a program may put back
+    /// an entry that it was writing as that moved.
+    pub fn carry_over(&self) -> io::Result<()> {
+        if self.is_moving() && self.switched.get().is_some_and(|then| then.elapsed() >= GRACE) {
+            let found = self.pairs.iter().map(Pair::carry_over).sum::<io::Result<u64>>()?;
+            self.is_emptied.store(found == 0, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    pub(super) fn settle_the_unmoved(&self, pins: &Pins) -> Result<()> {
+        let mut unmoved = self.pairs.iter().filter(|pair| pair.former.is_none());
+        unmoved.try_for_each(|pair| pair.current.settle(pins))
+    }
+
+    pub(super) fn settle(&self, pins: &Pins) -> Result<()> {
+        self.pairs.iter().try_for_each(|pair| pair.current.settle(pins))
+    }
+}

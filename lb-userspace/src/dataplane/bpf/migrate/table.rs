@@ -1,0 +1,83 @@
+//! A table and the one that it replaces, which act as one here as they do in the programs.
+
+use std::{io, marker::PhantomData, sync::Arc};
+
+use bytemuck::Pod;
+use lb_common::pinned::{flow::Tuple, layout::Value};
+
+use super::generation::Generation;
+use crate::dataplane::bpf::sys::{Entries, Put};
+
+pub struct Pair {
+    pub former: Option<Arc<Generation>>,
+    pub current: Arc<Generation>,
+}
+
+impl Pair {
+    /// Returns how many entries it found in the former table. Those that do not fit stay there.
+    pub fn carry_over(&self) -> io::Result<u64> {
+        let Some(former) = &self.former else { return Ok(0) };
+        let (mut found, mut has_room) = (0, true);
+        former.entries.for_each(|key, &()| {
+            found += 1;
+            has_room = has_room && self.carry(&former.entries, key).is_ok();
+        })?;
+        Ok(found)
+    }
+
+    /// The programs use the former entry for as long as it is there, so that has the last word.
+    fn carry(&self, from: &Entries, key: &Tuple) -> io::Result<()> {
+        let (to, known) = (&self.current.entries, ..self.current.kind.value_size());
+        let Some(copy) = from.get::<Value>(key) else { return Ok(()) };
+        let is_copy = |value: Value| value[known] == copy[known];
+        to.put(key, &copy, Put::Any)?;
+        match from.take::<Value>(key) {
+            // It may be gone again by now.
+            Some(last) if !is_copy(last) => drop(to.put(key, &last, Put::Existing)),
+            None if to.get(key).is_some_and(is_copy) => drop(to.take::<()>(key)),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Table<'a, V> {
+    former: Option<&'a Entries>,
+    current: &'a Entries,
+    is_switched: bool,
+    values: PhantomData<V>,
+}
+
+impl<'a, V: Pod> Table<'a, V> {
+    pub(super) fn new(pair: &'a Pair, is_switched: bool) -> Self {
+        let former = pair.former.as_ref().map(|former| &former.entries);
+        Self { former, current: &pair.current.entries, is_switched, values: PhantomData }
+    }
+
+    fn both(&self) -> impl Iterator<Item = &'a Entries> {
+        self.former.into_iter().chain([self.current])
+    }
+
+    /// Entries may be removed meanwhile.
+    pub fn for_each(&self, mut visit: impl FnMut(&Tuple, &V)) -> io::Result<()> {
+        self.both().try_for_each(|entries| entries.for_each(&mut visit))
+    }
+
+    pub fn get(&self, key: &Tuple) -> Option<V> {
+        self.both().find_map(|entries| entries.get(key))
+    }
+
+    /// Removes an entry and returns what it held at that instant.
+    pub fn take(&self, key: &Tuple) -> Option<V> {
+        self.both().fold(None, |taken, entries| taken.or(entries.take(key)))
+    }
+
+    /// Adds an entry, unless the key is taken.
+    pub fn put_new(&self, key: &Tuple, value: &V) -> io::Result<()> {
+        if self.former.is_some() && self.get(key).is_some() {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        self.former.filter(|_| !self.is_switched).unwrap_or(self.current).put(key, value, Put::New)
+    }
+}

@@ -1,0 +1,257 @@
+//! The kernel's side: loads the programs, attaches them, and brings their maps in line with the
+//! plan.
+
+mod attach;
+mod capture;
+mod connection_counts;
+mod counters;
+mod explainer;
+mod filters;
+mod flow_state;
+mod frontend_cache;
+mod frontends;
+pub mod gc;
+mod growth;
+mod limits;
+mod load;
+mod migrate;
+mod neighbour_events;
+mod nodes;
+mod origins;
+mod pages;
+mod paths;
+mod pins;
+mod sizes;
+mod slots;
+mod slow_path;
+pub mod sys;
+mod tables;
+mod vips;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, MapData},
+};
+use lb_common::{maps::Settings, net::time::Timestamp, wire::claim::NeighbourEvent};
+use nix::time::ClockId;
+use tokio::sync::mpsc;
+use tracing::info;
+
+use self::{
+    attach::Hooks, counters::Counters, frontends::Frontends, growth::Growth, migrate::Migration,
+    nodes::Nodes, sys::Raw, vips::Vips,
+};
+pub use self::{
+    attach::{Attach, Mode, native_objection, occupants, remove_all as remove_hooks},
+    capture::Capture,
+    explainer::Explainer,
+    flow_state::FlowState,
+    limits::{Limits, Occupancy},
+    migrate::{PreallocatedMaps, for_each_flow},
+    origins::Origins,
+    pins::Pins,
+    sizes::Sizes,
+    slots::Full,
+};
+use crate::{flags::duration, model::Host, plan::Links};
+
+/// Shorter than the time that peers take to find an agent dead and claim its addresses.
+const LEASE: Duration = Duration::from_millis(1500);
+/// Longer than a search takes. One that passed a node by just before its return must not reset.
+const SEARCH: Duration = Duration::from_millis(200);
+
+/// How long a flow is remembered after its last packet.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Timers")]
+pub struct Timers {
+    /// How long a TCP or SCTP connection may be silent
+    #[arg(long, env = "PENSTOCK_TCP_IDLE", value_name = "TIME", default_value = "24h", value_parser = duration)]
+    pub tcp_idle: Duration,
+    /// How long a UDP flow may be silent
+    #[arg(long, env = "PENSTOCK_UDP_IDLE", value_name = "TIME", default_value = "120s", value_parser = duration)]
+    pub udp_idle: Duration,
+    /// How long a closed connection is kept, for its last segments
+    #[arg(long, env = "PENSTOCK_LINGER", value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub linger: Duration,
+    /// How often ended and idle flows are removed
+    #[arg(long, env = "PENSTOCK_SWEEP_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = duration)]
+    pub sweep_interval: Duration,
+}
+
+/// The clock that the programs read.
+pub fn now() -> Timestamp {
+    Timestamp::default()
+        + ClockId::CLOCK_MONOTONIC_COARSE.now().map(Duration::from).unwrap_or_default()
+}
+
+pub struct Datapath {
+    pub frontends: Frontends,
+    pub vips: Vips,
+    pub nodes: Nodes,
+    pub hooks: Hooks,
+    ebpf: Ebpf,
+    handover: Migration,
+    growth: Option<Growth>,
+    /// Why the maps could not grow. Until that is cleared, it is not tried again.
+    pub growth_failure: Option<String>,
+    trace: bool,
+    pub pins: Pins,
+    pinned: bool,
+    settings: (Array<MapData, Raw<Settings>>, Settings),
+    pub counters: Counters,
+    pub flow_limits: gc::FlowCounts,
+}
+
+impl Datapath {
+    pub fn load(
+        pins: Pins,
+        attach: Attach,
+        (limits, sizes): (&Limits, Sizes),
+        blanks: Option<PreallocatedMaps>,
+        timers: Timers,
+        trace: bool,
+    ) -> Result<Self> {
+        let (handover, ebpf) = Migration::begin(&pins, limits, sizes, blanks, trace)?;
+        slow_path::serve(&ebpf)?;
+        Ok(Self {
+            frontends: Frontends::new(&ebpf, sizes, timers)?,
+            nodes: Nodes::new(&ebpf)?,
+            hooks: Hooks::new(pins.links(), attach)?,
+            settings: (load::map(&ebpf, "SETTINGS")?, Settings::default()),
+            vips: Vips::new(&ebpf)?,
+            counters: Counters::open(&ebpf)?,
+            flow_limits: limits.flows(),
+            pinned: false,
+            growth: None,
+            growth_failure: None,
+            trace,
+            ebpf,
+            handover,
+            pins,
+        })
+    }
+
+    pub fn sweeper(&self, timers: Timers) -> Result<gc::FlowGc> {
+        gc::FlowGc::open(&self.ebpf, self.handover.follow(), self.flow_limits, timers)
+    }
+
+    pub fn origins(&self) -> Origins {
+        Origins(self.handover.follow())
+    }
+
+    /// Whether some flows may still be in tables of another size or layout.
+    pub fn is_moving_flows(&self) -> bool {
+        self.handover.is_under_way()
+    }
+
+    pub fn heard(&self) -> Result<mpsc::Receiver<NeighbourEvent>> {
+        neighbour_events::follow(&self.ebpf)
+    }
+
+    /// The moments in `settings` are ours to fill.
+    pub fn configure(&mut self, settings: Settings, misses_a_node: bool) -> Result<()> {
+        let Settings { lease, grace_until, .. } = self.settings.1;
+        let grace_until =
+            if misses_a_node { Timestamp(u64::MAX) } else { grace_until.min(now() + SEARCH) };
+        self.settings.1 = Settings { lease, grace_until, ..settings };
+        self.renew_lease().map(drop)
+    }
+
+    /// Returns whether it had lapsed, in which case the VIPs must be set again.
+    pub fn renew_lease(&mut self) -> Result<bool> {
+        let ((map, settings), now) = (&mut self.settings, now());
+        let lapsed = std::mem::replace(&mut settings.lease, now + LEASE) < now;
+        map.set(0, Raw(*settings), 0)?;
+        if lapsed {
+            // The programs may have given an address up by themselves.
+            self.vips.doubt();
+        }
+        Ok(lapsed)
+    }
+
+    /// Puts the programs on these devices, and takes them off any other.
+    pub async fn attach(&mut self, host: &Host, links: &Links) -> Result<()> {
+        if self.growth.as_ref().is_some_and(Growth::is_loaded) {
+            self.finish_growing();
+        }
+        // The programs that are being loaded are for the stages as they were.
+        if self.growth.is_none()
+            && let Some(next) = self.handover.advance()?
+        {
+            (self.ebpf, self.pinned) = (next, false);
+            self.hooks.renew();
+        }
+        self.hooks.reconcile(&mut self.ebpf, host, links).await;
+        if !self.pinned {
+            load::pin(&mut self.ebpf, &self.pins)?;
+            self.pinned = true;
+        }
+        if self.hooks.failures.is_empty() {
+            self.handover.switch(&self.ebpf)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether [`Self::attach`] is due: someone has meddled with the hooks, the flows have
+    /// moved, or larger maps are ready.
+    pub async fn patrol(&mut self) -> bool {
+        self.frontends.leave_local(now());
+        self.hooks.patrol(&mut self.ebpf, Instant::now()).await
+            || self.growth.as_ref().map_or(self.handover.is_due(), Growth::is_loaded)
+    }
+
+    /// Frees the space that updates have left behind, and returns whether there was any.
+    pub fn reclaim(&mut self, now: Instant) -> bool {
+        self.nodes.reclaim(now);
+        self.frontends.reclaim(now)
+    }
+
+    /// Begins to load larger maps if the present ones are filling up. Returns whether that is under
+    /// way.
+    pub fn grow(&mut self) -> bool {
+        let sizes = [self.frontends.sizes(), self.frontends.wanted_sizes()];
+        if self.growth.is_none() && self.growth_failure.is_none() && sizes[0] != sizes[1] {
+            let stages = self.handover.stages();
+            let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.trace);
+            self.growth = begun.map_err(|error| self.fail_to_grow(&error)).ok();
+        }
+        self.growth.is_some()
+    }
+
+    /// Waits for the larger maps, and writes to them from now on. The hooks keep the old ones until
+    /// [`Self::attach`].
+    pub fn finish_growing(&mut self) {
+        if let Some(Err(error)) = self.growth.take().map(|growth| self.move_to(growth)) {
+            self.fail_to_grow(&error);
+        }
+    }
+
+    fn move_to(&mut self, growth: Growth) -> Result<()> {
+        let sizes @ Sizes { frontends, backends, lines } = growth.sizes;
+        let mut loaded = growth.finish(&self.ebpf)?.into_iter();
+        let mut ebpf = loaded.next().context("no programs were loaded")?;
+        self.handover.catch_up(&ebpf)?;
+        if self.trace {
+            load::forward_trace(&mut ebpf)?;
+        }
+        let vips = Vips::new(&ebpf)?;
+        self.frontends.move_to(&ebpf, sizes)?;
+        self.vips.move_to(vips);
+        self.handover.reload(loaded);
+        (self.ebpf, self.pinned) = (ebpf, false);
+        self.hooks.renew();
+        info!(
+            "the maps have grown to hold {frontends} frontends, {backends} backends and {} MiB of tables",
+            lines >> 14
+        );
+        Ok(())
+    }
+
+    fn fail_to_grow(&mut self, error: &anyhow::Error) {
+        self.growth_failure =
+            Some(format!("the kernel's maps cannot grow: {error:#}; free some memory"));
+    }
+}

@@ -1,0 +1,72 @@
+//! Makes of a way to a peer what the programs need: above all, ready-made headers.
+
+use etherparse::{EtherType, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
+use lb_common::{
+    maps::{Path, Settings},
+    net::{Endpoint, Family, IfIndex},
+    wire::tunnel::{EncapTemplate, Header, Kind, Step},
+};
+
+use crate::plan::TunnelRoute;
+
+/// For packets of the `inner` family. `is_native` tells whether a device runs native XDP.
+pub fn along(
+    way: &TunnelRoute,
+    is_alive: bool,
+    inner: Family,
+    settings: &Settings,
+    is_native: impl Fn(IfIndex) -> bool,
+) -> Path {
+    let (src, dst, family) = (way.src.into(), way.dst.into(), Family::of(way.dst));
+    let unlinked = Path { src, dst, family, alive: is_alive.into(), ..Path::default() };
+    let is_plain = is_alive && !settings.is_multihomed.is_set();
+    way.link.map_or(unlinked, |link| Path {
+        device: link.device,
+        fast_path_device: if is_plain { link.device } else { IfIndex::default() },
+        room: link.room,
+        is_veth: link.is_veth.into(),
+        native: is_native(link.device).into(),
+        template: EncapTemplate {
+            next_hop: link.next_hop,
+            own_mac: link.own_mac,
+            ..headers(&unlinked, inner, settings)
+        },
+        ..unlinked
+    })
+}
+
+fn headers(path: &Path, inner: Family, settings: &Settings) -> EncapTemplate {
+    let (ether_type, ip) = if path.family.is_v4() {
+        let header = Ipv4Header {
+            total_len: 0,
+            dont_fragment: true,
+            time_to_live: u8::MAX,
+            protocol: IpNumber::UDP,
+            source: path.src.v4(),
+            destination: path.dst.v4(),
+            ..Ipv4Header::default()
+        };
+        let header = Ipv4Header { header_checksum: header.calc_header_checksum(), ..header };
+        (EtherType::IPV4, header.to_bytes().to_vec())
+    } else {
+        let header = Ipv6Header {
+            next_header: IpNumber::UDP,
+            hop_limit: u8::MAX,
+            source: path.src.v6(),
+            destination: path.dst.v6(),
+            ..Ipv6Header::default()
+        };
+        (EtherType::IPV6, header.to_bytes().to_vec())
+    };
+    // No checksum: the packet inside has its own (RFC 6935).
+    let udp = UdpHeader { destination_port: settings.tunnel_port.number(), ..UdpHeader::default() };
+    let [cookie, _] = settings.cookies;
+    let header = Header::new(Kind(0), Step::CURRENT_HOME, inner, cookie, &Endpoint::default());
+
+    let mut template =
+        EncapTemplate { ether_type: ether_type.0.to_be_bytes(), ..EncapTemplate::default() };
+    let bytes = [&ip[..], &udp.to_bytes(), bytemuck::bytes_of(&header)].concat();
+    let counted = ..EncapTemplate::packet_len(path.family);
+    bytemuck::bytes_of_mut(&mut template.packet)[counted].copy_from_slice(&bytes[counted]);
+    template
+}

@@ -1,0 +1,184 @@
+//! The agent's part in forwarding: frames that do not fit the tunnel, or came before their turn.
+//!
+//! The programs hand such a frame up. It is cut into fragments or held for a while, and goes back
+//! to the hook that it came from, which decides everything else.
+
+#[cfg(test)]
+mod fuzz;
+mod hosts;
+mod split;
+
+use std::{
+    collections::VecDeque,
+    os::fd::AsFd,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{MapData, RingBuf},
+};
+use lb_common::{
+    maps::fragment::{Datagram, LIFETIME, PuntAction, PuntHeader},
+    net::mark,
+    pinned::{counters::Reason, flow::Tuple},
+};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket2::{Domain, Socket, Type};
+
+pub use self::hosts::BackendHosts;
+use super::{
+    counters::Counters,
+    load,
+    sys::{Hash, Raw, link_address},
+};
+use crate::shutdown;
+
+/// How many datagrams may wait at once, and how many fragments of each. The oldest gives way.
+const MAX_WAITING: usize = 256;
+const MAX_FRAGMENTS: usize = 128;
+const MAX_BYTES: usize = 4 << 20;
+/// How often those that wait are looked at, in milliseconds.
+const PACE: u8 = 1;
+/// How many frames are read between two looks.
+const BATCH: usize = 256;
+
+/// The frames of one datagram that wait for the same thing.
+struct Waiting {
+    key: Tuple,
+    errand: PuntAction,
+    until: Instant,
+    frames: Vec<(PuntHeader, Vec<u8>)>,
+}
+
+impl Waiting {
+    fn bytes(&self) -> usize {
+        self.frames.iter().map(|(_, frame)| frame.len()).sum()
+    }
+}
+
+struct SlowPath {
+    datagrams: Hash<Tuple, Datagram>,
+    counters: Counters,
+    /// For frames that were coming in, and for those that were going out.
+    sockets: [Socket; 2],
+    /// Oldest first.
+    waiting: VecDeque<Waiting>,
+    bytes: usize,
+}
+
+/// Works on a thread of its own, so that a flood holds nothing else up.
+pub fn serve(ebpf: &Ebpf) -> Result<()> {
+    let socket = |mark| {
+        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+        socket.set_mark(mark).map(|()| socket).context("cannot open a packet socket")
+    };
+    let mut ring: RingBuf<MapData> = load::map(ebpf, "PARCELS")?;
+    let mut porter = SlowPath {
+        datagrams: load::map(ebpf, "DATAGRAMS")?,
+        counters: Counters::open(ebpf)?,
+        sockets: [socket(mark::INWARD)?, socket(mark::REPLAY)?],
+        waiting: VecDeque::new(),
+        bytes: 0,
+    };
+    thread::spawn(move || {
+        let _vital = shutdown::vital("the handler of fragments");
+        loop {
+            let timeout = if porter.waiting.is_empty() { PollTimeout::NONE } else { PACE.into() };
+            let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], timeout);
+            for _ in 0..BATCH {
+                let Some(item) = ring.next() else { break };
+                porter.take(&item);
+            }
+            porter.release(Instant::now());
+        }
+    });
+    Ok(())
+}
+
+impl SlowPath {
+    fn take(&mut self, item: &[u8]) {
+        let Some((parcel, frame)) = item.split_at_checked(size_of::<PuntHeader>()) else { return };
+        let parcel: PuntHeader = bytemuck::pod_read_unaligned(parcel);
+        let frame = frame.get(..parcel.len as usize).unwrap_or_default();
+        if parcel.errand != PuntAction::SPLIT {
+            return self.hold(parcel, frame);
+        }
+        match split::split(frame, parcel.room as usize) {
+            Some(fragments) => {
+                fragments.iter().for_each(|fragment| self.hand_back(&parcel, fragment))
+            }
+            None => self.counters.add_drops(Reason::Fragment, 1),
+        }
+    }
+
+    fn hold(&mut self, parcel: PuntHeader, frame: &[u8]) {
+        let PuntHeader { key, errand, .. } = parcel;
+        let found = self
+            .waiting
+            .iter_mut()
+            .rev()
+            .find(|waiting| (waiting.key, waiting.errand) == (key, errand));
+        match found {
+            Some(waiting) if waiting.frames.len() >= MAX_FRAGMENTS => {
+                return self.give_up(&[(parcel, frame.into())], Reason::FragmentMemory);
+            }
+            Some(waiting) => waiting.frames.push((parcel, frame.into())),
+            None => {
+                let until = Instant::now() + Duration::from_millis(LIFETIME.0.into());
+                self.waiting.push_back(Waiting {
+                    key,
+                    errand,
+                    until,
+                    frames: vec![(parcel, frame.into())],
+                });
+            }
+        }
+        self.bytes += frame.len();
+        while (self.waiting.len() > MAX_WAITING || self.bytes > MAX_BYTES)
+            && let Some(oldest) = self.waiting.pop_front()
+        {
+            self.bytes -= oldest.bytes();
+            self.give_up(&oldest.frames, Reason::FragmentMemory);
+        }
+    }
+
+    fn release(&mut self, now: Instant) {
+        for waiting in std::mem::take(&mut self.waiting) {
+            let is_ready = self.datagrams.get(&Raw(waiting.key), 0).is_ok_and(|Raw(datagram)| {
+                datagram.is_fresh(super::now())
+                    && (waiting.errand != PuntAction::AWAIT_LAST || datagram.len != 0)
+            });
+            if is_ready {
+                waiting.frames.iter().for_each(|(parcel, frame)| self.hand_back(parcel, frame));
+            } else if waiting.until <= now {
+                self.give_up(&waiting.frames, Reason::Fragment);
+            } else {
+                self.waiting.push_back(waiting);
+                continue;
+            }
+            self.bytes -= waiting.bytes();
+        }
+    }
+
+    fn give_up(&mut self, frames: &[(PuntHeader, Vec<u8>)], reason: Reason) {
+        let (others, ours): (Vec<_>, Vec<_>) =
+            frames.iter().partition(|(parcel, _)| parcel.errand == PuntAction::DELAY);
+        others.into_iter().for_each(|(parcel, frame)| self.hand_back(parcel, frame));
+        self.counters.add_drops(reason, ours.len() as u64);
+    }
+
+    fn hand_back(&mut self, parcel: &PuntHeader, frame: &[u8]) {
+        let socket = &self.sockets[usize::from(parcel.leaving.is_set())];
+        // That one tells of a frame that a hook has dropped, and counted.
+        let is_dropped = |error: &std::io::Error| error.raw_os_error() == Some(nix::libc::ENOBUFS);
+        if socket
+            .send_to(frame, &link_address(parcel.device))
+            .is_err_and(|error| !is_dropped(&error))
+        {
+            self.counters.add_drops(Reason::FragmentMemory, 1);
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Works out which tables a frontend has, and whether those in the kernel still hold.
+
+use std::{cell::LazyCell, net::SocketAddr, rc::Rc, sync::Arc};
+
+use anyhow::Result;
+use lb_common::{
+    maps::{self, Algorithm, BackendSet, Locality, PathId, table::Table},
+    net::{Family, time::Timestamp},
+    wire::hash::Method,
+};
+
+use super::{
+    nodes::Nodes,
+    pages::{Pages, Parts, Recipe},
+};
+use crate::plan::{
+    Backend, FrontendPlan, History, Home, Homes, TableInputs,
+    maglev::{self, Weighted},
+};
+
+pub struct Tables {
+    inputs: Inputs,
+    pub entry: Table,
+    pub local: Table,
+    pub previous: Table,
+    pub former: (Method, Table),
+    pub outside: BackendSet,
+    pub inside: BackendSet,
+    /// When flows last may have moved to another node.
+    pub moved: Timestamp,
+    _parts: Parts,
+}
+
+/// The backends, as legends hold them.
+pub struct Entries<F> {
+    pub of: F,
+    /// Since the old tables were written.
+    pub have_changed: bool,
+}
+
+/// All else that tables are built from.
+#[derive(PartialEq)]
+struct Inputs {
+    history: Arc<History>,
+    paths: Box<[PathId]>,
+    pick: Algorithm,
+    local: Box<[Weighted]>,
+    outside: Rc<[Weighted]>,
+    inside: Rc<[Weighted]>,
+}
+
+impl Tables {
+    /// The `old` tables if they still hold, or else new ones.
+    pub fn write(
+        pages: &mut Pages,
+        plan: &FrontendPlan,
+        TableInputs { history, table }: TableInputs,
+        nodes: &Nodes,
+        entries: Entries<impl Fn(SocketAddr) -> maps::Backend>,
+        old: Option<&Rc<Self>>,
+    ) -> Result<Rc<Self>> {
+        let family = Family::of(plan.frontend.address);
+        let path = |node: &str| nodes.live_path_to(node, family);
+        let is_dead = |node: &str| nodes.is_dead(node, family);
+        let shares = |wanted: &dyn Fn(&Backend) -> bool| {
+            let backends = plan.targets().iter().filter(|backend| wanted(backend));
+            Vec::from_iter(backends.map(|backend| (backend.address, backend.weight)))
+        };
+        let outside = Rc::<[Weighted]>::from(shares(&|backend| backend.open_outside));
+        let inside = shares(&|backend| backend.open_inside);
+        let inputs = Inputs {
+            history: history.clone(),
+            paths: history.nodes().map(path).collect(),
+            pick: plan.memory.as_ref().map_or(Algorithm::NONE, |memory| memory.pick),
+            local: shares(&|backend| {
+                backend.open_outside && plan.prefers_local && backend.place == Locality::HERE
+            })
+            .into(),
+            inside: if *inside == *outside { outside.clone() } else { inside.into() },
+            outside,
+        };
+        if let Some(old) = old.filter(|old| old.inputs == inputs && !entries.have_changed) {
+            return Ok(old.clone());
+        }
+
+        let mut writer = Writer { pages, parts: Parts::new(), entry_of: entries.of };
+        let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
+        let (entry, outside) = match &plan.memory {
+            Some(memory) => {
+                let choosers =
+                    Vec::from_iter(memory.choosers.iter().map(|it| (it.backend, it.weight)));
+                (
+                    writer.built(&choosers, || present.clone())?,
+                    writer.pool(&inputs.outside, inputs.pick)?,
+                )
+            }
+            None => {
+                let hashed = writer.built(&inputs.outside, || present.clone())?;
+                (hashed, BackendSet { hashed, ..BackendSet::default() })
+            }
+        };
+        let inside = if inputs.inside == inputs.outside {
+            outside
+        } else {
+            writer.pool(&inputs.inside, inputs.pick)?
+        };
+        let local = writer.hashed(&inputs.local)?;
+
+        let Writer { pages, mut parts, .. } = writer;
+        let keys = |homes: &[Home]| {
+            let key = |it: &Home| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
+            Box::from_iter(homes.iter().map(key))
+        };
+        let previous = match history.rotations().nth(1) {
+            None => Table::default(),
+            Some(_) => {
+                let recipe = Recipe::Homes(history.rotations().map(keys).collect());
+                let build =
+                    || history.previous_homes(&present, |node| path(node) != PathId::NONE, is_dead);
+                pages.homes(recipe, build, path, &mut parts)?
+            }
+        };
+        let former = match history.former() {
+            None => Default::default(),
+            Some((method, homes)) => {
+                let recipe = Recipe::FormerHomes(keys(homes));
+                (method, pages.homes(recipe, || Homes::of(homes), path, &mut parts)?)
+            }
+        };
+        // Choosers remember their flows through any change of backends.
+        let unmoved = old.filter(|old| {
+            (plan.memory.is_some() || old.inputs == inputs)
+                && (&old.inputs.history, &old.inputs.paths) == (&inputs.history, &inputs.paths)
+        });
+        let moved = unmoved.map_or_else(super::now, |old| old.moved);
+        Ok(Rc::new(Self {
+            entry,
+            outside,
+            inside,
+            local,
+            previous,
+            former,
+            moved,
+            inputs,
+            _parts: parts,
+        }))
+    }
+}
+
+struct Writer<'a, F> {
+    pages: &'a mut Pages,
+    parts: Parts,
+    entry_of: F,
+}
+
+impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
+    fn pool(&mut self, shares: &[Weighted], pick: Algorithm) -> Result<BackendSet> {
+        let weight = |&(_, weight): &Weighted| if pick == Algorithm::TURN { weight } else { 1 };
+        let listed = if matches!(pick, Algorithm::TURN | Algorithm::LEAST) {
+            let recipe = Recipe::Round(shares.iter().map(weight).collect());
+            self.table(shares, recipe, || maglev::round(shares.iter().map(weight)))?
+        } else {
+            Table::default()
+        };
+        Ok(BackendSet { hashed: self.hashed(shares)?, listed })
+    }
+
+    fn hashed(&mut self, shares: &[Weighted]) -> Result<Table> {
+        self.built(shares, || maglev::build(shares))
+    }
+
+    /// `build` gives what [`maglev::build`] does.
+    fn built(&mut self, shares: &[Weighted], build: impl FnOnce() -> Vec<u16>) -> Result<Table> {
+        let recipe = shares.iter().map(|&(address, weight)| (address.ip(), weight));
+        self.table(shares, Recipe::Hashed(recipe.collect()), build)
+    }
+
+    fn table(
+        &mut self,
+        shares: &[Weighted],
+        recipe: Recipe,
+        build: impl FnOnce() -> Vec<u16>,
+    ) -> Result<Table> {
+        let legend = Vec::from_iter(shares.iter().map(|&(address, _)| (self.entry_of)(address)));
+        self.pages.backends(&legend, recipe, build, &mut self.parts)
+    }
+}

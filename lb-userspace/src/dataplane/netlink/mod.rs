@@ -1,0 +1,128 @@
+//! The host's network: what it looks like, followed by netlink, and what we add to it: routes,
+//! addresses, multicast groups and nftables tables.
+
+pub mod addresses;
+mod changes;
+pub mod exports;
+pub mod groups;
+mod host_filters;
+pub mod nat;
+mod nftables;
+pub mod routes;
+mod snapshot;
+
+use std::{
+    collections::BTreeSet,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use futures_util::{FutureExt, StreamExt};
+use rtnetlink::{
+    Handle, MulticastGroup,
+    packet_core::{NetlinkMessage, NetlinkPayload},
+    packet_route::RouteNetlinkMessage,
+};
+use tokio::{sync::watch, time::sleep};
+use tracing::warn;
+
+use crate::{model::Host, shutdown};
+
+/// A new pod is several events, and should be one snapshot.
+const SETTLE: Duration = Duration::from_millis(10);
+/// The kernel removes some routes without an event.
+const RESYNC: Duration = Duration::from_secs(10);
+/// A router's uplink may have a million.
+const MAX_ROUTES: usize = 1024;
+
+pub async fn read_host(netlink: &Handle) -> Result<Host> {
+    snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
+}
+
+/// Neighbours come and go all the time; only next hops and our own entries matter.
+fn affects(host: &Host, message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
+    use RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour};
+
+    let NetlinkPayload::InnerMessage(
+        NewNeighbour(entry) | DelNeighbour(entry) | GetNeighbour(entry),
+    ) = &message.payload
+    else {
+        return true;
+    };
+    let Some((device, address, mac)) = snapshot::neighbour(entry) else { return false };
+    mac == Some(routes::nobody())
+        || host.ours.neighbours.contains(&(address, device))
+        || host
+            .next_hops
+            .values()
+            .any(|hop| hop.address == address && mac.is_some() && hop.mac != mac)
+}
+
+pub fn connect() -> Result<Handle> {
+    let (connection, handle, _) =
+        rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+/// Reads the host's network now, and again whenever it or the set of `peers` changes.
+pub async fn watch(
+    netlink: Handle,
+    mut peers: watch::Receiver<BTreeSet<IpAddr>>,
+) -> Result<watch::Receiver<Arc<Host>>> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
+
+    // A socket of its own: a burst of events may overrun it, and must not cost a reply.
+    let (connection, handle, mut events) = rtnetlink::new_multicast_connection(&[
+        Link, Neigh, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route,
+    ])
+    .context("cannot subscribe to netlink events")?;
+    shutdown::spawn_vital("the subscription to netlink events", connection);
+    let first = peers.borrow_and_update().clone();
+    let mut host =
+        Arc::new(snapshot::take(&netlink, &first).await.context("cannot read the host's network")?);
+    let (publisher, hosts) = watch::channel(host.clone());
+
+    shutdown::spawn_vital("the reader of the host's network", async move {
+        let _subscription = handle;
+        let mut resync = tokio::time::interval(RESYNC);
+        let mut pause = SETTLE;
+        loop {
+            tokio::select! {
+                Some((event, _)) = events.next() => if !affects(&host, &event) { continue },
+                Ok(()) = peers.changed() => {}
+                _ = resync.tick() => {}
+            }
+            sleep(pause).await;
+            while let Some(Some(_)) = events.next().now_or_never() {}
+
+            let (started, wanted) = (Instant::now(), peers.borrow_and_update().clone());
+            match snapshot::take(&netlink, &wanted).await {
+                Ok(mut new) => {
+                    keep_known_macs(&mut new, &host);
+                    if new != *host {
+                        host = Arc::new(new);
+                        publisher.send_replace(host.clone());
+                    }
+                }
+                Err(error) => warn!("cannot read the host's network: {error}"),
+            }
+            // With a large routing table in flux, reading it must not take over a processor.
+            pause = SETTLE.max(started.elapsed());
+        }
+    });
+    Ok(hosts)
+}
+
+/// The kernel does not see the tunnel's traffic, so it may expire a neighbour that is in use.
+fn keep_known_macs(new: &mut Host, old: &Host) {
+    for (peer, hop) in &mut new.next_hops {
+        let same = old
+            .next_hops
+            .get(peer)
+            .filter(|old| (old.device, old.address) == (hop.device, hop.address));
+        hop.mac = hop.mac.or(same.and_then(|old| old.mac));
+    }
+}

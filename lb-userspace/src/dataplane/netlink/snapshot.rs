@@ -1,0 +1,242 @@
+//! Reads devices, addresses, routes and neighbours into a [`Host`].
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use futures_util::{TryStreamExt, future::ok};
+use ipnet::IpNet;
+use lb_common::net::{Family, IfIndex, Mac};
+use rtnetlink::{
+    Error, Handle, RouteMessageBuilder,
+    packet_route::{
+        AddressFamily,
+        address::{AddressAttribute, AddressMessage, AddressScope},
+        link::{
+            AfSpecInet, AfSpecUnspec, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+            LinkMessage,
+        },
+        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
+        route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
+    },
+};
+
+use super::{MAX_ROUTES, addresses, exports, routes};
+use crate::model::{Device, Export, Host, NextHop};
+
+pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Error> {
+    let devices =
+        netlink.link().get().execute().map_ok(device).map_ok(|device| (device.index, device));
+    let mut host = Host { devices: devices.try_collect().await?, ..Host::default() };
+    let addresses: Vec<_> = netlink.address().get().execute().try_collect().await?;
+    addresses.iter().for_each(|message| add_address(&mut host, message));
+    // One by one: there may be a million.
+    let all_routes = netlink.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
+    all_routes.map_ok(|message| add_route(&mut host, &message)).try_for_each(ok).await?;
+
+    // Where the setting cannot be read, there is nothing to warn of.
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv6/conf/all/forwarding");
+    host.forwards_v6 = setting.ok().is_none_or(|value| value.trim() != "0");
+
+    let mut macs = BTreeMap::new();
+    let mut neighbours = std::pin::pin!(netlink.neighbours().get().execute());
+    while let Some(entry) = neighbours.try_next().await? {
+        match neighbour(&entry) {
+            Some((device, address, mac)) if mac == Some(routes::nobody()) => {
+                host.ours.neighbours.insert((address, device));
+            }
+            Some((device, address, Some(mac))) => drop(macs.insert((device, address), mac)),
+            _ => {}
+        }
+    }
+    host.ours.groups = super::groups::read(netlink).await?;
+    for &peer in peers {
+        if let Some((device, address)) = route_to(netlink, peer).await {
+            host.next_hops.insert(
+                peer,
+                NextHop { device, address, mac: macs.get(&(device, address)).copied() },
+            );
+        }
+    }
+    Ok(host)
+}
+
+fn device(message: LinkMessage) -> Device {
+    let flags = message.header.flags;
+    let mut device = Device {
+        index: IfIndex(message.header.index),
+        is_up: flags.contains(LinkFlags::Up),
+        has_carrier: flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        ..Device::default()
+    };
+    let (mut is_veth, mut linked_elsewhere) = (false, false);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => device.name = name,
+            LinkAttribute::Mtu(mtu) => device.mtu = mtu,
+            LinkAttribute::Controller(index) => device.bridge = Some(IfIndex(index)),
+            LinkAttribute::Link(index) => device.parent = Some(IfIndex(index)),
+            LinkAttribute::ParentDevBusName(bus) => device.is_virtio = bus == "virtio",
+            LinkAttribute::LinkNetNsId(_) => linked_elsewhere = true,
+            LinkAttribute::Address(bytes)
+                if message.header.link_layer_type == LinkLayerType::Ether =>
+            {
+                device.mac = mac(&bytes)
+            }
+            LinkAttribute::AfSpecUnspec(families) => {
+                device.forwards_v4 = families.iter().any(forwards_v4)
+            }
+            LinkAttribute::LinkInfo(infos) => {
+                for info in infos {
+                    if let LinkInfo::Kind(kind) = info {
+                        (is_veth, device.is_bridge) =
+                            (kind == InfoKind::Veth, kind == InfoKind::Bridge);
+                        device.kind = Some(kind.to_string());
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    device.leads_to_a_namespace = is_veth && linked_elsewhere;
+    device.parent = device.parent.filter(|_| !is_veth && !linked_elsewhere);
+    device
+}
+
+fn forwards_v4(family: &AfSpecUnspec) -> bool {
+    let forwards =
+        |it: &AfSpecInet| matches!(it, AfSpecInet::DevConf(conf) if conf.forwarding != 0);
+    matches!(family, AfSpecUnspec::Inet(settings) if settings.iter().any(forwards))
+}
+
+fn mac(bytes: &[u8]) -> Option<Mac> {
+    bytes.try_into().ok().map(Mac::new)
+}
+
+fn add_address(host: &mut Host, message: &AddressMessage) {
+    // On a point-to-point link, `Address` is the far end's and `Local` ours.
+    let own = message.attributes.iter().fold(None, |own, attribute| match attribute {
+        AddressAttribute::Local(address) => Some(*address),
+        AddressAttribute::Address(address) => own.or(Some(*address)),
+        _ => own,
+    });
+    if message.attributes.contains(&addresses::OURS) {
+        host.ours.addresses.extend(own);
+    } else if message.header.scope == AddressScope::Universe
+        && let Some(device) = host.devices.get_mut(&IfIndex(message.header.index))
+    {
+        device.addresses.extend(own);
+    }
+}
+
+#[derive(Default)]
+struct Route {
+    destination: Option<IpAddr>,
+    metric: u32,
+    table: u32,
+    /// Each way out, with its router if it has one.
+    hops: Vec<(IfIndex, Option<IpAddr>)>,
+}
+
+impl Route {
+    fn read(attributes: &[RouteAttribute], mut device: Option<u32>) -> Self {
+        let (mut route, mut gateway) = (Self::default(), None);
+        for attribute in attributes {
+            match attribute {
+                RouteAttribute::Destination(address) => route.destination = ip(address),
+                RouteAttribute::Gateway(address) => gateway = ip(address),
+                RouteAttribute::Via(RouteVia::Inet6(address)) => gateway = Some((*address).into()),
+                RouteAttribute::Priority(metric) => route.metric = *metric,
+                RouteAttribute::Table(table) => route.table = *table,
+                RouteAttribute::Oif(index) => device = Some(*index),
+                RouteAttribute::MultiPath(hops) => {
+                    route.hops.extend(hops.iter().flat_map(|hop| {
+                        Self::read(&hop.attributes, Some(hop.interface_index)).hops
+                    }));
+                }
+                _ => {}
+            }
+        }
+        route.hops.extend(device.map(|index| (IfIndex(index), gateway)));
+        route
+    }
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(v4) => Some(v4.into()),
+        RouteAddress::Inet6(v6) => Some(v6.into()),
+        _ => None,
+    }
+}
+
+fn add_route(host: &mut Host, message: &RouteMessage) {
+    let header = &message.header;
+    let family = match header.address_family {
+        AddressFamily::Inet => Family::V4,
+        AddressFamily::Inet6 => Family::V6,
+        _ => return,
+    };
+    if header.protocol == exports::PROTOCOL {
+        return host.ours.exports.extend(export(message));
+    }
+    if header.table != RouteHeader::RT_TABLE_MAIN || header.kind != RouteType::Unicast {
+        return;
+    }
+    let Route { destination, metric, hops, .. } = Route::read(&message.attributes, None);
+    let subnet =
+        destination.and_then(|address| IpNet::new(address, header.destination_prefix_length).ok());
+    for (index, gateway) in hops {
+        let Some(device) = host.devices.get_mut(&index) else { continue };
+        match subnet {
+            Some(vip) if header.protocol == routes::PROTOCOL => {
+                host.ours.routes.insert((vip.addr(), index));
+            }
+            None => {
+                let lowest = device.default_routes.entry(family).or_insert(metric);
+                *lowest = metric.min(*lowest);
+                host.gateways.extend(gateway);
+            }
+            Some(IpNet::V6(subnet)) if subnet.addr().is_unicast_link_local() => {}
+            Some(subnet) => {
+                if gateway.is_none() && subnet.prefix_len() < subnet.max_prefix_len() {
+                    device.subnets.push(subnet);
+                }
+                if device.routes.len() < MAX_ROUTES {
+                    device.routes.push(subnet);
+                }
+            }
+        }
+    }
+}
+
+fn export(message: &RouteMessage) -> Option<Export> {
+    let Route { destination, metric, table, hops } = Route::read(&message.attributes, None);
+    Some(Export { vip: destination?, device: hops.first()?.0, table, metric })
+}
+
+pub fn neighbour(message: &NeighbourMessage) -> Option<(IfIndex, IpAddr, Option<Mac>)> {
+    let (mut address, mut hardware) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => {
+                address = Some((*v4).into())
+            }
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
+                address = Some((*v6).into())
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => hardware = mac(bytes),
+            _ => {}
+        }
+    }
+    Some((IfIndex(message.header.ifindex), address?, hardware))
+}
+
+/// Asks the kernel, so that policy rules and multipath routes count as for any packet.
+async fn route_to(netlink: &Handle, peer: IpAddr) -> Option<(IfIndex, IpAddr)> {
+    let request = routes::to(peer).build();
+    let answer = std::pin::pin!(netlink.route().get(request).execute()).try_next().await.ok()??;
+    let &(device, gateway) = Route::read(&answer.attributes, None).hops.first()?;
+    (answer.header.kind == RouteType::Unicast).then_some((device, gateway.unwrap_or(peer)))
+}

@@ -1,0 +1,110 @@
+//! Asks by ARP or NDP who has an address, as a router would, and takes every answer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv6Addr},
+    time::Duration,
+};
+
+use anyhow::Result;
+use etherparse::{
+    ArpEthIpv4Packet, ArpOperation, EtherType, Icmpv6Type, LaxNetSlice, LaxSlicedPacket,
+    PacketBuilder, TransportSlice,
+};
+use lb_common::net::Mac;
+
+use super::packet_socket::{Interest, PacketSocket, Value};
+use crate::api::{Kit, address_like};
+use crate::{dataplane::announce::frames::solicited_node, model::Device};
+
+/// The MAC addresses that have answered, or `None` if this node is not on that network.
+pub type Answerers = Option<BTreeSet<String>>;
+
+/// Only a wait shows that no second host answers.
+const WAIT: Duration = Duration::from_millis(150);
+const ATTEMPTS: usize = 2;
+const ARP_REPLIES: Interest =
+    Interest { ether_type: EtherType::ARP.0, at: 20, value: Value::Short(2) };
+const ADVERTISEMENTS: Interest =
+    Interest { ether_type: EtherType::IPV6.0, at: 54, value: Value::Short(136 << 8) };
+
+impl Kit {
+    pub fn resolve(&self, vips: &[IpAddr]) -> Result<Vec<Answerers>> {
+        let asked = vips.iter().filter_map(|&vip| {
+            let device = self.links.facing(&self.host, vip)?;
+            Some((vip, device)).filter(|_| device.is_connected_to(vip) || device.is_bare())
+        });
+        let found = answerers(&Vec::from_iter(asked))?;
+        let spell = |macs: &BTreeSet<[u8; 6]>| {
+            macs.iter().map(|&mac| format!("{:?}", Mac::new(mac))).collect()
+        };
+        Ok(vips.iter().map(|vip| found.get(vip).map(spell)).collect())
+    }
+}
+
+/// It has an entry for each address that could be asked for.
+pub(super) fn answerers(
+    asked: &[(IpAddr, &Device)],
+) -> Result<BTreeMap<IpAddr, BTreeSet<[u8; 6]>>> {
+    let frame = |&(address, device): &(IpAddr, &Device)| {
+        Some((address, solicitation(address, device)?, device.index))
+    };
+    let frames = Vec::from_iter(asked.iter().filter_map(frame));
+    let mut found = BTreeMap::from_iter(frames.iter().map(|(it, ..)| (*it, BTreeSet::new())));
+    let wire = PacketSocket::open(&[ARP_REPLIES, ADVERTISEMENTS])?;
+    for _ in (0..ATTEMPTS).filter(|_| !frames.is_empty()) {
+        frames.iter().for_each(|(_, frame, device)| wire.send(frame, *device));
+        wire.listen(WAIT, |frame| {
+            if let Some((address, mac)) = answer(frame) {
+                found.entry(address).and_modify(|macs| _ = macs.insert(mac));
+            }
+            false
+        });
+    }
+    Ok(found)
+}
+
+fn solicitation(address: IpAddr, device: &Device) -> Option<Vec<u8>> {
+    /// The option's type, and its length in units of eight bytes.
+    const SOURCE_LINK_LAYER_ADDRESS: [u8; 2] = [1, 1];
+
+    let (mac, mut frame) = (device.mac?.octets(), Vec::new());
+    match (address, address_like(device, address)?) {
+        (IpAddr::V4(address), IpAddr::V4(own)) => {
+            let arp = ArpEthIpv4Packet {
+                operation: ArpOperation::REQUEST,
+                sender_mac: mac,
+                sender_ipv4: own.octets(),
+                target_mac: [0; 6],
+                target_ipv4: address.octets(),
+            };
+            PacketBuilder::ethernet2(mac, [0xff; 6]).arp(arp.into()).write(&mut frame).ok()?;
+        }
+        (IpAddr::V6(address), IpAddr::V6(own)) => {
+            let group @ [.., a, b, c, d] = solicited_node(address).octets();
+            let body = [&address.octets()[..], &SOURCE_LINK_LAYER_ADDRESS, &mac].concat();
+            let builder = PacketBuilder::ethernet2(mac, [0x33, 0x33, a, b, c, d]);
+            let builder = builder.ipv6(own.octets(), group, u8::MAX);
+            builder.icmpv6(Icmpv6Type::NeighborSolicitation).write(&mut frame, &body).ok()?;
+        }
+        _ => return None,
+    }
+    Some(frame)
+}
+
+/// The address that a frame claims, and its sender.
+fn answer(frame: &[u8]) -> Option<(IpAddr, [u8; 6])> {
+    let packet = LaxSlicedPacket::from_ethernet(frame).ok()?;
+    let (address, mac) = match (packet.net.as_ref()?, &packet.transport) {
+        (LaxNetSlice::Arp(arp), _) => {
+            (<[u8; 4]>::try_from(arp.sender_protocol_addr()).ok()?.into(), arp.sender_hw_addr())
+        }
+        (_, Some(TransportSlice::Icmpv6(icmp))) => {
+            let is_advertisement = matches!(icmp.icmp_type(), Icmpv6Type::NeighborAdvertisement(_));
+            let target = icmp.payload().first_chunk::<16>().filter(|_| is_advertisement)?;
+            (Ipv6Addr::from(*target).into(), frame.get(6..)?)
+        }
+        _ => return None,
+    };
+    Some((address, *mac.first_chunk()?))
+}

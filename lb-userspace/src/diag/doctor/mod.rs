@@ -1,0 +1,88 @@
+//! Finds what is wrong with a host, with the nodes together, and on the way to each VIP.
+
+mod host;
+mod netfilter;
+mod nodes;
+mod vips;
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::api::local;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// It may be meant, or could not be checked.
+    Warning,
+    Failure,
+}
+
+/// Scripts read this: a field or a check may be added, but none renamed or removed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub check: &'static str,
+    pub detail: String,
+    /// All but what is in order have one.
+    pub fix: Option<String>,
+}
+
+/// What is checked, by the name that it has in the findings.
+#[derive(Clone, Copy)]
+struct Check(&'static str);
+
+const FORWARDING: Check = Check("forwarding");
+
+impl Check {
+    fn ok(self, detail: impl Into<String>) -> Finding {
+        Finding { level: Level::Ok, check: self.0, detail: detail.into(), fix: None }
+    }
+
+    fn warning(self, detail: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { level: Level::Warning, fix: Some(fix.into()), ..self.ok(detail) }
+    }
+
+    fn failure(self, detail: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { level: Level::Failure, ..self.warning(detail, fix) }
+    }
+
+    /// Of a message in the agent's manner: what is wrong, a semicolon, and what to do.
+    fn quoting(self, level: Level, message: &str) -> Finding {
+        let (detail, fix) = message
+            .split_once("; ")
+            .unwrap_or((message, "mend what it names, and see `penstock status`"));
+        Finding { level, ..self.warning(detail, fix) }
+    }
+}
+
+pub async fn examine(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Finding>> {
+    const AGENT: Check = Check("agent");
+
+    let answer = local::status(state_dir);
+    let mut findings = host::examine(interfaces, answer.as_ref().ok()).await?;
+    match answer {
+        Ok(status) if status.ready => {
+            findings.push(AGENT.ok(format!("node {} is ready", status.node)));
+            let nodes = nodes::Nodes::meet(state_dir, &status, &mut findings);
+            let found = vips::examine(&nodes, &status, || local::status(state_dir).ok());
+            // The host's settings alone did not show that the Services need more.
+            if found.iter().any(|it| it.check == FORWARDING.0) {
+                findings.retain(|it| it.check != FORWARDING.0);
+            }
+            findings.extend(found);
+        }
+        Ok(status) => {
+            findings.push(AGENT.failure("it is not ready", "wait for it, or see its log"));
+            findings.extend(status.problems.iter().map(|it| AGENT.quoting(Level::Failure, it)));
+        }
+        Err(error) if state_dir.join(local::SOCKET).try_exists().unwrap_or(true) => {
+            findings.push(AGENT.quoting(Level::Failure, &format!("{error:#}")));
+        }
+        Err(_) => findings.push(AGENT.ok("none is installed, so only this host was checked")),
+    }
+    Ok(findings)
+}

@@ -1,0 +1,130 @@
+//! Checks the ways between this node and each other, and finds those that can run errands.
+
+use std::{collections::BTreeMap, net::IpAddr, path::Path, thread};
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+
+use super::{Check, Finding, Level};
+use crate::{
+    agent::status::{Peer, Status},
+    api::{Errand, Introduction, local},
+};
+
+/// How many nodes are asked at once. One that is down takes seconds.
+const AT_ONCE: usize = 32;
+
+pub struct Nodes<'a> {
+    state_dir: &'a Path,
+    /// Those that forward and can be asked, this one first.
+    pub able: Vec<&'a str>,
+    /// By MAC address.
+    pub names: BTreeMap<String, &'a str>,
+    pub introductions: BTreeMap<&'a str, Introduction>,
+}
+
+impl<'a> Nodes<'a> {
+    pub fn meet(state_dir: &'a Path, status: &'a Status, findings: &mut Vec<Finding>) -> Self {
+        let mut nodes = Self {
+            state_dir,
+            able: Vec::new(),
+            names: BTreeMap::new(),
+            introductions: BTreeMap::new(),
+        };
+        nodes.add(
+            &status.node,
+            nodes.ask(&status.node, Errand::Introduce).unwrap_or_default(),
+            true,
+        );
+        let before = findings.len();
+        for peers in status.peers.chunks(AT_ONCE) {
+            let answers: Vec<_> = thread::scope(|scope| {
+                let ask = |peer: &'a Peer| scope.spawn(|| nodes.ask(&peer.name, Errand::Introduce));
+                Vec::from_iter(peers.iter().map(ask)).into_iter().map(|it| it.join()).collect()
+            });
+            for (peer, answer) in peers.iter().zip(answers.into_iter().flatten()) {
+                findings.extend(judge(status, peer, answer.as_ref().err()));
+                answer.into_iter().for_each(|it| nodes.add(&peer.name, it, peer.alive));
+            }
+        }
+        if findings.len() == before && !status.peers.is_empty() {
+            findings.push(
+                Check("peers").ok(format!("all {} answer on every port", status.peers.len())),
+            );
+        }
+        findings
+            .extend(status.problems.iter().map(|it| Check("agent").quoting(Level::Warning, it)));
+        findings.extend(nodes.compare_mtus());
+        nodes
+    }
+
+    fn add(&mut self, name: &'a str, introduction: Introduction, forwards: bool) {
+        self.able.extend(forwards.then_some(name));
+        self.names.extend(introduction.macs.iter().map(|mac| (mac.clone(), name)));
+        self.introductions.insert(name, introduction);
+    }
+
+    pub fn on_the_subnet_of(&self, address: IpAddr) -> impl Iterator<Item = &'a str> {
+        let is_on = move |it: &Introduction| it.subnets.iter().any(|net| net.contains(&address));
+        self.able
+            .iter()
+            .copied()
+            .filter(move |node| self.introductions.get(node).is_some_and(is_on))
+    }
+
+    /// A node goes by its own when it decides what fits in the tunnel.
+    fn compare_mtus(&self) -> Option<Finding> {
+        let mtus = || self.introductions.iter().filter_map(|(node, it)| Some((it.mtu?, node)));
+        let ((least, small), (most, large)) = (mtus().min()?, mtus().max()?);
+        (least < most).then(|| {
+            let detail =
+                format!("{large} has {most}, but {small} only {least}, and may lose large packets");
+            Check("mtu").warning(detail, "give the uplinks of all nodes the same MTU")
+        })
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, node: &str, errand: Errand) -> Result<T> {
+        local::delegate(self.state_dir, Some(node), errand)
+    }
+}
+
+/// Echoes, gossip and an errand each take another port, so together they tell which is blocked.
+fn judge(status: &Status, peer: &Peer, silence: Option<&anyhow::Error>) -> Vec<Finding> {
+    let (Status { node: this, tunnel_port, membership_port, .. }, name) = (status, &peer.name);
+    let open = |port: &str| format!("let {port} pass between {this} and {name}, both ways");
+    let (tunnel, gossip) =
+        (format!("UDP port {tunnel_port}"), format!("UDP port {membership_port}"));
+    let blocked = |check, what: &str, port: &str| {
+        Check(check).failure(format!("node {name} runs an agent, but {what}"), open(port))
+    };
+    let mut findings = Vec::new();
+    if peer.agent_alive || silence.is_none() {
+        findings.extend(
+            (!peer.alive).then(|| blocked("tunnel", "the tunnel does not reach it", &tunnel)),
+        );
+        findings.extend(
+            (!peer.agent_alive).then(|| blocked("membership", "no gossip comes from it", &gossip)),
+        );
+        findings.extend(silence.map(|error| {
+            let detail = format!("node {name} cannot be asked to help: {error:#}");
+            Check("membership").warning(detail, open(&format!("TCP port {membership_port}")))
+        }));
+    } else if peer.alive {
+        findings.push(Check("membership").failure(
+            format!("node {name} forwards, but its agent does not answer"),
+            format!("start its agent, or {}", open(&format!("UDP and TCP port {membership_port}"))),
+        ));
+    } else {
+        let ports = open(&format!("{tunnel} and port {membership_port}"));
+        let finding = Check("peers").failure(
+            format!("nothing is heard of node {name}"),
+            format!("start it and its agent with the same key, or {ports}"),
+        );
+        // Many a Node is not meant to have an agent.
+        findings.push(Finding {
+            level: if peer.member { Level::Failure } else { Level::Warning },
+            ..finding
+        });
+    }
+    findings
+}

@@ -1,0 +1,52 @@
+//! Finds the nodes that would have to forward packets to a backend, and do not.
+//!
+//! That takes no probe, so it holds on a single node too, and for UDP, where silence proves nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use lb_common::net::Family;
+
+use crate::{
+    agent::status::{Backend, Status},
+    api::Introduction,
+    diag::doctor::{FORWARDING, Finding},
+    model::Frontend,
+    plan::FORWARDING_SETTINGS,
+};
+
+/// With the frontends that suffer.
+pub fn examine(
+    nodes: &BTreeMap<&str, Introduction>,
+    status: &Status,
+) -> (Vec<Finding>, BTreeSet<Frontend>) {
+    let (mut findings, mut cut_off) = (BTreeMap::new(), BTreeSet::new());
+    for (&node, Introduction { addresses, forwards, .. }) in nodes {
+        for (service, it) in status.frontends() {
+            let family = Family::of(it.frontend.address).index();
+            if forwards.is_none_or(|forwards| forwards[family]) {
+                continue;
+            }
+            // A plain server's flows are at home where they enter.
+            let entry = it.owner.as_deref().or(it.lender.as_deref());
+            let is_entry =
+                entry.map_or(!service.excluded_nodes.contains(node), |entry| entry == node);
+            let is_beyond = |backend: &&Backend| {
+                let is_home = if backend.node.is_empty() { is_entry } else { backend.node == node };
+                is_home && backend.in_rotation && !addresses.contains(&backend.address)
+            };
+            let Some(backend) = it.targets().iter().find(is_beyond) else { continue };
+            cut_off.insert(it.frontend);
+            findings.entry((node, family)).or_insert_with(|| {
+                FORWARDING.failure(
+                    format!(
+                        "it is off on {node}, so {} does not reach backend {}",
+                        it.frontend,
+                        backend.socket()
+                    ),
+                    format!("set {} to 1 on every node", FORWARDING_SETTINGS[family]),
+                )
+            });
+        }
+    }
+    (findings.into_values().collect(), cut_off)
+}

@@ -1,0 +1,168 @@
+//! Follows a client's way to each frontend over the real wire: who answers for its address, and then
+//! what becomes of a first packet.
+
+mod addresses;
+mod diagnosis;
+mod forwarding;
+mod pools;
+mod probe_plan;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    net::IpAddr,
+};
+
+use self::{diagnosis::Diagnosis, probe_plan::ProbePlan};
+use super::{Check, Finding, Level, nodes::Nodes};
+use crate::{
+    agent::status::Status,
+    api::{Errand, MAX_KNOCKS, Response},
+    model::Frontend,
+    plan::Cause,
+    policy::{Effect, Verdict},
+};
+
+const PROBE: Check = Check("probe");
+
+/// The probes take seconds, so what they find is held against the status `afterwards`.
+pub fn examine(
+    nodes: &Nodes,
+    status: &Status,
+    afterwards: impl FnOnce() -> Option<Status>,
+) -> Vec<Finding> {
+    let mut tally = Tally::default();
+    let (unforwarded, cut_off) = forwarding::examine(&nodes.introductions, status);
+    tally.troubled = cut_off;
+    let entrances = addresses::examine(nodes, status, &mut tally.findings);
+    let trials = status.frontends().enumerate().flat_map(|(turn, (service, frontend))| {
+        let entrance = entrances.get(&frontend.frontend.address);
+        entrance.map(|it| ProbePlan::plan(service, frontend, it, nodes, turn)).unwrap_or_default()
+    });
+    let detours = tally.run(nodes, trials.collect());
+    tally.run(nodes, detours);
+    pools::examine(status).for_each(|(frontend, diagnosis)| tally.note(frontend, diagnosis));
+
+    let Tally { findings: on_the_wire, reached, troubled } = tally;
+    let later = if on_the_wire.is_empty() { None } else { afterwards() };
+    let changed = later.map(|later| changed(status, &later)).unwrap_or_default();
+    let (stale, sound): (Vec<_>, Vec<_>) =
+        on_the_wire.into_iter().partition(|(vip, _)| changed.contains(vip));
+    let stale = BTreeSet::from_iter(stale.into_iter().map(|(vip, _)| vip));
+    let working = &reached - &troubled;
+    let mut findings = services(status, &working);
+    findings.extend(unforwarded);
+    findings.extend(sound.into_iter().map(|(_, finding)| finding));
+    findings.extend(stale.iter().map(|vip| {
+        PROBE.warning(format!("{vip} moved or lost a port while it was probed"), "try again")
+    }));
+    let can_probe = nodes.able.len() > 1;
+    findings.push(summary(working.len(), troubled.len(), status.frontends().count(), can_probe));
+    findings
+}
+
+/// It is never a failure itself: each of those has a finding that names the hop.
+fn summary(working: usize, troubled: usize, all: usize, can_probe: bool) -> Finding {
+    let detail = format!("{working} of {all} frontends were reached over the wire");
+    match (working, troubled) {
+        (_, 1..) => PROBE.warning(detail, "see the findings above"),
+        _ if !can_probe => PROBE.ok("there is no other node to probe the frontends from"),
+        _ if working == all => PROBE.ok(detail),
+        (0, _) => PROBE.warning(detail, "see any findings above, or try them from a client"),
+        _ => PROBE.ok(format!("{detail}, and no probe of the others failed")),
+    }
+}
+
+/// The addresses with a frontend that has since gone, or got another owner.
+fn changed(earlier: &Status, later: &Status) -> BTreeSet<IpAddr> {
+    let [earlier, later] = [earlier, later].map(|status| {
+        BTreeSet::from_iter(status.frontends().map(|(_, it)| (it.frontend, it.owner.as_deref())))
+    });
+    earlier.difference(&later).map(|(frontend, _)| frontend.address).collect()
+}
+
+#[derive(Default)]
+struct Tally {
+    findings: Vec<(IpAddr, Finding)>,
+    reached: BTreeSet<Frontend>,
+    troubled: BTreeSet<Frontend>,
+}
+
+impl Tally {
+    /// Returns the trials that go round a router at which others were lost.
+    fn run<'a>(&mut self, nodes: &Nodes<'a>, trials: Vec<ProbePlan<'a>>) -> Vec<ProbePlan<'a>> {
+        let (mut by_prober, mut detours) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        trials.into_iter().for_each(|trial| by_prober.entry(trial.prober).or_default().push(trial));
+        for batch in by_prober.values().flat_map(|trials| trials.chunks(MAX_KNOCKS)) {
+            let knocks = Errand::Knock(batch.iter().map(|trial| trial.knock.clone()).collect());
+            let responses: Vec<Response> = (nodes.ask(batch[0].prober, knocks))
+                .unwrap_or_else(|error| vec![Err(format!("{error:#}")); batch.len()]);
+            for (trial, response) in batch.iter().zip(responses) {
+                let diagnoses = trial.diagnose(nodes, response);
+                if diagnoses.iter().any(|it| matches!(it, Diagnosis::Unrouted(_))) {
+                    detours.extend(trial.round_the_router(nodes));
+                }
+                diagnoses.into_iter().for_each(|it| self.note(trial.knock.frontend, it));
+            }
+        }
+        detours
+    }
+
+    fn note(&mut self, frontend: Frontend, diagnosis: Diagnosis) {
+        match diagnosis {
+            Diagnosis::Reached => drop(self.reached.insert(frontend)),
+            Diagnosis::Inconclusive => {}
+            Diagnosis::Found(finding) | Diagnosis::Unrouted(finding) => {
+                self.troubled.insert(frontend);
+                let finding = (frontend.address, finding);
+                if !self.findings.contains(&finding) {
+                    self.findings.push(finding);
+                }
+            }
+        }
+    }
+}
+
+fn unprobed(subject: impl Display, why: &str) -> Finding {
+    let detail = format!("{subject} was not probed: {why}");
+    PROBE.warning(detail, "try it from a client, with `penstock capture` running")
+}
+
+/// What the agent knows already.
+fn services(status: &Status, working: &BTreeSet<Frontend>) -> Vec<Finding> {
+    const SERVICE: Check = Check("service");
+
+    let mut findings = Vec::new();
+    for service in &status.services {
+        let mut quote = |level, message: &str| {
+            findings.push(SERVICE.quoting(level, &format!("{}: {message}", service.name)));
+        };
+        let refusals = service.findings.iter().filter(|it| it.effect == Effect::Refused);
+        if service.verdict == Verdict::Refused {
+            let level = if service.serving_last_good { Level::Warning } else { Level::Failure };
+            refusals.for_each(|refusal| quote(level, &refusal.to_string()));
+        }
+        let works = service.frontends.iter().all(|it| working.contains(&it.frontend));
+        match &service.symptom {
+            // The probes have shown what the agent cannot know: a router sends it here.
+            Some(it) if works && it.reason == Cause::NotOnSubnet.name() => {
+                quote(Level::Warning, &it.message)
+            }
+            Some(it) => quote(Level::Failure, &it.message),
+            None => service.warnings.iter().for_each(|warning| quote(Level::Warning, warning)),
+        }
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_is_not_ok_if_a_probe_failed_or_none_arrived() {
+        let level = |(working, troubled, all)| summary(working, troubled, all, true).level;
+        assert_eq!([(0, 1, 1), (1, 1, 2), (0, 0, 1)].map(level), [Level::Warning; 3]);
+        assert_eq!([(2, 0, 2), (1, 0, 2), (0, 0, 0)].map(level), [Level::Ok; 3]);
+    }
+}

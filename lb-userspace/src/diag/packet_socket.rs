@@ -1,0 +1,88 @@
+//! Sends frames past this node's own hooks, as another host would, and hears what comes back.
+
+use std::{
+    io::{self, Read},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use lb_common::net::{IfIndex, mark};
+use nix::{
+    libc::{BPF_ABS, BPF_H, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W},
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
+use socket2::{Domain, SockFilter, Socket, Type};
+
+use crate::dataplane::bpf::sys::link_address;
+
+const HEARD_LEN: u32 = 256;
+
+/// Frames of one type that have a value at some offset. The kernel sifts them from all the rest.
+pub struct Interest {
+    pub ether_type: u16,
+    pub at: u32,
+    pub value: Value,
+}
+
+pub enum Value {
+    Short(u16),
+    Long(u32),
+}
+
+impl Interest {
+    fn listen(&self) -> io::Result<Socket> {
+        let (width, value) = match self.value {
+            Value::Short(value) => (BPF_H, value.into()),
+            Value::Long(value) => (BPF_W, value),
+        };
+        let step =
+            |code: u32, skip_if_not, value| SockFilter::new(code as u16, 0, skip_if_not, value);
+        let protocol = i32::from(self.ether_type.to_be()).into();
+        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol))?;
+        socket.attach_filter(&[
+            step(BPF_LD | width | BPF_ABS, 0, self.at),
+            step(BPF_JMP | BPF_JEQ | BPF_K, 1, value),
+            step(BPF_RET | BPF_K, 0, HEARD_LEN),
+            step(BPF_RET | BPF_K, 0, 0),
+        ])?;
+        Ok(socket)
+    }
+}
+
+pub struct PacketSocket {
+    sender: Socket,
+    ears: Vec<Socket>,
+}
+
+impl PacketSocket {
+    pub fn open(interests: &[Interest]) -> Result<Self> {
+        let open = || {
+            let sender = Socket::new(Domain::PACKET, Type::RAW, None)?;
+            sender.set_mark(mark::FINISHED)?;
+            let ears = interests.iter().map(Interest::listen).collect::<io::Result<_>>()?;
+            io::Result::Ok(Self { sender, ears })
+        };
+        open().context("cannot open a packet socket")
+    }
+
+    /// A frame that cannot be sent is one that gets no answer.
+    pub fn send(&self, frame: &[u8], device: IfIndex) {
+        let _ = self.sender.send_to(frame, &link_address(device));
+    }
+
+    /// Hands frames to `hear` for so long, or until that says that it has heard enough.
+    pub fn listen(&self, span: Duration, mut hear: impl FnMut(&[u8]) -> bool) {
+        let (end, mut frame) = (Instant::now() + span, [0; HEARD_LEN as usize]);
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            let waits = self.ears.iter().map(|ear| PollFd::new(ear.as_fd(), PollFlags::POLLIN));
+            let left = PollTimeout::try_from(left.max(Duration::from_millis(1)));
+            let _ = poll(&mut Vec::from_iter(waits), left.unwrap_or(PollTimeout::ZERO));
+            for mut ear in &self.ears {
+                if ear.read(&mut frame).is_ok_and(|len| hear(&frame[..len])) {
+                    return;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Sends one probe.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use lb_common::net::proxy::{V2_SIGNATURE, Version};
+use socket2::{Domain, Protocol, Socket, Type};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest},
+    net::{TcpSocket, UdpSocket},
+    time::timeout,
+};
+
+use super::{Fault, http};
+use crate::policy::{Exchange, Probe, ProbeKind};
+
+/// How much a backend can make one probe read, TLS and HTTP's headers included.
+const MAX_ANSWER: usize = 64 << 10;
+
+/// The outer error is our own, such as having no descriptor left, and says nothing of the backend.
+pub async fn probe(to: SocketAddr, probe: &Probe) -> io::Result<Result<(), Fault>> {
+    let result = match &probe.kind {
+        ProbeKind::Tcp(exchange) => {
+            let socket = stream_socket(to, Protocol::TCP)?;
+            let attempt =
+                async { converse(connect(socket, to, probe.proxy).await?, exchange).await };
+            timeout(probe.timeout, attempt).await
+        }
+        ProbeKind::Http(check) => {
+            let socket = stream_socket(to, Protocol::TCP)?;
+            let attempt =
+                async { http::get(connect(socket, to, probe.proxy).await?, to, check).await };
+            timeout(probe.timeout, attempt).await
+        }
+        ProbeKind::Sctp => {
+            let socket = stream_socket(to, Protocol::SCTP)?;
+            let attempt = async { connect(socket, to, Version::NONE).await.map(drop) };
+            timeout(probe.timeout, attempt).await
+        }
+        ProbeKind::Udp(exchange) => {
+            let socket = datagram_socket(to).await?;
+            match timeout(probe.timeout, knock(socket, to, exchange)).await {
+                // Silence passes: few servers answer a datagram that they do not understand.
+                Err(_) if exchange.response.is_empty() => Ok(Ok(())),
+                result => result,
+            }
+        }
+    };
+    Ok(result.unwrap_or(Err(Fault::Silence(probe.timeout))))
+}
+
+/// SCTP's one-to-one sockets connect as TCP's do.
+fn stream_socket(to: SocketAddr, protocol: Protocol) -> io::Result<TcpSocket> {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), Some(protocol))?;
+    Ok(TcpSocket::from_std_stream(socket.into()))
+}
+
+async fn datagram_socket(to: SocketAddr) -> io::Result<UdpSocket> {
+    if to.is_ipv4() {
+        UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await
+    } else {
+        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).await
+    }
+}
+
+/// The stream has had its PROXY header, and ends after [`MAX_ANSWER`].
+async fn connect(
+    socket: TcpSocket,
+    to: SocketAddr,
+    proxy: Version,
+) -> Result<impl AsyncRead + AsyncWrite + Unpin, Fault> {
+    let mut stream = socket.connect(to).await?;
+    stream.write_all(&proxy_header(proxy, stream.local_addr()?, to)).await?;
+    let (reader, writer) = stream.into_split();
+    Ok(tokio::io::join(reader.take(MAX_ANSWER as u64), writer))
+}
+
+/// For a connection that is the sender's own.
+fn proxy_header(version: Version, from: SocketAddr, to: SocketAddr) -> Vec<u8> {
+    /// The command LOCAL, no family, and nothing after it.
+    const LOCAL: [u8; 4] = [0x20, 0, 0, 0];
+    match version {
+        // Version 1 has UNKNOWN for this, which some receivers refuse.
+        Version::V1 => {
+            let family = if to.is_ipv4() { "TCP4" } else { "TCP6" };
+            format!("PROXY {family} {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port())
+                .into()
+        }
+        Version::V2 => [&V2_SIGNATURE[..], &LOCAL].concat(),
+        _ => Vec::new(),
+    }
+}
+
+async fn converse(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    Exchange { request, response }: &Exchange,
+) -> Result<(), Fault> {
+    stream.write_all(request).await?;
+    let (mut answer, mut searched) = (Vec::new(), 0);
+    while !contains(&answer[searched..], response) {
+        searched = answer.len().saturating_sub(response.len());
+        if stream.read_buf(&mut answer).await? == 0 {
+            return Err(Fault::Answer);
+        }
+    }
+    Ok(())
+}
+
+async fn knock(
+    socket: UdpSocket,
+    to: SocketAddr,
+    Exchange { request, response }: &Exchange,
+) -> Result<(), Fault> {
+    socket.connect(to).await?;
+    socket.send(request).await?;
+    socket.ready(Interest::READABLE | Interest::ERROR).await?;
+    if let Some(error) = socket.take_error()? {
+        return Err(error.into());
+    }
+    let mut answer = Vec::with_capacity(MAX_ANSWER);
+    socket.recv_buf(&mut answer).await?;
+    if contains(&answer, response) { Ok(()) } else { Err(Fault::Answer) }
+}
+
+fn contains(answer: &[u8], part: &[u8]) -> bool {
+    part.is_empty() || answer.windows(part.len()).any(|window| window == part)
+}

@@ -1,0 +1,175 @@
+//! From manifests to addresses, as the controller goes: turn after turn, until nothing changes.
+
+mod properties;
+mod stories;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    model::{Manifest, Object, Service, Store},
+    policy::resolve,
+};
+
+#[derive(Clone, Default)]
+struct World {
+    /// Pools and nodes, by name.
+    others: BTreeMap<String, Manifest>,
+    /// Oldest first.
+    services: Vec<Member>,
+    allocation: Allocation,
+}
+
+#[derive(Clone)]
+struct Member {
+    name: Name,
+    service: Service,
+    is_deleted: bool,
+    shown: Vec<IpAddr>,
+    is_inherited: bool,
+}
+
+fn read(document: Value) -> Manifest {
+    Manifest::read(document).unwrap().unwrap()
+}
+
+/// `a/b` is Service `b` of namespace `a`.
+fn name(text: &str) -> Name {
+    let (namespace, name) = text.split_once('/').unwrap_or(("default", text));
+    Name::new(namespace, name)
+}
+
+impl World {
+    fn with_pools<const N: usize>(pools: [(&str, Value); N]) -> Self {
+        let mut world = Self::default();
+        pools.into_iter().for_each(|(name, spec)| world.pool(name, spec));
+        world
+    }
+
+    fn pool(&mut self, name: &str, spec: Value) {
+        let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": name}, "spec": spec});
+        self.others.insert(name.into(), read(pool));
+    }
+
+    fn node(&mut self, name: &str, address: &str, labels: Value) {
+        let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status});
+        self.others.insert(name.into(), read(node));
+    }
+
+    /// `settings` are fields of the spec or, with a slash, annotations. `port` is short for one.
+    fn put(&mut self, service: &str, settings: Value) -> &mut Member {
+        let name = name(service);
+        let mut document = json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": name.namespace, "name": name.name},
+            "spec": {"type": "LoadBalancer", "ports": [{"port": 80}], "ipFamilies": ["IPv4"]},
+        });
+        for (key, value) in settings.as_object().unwrap().clone() {
+            match key.as_str() {
+                "port" => document["spec"]["ports"][0]["port"] = value,
+                _ if key.contains('/') => document["metadata"]["annotations"][key] = value,
+                _ => document["spec"][key] = value,
+            }
+        }
+        let Object::Service(service) = read(document).object else { panic!() };
+        let service = (*service).clone();
+        let Some(index) = self.services.iter().position(|member| member.name == name) else {
+            return self.services.push_mut(Member {
+                name,
+                service,
+                is_deleted: false,
+                shown: Vec::new(),
+                is_inherited: false,
+            });
+        };
+        self.services[index].service = service;
+        &mut self.services[index]
+    }
+
+    /// Returns the Service's addresses and its trouble, as [`Self::state`] does.
+    fn apply(&mut self, service: &str, settings: Value) -> String {
+        self.put(service, settings);
+        self.state(service)
+    }
+
+    fn delete(&mut self, service: &str) {
+        self.services
+            .iter_mut()
+            .filter(|member| member.name == name(service))
+            .for_each(|member| member.is_deleted = true);
+        self.settle();
+    }
+
+    fn rules(&self) -> Rules {
+        Rules::new(&self.others.values().collect::<Store>(), false)
+    }
+
+    /// Returns whether it changed anything.
+    fn turn(&mut self) -> bool {
+        let rules = self.rules();
+        let resolved: Vec<_> = self
+            .services
+            .iter()
+            .map(|member| resolve(&member.service, Some(&Grant::default()), &rules))
+            .collect();
+        let claims: Vec<_> = (self.services.iter().zip(&resolved))
+            .map(|(member, resolution)| ServiceRequest {
+                name: &member.name,
+                stance: match resolution.policy {
+                    _ if member.is_deleted => Stance::Leaves,
+                    Some(_) => Stance::Asks,
+                    None => Stance::Refused,
+                },
+                request: &resolution.request,
+                shown: &member.shown,
+                is_inherited: member.is_inherited,
+            })
+            .collect();
+        let next = allocate(&claims, &self.allocation.ledger, &rules);
+        let has_changed = std::mem::replace(&mut self.allocation, next) != self.allocation;
+
+        self.services.retain(|member| !member.is_deleted);
+        for member in &mut self.services {
+            let grant = self
+                .allocation
+                .outcomes
+                .get(&member.name)
+                .map(|outcome| outcome.grant.clone())
+                .unwrap_or_default();
+            let addresses: Vec<_> =
+                grant.addresses.into_iter().chain(grant.node_addresses).collect();
+            if !(addresses.is_empty() && member.is_inherited) {
+                (member.shown, member.is_inherited) = (addresses, false);
+            }
+        }
+        has_changed
+    }
+
+    fn settle(&mut self) {
+        assert!((0..20).any(|_| !self.turn() && !self.turn()), "it does not settle");
+    }
+
+    fn outcome(&mut self, service: &str) -> Outcome {
+        self.settle();
+        self.allocation.outcomes.get(&name(service)).cloned().unwrap_or_default()
+    }
+
+    /// Such as `10.0.0.1 fd00::1`, `PoolFull` or `10.0.0.1 PortTaken`.
+    fn state(&mut self, service: &str) -> String {
+        let Outcome { grant, trouble, .. } = self.outcome(service);
+        let addresses =
+            grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string);
+        addresses
+            .chain(trouble.map(|trouble| format!("{:?}", trouble.reason)))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    fn message(&mut self, service: &str) -> String {
+        self.outcome(service).trouble.unwrap().message
+    }
+
+    fn reserved(&self) -> Vec<String> {
+        self.allocation.ledger.keys().map(Subject::name).collect()
+    }
+}

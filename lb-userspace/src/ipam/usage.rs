@@ -1,0 +1,68 @@
+//! Counts a pool's addresses.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use super::Reservations;
+use crate::{
+    model::{AddressPool, Subject},
+    policy::Rules,
+};
+
+/// The most that every reader of JSON can hold exactly.
+const MOST: u128 = 1 << 53;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub used: u64,
+    /// `None` for the nodes' addresses, which do not run out.
+    pub free: Option<u64>,
+}
+
+impl Usage {
+    pub fn of(pool: &AddressPool, ledger: &Reservations, rules: &Rules) -> Self {
+        if pool.is_of_nodes() {
+            let users = ledger
+                .iter()
+                .filter(|(place, terms)| place.address().is_none() && terms.pool == pool.name);
+            return Self { used: users.count() as u64, free: None };
+        }
+        let used: BTreeSet<_> = ledger
+            .keys()
+            .filter_map(Subject::address)
+            .filter(|&address| pool.contains(address))
+            .collect();
+        let edges = rules.pools.iter().flat_map(|pool| &pool.edges);
+        let unusable =
+            edges.chain(rules.reserved.keys()).filter(|&&address| pool.contains(address));
+        let gone = unusable.chain(&used).collect::<BTreeSet<_>>().len();
+        Self {
+            used: used.len() as u64,
+            free: Some(size(pool).saturating_sub(gone as u128).min(MOST) as u64),
+        }
+    }
+}
+
+/// Its ranges may overlap.
+fn size(pool: &AddressPool) -> u128 {
+    let mut ranges: Vec<_> =
+        pool.ranges.iter().map(|range| (*range.start(), *range.end())).collect();
+    ranges.sort();
+    let (mut size, mut counted_to) = (0_u128, None);
+    for (first, last) in ranges {
+        let first = match counted_to {
+            Some(end) if end >= last => continue,
+            Some(end) if end >= first => number(end) + 1,
+            _ => number(first),
+        };
+        size = size.saturating_add(number(last) - first).saturating_add(1);
+        counted_to = Some(last);
+    }
+    size
+}
+
+fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_bits().into(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}

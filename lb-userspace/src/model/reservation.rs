@@ -1,0 +1,207 @@
+//! An AddressReservation: the record of whose an address is.
+//!
+//! It is named by its address, so the API server itself lets no address be given twice. It belongs
+//! to no namespace, so a Service's author cannot write it.
+
+use std::{collections::BTreeSet, fmt, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Invalid, Name, Protocol, ServicePort, at, manifest::typed, parse_address};
+
+/// Followed by a Service's namespace and name.
+const NODES: &str = "nodes.";
+
+/// What a reservation is for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Address(IpAddr),
+    /// This Service's ports on the nodes' own addresses.
+    Nodes(Name),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub place: Subject,
+    pub terms: ReservationSpec,
+}
+
+/// A reservation's `spec`. Releases share it: a field may be added, and unknown ones are passed over.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReservationSpec {
+    pub namespace: String,
+    /// It outlives its Services, whatever they ask.
+    pub permanent: bool,
+    pub pool: String,
+    pub services: Vec<Holder>,
+    pub node_addresses: Vec<IpAddr>,
+}
+
+/// A Service that has the address.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holder {
+    pub name: String,
+    pub ports: BTreeSet<Port>,
+    /// The address is to outlive it.
+    pub keep: bool,
+    /// It got the address as an internal Service.
+    pub internal: bool,
+    /// The pools that it named at the time. With `internal`, this tells an edit of the Service,
+    /// which may move it, from an edit of the pools, which never does.
+    pub asked: String,
+}
+
+/// Written as `80/TCP`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Port {
+    pub number: u16,
+    pub protocol: Protocol,
+}
+
+/// All that the reservations give to one Service.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    pub addresses: BTreeSet<IpAddr>,
+    pub node_addresses: BTreeSet<IpAddr>,
+    /// Those that it may not use, for want of them at one of its addresses, are not here.
+    pub ports: Option<BTreeSet<Port>>,
+    /// It got one of them without asking for an internal address.
+    pub is_public: bool,
+}
+
+#[derive(Deserialize)]
+struct Document {
+    spec: ReservationSpec,
+}
+
+impl Reservation {
+    pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
+        let Document { spec } = typed(document)?;
+        let place = Subject::named(&name.name).map_err(at("metadata.name"))?;
+        Ok(Self { place, terms: spec })
+    }
+}
+
+impl Subject {
+    fn named(name: &str) -> Result<Self, String> {
+        let service = name.strip_prefix(NODES).and_then(|service| service.split_once('.'));
+        let place = match service {
+            Some((namespace, name)) => Self::Nodes(Name::new(namespace, name)),
+            None => Self::Address(parse_address(&name.replace('-', ":"))?),
+        };
+        let own = place.name();
+        if own == name { Ok(place) } else { Err(format!("is {name}; write {own}")) }
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Self::Address(address) = self { Some(*address) } else { None }
+    }
+
+    /// Its reservation's. A name has no colons, and ends in a letter or a digit.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Nodes(service) => format!("{NODES}{}.{}", service.namespace, service.name),
+            Self::Address(address) => {
+                let name = address.to_string().replace(':', "-");
+                if name.ends_with('-') { name + "0" } else { name }
+            }
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Nodes(_) => f.write_str("the nodes' addresses"),
+        }
+    }
+}
+
+impl ReservationSpec {
+    pub fn holders(&self) -> impl Iterator<Item = (Name, &Holder)> {
+        self.services.iter().map(|holder| (Name::new(&self.namespace, &holder.name), holder))
+    }
+}
+
+impl Grant {
+    pub fn add(&mut self, place: &Subject, terms: &ReservationSpec, holder: &Holder) {
+        match place {
+            Subject::Address(address) => drop(self.addresses.insert(*address)),
+            Subject::Nodes(_) => self.node_addresses.extend(&terms.node_addresses),
+        }
+        self.ports =
+            Some(self.ports.as_ref().map_or(holder.ports.clone(), |so_far| so_far & &holder.ports));
+        self.is_public |= !holder.internal;
+    }
+
+    pub fn allows(&self, port: Port) -> bool {
+        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    }
+}
+
+impl From<&ServicePort> for Port {
+    fn from(port: &ServicePort) -> Self {
+        Self { number: port.port, protocol: port.protocol }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.number, self.protocol)
+    }
+}
+
+impl From<Port> for String {
+    fn from(port: Port) -> Self {
+        port.to_string()
+    }
+}
+
+impl TryFrom<String> for Port {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let parse = |(number, protocol): (&str, &str)| {
+            Some(Self {
+                number: number.parse().ok()?,
+                protocol: Protocol::parse(Some(protocol)).ok()?,
+            })
+        };
+        text.split_once('/').and_then(parse).ok_or_else(|| format!("{text:?} is not like 80/TCP"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_address_has_exactly_one_name() {
+        for name in ["192.0.2.200", "2001-db8--200", "2001-db8--0", "nodes.shop.web"] {
+            assert_eq!(Subject::named(name).unwrap().name(), name);
+        }
+        for name in ["2001-0db8--200", "2001-db8-0-0-0-0-0-200", "127.0.0.1", "web", "nodes.web"] {
+            assert!(Subject::named(name).is_err(), "{name}");
+        }
+    }
+
+    /// Every later release must still read this, and write it so.
+    #[test]
+    fn golden() {
+        let spec = json!({
+            "namespace": "shop", "permanent": false, "pool": "nodes", "nodeAddresses": ["192.0.2.11"],
+            "services": [
+                {"name": "dns", "ports": ["53/TCP", "53/UDP"], "keep": true, "internal": false, "asked": "nodes"},
+            ],
+        });
+        let terms: ReservationSpec = serde_json::from_value(spec.clone()).unwrap();
+        assert_eq!(serde_json::to_value(terms).unwrap(), spec);
+    }
+}

@@ -1,0 +1,47 @@
+//! What a source of objects hands to the agent.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::SystemTime};
+
+use super::{Invalid, Manifest, Manifests, Name, Object, Store};
+
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub catalog: Store,
+    /// What the catalog was made from, if that is files.
+    pub files: BTreeMap<PathBuf, Accepted>,
+    /// And all that a cluster has, if it is one.
+    pub cluster: Manifests,
+    pub problems: Vec<String>,
+    /// The Services whose latest version could not be read. The catalog may have an earlier one.
+    pub invalid: BTreeMap<Name, Invalid>,
+    /// When the objects were last known to be current, unless they are now.
+    pub stale_since: Option<SystemTime>,
+    /// Some objects may be missing, so nothing is to be done on its word.
+    pub is_partial: bool,
+}
+
+/// A file as it was last accepted.
+#[derive(Clone, Default)]
+pub struct Accepted {
+    /// Those in the file, and earlier versions of those that are bad there.
+    pub manifests: Arc<[Manifest]>,
+}
+
+impl Snapshot {
+    /// Those of a cluster's manifests that the catalog was made from.
+    pub fn catalogued(&self) -> impl Iterator<Item = &Manifest> {
+        self.cluster.values().filter(|Manifest { id, object, .. }| match object {
+            Object::Service(_) => self.catalog.grants.contains_key(&id.name),
+            Object::EndpointSlice(slice) => self.catalog.grants.contains_key(&slice.service),
+            _ => true,
+        })
+    }
+
+    /// Takes the place of `old`. Returns whether that is news to the agent.
+    pub fn replace(self, old: &mut Arc<Self>) -> bool {
+        let is_news = (&self.catalog, &self.problems, self.stale_since, self.is_partial)
+            != (&old.catalog, &old.problems, old.stale_since, old.is_partial);
+        *old = Arc::new(self);
+        is_news
+    }
+}

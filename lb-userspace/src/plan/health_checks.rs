@@ -1,0 +1,76 @@
+//! What a plan asks of the probes, and what it is told back.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{EndpointSlice, Protocol},
+    policy::{Policy, Probe, Probing},
+};
+
+/// A backend, as it serves one protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Target {
+    pub protocol: Protocol,
+    pub backend: SocketAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub probe: Probe,
+    /// What its endpoint says.
+    pub ready: bool,
+}
+
+/// A Ready backend that failed its last probe, or has yet to pass enough to be trusted again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    #[serde(flatten)]
+    pub target: Target,
+    /// It has failed often enough to leave the rotation.
+    pub down: bool,
+    pub error: String,
+}
+
+/// Finds which probe speaks for a backend, and what its node has said of that.
+pub(super) struct Verdicts<'a, F> {
+    probing: Probing,
+    /// The sockets that are probed, if any port is not.
+    probed: BTreeMap<SocketAddr, Protocol>,
+    reports: F,
+    by_node: BTreeMap<String, BTreeMap<Target, &'a Failure>>,
+}
+
+impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {
+    /// `reports` gives what a node has said of its backends of this Service.
+    pub fn new(policy: &Policy, slices: &[Arc<EndpointSlice>], reports: F) -> Self {
+        let probing = policy.probing.clone();
+        let (with, without): (Vec<_>, Vec<_>) =
+            policy.ports.iter().partition(|port| probing.of(port.protocol).is_some());
+        let mut probed = BTreeMap::new();
+        for port in with.into_iter().filter(|_| !without.is_empty()) {
+            for (slice, target) in slices.iter().filter_map(|it| Some((it, it.target_port(port)?)))
+            {
+                let sockets = slice.endpoints.iter().map(|it| SocketAddr::new(it.address, target));
+                probed.extend(sockets.map(|socket| (socket, port.protocol)));
+            }
+        }
+        Self { probing, probed, reports, by_node: BTreeMap::new() }
+    }
+
+    /// A backend with no probe of its own follows that of the same address and port number: a DNS
+    /// server that is dead on TCP is dead on UDP.
+    pub fn judge_of(&self, target: Target) -> Option<Target> {
+        match self.probing.of(target.protocol) {
+            Some(_) => Some(target),
+            None => Some(Target { protocol: *self.probed.get(&target.backend)?, ..target }),
+        }
+    }
+
+    pub fn failure(&mut self, node: &str, target: Target) -> Option<&'a Failure> {
+        let failures = Some((self.reports)(node)).filter(|failures| !failures.is_empty())?;
+        let index = || failures.iter().map(|failure| (failure.target, failure)).collect();
+        self.by_node.entry(node.into()).or_insert_with(index).get(&target).copied()
+    }
+}

@@ -1,0 +1,107 @@
+//! What a frontend asks of its address and of the host, once its backends are in the kernel.
+//!
+//! Elections, routes and rules are made from this alone, and take a look at every Service. Most
+//! changes of endpoints leave it as it was, and so need none of that.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use lb_common::{
+    maps::Locality,
+    net::{Family, mark::Nat},
+};
+
+use super::{Cluster, FrontendPlan, Reach, ServicePlan, State, StatefulMethod};
+use crate::{model::Frontend, policy::Filter};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrontendSummary {
+    pub frontend: Frontend,
+    pub reach: Reach,
+    pub filter: Option<Filter>,
+    /// The nodes that take none of its traffic from outside.
+    pub barred: Arc<BTreeSet<String>>,
+    /// Under the `Local` policy, the nodes with a backend in rotation.
+    pub preferred: BTreeSet<String>,
+    /// Under that policy, it has no backend at all.
+    pub is_deserted: bool,
+    /// The nodes that have backends, of which none is healthy.
+    pub failing: BTreeSet<String>,
+    /// A backend on this node is handed the VIP as destination.
+    pub needs_local_vip: bool,
+    /// Some backend's flows are to be masqueraded, and some backend's must not be.
+    pub masquerades: bool,
+    pub exempts: bool,
+    /// Its backends at this node's own addresses.
+    pub own_sockets: Vec<SocketAddr>,
+    /// One of those sees the VIP in place of the client.
+    pub hides_behind_vip: bool,
+    /// At a node's address, the VIP that stands in for it.
+    pub stand_in: Option<IpAddr>,
+    pub idle: Option<Duration>,
+    pub connect: Option<Duration>,
+    /// Its live flows are to be counted.
+    pub counts: bool,
+}
+
+impl ServicePlan {
+    pub fn footprints(
+        &self,
+        is_local: bool,
+        cluster: &Cluster,
+    ) -> impl Iterator<Item = FrontendSummary> {
+        let (barred, this) = (Arc::new(self.barred.clone()), &cluster.nodes[&cluster.this]);
+        let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
+        self.frontends.iter().map(move |plan| {
+            let own = plan.backends.iter().filter(|backend| backend.place == Locality::HERE);
+            let needs = |nat| plan.targets().iter().any(|backend| backend.nat == nat);
+            FrontendSummary {
+                frontend: plan.frontend,
+                reach: plan.reach,
+                filter: plan.filter.clone(),
+                barred: barred.clone(),
+                preferred: plan
+                    .rotation()
+                    .filter(|_| is_local)
+                    .map(|it| it.node.to_string())
+                    .collect(),
+                is_deserted: is_local && plan.backends.is_empty(),
+                failing: failing(plan),
+                needs_local_vip: plan.keeps_destination && own.clone().next().is_some(),
+                masquerades: needs(Nat::MASQUERADE),
+                exempts: needs(Nat::EXEMPT),
+                hides_behind_vip: own.clone().any(|it| it.nat == Nat::VIP),
+                own_sockets: own
+                    .map(|it| it.address)
+                    .filter(|it| this.has_address(it.ip()))
+                    .collect(),
+                stand_in: stand_ins[Family::of(plan.frontend.address).index()]
+                    .filter(|_| plan.reach == Reach::Node),
+                idle: plan.idle,
+                connect: plan.connect,
+                counts: plan.memory.as_ref().is_some_and(StatefulMethod::counts),
+            }
+        })
+    }
+
+    fn stand_in(&self, family: Family) -> Option<IpAddr> {
+        let stand_ins = self.frontends.iter().filter(|it| it.reach == Reach::StandIn);
+        stand_ins.map(|it| it.frontend.address).find(|&address| Family::of(address) == family)
+    }
+}
+
+fn failing(plan: &FrontendPlan) -> BTreeSet<String> {
+    let nodes = |state| {
+        let backends = plan.backends.iter().filter(move |backend| backend.state == state);
+        backends.map(|backend| &backend.node)
+    };
+    let mut failing = BTreeSet::from_iter(nodes(State::Unhealthy));
+    for node in nodes(State::Healthy).chain(nodes(State::Unprobed)) {
+        failing.remove(node);
+    }
+    failing.into_iter().map(ToString::to_string).collect()
+}

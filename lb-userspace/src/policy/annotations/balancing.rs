@@ -1,0 +1,117 @@
+//! The keys that say how a new flow finds its backend.
+
+use std::time::Duration;
+
+use lb_common::wire::hash::Method;
+
+use super::{Annotation, Draft, Reading, finding, honoured, table::OCI, values};
+use crate::{
+    model::Service,
+    policy::{
+        Balancing::{self, Hash, LeastConnections, RoundRobin},
+        Finding,
+    },
+};
+
+/// Kubernetes' default.
+const AFFINITY: Duration = Duration::from_hours(3);
+
+type Methods = [(&'static str, Balancing)];
+
+const NLB_METHODS: &Methods = &[
+    ("TWO_TUPLE", Hash(Method::TWO_TUPLE)),
+    ("THREE_TUPLE", Hash(Method::THREE_TUPLE)),
+    ("FIVE_TUPLE", Hash(Method::FIVE_TUPLE)),
+];
+const LB_METHODS: &Methods = &[
+    ("ROUND_ROBIN", RoundRobin),
+    ("LEAST_CONNECTIONS", LeastConnections),
+    ("IP_HASH", Hash(Method::TWO_TUPLE)),
+];
+const OCTAVIA_METHODS: &Methods = &[
+    ("ROUND_ROBIN", RoundRobin),
+    ("LEAST_CONNECTIONS", LeastConnections),
+    ("SOURCE_IP", Hash(Method::TWO_TUPLE)),
+    ("SOURCE_IP_PORT", Hash(Method::FIVE_TUPLE)),
+];
+const OWN_METHODS: &Methods = &[
+    ("round-robin", RoundRobin),
+    ("least-connections", LeastConnections),
+    ("five-tuple", Hash(Method::FIVE_TUPLE)),
+    ("three-tuple", Hash(Method::THREE_TUPLE)),
+    ("two-tuple", Hash(Method::TWO_TUPLE)),
+];
+
+pub fn is_oci_type(service: &Service, kind: &str) -> bool {
+    let given = service.annotations.get(&format!("{OCI}load-balancer-type"));
+    given.is_some_and(|given| given.trim().eq_ignore_ascii_case(kind))
+}
+
+pub fn oci_type(_: &mut Draft, given: Annotation) -> Reading {
+    let types = [
+        ("lb", "the keys of a load balancer take precedence, and the default is round robin"),
+        ("nlb", "the keys of a network load balancer take precedence"),
+    ];
+    honoured(values::one_of(given.value, &types)?)
+}
+
+pub fn method(draft: &mut Draft, given: Annotation) -> Reading {
+    let method = values::one_of(given.value, &[LB_METHODS, OCTAVIA_METHODS].concat())
+        .or_else(|_| values::one_of(given.value, OWN_METHODS))?;
+    balance(draft, given, method)
+}
+
+pub fn nlb_method(draft: &mut Draft, given: Annotation) -> Reading {
+    balance(draft, given, values::one_of(given.value, NLB_METHODS)?)
+}
+
+pub fn lb_method(draft: &mut Draft, given: Annotation) -> Reading {
+    balance(draft, given, values::one_of(given.value, LB_METHODS)?)
+}
+
+pub fn octavia_method(draft: &mut Draft, given: Annotation) -> Reading {
+    balance(draft, given, values::one_of(given.value, OCTAVIA_METHODS)?)
+}
+
+fn balance(draft: &mut Draft, given: Annotation, balancing: Balancing) -> Reading {
+    let detail = match balancing {
+        RoundRobin => "backends take new flows in turn",
+        LeastConnections => "a new flow goes to the backend that has the fewest",
+        Hash(Method::TWO_TUPLE) => "flows are hashed by both addresses",
+        Hash(Method::THREE_TUPLE) => "flows are hashed by both addresses and the protocol",
+        Hash(_) => "flows are hashed by both addresses, the protocol and both ports",
+    };
+    draft.balancing.set(given.key, balancing, detail)
+}
+
+pub fn affinity(draft: &mut Draft, given: Annotation) -> Reading {
+    let time = values::one_of(given.value, &[("none", None), ("source-ip", Some(AFFINITY))])
+        .or_else(|_| values::lifetime(given.value).map(Some))
+        .map_err(|problem| format!("{problem}, or source-ip, or none"))?;
+    remember(draft, given.key, time)
+}
+
+/// For as long as the Service says elsewhere, if it does.
+pub fn by_source(draft: &mut Draft, key: &str) -> Reading {
+    remember(draft, key, draft.affinity.get().flatten().or(Some(AFFINITY)))
+}
+
+/// The field that says what the annotation does.
+pub fn session_affinity(draft: &mut Draft, service: &Service) -> Option<Finding> {
+    const FIELD: &str = "spec.sessionAffinity";
+    let time = service
+        .affinity_seconds
+        .map_or(Ok(AFFINITY), |seconds| values::seconds(&seconds.to_string(), 1..=86_400));
+    service.affinity.then(|| match time {
+        Ok(time) => finding(FIELD, remember(draft, FIELD, Some(time))),
+        Err(problem) => finding("spec.sessionAffinityConfig.clientIP.timeoutSeconds", Err(problem)),
+    })
+}
+
+fn remember(draft: &mut Draft, key: &str, time: Option<Duration>) -> Reading {
+    let detail = match time.map(values::show) {
+        Some(time) => format!("a client keeps its backend until {time} after its last new flow"),
+        None => "a client's backend is not remembered".into(),
+    };
+    draft.affinity.set(key, time, detail)
+}

@@ -1,0 +1,235 @@
+//! The keys that have requests read, and those that keep a client on its backend by a cookie.
+
+use lb_common::net::proxy::Version;
+use serde::Deserialize;
+
+use super::{
+    Annotation, Draft, Reader, Reading, TO_PASS_TLS, balancing, honoured, ignored, proxy,
+    table::{OLB, PENSTOCK},
+    values,
+};
+use crate::{
+    model::Protocol,
+    policy::{Cookie, Effect},
+};
+
+/// OCI's name for its own cookie.
+const OCI_COOKIE: &str = "X-Oracle-BMC-LBS-Route";
+const NO_TCP_PORT: &str = "the Service has no TCP port";
+const NOT_FOR_AN_NLB: &str = "a network load balancer reads no HTTP, in OCI or here";
+const MAX_LEN: usize = 256;
+
+pub fn protocol(draft: &mut Draft, given: Annotation) -> Reading {
+    let readers: [(&str, Reader); 7] = [
+        ("TCP", |draft, given| pass(draft, given, Protocol::Tcp)),
+        ("UDP", |draft, given| pass(draft, given, Protocol::Udp)),
+        ("SCTP", |draft, given| pass(draft, given, Protocol::Sctp)),
+        ("HTTPS", |draft, given| pass(draft, given, Protocol::Tcp)),
+        ("PROXY", |draft, given| prefix(draft, given, Version::V1)),
+        ("PROXYV2", |draft, given| prefix(draft, given, Version::V2)),
+        ("HTTP", read),
+    ];
+    if values::one_of(given.value, &[("TERMINATED_HTTPS", ())]).is_ok() {
+        return Err(format!("Penstock terminates no TLS; write HTTPS, and {TO_PASS_TLS}"));
+    }
+    values::one_of(given.value, &readers)?(draft, given)
+}
+
+fn pass(draft: &mut Draft, given: Annotation, protocol: Protocol) -> Reading {
+    if !given.has_port(protocol) {
+        return ignored(format!("the Service has no {protocol} port; set that in spec.ports"));
+    }
+    draft.reads_http.set(given.key, false, "bytes pass through untouched")
+}
+
+/// A version that the Service names outright counts before Octavia's.
+fn prefix(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
+    let _ = draft.reads_http.claim(given.key, false);
+    proxy::send(
+        draft,
+        given,
+        draft.proxy.get().filter(|&it| it != Version::NONE).unwrap_or(version),
+    )
+}
+
+fn read(draft: &mut Draft, given: Annotation) -> Reading {
+    if !given.has_port(Protocol::Tcp) {
+        return ignored(NO_TCP_PORT);
+    }
+    let detail = "every TCP port takes HTTP, and X-Forwarded-For names the client";
+    draft.reads_http.set(given.key, true, detail)
+}
+
+pub fn forwarded_for(draft: &mut Draft, given: Annotation) -> Reading {
+    if values::boolean(given.value)? { read(draft, given) } else { honoured("it asks for nothing") }
+}
+
+pub fn oci_protocol(draft: &mut Draft, given: Annotation) -> Reading {
+    match given.value.trim().to_ascii_uppercase().as_str() {
+        "TCP" => draft.reads_http.set(given.key, false, "bytes pass through untouched"),
+        "HTTP" if balancing::is_oci_type(given.service, "nlb") => ignored(NOT_FOR_AN_NLB),
+        "HTTP" => read(draft, given),
+        "GRPC" => Err(format!("Penstock terminates no TLS; write TCP, and {TO_PASS_TLS}")),
+        _ => Err(format!("{:?} is not valid; write TCP or HTTP", given.value)),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Persistence {
+    Source,
+    Inserted,
+    Learnt,
+}
+
+impl Persistence {
+    fn parse(value: &str) -> Result<Self, String> {
+        let kinds = [
+            ("SOURCE_IP", Self::Source),
+            ("HTTP_COOKIE", Self::Inserted),
+            ("APP_COOKIE", Self::Learnt),
+        ];
+        values::one_of(value, &kinds)
+    }
+}
+
+fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
+    given.service.annotations.get(&format!("{PENSTOCK}{name}")).map(String::as_str)
+}
+
+pub fn persistence(draft: &mut Draft, given: Annotation) -> Reading {
+    let cookie = match Persistence::parse(given.value)? {
+        Persistence::Source => {
+            let _ = draft.cookie.claim(given.key, None);
+            return balancing::by_source(draft, given.key);
+        }
+        Persistence::Inserted => {
+            Cookie::Inserted { name: None, attributes: "; Path=/; HttpOnly".into() }
+        }
+        Persistence::Learnt => {
+            let name = own(given, "cookie-name").filter(|name| !values::is_blank(name));
+            let name = name.ok_or_else(|| {
+                format!("APP_COOKIE needs the name of the application's cookie; add {PENSTOCK}cookie-name")
+            })?;
+            Cookie::Learnt { name: name.trim().into() }
+        }
+    };
+    keep_by(draft, given, cookie)
+}
+
+pub fn cookie_name(_: &mut Draft, given: Annotation) -> Reading {
+    if own(given, "persistence").map(Persistence::parse) != Some(Ok(Persistence::Learnt)) {
+        return Err(format!(
+            "it goes only with {PENSTOCK}persistence: APP_COOKIE; set that, or remove this"
+        ));
+    }
+    honoured(format!("the application's cookie is {}", name(given.value)?))
+}
+
+/// A token, as RFC 6265 asks.
+fn name(text: &str) -> Result<String, String> {
+    let is_allowed = |it: char| it.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(it);
+    let name = text.trim();
+    if (1..=MAX_LEN).contains(&name.len()) && name.chars().all(is_allowed) {
+        return Ok(name.into());
+    }
+    Err(format!("{text:?} cannot be a cookie's name; write letters, digits, `-`, `_` and `.`"))
+}
+
+fn keep_by(draft: &mut Draft, given: Annotation, cookie: Cookie) -> Reading {
+    if !given.has_port(Protocol::Tcp) {
+        return ignored(NO_TCP_PORT);
+    }
+    let which = match &cookie {
+        Cookie::Inserted { .. } => "a cookie of Penstock's".into(),
+        Cookie::Learnt { name } => format!("the application's cookie {name}"),
+    };
+    let detail = format!("every TCP port takes HTTP, and a client keeps its backend by {which}");
+    let reading = draft.cookie.set(given.key, Some(cookie), detail)?;
+    if reading.0 == Effect::Honoured {
+        draft.reads_http.claim(given.key, true).map_err(|holder| {
+            format!("a cookie needs HTTP, but {holder} names another protocol; write HTTP there")
+        })?;
+    }
+    Ok(reading)
+}
+
+/// Either of OCI's two kinds. The application's has only the first two fields.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct OciCookie {
+    cookie_name: Option<String>,
+    disable_fallback: Option<bool>,
+    domain: Option<String>,
+    path: Option<String>,
+    max_age_in_seconds: Option<u32>,
+    is_secure: Option<bool>,
+    is_http_only: Option<bool>,
+}
+
+impl OciCookie {
+    fn inserted(&self) -> Result<Cookie, String> {
+        let text = |field, value: &str| {
+            let is_allowed = |it: char| it.is_ascii_graphic() && it != ';';
+            (value.len() <= MAX_LEN && value.chars().all(is_allowed))
+                .then(|| format!("; {field}={value}"))
+                .ok_or_else(|| {
+                    format!(
+                        "{value:?} cannot be a cookie's {field}; write it without blanks and `;`"
+                    )
+                })
+        };
+        let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or("/");
+        let domain = self.domain.as_deref().filter(|domain| !domain.is_empty());
+        let attributes = [
+            Some(text("Path", path)?),
+            domain.map(|domain| text("Domain", domain)).transpose()?,
+            self.max_age_in_seconds.filter(|&age| age > 0).map(|age| format!("; Max-Age={age}")),
+            self.is_secure.unwrap_or(false).then(|| "; Secure".into()),
+            self.is_http_only.unwrap_or(true).then(|| "; HttpOnly".into()),
+        ];
+        let own = self.cookie_name.as_deref().filter(|&it| it != "*").unwrap_or(OCI_COOKIE);
+        Ok(Cookie::Inserted {
+            name: Some(name(own)?),
+            attributes: attributes.into_iter().flatten().collect(),
+        })
+    }
+
+    fn learnt(&self) -> Result<Cookie, String> {
+        match self.cookie_name.as_deref() {
+            None => Err("has no cookieName; add that of the application's cookie".into()),
+            // Any cookie includes those that all clients have alike.
+            Some("*") => self.inserted(),
+            Some(given) => Ok(Cookie::Learnt { name: name(given)? }),
+        }
+    }
+}
+
+pub fn oci_inserted(draft: &mut Draft, given: Annotation) -> Reading {
+    oci_cookie(draft, given, OciCookie::inserted)
+}
+
+pub fn oci_learnt(draft: &mut Draft, given: Annotation) -> Reading {
+    oci_cookie(draft, given, OciCookie::learnt)
+}
+
+fn oci_cookie(
+    draft: &mut Draft,
+    given: Annotation,
+    kind: fn(&OciCookie) -> Result<Cookie, String>,
+) -> Reading {
+    if balancing::is_oci_type(given.service, "nlb") {
+        return ignored(NOT_FOR_AN_NLB);
+    }
+    if let Some(other) = draft.cookie.key().filter(|key| key.starts_with(OLB)) {
+        return Err(format!("{other} asks for the other kind of cookie; remove one of the two"));
+    }
+    let settings: OciCookie = serde_json::from_str(given.value).map_err(|error| {
+        format!("is not a cookie's settings ({error}); write JSON such as {{\"cookieName\": \"session\"}}")
+    })?;
+    match keep_by(draft, given, kind(&settings)?)? {
+        (Effect::Honoured, detail) if settings.disable_fallback == Some(true) => ignored(format!(
+            "{detail}; disableFallback is not used: a client whose backend is gone gets another"
+        )),
+        reading => Ok(reading),
+    }
+}

@@ -1,0 +1,197 @@
+//! Turns a Service, in any cloud's dialect, into one typed [`Policy`] and a list of findings.
+//! Nothing after this interprets an annotation.
+
+mod addresses;
+mod admit;
+mod annotations;
+mod filter;
+mod groups;
+mod http;
+pub mod limits;
+mod pool;
+mod probe;
+mod request;
+mod rules;
+mod selector;
+mod service;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    addresses::{closed_pool, hosts_port, outside_the_pools},
+    admit::{Admission, Candidate, Outcome, admit},
+    filter::{Filter, Filters},
+    http::{Cookie, Http},
+    pool::PoolOptions,
+    probe::{Exchange, HttpCheck, Probe, ProbeKind, Probing},
+    request::{Pools, Request},
+    rules::Rules,
+    selector::NodeSelector,
+    service::{Balancing, IpMode, Policy, Timeouts},
+};
+use crate::model::{Grant, Service};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Honoured,
+    Ignored,
+    Refused,
+}
+
+/// What became of one annotation or field.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub key: String,
+    pub effect: Effect,
+    pub detail: String,
+}
+
+impl Finding {
+    pub fn new(key: impl Into<String>, effect: Effect, detail: impl Into<String>) -> Self {
+        Self { key: key.into(), effect, detail: detail.into() }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let effect = format!("{:?}", self.effect).to_lowercase();
+        write!(f, "{effect} {}: {}", self.key, self.detail)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Served,
+    Refused,
+}
+
+impl Verdict {
+    pub fn of<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Self {
+        let refused = findings.into_iter().any(|finding| finding.effect == Effect::Refused);
+        if refused { Self::Refused } else { Self::Served }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Served { "served" } else { "refused" })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resolution {
+    /// `None` if any finding is a refusal.
+    pub policy: Option<Policy>,
+    /// In that case, as much of it as could be read. Its filters narrow the last good version.
+    pub refused: Option<Box<Policy>>,
+    /// Why its filters admit nobody, where that is not for want of a rule.
+    pub closure: Option<String>,
+    pub request: Request,
+    pub findings: Vec<Finding>,
+}
+
+/// With no `grant`, as from files, the Service has the addresses that it asks for.
+pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resolution {
+    let (draft, mut findings) = annotations::read(service);
+    if rules.is_lenient {
+        findings.retain(|finding| !was_passed_over(&finding.key, service));
+    }
+    findings.extend(service.unknown_fields.iter().map(|field| unknown_field(field)));
+
+    let mut policy = draft.policy(service, &mut findings);
+    let count = policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len()));
+    let mut closure = count.as_ref().map(|finding| format!("{}: {}", finding.key, finding.detail));
+    findings.extend(count);
+    let request = Request::of(service, &draft, rules, &mut findings);
+    match grant {
+        Some(grant) => addresses::granted(&mut policy, grant, rules, &mut findings),
+        None => policy.addresses = addresses::asked(service, &request, rules, &mut findings),
+    }
+    if policy.addresses.iter().any(|&address| rules.is_node_address(address)) {
+        // Under IPVS, kube-proxy would put the address on every node.
+        policy.ip_mode = IpMode::Proxy;
+        draft
+            .overrule_ip_mode("what a node's address needs")
+            .into_iter()
+            .for_each(|finding| revise(&mut findings, finding));
+    }
+    if let Some((key, true)) = draft.internal.entry()
+        && let Some(problem) = addresses::exposure(&policy.addresses, grant, rules)
+    {
+        revise(&mut findings, Finding::new(key, Effect::Refused, problem));
+    }
+    findings.extend(limits::own_port(&policy, rules));
+    if let Some(excess) = limits::frontend_count(&policy).filter(|_| !rules.is_lenient) {
+        findings.push(excess);
+        // What follows takes time for each frontend.
+        policy.ports.clear();
+    }
+    if let Some((key, names)) = draft.groups.entry() {
+        closure = closure.or(groups::apply(&mut policy, key, names, rules, &mut findings));
+    }
+    let (policy, refused) = match Verdict::of(&findings) {
+        Verdict::Served => (Some(policy), None),
+        Verdict::Refused => (None, Some(policy.into())),
+    };
+    Resolution { policy, refused, closure, request, findings }
+}
+
+impl Resolution {
+    /// Whether the Service is to be internal, while an earlier version's policy has a public address.
+    pub fn is_exposed_by(&self, earlier: &Policy, grant: Option<&Grant>, rules: &Rules) -> bool {
+        self.request.internal && addresses::exposure(&earlier.addresses, grant, rules).is_some()
+    }
+}
+
+/// Whether release 0.1.0 may have served a Service in spite of an annotation that is refused now. An
+/// upgrade must not stop a version that it has saved.
+fn was_passed_over(key: &str, service: &Service) -> bool {
+    let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
+    let is_anothers = ["cilium", "kube-vip", "projectcalico"].iter().any(|it| prefix.contains(it));
+    // Passing over this one would admit the clients that it is to keep out.
+    !key.ends_with(annotations::RANGES_POLICY)
+        && service.annotations.get(key).is_some_and(|value| is_anothers || value.trim().is_empty())
+}
+
+fn range_count(count: usize) -> Option<Finding> {
+    let (effect, detail) = match count {
+        0 => (
+            Effect::Ignored,
+            "the Service is closed to everyone: these ranges, with the annotations that go with them, \
+             leave no client in common; widen or remove one of them"
+                .into(),
+        ),
+        1..=limits::SOURCE_RANGES => return None,
+        _ => (
+            Effect::Refused,
+            format!("has {count} ranges, over the limit of {}; merge them", limits::SOURCE_RANGES),
+        ),
+    };
+    Some(Finding::new("spec.loadBalancerSourceRanges", effect, detail))
+}
+
+fn unknown_field(field: &str) -> Finding {
+    // A slip of the pen must not open a Service that was meant to be closed.
+    let lower = field.to_lowercase();
+    let (effect, fix) = if lower.contains("source") || lower.contains("range") {
+        (Effect::Refused, "write spec.loadBalancerSourceRanges")
+    } else {
+        (Effect::Ignored, "check its spelling")
+    };
+    Finding::new(field, effect, format!("a Service has no such field; {fix}"))
+}
+
+/// Replaces what was found of a key before the rest was known. A refusal stands.
+fn revise(findings: &mut Vec<Finding>, new: Finding) {
+    match findings.iter_mut().find(|old| old.key == new.key && old.effect != Effect::Refused) {
+        Some(old) => *old = new,
+        None => findings.push(new),
+    }
+}
+
+#[cfg(test)]
+mod tests;

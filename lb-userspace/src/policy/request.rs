@@ -1,0 +1,161 @@
+//! What a Service asks of the pools.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use lb_common::net::Family;
+
+use super::{
+    Effect, Finding, NodeSelector, Rules,
+    annotations::{Draft, PENSTOCK},
+    revise,
+};
+use crate::model::{Port, Service};
+
+pub const FIELD: &str = "spec.loadBalancerIP";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Request {
+    /// Each with the key that asks for it.
+    pub addresses: BTreeMap<Family, (String, IpAddr)>,
+    pub pools: Pools,
+    /// The names by which it asked for those, whether or not any pool has them.
+    pub asked: String,
+    /// It names a pool by Penstock's own key, and so is not just as another balancer left it.
+    pub is_deliberate: bool,
+    pub internal: bool,
+    /// Whether its addresses are to outlive it, if it says.
+    pub keep: Option<bool>,
+    /// It shares its addresses with the Services of its namespace that have one of these keys too.
+    pub sharing: BTreeSet<String>,
+    /// What it last had, by its own account.
+    pub former: Option<IpAddr>,
+    /// What its status shows in place of the addresses.
+    pub hostname: Option<String>,
+    pub ports: BTreeSet<Port>,
+    pub families: Vec<Family>,
+    pub needs_all_families: bool,
+    pub nodes: NodeSelector,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Pools {
+    #[default]
+    Automatic,
+    Named(BTreeSet<String>),
+    /// It insists on one that is not there. This says which, and what to do.
+    Missing(String),
+}
+
+/// One key's way of picking a pool.
+pub struct PoolSelector {
+    pub key: String,
+    /// Names or aliases.
+    pub names: Vec<String>,
+    /// It names a pool, rather than a cloud's network that a pool may stand in for.
+    pub insists: bool,
+}
+
+impl Request {
+    pub(super) fn of(
+        service: &Service,
+        draft: &Draft,
+        rules: &Rules,
+        findings: &mut Vec<Finding>,
+    ) -> Self {
+        let internal = draft.internal.get() == Some(true);
+        let names: Vec<_> = draft.picks.iter().flat_map(|pick| pick.names.clone()).collect();
+        let addresses = addresses(service, draft, findings);
+        let pools = pools(&draft.picks, internal, rules, findings);
+        if let Pools::Named(named) = &pools
+            && let Some((key, address)) = (addresses.values()).find(|(_, address)| {
+                !rules.pools_of(*address).any(|pool| named.contains(&pool.name))
+            })
+        {
+            for pick in &draft.picks {
+                let detail =
+                    format!("{key} asks for {address}, which lies elsewhere and takes precedence");
+                revise(findings, Finding::new(&pick.key, Effect::Ignored, detail));
+            }
+        }
+        Self {
+            addresses,
+            pools,
+            asked: names.join(","),
+            is_deliberate: draft.picks.iter().any(|pick| pick.key.starts_with(PENSTOCK)),
+            internal,
+            keep: draft.keep.get(),
+            sharing: draft.sharing.clone(),
+            former: draft.former,
+            hostname: draft.hostname.get(),
+            ports: service.ports.iter().map(Port::from).collect(),
+            families: service.families.clone(),
+            needs_all_families: service.needs_all_families,
+            nodes: draft.nodes.get().unwrap_or_default(),
+        }
+    }
+}
+
+fn addresses(
+    service: &Service,
+    draft: &Draft,
+    findings: &mut Vec<Finding>,
+) -> BTreeMap<Family, (String, IpAddr)> {
+    let by_field = service.load_balancer_ip.map(|address| (FIELD.to_owned(), address));
+    let mut chosen = BTreeMap::new();
+    for (key, address) in draft.requests.iter().chain(&by_field) {
+        let (_, first) = chosen.entry(Family::of(*address)).or_insert((key.clone(), *address));
+        if first != address {
+            let problem =
+                format!("asks for {address} as well as {first}; keep one address of each family");
+            revise(findings, Finding::new(key, Effect::Refused, problem));
+        }
+    }
+    chosen
+}
+
+/// The first key that picks any pool decides.
+fn pools(
+    picks: &[PoolSelector],
+    internal: bool,
+    rules: &Rules,
+    findings: &mut Vec<Finding>,
+) -> Pools {
+    let mut decided: Option<(&str, Pools)> = None;
+    for PoolSelector { key, names, insists } in picks {
+        // A public Service in OpenStack names the private network behind its address too.
+        let found: BTreeSet<_> = (rules.pools.iter())
+            .filter(|pool| *insists || pool.internal == internal)
+            .filter(|pool| names.iter().any(|name| pool.answers_to(name)))
+            .map(|pool| pool.name.clone())
+            .collect();
+        let names = names.join(" or ");
+        let (effect, detail) = match &decided {
+            Some((first, _)) => (Effect::Ignored, format!("{first} picks the pool already")),
+            None if !found.is_empty() => {
+                let detail =
+                    format!("it picks AddressPool {}", Vec::from_iter(found.clone()).join(" and "));
+                decided = Some((key, Pools::Named(found)));
+                (Effect::Honoured, detail)
+            }
+            None if *insists => {
+                let detail = format!(
+                    "there is no AddressPool {names}; add one with that as its name or among its spec.aliases"
+                );
+                decided = Some((key, Pools::Missing(detail.clone())));
+                (Effect::Ignored, detail)
+            }
+            None => {
+                let kind = if internal { "internal" } else { "public" };
+                let detail = format!(
+                    "no {kind} AddressPool stands for {names}; to have it pick one, add it to that pool's spec.aliases"
+                );
+                (Effect::Ignored, detail)
+            }
+        };
+        revise(findings, Finding::new(key, effect, detail));
+    }
+    decided.map(|(_, pools)| pools).unwrap_or_default()
+}

@@ -1,0 +1,123 @@
+//! One client's connection, from its first request to its end.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use hyper::{
+    Request, Response,
+    body::Incoming,
+    header::{CONNECTION, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncWriteExt, copy, sink},
+    net::TcpStream,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::{
+    Shared,
+    acceptor::{Hold, Pass},
+    body::Download,
+    events::Event,
+    exchange,
+    headers::Forwarded,
+    idle_timer::{FAREWELL, Pace, Paced, Verdict},
+    limiter::Place,
+    pool::Pool,
+};
+use crate::model::Frontend;
+
+pub const MAX_HEAD: usize = 32 << 10;
+/// What is held of a body, in each direction and on each side.
+pub const BUFFER: usize = 64 << 10;
+/// Closing a socket with unread data resets it, and a client that is still sending would never see
+/// the refusal.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub struct Client {
+    pub address: SocketAddr,
+    pub frontend: Frontend,
+    pub forwarded: Forwarded,
+    pub pace: Arc<Pace>,
+    pub pass: Pass,
+    pub shared: Arc<Shared>,
+    /// It gives a last answer, should the frontend stop being an HTTP pool.
+    first_pool: Arc<Pool>,
+}
+
+pub async fn serve(
+    stream: TcpStream,
+    place: Place<Hold>,
+    pass: Pass,
+    address: SocketAddr,
+    frontend: Frontend,
+    first_pool: Arc<Pool>,
+) -> Result<(), Event> {
+    let (pace, forwarded) = (Pace::new(), Forwarded::new(address.ip(), frontend.socket()));
+    let socket = TokioIo::new(Paced { stream, pace: pace.clone(), _place: place });
+    let shared = pass.shared.clone();
+    let client = &Client { address, frontend, forwarded, pace, pass, shared, first_pool };
+    let answer = |request| async move { Ok::<_, Infallible>(client.answer(request).await) };
+    let mut connection = http1::Builder::new()
+        .half_close(true)
+        .auto_date_header(false)
+        .header_read_timeout(None)
+        .max_header_size(MAX_HEAD)
+        .max_buf_size(BUFFER)
+        .serve_connection(socket, service_fn(|request| Box::pin(answer(request))))
+        .with_upgrades();
+    let outcome = tokio::select! {
+        biased;
+        outcome = &mut connection => outcome,
+        outcome = client.outlast() => return outcome,
+        () = client.pass.lapse() => return Ok(()),
+    };
+    if let Some(parts) = connection.into_parts() {
+        let Paced { stream, .. } = &mut parts.io.into_inner();
+        let _ = stream.shutdown().await;
+        let _ = timeout(LINGER, copy(stream, &mut sink())).await;
+    }
+    match outcome {
+        Err(error) if error.is_parse() => Err(Event::BadRequest),
+        // The response's body has broken off.
+        Err(error) if error.is_user() => Err(Event::BrokenBackend),
+        _ => Ok(()),
+    }
+}
+
+impl Client {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Download> {
+        let current = self.shared.pool(self.frontend);
+        let pool = current.as_ref().unwrap_or(&self.first_pool);
+        let outcome = exchange::forward(self, pool, request).await;
+        self.pace.answer();
+
+        let is_last = outcome.is_err()
+            || current.as_ref().is_none_or(|pool| pool.sheds_clients)
+            || self.shared.is_leaving();
+        let mut response = outcome.unwrap_or_else(|event| {
+            self.shared.events.count(event);
+            Download::refusal(event.status(), &self.pace)
+        });
+        if is_last && !response.status().is_informational() {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    /// Ends when the connection has had its time.
+    async fn outlast(&self) -> Result<(), Event> {
+        loop {
+            let idle =
+                self.shared.pool(self.frontend).as_ref().unwrap_or(&self.first_pool).plan.idle;
+            match self.pace.judge(idle, self.shared.is_leaving()) {
+                // A deadline may come nearer meanwhile.
+                Verdict::Wait(until) => sleep_until(until.min(Instant::now() + 2 * FAREWELL)).await,
+                Verdict::Idle => return Ok(()),
+                Verdict::Slow => return Err(Event::SlowClient),
+            }
+        }
+    }
+}

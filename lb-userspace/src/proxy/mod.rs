@@ -1,0 +1,244 @@
+//! The listener of the HTTP pools, which is the one thing that leaves the kernel.
+//!
+//! The datapath delivers a pool's connections to it, as to any backend on the host. It has threads
+//! of its own, and is not started before a Service asks for it.
+//!
+//! ```text
+//! door ─▶ client ─▶ exchange ─▶ upstream ─▶ backend        splice: after an upgrade
+//!                   pool, cookie, sessions: which backend
+//! ```
+
+mod acceptor;
+mod body;
+mod client;
+mod cookie;
+mod events;
+mod exchange;
+mod headers;
+mod idle_timer;
+mod limiter;
+mod options;
+mod pool;
+mod sessions;
+mod splice;
+mod upstream;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    mem::ManuallyDrop,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use imbl::OrdMap;
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    runtime,
+    sync::{Notify, watch},
+    task::AbortHandle,
+    time::{sleep, timeout},
+};
+use tracing::warn;
+
+use self::{acceptor::Hold, events::Events, limiter::Places, pool::Pool, sessions::Sessions};
+pub use self::{cookie::Secrets, options::Options, sessions::SessionReplicas};
+use crate::{
+    dataplane::bpf::{Origins, sys},
+    model::{Frontend, changes},
+    plan::HttpPlan,
+    shutdown,
+};
+
+pub type Plans = OrdMap<Frontend, Arc<HttpPlan>>;
+
+/// How long peers may take to hear that this listener is leaving.
+const NOTICE: Duration = Duration::from_secs(1);
+const REAP: Duration = Duration::from_secs(1);
+
+/// What all connections use.
+struct Shared {
+    pools: watch::Sender<BTreeMap<Frontend, Arc<Pool>>>,
+    sessions: Arc<Sessions>,
+    origins: Origins,
+    places: Arc<Places<Hold>>,
+    /// For the idle connections to backends.
+    spares: Arc<Places<AbortHandle>>,
+    events: Events,
+    is_leaving: AtomicBool,
+    /// A connection that speaks HTTP holds the first or, if it came after the notice, the second.
+    talks: [Arc<()>; 2],
+}
+
+pub struct Proxy {
+    shared: Arc<Shared>,
+    /// Tells the listener to take no more connections.
+    closing: Arc<Notify>,
+    plans: Plans,
+    secrets: Secrets,
+    grace: Duration,
+}
+
+pub struct Figures {
+    pub connections: usize,
+    pub connection_limit: usize,
+    pub sessions: usize,
+    pub events: BTreeMap<String, u64>,
+}
+
+impl Proxy {
+    pub fn start(options: &Options, origins: Origins, secrets: Secrets) -> Result<Self> {
+        let port = options.http_port;
+        let (tcp, udp) = bind(port, Type::STREAM)
+            .and_then(|tcp| Ok((tcp, bind(port, Type::DGRAM)?)))
+            .with_context(|| {
+                format!("cannot listen on --http-port {port}, which HTTP pools need")
+            })?;
+        let places = options.places()?;
+        // It ends with the process.
+        let runtime = ManuallyDrop::new(
+            runtime::Builder::new_multi_thread()
+                .worker_threads(options.threads())
+                .thread_name("http")
+                .on_thread_start(sys::give_way)
+                .enable_all()
+                .build()?,
+        );
+        let _context = runtime.enter();
+        let shared = Arc::new(Shared {
+            pools: watch::Sender::default(),
+            sessions: Sessions::start(udp.into(), options.max_sessions, &secrets)?,
+            origins,
+            places: Places::new(places),
+            spares: Places::new(places),
+            events: Events::default(),
+            is_leaving: false.into(),
+            talks: Default::default(),
+        });
+        let listener = tokio::net::TcpListener::from_std(tcp.into())?;
+        let closing = Arc::new(Notify::new());
+        let (door, closed) =
+            (acceptor::accept(listener, shared.clone()), closing.clone().notified_owned());
+        shutdown::spawn_vital_until("the HTTP listener", door, closed);
+        shutdown::spawn_vital("the closing of idle HTTP connections", reap(shared.clone()));
+        Ok(Self { shared, closing, plans: Plans::new(), secrets, grace: options.http_grace })
+    }
+
+    pub fn follow(&mut self, plans: &Plans) {
+        let last = std::mem::replace(&mut self.plans, plans.clone());
+        let mut have_services_changed = false;
+        for (&frontend, old, new) in changes(&last, plans) {
+            have_services_changed |= old.map(|it| &it.service) != new.map(|it| &it.service);
+            self.set(frontend, new);
+        }
+        if have_services_changed {
+            self.shared.sessions.serve(self.shared.pools.borrow().values().map(|it| it.service));
+        }
+    }
+
+    pub fn join(&mut self, keepers: SessionReplicas, secrets: Secrets) {
+        self.shared.sessions.join(keepers, &secrets);
+        if std::mem::replace(&mut self.secrets, secrets) != self.secrets {
+            self.plans.iter().for_each(|(&frontend, plan)| self.set(frontend, Some(plan)));
+        }
+    }
+
+    fn set(&self, frontend: Frontend, plan: Option<&Arc<HttpPlan>>) {
+        let old = self.shared.pool(frontend);
+        let new = plan.map(|plan| Pool::new(plan.clone(), &self.secrets, old.as_deref()));
+        self.shared.pools.send_modify(|pools| match new {
+            Some(new) => drop(pools.insert(frontend, new.into())),
+            None => drop(pools.remove(&frontend)),
+        });
+    }
+
+    /// Ends when the requests in flight have. New ones are taken for as long as earlier ones last:
+    /// there may be no other listener.
+    pub fn finish(&self) -> impl Future<Output = ()> + use<> {
+        let (shared, closing, grace) = (self.shared.clone(), self.closing.clone(), self.grace);
+        shared.is_leaving.store(true, Ordering::Relaxed);
+        async move {
+            let ended = async |talks| {
+                while Arc::strong_count(talks) > 1 {
+                    sleep(Duration::from_millis(20)).await;
+                }
+            };
+            let all = async {
+                sleep(NOTICE).await;
+                ended(&shared.talks[0]).await;
+                closing.notify_one();
+                ended(&shared.talks[1]).await;
+                shared.sessions.settle().await;
+            };
+            if timeout(grace, all).await.is_err() {
+                warn!("--http-grace is over, so the HTTP requests still in flight are cut off");
+            }
+        }
+    }
+
+    pub fn figures(&self) -> Figures {
+        let Shared { places, sessions, events, .. } = &*self.shared;
+        Figures {
+            connections: places.taken(),
+            connection_limit: places.limit,
+            sessions: sessions.count(),
+            events: events.by_name(),
+        }
+    }
+
+    /// How many requests this listener has given to each backend.
+    pub fn requests(&self, frontend: Frontend) -> BTreeMap<SocketAddr, u64> {
+        let pool = self.shared.pool(frontend);
+        let members = pool.iter().flat_map(|pool| &pool.members);
+        members.map(|it| (it.upstream.address, it.upstream.requests())).collect()
+    }
+}
+
+impl Shared {
+    fn pool(&self, frontend: Frontend) -> Option<Arc<Pool>> {
+        self.pools.borrow().get(&frontend).cloned()
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Ordering::Relaxed)
+    }
+}
+
+/// Closes the connections to backends that have been idle for too long.
+async fn reap(shared: Arc<Shared>) {
+    loop {
+        sleep(REAP).await;
+        let pools = Vec::from_iter(shared.pools.borrow().values().cloned());
+        pools.iter().flat_map(|pool| &pool.members).for_each(|member| member.upstream.reap());
+    }
+}
+
+/// At every address of every family that the kernel has.
+fn bind(port: u16, kind: Type) -> io::Result<Socket> {
+    let (socket, address) = match Socket::new(Domain::IPV6, kind, None) {
+        Ok(socket) => {
+            socket.set_only_v6(false)?;
+            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+        }
+        Err(_) => (Socket::new(Domain::IPV4, kind, None)?, (Ipv4Addr::UNSPECIFIED, port).into()),
+    };
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(kind == Type::STREAM)?;
+    socket.bind(&address.into())?;
+    if kind == Type::STREAM {
+        // Each connection inherits this.
+        socket.set_tcp_nodelay(true)?;
+        socket.listen(i32::MAX)?;
+    }
+    Ok(socket)
+}
+
+/// What is under a lock here is whole between any two statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,135 @@
+//! Holds sessions up to a limit, so that no Service's push out those of a Service with fewer.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
+
+use lru::LruCache;
+
+use super::{BackendId, ServiceId};
+
+/// It takes memory only as it fills. Once it is full, the Service with the most forgets the one
+/// that was used longest ago.
+pub struct Table<K: Hash + Eq> {
+    /// A peer's question does not name the Service.
+    services: HashMap<K, ServiceId>,
+    shares: HashMap<ServiceId, LruCache<K, (BackendId, Instant)>>,
+    /// Nothing expires, so the sessions of any other Service would keep their share for ever.
+    served: HashSet<ServiceId>,
+    limit: NonZeroUsize,
+}
+
+impl<K: Hash + Eq + Copy> Table<K> {
+    pub fn new(limit: NonZeroUsize) -> Self {
+        Self { services: HashMap::new(), shares: HashMap::new(), served: HashSet::new(), limit }
+    }
+
+    /// The sessions of all other Services are the first to be forgotten.
+    pub fn serve(&mut self, services: impl IntoIterator<Item = ServiceId>) {
+        self.served = services.into_iter().chain([ServiceId::UNKNOWN]).collect();
+    }
+
+    pub fn count(&self) -> usize {
+        self.services.len()
+    }
+
+    /// With the time since it was put.
+    pub fn get(&mut self, key: &K) -> Option<(BackendId, Duration)> {
+        let &(id, since) = self.shares.get_mut(self.services.get(key)?)?.get(key)?;
+        Some((id, since.elapsed()))
+    }
+
+    pub fn put(&mut self, service: ServiceId, key: K, id: BackendId) {
+        if self.services.get(&key).is_some_and(|&known| known != service) {
+            self.remove(key);
+        }
+        self.services.insert(key, service);
+        let share = self.shares.entry(service).or_insert_with(LruCache::unbounded);
+        share.put(key, (id, Instant::now()));
+        if self.count() > self.limit.get()
+            && let Some(key) = self.least_needed()
+        {
+            self.remove(key);
+        }
+    }
+
+    /// Of each Service, the oldest first.
+    pub fn entries(&self) -> impl Iterator<Item = (ServiceId, K, BackendId)> {
+        self.shares.iter().flat_map(|(&service, share)| {
+            share.iter().rev().map(move |(&key, &(id, _))| (service, key, id))
+        })
+    }
+
+    fn least_needed(&self) -> Option<K> {
+        let shares = self.shares.iter();
+        let (_, share) =
+            shares.max_by_key(|(it, share)| (!self.served.contains(it), share.len()))?;
+        share.peek_lru().map(|(&key, _)| key)
+    }
+
+    fn remove(&mut self, key: K) {
+        if let Some(service) = self.services.remove(&key)
+            && let Some(share) = self.shares.get_mut(&service)
+        {
+            share.pop(&key);
+            if share.is_empty() {
+                self.shares.remove(&service);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+    use crate::model::Name;
+
+    fn table() -> (Table<u32>, [ServiceId; 3]) {
+        let services = ["a", "b", "c"].map(|name| ServiceId::of(&Name::new("default", name)));
+        let mut table = Table::new(12.try_into().unwrap());
+        table.serve(services);
+        (table, services)
+    }
+
+    fn fill(table: &mut Table<u32>, service: ServiceId, keys: Range<u32>) {
+        keys.for_each(|key| table.put(service, key, BackendId::default()));
+    }
+
+    fn keys(table: &Table<u32>, service: ServiceId) -> Vec<u32> {
+        table.entries().filter(|it| it.0 == service).map(|it| it.1).collect()
+    }
+
+    #[test]
+    fn a_flood_of_sessions_pushes_out_only_its_own() {
+        let (mut table, [quiet, busy, other]) = table();
+        fill(&mut table, quiet, 0..2);
+        fill(&mut table, busy, 100..200);
+        assert_eq!((keys(&table, quiet), keys(&table, busy).len()), (vec![0, 1], 10));
+        table.get(&190).unwrap();
+        fill(&mut table, other, 200..300);
+        assert_eq!(keys(&table, busy), [196, 197, 198, 199, 190]);
+        assert_eq!((keys(&table, quiet), table.count()), (vec![0, 1], 12));
+    }
+
+    #[test]
+    fn a_service_that_has_gone_loses_its_share() {
+        let (mut table, [gone, busy, _]) = table();
+        fill(&mut table, gone, 0..2);
+        table.serve([busy]);
+        fill(&mut table, busy, 100..112);
+        assert_eq!((keys(&table, busy).len(), table.shares.len()), (12, 1));
+    }
+
+    #[test]
+    fn a_session_is_held_once_when_its_service_becomes_known() {
+        let (mut table, [service, ..]) = table();
+        fill(&mut table, ServiceId::UNKNOWN, 0..1);
+        fill(&mut table, service, 0..1);
+        assert_eq!(Vec::from_iter(table.entries().map(|it| it.0)), [service]);
+    }
+}

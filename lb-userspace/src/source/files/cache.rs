@@ -1,0 +1,318 @@
+//! Keeps the last good version of every object, whatever happens to its file.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use super::{Contents, Listing, read};
+use crate::model::{Accepted, Id, Invalid, Manifest, Name, Snapshot, StoreBuilder};
+
+const KEPT: &str = "its last good version is still in use";
+
+#[derive(Default)]
+pub struct FileCache {
+    files: BTreeMap<PathBuf, File>,
+    cataloguer: StoreBuilder,
+}
+
+#[derive(Default)]
+struct File {
+    stamp: Option<Stamp>,
+    good: Accepted,
+    problems: Vec<String>,
+    invalid: Vec<(Name, Invalid)>,
+}
+
+/// Changes whenever a file's contents may have.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: (u64, u64),
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Option<Self> {
+        let file = fs::metadata(path).ok()?;
+        Some(Self {
+            inode: (file.dev(), file.ino()),
+            size: file.len(),
+            changed: (file.ctime(), file.ctime_nsec()),
+        })
+    }
+}
+
+impl FileCache {
+    /// Starts from what an earlier agent last had, in case a file has gone bad since.
+    pub fn new(saved: BTreeMap<PathBuf, Accepted>) -> Self {
+        let file = |good| File { good, ..File::default() };
+        let files = saved.into_iter().map(|(path, good)| (path, file(good))).collect();
+        Self { files, ..Self::default() }
+    }
+
+    /// Reads what has changed, except the files that a writer still has `open`.
+    pub fn refresh(&mut self, listing: &Listing, open: &BTreeSet<PathBuf>) -> Snapshot {
+        let listed: BTreeSet<_> = listing.files.iter().collect();
+        let unreadable =
+            |path: &Path| listing.failures.iter().any(|(failed, _)| path.starts_with(failed));
+        self.files.retain(|path, _| listed.contains(path) || unreadable(path));
+
+        let mut problems = Vec::new();
+        for (path, failure) in &listing.failures {
+            problems.push(format!(
+                "{} {failure}; what was last read from it is still in use",
+                path.display()
+            ));
+        }
+        for path in &listing.files {
+            let file = self.files.entry(path.clone()).or_default();
+            let stamp = Stamp::of(path);
+            if !open.is_empty() && fs::canonicalize(path).is_ok_and(|real| open.contains(&real)) {
+                problems.push(format!("{} is being written; {KEPT}", path.display()));
+            } else if stamp.is_none() || stamp != file.stamp {
+                file.stamp = stamp;
+                file.update(path, read(path));
+            }
+        }
+        self.snapshot(problems)
+    }
+
+    /// Has a file read again. Two writes within one tick of the clock leave the same stamp.
+    pub fn distrust(&mut self, name: &std::ffi::OsStr) {
+        for (_, file) in self.files.iter_mut().filter(|(path, _)| path.file_name() == Some(name)) {
+            file.stamp = None;
+        }
+    }
+
+    fn snapshot(&mut self, mut problems: Vec<String>) -> Snapshot {
+        let mut chosen: BTreeMap<&Id, (&Path, &Manifest)> = BTreeMap::new();
+        for (path, file) in &self.files {
+            problems.extend(file.problems.iter().cloned());
+            for manifest in file.good.manifests.iter() {
+                match chosen.entry(&manifest.id) {
+                    Entry::Vacant(entry) => drop(entry.insert((path, manifest))),
+                    Entry::Occupied(first) if first.get().1.object == manifest.object => {}
+                    Entry::Occupied(first) => problems.push(format!(
+                        "{}: {} is already defined in {}, and that one is used; remove or rename one",
+                        path.display(),
+                        manifest.id,
+                        first.get().0.display(),
+                    )),
+                }
+            }
+        }
+        let chosen = chosen.into_iter().map(|(id, (_, manifest))| (id.clone(), manifest.clone()));
+        Snapshot {
+            catalog: self.cataloguer.follow(chosen.collect()),
+            files: self
+                .files
+                .iter()
+                .map(|(path, file)| (path.clone(), file.good.clone()))
+                .collect(),
+            problems,
+            invalid: self.files.values().flat_map(|file| file.invalid.iter().cloned()).collect(),
+            ..Snapshot::default()
+        }
+    }
+}
+
+impl File {
+    fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
+        let path = path.display();
+        self.invalid.clear();
+        let contents = match contents {
+            // A redirection empties its file even when the command then fails.
+            Ok(contents) if contents.is_empty && !self.good.manifests.is_empty() => {
+                self.problems = vec![format!(
+                    "{path} is empty; delete the file to remove its objects ({KEPT})"
+                )];
+                return;
+            }
+            Ok(contents) => contents,
+            Err(problem) => {
+                let kept = if self.good.manifests.is_empty() {
+                    String::new()
+                } else {
+                    format!(" ({KEPT})")
+                };
+                self.problems = vec![format!("{path} {problem}{kept}")];
+                return;
+            }
+        };
+
+        let mut before: BTreeMap<_, _> =
+            self.good.manifests.iter().map(|old| (&old.id, old)).collect();
+        // A bad object without a name may be any that is missing.
+        let has_nameless = (contents.objects.iter())
+            .any(|object| object.as_ref().is_err_and(|bad| bad.id.name.name.is_empty()));
+        let mut manifests = Vec::new();
+        self.problems =
+            contents.warning.iter().map(|warning| format!("{path}: {warning}")).collect();
+        for object in contents.objects {
+            match object {
+                Ok(manifest) => {
+                    before.remove(&manifest.id);
+                    manifests.push(manifest);
+                }
+                Err(rejected) => {
+                    let old = before.remove(&rejected.id);
+                    let kept = if old.is_some() { format!(" ({KEPT})") } else { String::new() };
+                    self.problems.push(format!("{path}: {rejected}{kept}"));
+                    self.invalid.extend(rejected.as_service());
+                    manifests.extend(old.cloned());
+                }
+            }
+        }
+        if has_nameless && !before.is_empty() {
+            self.problems.push(format!(
+                "{path} has an object without a name, so one that is missing is not removed ({KEPT})"
+            ));
+            manifests.extend(before.into_values().cloned());
+        }
+        self.good = Accepted { manifests: manifests.into() };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Store;
+
+    const SERVICE: &str = "apiVersion: v1\nkind: Service\nmetadata:\n  name: web\nspec:\n  ports:\n  \
+                           - port: 8080\n  loadBalancerIP: 192.0.2.200\n  type: LoadBalancer\n";
+    const SLICE: &str = "apiVersion: discovery.k8s.io/v1\nkind: EndpointSlice\nmetadata:\n  name: web\n  \
+                         labels: {kubernetes.io/service-name: web}\naddressType: IPv4\nendpoints:\n\
+                         - addresses: [10.0.0.1]\n- addresses: [10.0.0.2]\n";
+
+    struct Folder(tempfile::TempDir, FileCache);
+
+    impl Folder {
+        fn with(text: &str) -> (Self, Store) {
+            let mut folder = Self(tempfile::tempdir().unwrap(), FileCache::default());
+            let first = folder.write("web.yaml", text);
+            assert_eq!(first.problems, [""; 0]);
+            (folder, first.catalog)
+        }
+
+        fn write(&mut self, name: &str, text: &str) -> Snapshot {
+            fs::write(self.0.path().join(name), text).unwrap();
+            self.1.distrust(name.as_ref());
+            self.read()
+        }
+
+        fn read(&mut self) -> Snapshot {
+            self.1.refresh(&super::super::list(&[self.0.path().into()]), &BTreeSet::new())
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_empty_or_does_not_parse_keeps_its_objects_across_a_restart() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        for text in ["", " \n", "spec: [", "\0\0\0"] {
+            folder.1 = FileCache::new(folder.read().files);
+            let snapshot = folder.write("web.yaml", text);
+            assert!(snapshot.catalog == good && snapshot.problems[0].contains(KEPT), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_parses_is_an_edit_whatever_it_was_before() {
+        let whole = format!("{SLICE}---\n{SERVICE}  loadBalancerSourceRanges:\n  - 10.0.0.0/16\n");
+        for edited in [
+            whole.strip_suffix("6\n").unwrap(),
+            SLICE.trim_end(),
+            &format!("{SLICE}---\n{}", SERVICE.replace("  type: LoadBalancer\n", "")),
+            "# Nothing for now.\n",
+        ] {
+            let snapshot = Folder::with(&whole).0.write("web.yaml", edited);
+            assert_eq!((snapshot.catalog, snapshot.problems), (Folder::with(edited).1, vec![]));
+        }
+    }
+
+    #[test]
+    fn a_bad_last_object_does_not_keep_a_removed_one() {
+        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let catalog = folder.write("web.yaml", &SERVICE.replace("8080", "eighty")).catalog;
+        assert!(catalog.services == good.services && catalog.slices.is_empty());
+    }
+
+    #[test]
+    fn source_ranges_without_a_value_keep_the_last_good_version_even_one_that_was_saved_so() {
+        let valueless = format!("{SERVICE}  loadBalancerSourceRanges:\n");
+        let (mut folder, good) = Folder::with(&format!("{valueless}  - 10.0.0.0/8\n"));
+        assert_eq!(folder.write("web.yaml", &valueless).catalog, good);
+
+        // As 0.1.0 accepted it, and `state.json` holds it.
+        let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
+        let file = Accepted { manifests: [saved].into() };
+        folder.1 = FileCache::new([(folder.0.path().join("web.yaml"), file)].into());
+        let snapshot = folder.read();
+        assert_eq!(snapshot.catalog.services.len(), 1);
+        assert!(snapshot.problems[0].contains("has no value"), "{:?}", snapshot.problems);
+    }
+
+    #[test]
+    fn removing_the_last_endpoint_or_object_is_an_edit() {
+        let (mut folder, _) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let fewer = format!("{SERVICE}---\n{}", SLICE.replace("- addresses: [10.0.0.2]\n", ""));
+        let catalog = folder.write("web.yaml", &fewer).catalog;
+        assert_eq!(catalog.slices.values().next().unwrap()[0].endpoints.len(), 1);
+        assert!(folder.write("web.yaml", SERVICE).catalog.slices.is_empty());
+    }
+
+    #[test]
+    fn one_bad_object_keeps_its_old_version_and_the_others_change() {
+        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let edited =
+            format!("{}---\n{}", SERVICE.replace("8080", "eighty"), SLICE.replace(".2]", ".3]"));
+        let snapshot = folder.write("web.yaml", &edited);
+        assert_eq!(snapshot.catalog.services, good.services);
+        assert_ne!(snapshot.catalog.slices, good.slices);
+        for part in
+            ["web.yaml", "Service default/web", "spec.ports[0].port", "write a whole number", KEPT]
+        {
+            assert!(snapshot.problems[0].contains(part), "{part} in {:?}", snapshot.problems);
+        }
+    }
+
+    #[test]
+    fn deleting_a_file_removes_its_objects_but_losing_the_folder_does_not() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        folder.write("slice.yaml", SLICE);
+        fs::remove_file(folder.0.path().join("slice.yaml")).unwrap();
+        assert_eq!(folder.read().catalog, good);
+        fs::remove_dir_all(folder.0.path()).unwrap();
+        let snapshot = folder.read();
+        assert_eq!((snapshot.catalog, snapshot.problems.len()), (good, 1));
+    }
+
+    #[test]
+    fn a_typo_in_a_new_version_takes_nothing_down() {
+        let whole = format!("{SERVICE}---\n{SLICE}");
+        let (mut folder, good) = Folder::with(&whole);
+        for text in [
+            whole.replace("  type:", "  typ:"),
+            whole.replacen("  name:", "  nme:", 1),
+            whole.replace("endpoints:", "endpoint:"),
+            whole.replace("\n---", "\nloadBalancerSourceRanges: [10.0.0.0/8]\n---"),
+            whole.replace("kind: Service", "kind: Servcie"),
+        ] {
+            let snapshot = folder.write("web.yaml", &text);
+            assert!(
+                snapshot.catalog == good && snapshot.problems.concat().contains(KEPT),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_second_definition_is_reported() {
+        let (mut folder, good) = Folder::with(SERVICE);
+        let snapshot = folder.write("zzz.yaml", &SERVICE.replace("8080", "81"));
+        assert_eq!(snapshot.catalog, good);
+        assert!(snapshot.problems[0].contains("already defined in"));
+    }
+}

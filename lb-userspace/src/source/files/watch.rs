@@ -1,0 +1,116 @@
+//! Follows edits to the manifests.
+
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use notify::{
+    Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher,
+    event::{AccessKind, AccessMode, ModifyKind},
+};
+use tokio::sync::watch;
+use tracing::warn;
+
+use super::{FileCache, list};
+use crate::{model::Snapshot, shutdown};
+
+/// Lets an editor finish a save that takes several steps, and related files arrive together.
+const SETTLE: Duration = Duration::from_millis(50);
+/// Catches what inotify cannot see, such as an edit over NFS.
+const RESCAN: Duration = Duration::from_secs(5);
+/// The pace when there is no inotify to be had.
+const POLL: Duration = Duration::from_millis(500);
+
+/// Reads the manifests now, and again on a thread of its own whenever they change.
+pub fn watch(roots: Vec<PathBuf>, store: FileCache) -> watch::Receiver<Arc<Snapshot>> {
+    let (sender, events) = mpsc::channel();
+    let keep_open = sender.clone();
+    let watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
+        // Our own reading must not wake us.
+        if !matches!(&event, Ok(event) if event.kind.is_access() && !is_written(event)) {
+            let _ = sender.send(event.ok());
+        }
+    });
+    let watcher =
+        watcher.inspect_err(|error| warn!("cannot watch files ({error}); polling instead")).ok();
+    let mut follower =
+        Follower { roots, store, watcher, watched: BTreeSet::new(), open: BTreeSet::new() };
+    let (publisher, snapshots) = watch::channel(Arc::new(follower.scan()));
+
+    thread::spawn(move || {
+        let (_keep_open, _vital) = (keep_open, shutdown::vital("the reader of manifests"));
+        while !publisher.is_closed() {
+            let pause = if follower.watcher.is_some() { RESCAN } else { POLL };
+            if let Ok(first) = events.recv_timeout(pause) {
+                let settled = Instant::now() + SETTLE;
+                let more =
+                    || events.recv_timeout(settled.checked_duration_since(Instant::now())?).ok();
+                std::iter::once(first)
+                    .chain(std::iter::from_fn(more))
+                    .for_each(|event| follower.note(event));
+            }
+            let new = follower.scan();
+            publisher.send_if_modified(|old| new.replace(old));
+        }
+    });
+    snapshots
+}
+
+fn is_written(event: &Event) -> bool {
+    event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
+}
+
+struct Follower {
+    roots: Vec<PathBuf>,
+    store: FileCache,
+    watcher: Option<RecommendedWatcher>,
+    watched: BTreeSet<PathBuf>,
+    /// Written to and not yet closed.
+    open: BTreeSet<PathBuf>,
+}
+
+impl Follower {
+    fn note(&mut self, event: Option<Event>) {
+        let Some(event) = event.filter(|event| !event.need_rescan()) else {
+            // Events were lost, a close perhaps among them.
+            return self.open.clear();
+        };
+        for path in &event.paths {
+            match event.kind {
+                EventKind::Modify(ModifyKind::Data(_)) => drop(self.open.insert(path.clone())),
+                EventKind::Modify(ModifyKind::Metadata(_)) => {}
+                _ => drop(self.open.remove(path)),
+            }
+            // A folder that was replaced has lost its watch.
+            self.watched.remove(path);
+            self.store.distrust(path.file_name().unwrap_or_default());
+        }
+    }
+
+    fn scan(&mut self) -> Snapshot {
+        let mut listing = list(&self.roots);
+        if let Some(watcher) = &mut self.watcher
+            && listing.folders != self.watched
+        {
+            for gone in self.watched.difference(&listing.folders) {
+                let _ = watcher.unwatch(gone);
+            }
+            for folder in listing.folders.difference(&self.watched) {
+                if let Err(error) = watcher.watch(folder, RecursiveMode::NonRecursive) {
+                    warn!(
+                        "cannot watch {} ({error}); edits there take up to {RESCAN:?}",
+                        folder.display()
+                    );
+                }
+            }
+            self.watched = listing.folders;
+            // A file may have appeared before its folder was watched.
+            listing = list(&self.roots);
+        }
+        self.store.refresh(&listing, &self.open)
+    }
+}

@@ -1,0 +1,56 @@
+//! The Kubernetes API: as a source of objects, and as the place that the controller writes to.
+
+mod api_health;
+mod document;
+mod reflector;
+mod resource;
+mod source;
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+
+pub use self::{
+    reflector::{Reflected, Reflector, Versioned, identify, list},
+    resource::{Failure, MANAGER, Resource},
+    source::{Reader, Reading, watch},
+};
+
+/// The definitions of Penstock's own kinds.
+pub const CRDS: &str = include_str!("../../../../deploy/chart/crds.yaml");
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// With no `kubeconfig`, as `kubectl` would connect, or else as this pod.
+pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+    let config = match kubeconfig {
+        Some(path) => read(path)
+            .await
+            .with_context(|| format!("cannot use --kubeconfig {}", path.display()))?,
+        None => Config::infer().await.context("cannot find a cluster; give --kubeconfig")?,
+    };
+    client(config)
+}
+
+/// As this pod's service account, whatever files lie about.
+pub fn connect_in_cluster() -> Result<Client> {
+    client(Config::incluster().context("this is no pod with a service account; give --kubeconfig")?)
+}
+
+async fn read(path: &Path) -> Result<Config> {
+    let file = Kubeconfig::read_from(path)?;
+    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
+}
+
+fn client(mut config: Config) -> Result<Client> {
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    // An API server that loses power closes no connection, and a list has no limit of its own.
+    config.read_timeout = Some(2 * reflector::WATCH_SPAN);
+    // It would hide a 429 for minutes, and sleep on long after the server has recovered.
+    config.default_retry = false;
+    Client::try_from(config).context("cannot make a client for the API server")
+}

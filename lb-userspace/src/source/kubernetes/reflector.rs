@@ -1,0 +1,316 @@
+//! A copy of one kind's objects, kept current by a watch and by our own writes.
+//!
+//! It changes only as a whole list or by single events, so it never shows half a list.
+
+use std::{
+    collections::BTreeMap,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::StreamExt;
+use imbl::OrdMap;
+use kube::runtime::watcher::{self, Event};
+use serde_json::Value;
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
+
+use super::{Failure, Resource};
+use crate::{model::Name, shutdown};
+
+/// After this long without a word, the client takes a watch for dead.
+pub const WATCH_SPAN: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// What is kept of an object. Only a change to this is news.
+pub trait Reflected: Clone + PartialEq + Send + Sync + 'static {
+    /// `None` for an object of no interest.
+    fn read(document: Value) -> Option<Self>;
+}
+
+impl Reflected for Value {
+    fn read(document: Value) -> Option<Self> {
+        Some(document)
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Versioned<T> {
+    pub version: String,
+    pub value: T,
+}
+
+/// The watch ends with the last clone.
+#[derive(Clone)]
+pub struct Reflector<T> {
+    pub resource: Resource,
+    writer: watch::Sender<State<T>>,
+    reader: watch::Receiver<State<T>>,
+    start_over: Arc<Notify>,
+}
+
+struct State<T> {
+    objects: OrdMap<Name, Versioned<T>>,
+    /// The latest version that the watch has brought.
+    watched_to: u64,
+    is_listed: bool,
+    lapse: Option<Lapse>,
+}
+
+/// Why a copy may be out of date.
+struct Lapse {
+    problem: String,
+    /// When it was last known to be current.
+    since: SystemTime,
+}
+
+impl<T: Reflected> Reflector<T> {
+    pub fn start(resource: Resource) -> Self {
+        let state = State { objects: OrdMap::new(), watched_to: 0, is_listed: false, lapse: None };
+        let (writer, reader) = watch::channel(state);
+        let start_over = Arc::new(Notify::new());
+        let (followed, state, order) = (resource.clone(), writer.clone(), start_over.clone());
+        let readers = writer.clone();
+        shutdown::spawn_vital_until(
+            "a watch of the API server",
+            async move { follow(&followed, &state, &order).await },
+            async move { readers.closed().await },
+        );
+        Self { resource, writer, reader, start_over }
+    }
+
+    /// Whether its first list is complete.
+    pub fn is_listed(&self) -> bool {
+        self.reader.borrow().is_listed
+    }
+
+    /// Why it may be out of date.
+    pub fn problem(&self) -> Option<String> {
+        self.reader.borrow().lapse.as_ref().map(|lapse| lapse.problem.clone())
+    }
+
+    /// When it was last known to be current, unless it is now.
+    pub fn stale_since(&self) -> Option<SystemTime> {
+        self.reader.borrow().lapse.as_ref().map(|lapse| lapse.since)
+    }
+
+    /// Gives up a watch that seems well, because the server has said nothing `since` then. Its
+    /// connection would stay open and dead after the server's return.
+    pub fn doubt(&self, since: SystemTime) {
+        if self.check() == Ok(true) {
+            let cause = "the API server does not answer";
+            self.writer.send_if_modified(|state| state.fail(&self.resource, cause, since));
+            self.start_over.notify_waiters();
+        }
+    }
+
+    /// Whether it is listed, unless there is a problem.
+    pub fn check(&self) -> Result<bool, Failure> {
+        self.problem().map_or(Ok(self.is_listed()), |problem| Err(Failure::Unanswered(problem)))
+    }
+
+    pub fn get(&self, name: &Name) -> Option<Versioned<T>> {
+        self.reader.borrow().objects.get(name).cloned()
+    }
+
+    pub fn all(&self) -> OrdMap<Name, Versioned<T>> {
+        self.reader.borrow().objects.clone()
+    }
+
+    /// Waits for news since this last returned.
+    pub async fn changed(&mut self) {
+        // It cannot fail: the sender is right here.
+        let _ = self.reader.changed().await;
+    }
+
+    pub async fn listed(&mut self) {
+        let _ = self.reader.wait_for(|state| state.is_listed).await;
+    }
+
+    /// Asks the API server itself, where acting on an old copy would do harm.
+    pub async fn refresh(&self, name: &Name) -> Result<(), Failure> {
+        let known = self.get(name);
+        match self.resource.get(name).await? {
+            Some(document) => self.note(document),
+            None => known.iter().for_each(|known| self.forget(name, &known.version)),
+        }
+        Ok(())
+    }
+
+    pub async fn create(&self, name: &Name, fields: Value) -> Result<(), Failure> {
+        let written = self.resource.create(name, fields).await;
+        self.conclude(name, written).await.map(drop)
+    }
+
+    /// Returns the new version.
+    pub async fn patch(
+        &self,
+        name: &Name,
+        version: &str,
+        changes: Value,
+    ) -> Result<String, Failure> {
+        let written = self.resource.patch(name, Some(version), changes).await;
+        self.conclude(name, written).await
+    }
+
+    pub async fn delete(&self, name: &Name, version: &str) -> Result<(), Failure> {
+        match self.resource.delete(name, version).await {
+            Ok(()) => {
+                self.forget(name, version);
+                Ok(())
+            }
+            Err(failure) => self.conclude(name, Err(failure)).await.map(drop),
+        }
+    }
+
+    /// The next decision must not be made on what was there before a write, or on what spoilt it.
+    async fn conclude(
+        &self,
+        name: &Name,
+        written: Result<Value, Failure>,
+    ) -> Result<String, Failure> {
+        if let Err(Failure::Stale(_)) = written {
+            self.refresh(name).await?;
+        }
+        let document = written?;
+        let (_, version) = identify(&document);
+        self.note(document);
+        Ok(version)
+    }
+
+    /// Takes in an answer, unless the watch has passed it and may have seen the object deleted.
+    fn note(&self, document: Value) {
+        let (name, version) = identify(&document);
+        let value = T::read(document);
+        self.writer.send_if_modified(|state| {
+            order(&version) > state.watched_to && state.set(name, version, value)
+        });
+    }
+
+    fn forget(&self, name: &Name, version: &str) {
+        self.writer.send_if_modified(|state| state.set(name.clone(), version.into(), None));
+    }
+}
+
+impl<T: Reflected> State<T> {
+    /// Returns whether that is news.
+    fn fail(&mut self, resource: &Resource, cause: &str, since: SystemTime) -> bool {
+        let problem = format!("cannot watch {}: {cause}", resource.plural());
+        let lapse = self.lapse.get_or_insert(Lapse { problem: String::new(), since });
+        std::mem::replace(&mut lapse.problem, problem) != lapse.problem
+    }
+
+    /// Returns whether that is news.
+    fn set(&mut self, name: Name, version: String, value: Option<T>) -> bool {
+        let old = self.objects.get(&name);
+        if old.is_some_and(|old| order(&old.version) > order(&version)) {
+            return false;
+        }
+        let is_news = old.map(|old| &old.value) != value.as_ref();
+        match value {
+            Some(value) => self.objects.insert(name, Versioned { version, value }),
+            None => self.objects.remove(&name),
+        };
+        is_news
+    }
+}
+
+async fn follow<T: Reflected>(
+    resource: &Resource,
+    state: &watch::Sender<State<T>>,
+    start_over: &Notify,
+) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let began = tokio::time::Instant::now();
+        let error = tokio::select! {
+            error = follow_one_list(resource, state) => error,
+            () = start_over.notified() => continue,
+        };
+        if began.elapsed() > 2 * LONGEST_PAUSE {
+            pause = FIRST_PAUSE;
+        }
+        // A server forgets old changes as a matter of course.
+        if !matches!(&error, watcher::Error::WatchError(status) if status.code == 410) {
+            let cause = resource.explain(&error);
+            state.send_if_modified(|state| state.fail(resource, &cause, SystemTime::now()));
+        }
+        sleep(jittered(pause)).await;
+        pause = LONGEST_PAUSE.min(2 * pause);
+    }
+}
+
+/// Any error but a broken connection takes a new list: that is right after a restore from backup
+/// too, and its end shows that the copy is current again.
+async fn follow_one_list<T: Reflected>(
+    resource: &Resource,
+    state: &watch::Sender<State<T>>,
+) -> watcher::Error {
+    let (mut list, mut latest) = (OrdMap::new(), 0);
+    let mut events = pin!(resource.events(WATCH_SPAN));
+    let watched = |document: Value, read: fn(Value) -> Option<T>| {
+        let (name, version) = identify(&document);
+        let value = read(document);
+        state.send_if_modified(|state| {
+            state.watched_to = order(&version);
+            state.set(name, version, value)
+        });
+    };
+    loop {
+        match events.next().await.unwrap_or(Err(watcher::Error::NoResourceVersion)) {
+            Ok(Event::Init) => (list, latest) = (OrdMap::new(), 0),
+            Ok(Event::InitApply(document)) => {
+                let (name, version) = identify(&document);
+                latest = latest.max(order(&version));
+                list.extend(T::read(document).map(|value| (name, Versioned { version, value })));
+            }
+            Ok(Event::InitDone) => {
+                let objects = std::mem::take(&mut list);
+                state.send_replace(State {
+                    objects,
+                    watched_to: latest,
+                    is_listed: true,
+                    lapse: None,
+                });
+            }
+            Ok(Event::Apply(document)) => watched(document, T::read),
+            Ok(Event::Delete(document)) => watched(document, |_| None),
+            Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
+                sleep(FIRST_PAUSE).await
+            }
+            Err(error) => return error,
+        }
+    }
+}
+
+/// So that the agents of a cluster do not all come back at once.
+fn jittered(pause: Duration) -> Duration {
+    let share = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
+    pause.mul_f64(0.5 + share / 2.0)
+}
+
+/// The objects as they are now, for a job that is done once.
+pub async fn list<T: Reflected>(
+    resource: &Resource,
+) -> Result<BTreeMap<Name, Versioned<T>>, Failure> {
+    let read = |document| {
+        let (name, version) = identify(&document);
+        Some((name, Versioned { version, value: T::read(document)? }))
+    };
+    Ok(resource.list().await?.into_iter().filter_map(read).collect())
+}
+
+/// An object's name and version.
+pub fn identify(document: &Value) -> (Name, String) {
+    let text = |field: &str| document["metadata"][field].as_str().unwrap_or_default();
+    (Name::new(text("namespace"), text("name")), text("resourceVersion").into())
+}
+
+/// Versions of one kind are numbers that grow (KEP-5504).
+fn order(version: &str) -> u64 {
+    version.parse().unwrap_or(0)
+}

@@ -1,0 +1,177 @@
+//! A cluster, as a source of objects.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::future::select_all;
+use imbl::OrdMap;
+use k8s_openapi::api::core::v1 as api;
+use kube::Client;
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::{Reflected, Reflector, Resource, Versioned, api_health};
+use crate::{
+    model::{Id, Kind, Manifest, Manifests, Name, Rejected, Snapshot, StoreBuilder, changes},
+    shutdown,
+};
+
+/// An API server that has listed nothing by then is taken for absent.
+const SILENCE: Duration = Duration::from_secs(3);
+/// So is one that still withholds a list by then.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Reading = Result<Manifest, Rejected>;
+
+impl Reflected for Reading {
+    fn read(mut document: Value) -> Option<Self> {
+        // A field that we do not know is a later Kubernetes' here, and no slip of the pen.
+        if document["kind"] == "Service" {
+            document = json!(serde_json::from_value::<api::Service>(document).ok()?);
+        }
+        Manifest::read(document)
+    }
+}
+
+/// Follows some kinds, and keeps the last good version of each of their objects.
+#[derive(Clone)]
+pub struct Reader {
+    mirrors: Vec<Reflector<Reading>>,
+    /// What each held when it was last read; nothing until they are all listed.
+    seen: Vec<OrdMap<Name, Versioned<Reading>>>,
+    good: Manifests,
+    rejected: BTreeMap<Id, Rejected>,
+}
+
+impl Reader {
+    /// `earlier` stand in for objects that have gone bad since.
+    pub fn start(client: &Client, kinds: &[Kind], earlier: Vec<Manifest>) -> Self {
+        let mirror = |&kind: &Kind| {
+            let all = Resource::of_kind(client, kind);
+            let wanted = match kind {
+                Kind::Service => all.with_fields("spec.type=LoadBalancer"),
+                Kind::EndpointSlice => {
+                    all.with_labels("kubernetes.io/service-name,!service.kubernetes.io/headless")
+                }
+                _ => all,
+            };
+            Reflector::start(wanted)
+        };
+        Self {
+            mirrors: kinds.iter().map(mirror).collect(),
+            seen: Vec::new(),
+            good: earlier.into_iter().map(|manifest| (manifest.id.clone(), manifest)).collect(),
+            rejected: BTreeMap::new(),
+        }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.mirrors.iter().all(Reflector::is_listed)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.mirrors.iter().filter_map(Reflector::problem)
+    }
+
+    fn stale_since(&self) -> Option<SystemTime> {
+        self.mirrors.iter().filter_map(Reflector::stale_since).min()
+    }
+
+    pub async fn changed(&mut self) {
+        select_all(self.mirrors.iter_mut().map(|mirror| Box::pin(mirror.changed()))).await;
+    }
+
+    /// The objects that are of use, and what is wrong with the latest version of some. Until every
+    /// first list is complete, they are the earlier ones.
+    pub fn read(&mut self) -> (&Manifests, Vec<Rejected>) {
+        if self.is_listed() {
+            self.catch_up();
+        }
+        (&self.good, self.rejected.values().cloned().collect())
+    }
+
+    fn catch_up(&mut self) {
+        let before = self.good.clone();
+        if self.seen.is_empty() {
+            self.seen.resize_with(self.mirrors.len(), OrdMap::new);
+            self.good.clear();
+        }
+        for (mirror, seen) in self.mirrors.iter().zip(&mut self.seen) {
+            let earlier = std::mem::replace(seen, mirror.all());
+            for (_, old, new) in changes(&earlier, seen) {
+                if let Some(Ok(Manifest { id, .. }) | Err(Rejected { id, .. })) =
+                    old.map(|old| &old.value)
+                {
+                    self.good.remove(id);
+                    self.rejected.remove(id);
+                }
+                let usable = new.and_then(|new| match &new.value {
+                    Ok(manifest) => Some(manifest),
+                    Err(bad) => {
+                        self.rejected.insert(bad.id.clone(), bad.clone());
+                        before.get(&bad.id)
+                    }
+                });
+                self.good.extend(usable.map(|manifest| (manifest.id.clone(), manifest.clone())));
+            }
+        }
+    }
+}
+
+/// Follows all that an agent needs. While the API server is absent, `saved` stands in for it,
+/// which was current at `saved_at`.
+pub fn watch(
+    client: &Client,
+    saved: Vec<Manifest>,
+    saved_at: Option<SystemTime>,
+) -> watch::Receiver<Arc<Snapshot>> {
+    let has_saved = !saved.is_empty();
+    let mut reader = Reader::start(client, &Kind::ALL, saved);
+    let mirrors = reader.mirrors.clone();
+    let doubt = move |since| mirrors.iter().for_each(|mirror| mirror.doubt(since));
+    shutdown::spawn_vital("the check of the API server", api_health::follow(client.clone(), doubt));
+    let (publisher, snapshots) =
+        watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
+    shutdown::spawn_vital("the reader of the cluster's objects", async move {
+        let (began, mut is_whole) = (Instant::now(), false);
+        let mut cataloguer = StoreBuilder::of_granted_services();
+        loop {
+            let given_up_at = if reader.mirrors.iter().any(Reflector::is_listed) {
+                began + PATIENCE
+            } else if reader.problems().count() < Kind::ALL.len() {
+                began + SILENCE
+            } else {
+                began
+            };
+            is_whole |= reader.is_listed() || (has_saved && given_up_at <= Instant::now());
+            let stale_since = if reader.is_listed() { reader.stale_since() } else { saved_at };
+            let new = snapshot(&mut reader, &mut cataloguer);
+            let new = Snapshot { is_partial: !is_whole, stale_since, ..new };
+            publisher.send_if_modified(|old| new.replace(old));
+            tokio::select! {
+                () = reader.changed() => {}
+                () = sleep_until(given_up_at), if has_saved && !is_whole => {}
+            }
+        }
+    });
+    snapshots
+}
+
+/// A Service is an agent's business once it has been granted an address, and only then.
+fn snapshot(reader: &mut Reader, cataloguer: &mut StoreBuilder) -> Snapshot {
+    let mut problems: Vec<_> = reader.problems().collect();
+    let (manifests, rejected) = reader.read();
+    let catalog = cataloguer.follow(manifests.clone());
+    let matters = |Rejected { id, .. }: &&Rejected| {
+        id.kind != Kind::Service || catalog.grants.contains_key(&id.name)
+    };
+    problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
+    let invalid = rejected.iter().filter(matters).filter_map(Rejected::as_service).collect();
+    Snapshot { catalog, cluster: manifests.clone(), problems, invalid, ..Snapshot::default() }
+}
