@@ -5,17 +5,25 @@ use std::{collections::BTreeSet, future::pending, time::Duration};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use crate::source::kubernetes::Failure;
+use crate::{backoff::Backoff, source::kubernetes::Failure};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Retry {
-    /// Zero while all is well.
-    pause: Duration,
+    backoff: Backoff,
     logged: BTreeSet<String>,
     next: Option<Instant>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            backoff: Backoff::new(MIN_BACKOFF, MAX_BACKOFF),
+            logged: BTreeSet::new(),
+            next: None,
+        }
+    }
 }
 
 impl Retry {
@@ -32,10 +40,10 @@ impl Retry {
             (None, _) => {}
         }
         if stale.is_empty() && problems.is_empty() {
-            self.pause = Duration::ZERO;
+            self.backoff.reset();
         } else {
-            self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-            self.by(Instant::now() + self.pause);
+            let delay = self.backoff.next_delay();
+            self.by(Instant::now() + delay);
         }
         self.logged = problems;
     }

@@ -19,12 +19,12 @@ use tokio::{
 };
 
 use super::{Failure, Resource};
-use crate::{model::Name, shutdown};
+use crate::{backoff::Backoff, model::Name, shutdown};
 
 /// After this long without a word, the client takes a watch for dead.
 pub const WATCH_SPAN: Duration = Duration::from_secs(60);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(200);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// What is kept of an object. Only a change to this is news.
 pub trait Reflected: Clone + PartialEq + Send + Sync + 'static {
@@ -224,23 +224,22 @@ async fn follow<T: Reflected>(
     state: &watch::Sender<State<T>>,
     start_over: &Notify,
 ) {
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = Backoff::jittered(MIN_BACKOFF, MAX_BACKOFF);
     loop {
         let began = tokio::time::Instant::now();
         let error = tokio::select! {
             error = follow_one_list(resource, state) => error,
             () = start_over.notified() => continue,
         };
-        if began.elapsed() > 2 * LONGEST_PAUSE {
-            pause = FIRST_PAUSE;
+        if began.elapsed() > 2 * MAX_BACKOFF {
+            backoff.reset();
         }
         // A server forgets old changes as a matter of course.
         if !matches!(&error, watcher::Error::WatchError(status) if status.code == 410) {
             let cause = resource.explain(&error);
             state.send_if_modified(|state| state.fail(resource, &cause, SystemTime::now()));
         }
-        sleep(jittered(pause)).await;
-        pause = LONGEST_PAUSE.min(2 * pause);
+        sleep(backoff.next_delay()).await;
     }
 }
 
@@ -280,17 +279,11 @@ async fn follow_one_list<T: Reflected>(
             Ok(Event::Apply(document)) => watched(document, T::read),
             Ok(Event::Delete(document)) => watched(document, |_| None),
             Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
-                sleep(FIRST_PAUSE).await
+                sleep(MIN_BACKOFF).await
             }
             Err(error) => return error,
         }
     }
-}
-
-/// So that the agents of a cluster do not all come back at once.
-fn jittered(pause: Duration) -> Duration {
-    let share = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
-    pause.mul_f64(0.5 + share / 2.0)
 }
 
 /// The objects as they are now, for a job that is done once.
