@@ -13,6 +13,7 @@ const MAX_LEN: u64 = 1 << 16;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key {
     cookie: [u8; 8],
+    #[serde(rename = "signet")]
     signing_key: [u64; 2],
     pub membership: [u8; 32],
     pub inquiry: [u8; 32],
