@@ -1,17 +1,14 @@
-//! Opens TCP ports, and shares them fairly among their callers.
+//! Binds TCP ports, and has the one accept loop, with a limit on connections for open ports.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
+use axum::serve::Listener;
 use nix::errno::Errno;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    time::sleep,
-};
+use tokio::net::{TcpListener, TcpStream};
 use tracing::debug;
 
 /// `[::]` means every address, also on a kernel without IPv6.
@@ -27,28 +24,39 @@ pub async fn at(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     listener.with_context(|| format!("cannot listen on {flag} {address}"))
 }
 
-/// Has `converse` serve each caller. No one address can take more than a quarter of the `places`.
-pub async fn accept<F>(listener: TcpListener, places: usize, converse: impl Fn(TcpStream) -> F)
+/// Spawns `serve` for each connection. axum's [`Listener`] retries a failed accept, after a pause if
+/// descriptors or memory have run out.
+pub async fn accept_loop<L: Listener, F>(
+    mut listener: L,
+    mut serve: impl FnMut(L::Io, L::Addr) -> F,
+) where
+    F: Future<Output: Send> + Send + 'static,
+{
+    loop {
+        let (stream, peer) = listener.accept().await;
+        tokio::spawn(serve(stream, peer));
+    }
+}
+
+/// Closes the connections beyond the `limit`, of which no one address gets more than a quarter.
+pub async fn accept<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
-    // An entry for each call, of which that holds a clone while it lasts.
-    let mut calls: Vec<Arc<IpAddr>> = Vec::new();
-    loop {
-        let Ok((stream, caller)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            sleep(Duration::from_secs(1)).await;
-            continue;
-        };
-        calls.retain(|call| Arc::strong_count(call) > 1);
-        let own = calls.iter().filter(|call| ***call == caller.ip()).count();
-        if calls.len() < places && own < places / 4 {
-            let (place, call) = (calls.push_mut(caller.ip().into()).clone(), converse(stream));
-            tokio::spawn(async move {
-                if let Err(error) = call.await {
-                    debug!("a call from {place} has ended: {error}");
-                }
-            });
+    // Each connection holds a clone of its entry while it lasts.
+    let mut open: Vec<Arc<IpAddr>> = Vec::new();
+    let admit = move |stream, peer: SocketAddr| {
+        open.retain(|entry| Arc::strong_count(entry) > 1);
+        let own = open.iter().filter(|entry| ***entry == peer.ip()).count();
+        let admitted = (open.len() < limit && own < limit / 4)
+            .then(|| (open.push_mut(peer.ip().into()).clone(), serve(stream)));
+        async move {
+            if let Some((address, connection)) = admitted
+                && let Err(error) = connection.await
+            {
+                debug!("a connection from {address} has ended: {error}");
+            }
         }
-    }
+    };
+    accept_loop(listener, admit).await
 }

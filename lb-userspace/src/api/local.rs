@@ -15,13 +15,13 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     task::spawn_blocking,
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use crate::agent::{handle::AgentHandle, status::Status};
 use crate::{
     api::{Errand, Report},
-    shutdown,
+    listen, shutdown,
 };
 
 pub const SOCKET: &str = "agent.sock";
@@ -64,17 +64,8 @@ pub fn serve(dir: &Path, asker: AgentHandle) -> Result<()> {
             fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
         })
         .with_context(|| format!("cannot listen on {}", path.display()))?;
-    shutdown::spawn_vital("the listener for commands", async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(tokio::spawn(timeout(PATIENCE, answer(stream, asker.clone()))))
-                }
-                // Out of descriptors, most likely.
-                Err(_) => sleep(Duration::from_secs(1)).await,
-            }
-        }
-    });
+    let serve = move |stream, _| timeout(PATIENCE, answer(stream, asker.clone()));
+    shutdown::spawn_vital("the listener for commands", listen::accept_loop(listener, serve));
     Ok(())
 }
 

@@ -9,7 +9,10 @@ use tokio::{
 };
 
 use super::{Shared, client, events::Event, sessions::ServiceId};
-use crate::model::{Frontend, Protocol};
+use crate::{
+    listen,
+    model::{Frontend, Protocol},
+};
 
 /// The datapath may know a pool a little sooner: an earlier agent's does, at a start.
 const POOL_WAIT: Duration = Duration::from_secs(3);
@@ -17,21 +20,17 @@ const POOL_WAIT: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn accept(listener: TcpListener, shared: Arc<Shared>) {
-    loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            // Out of memory, most likely.
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+    let serve = move |stream, peer| {
         let talk = shared.talks[usize::from(shared.is_leaving())].clone();
         let shared = shared.clone();
-        tokio::spawn(async move {
+        async move {
             if let Err(event) = admit(stream, peer, &shared).await {
                 shared.events.count(event);
             }
             drop(talk);
-        });
-    }
+        }
+    };
+    listen::accept_loop(listener, serve).await
 }
 
 async fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) -> Result<(), Event> {
