@@ -37,6 +37,7 @@ mod model;
 mod monitoring;
 mod plan;
 mod policy;
+mod preflight;
 mod private_file;
 mod proxy;
 mod shutdown;

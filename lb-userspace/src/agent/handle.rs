@@ -1,94 +1,163 @@
-//! How the servers put their questions to the agent's loop, and do the slow part themselves.
+//! The API's handler. It sends commands to the agent's loop, and does the slow part itself.
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, oneshot},
     task::spawn_blocking,
 };
 
-use super::{drain::Progress, reconcile::Agent, status::Status};
-use crate::api::local::Request;
+use super::reconcile::Agent;
 use crate::{
     api::{
-        Errand, Kit, Report,
-        peer::{AgentEndpoint, GatedPod, Handler, Verdict},
+        DrainAction, GatedPod, Handler, Request, Response, Verdict,
+        peer::AgentEndpoint,
+        status::{DrainProgress, Status},
     },
+    dataplane::bpf::Explainer,
+    diag::Diagnostics,
     model::Name,
     plan::Symptom,
 };
 
-const STARTING: &str = "the agent is still starting";
+const NOT_RUNNING: &str = "the agent is starting or stopping";
 
-/// What the servers want to know, and where the answer goes.
+/// Each has the channel for its reply, which closes if the caller gives up.
 pub enum Command {
     Status(oneshot::Sender<Status>),
     Readiness(Vec<GatedPod>, oneshot::Sender<Vec<Verdict>>),
-    Drain(Request, oneshot::Sender<Progress>),
+    Drain(DrainAction, oneshot::Sender<DrainProgress>),
     Symptoms(Name, oneshot::Sender<Option<Vec<(Name, Symptom)>>>),
-    /// With this node's own post.
-    Kit(oneshot::Sender<Option<(Kit, Option<AgentEndpoint>)>>),
+    /// With this node's own endpoint.
+    Diagnostics(oneshot::Sender<Option<(Diagnostics, Option<AgentEndpoint>)>>),
 }
 
 #[derive(Clone)]
-pub struct AgentHandle(pub mpsc::Sender<Command>);
+pub struct AgentHandle(mpsc::Sender<Command>);
 
-impl AgentHandle {
-    pub async fn status(&self) -> Option<Status> {
-        self.ask(Command::Status).await
-    }
+/// The loop's end of an [`AgentHandle`].
+pub struct Commands(mpsc::Receiver<Command>);
 
-    pub async fn drain(&self, request: Request) -> Option<Progress> {
-        self.ask(|answer| Command::Drain(request, answer)).await
-    }
+pub fn channel() -> (AgentHandle, Commands) {
+    let (sender, receiver) = mpsc::channel(16);
+    (AgentHandle(sender), Commands(receiver))
+}
 
-    /// Has `node` run an errand, or with none this one.
-    pub async fn delegate(&self, node: Option<&str>, errand: Errand) -> Report {
-        self.try_to_delegate(node, errand).await.map_err(|error| format!("{error:#}"))
-    }
-
-    async fn try_to_delegate(&self, node: Option<&str>, errand: Errand) -> Result<Value> {
-        if let (None, Errand::Symptoms { after }) = (node, &errand) {
-            let symptoms = self.ask(|answer| Command::Symptoms(after.clone(), answer)).await;
-            return Ok(json!(symptoms.flatten().context("the agent is starting, or cut off")?));
+impl Commands {
+    /// Skips a drain whose caller has given up, and so has reported a failure. It is cancel safe.
+    pub async fn recv(&mut self) -> Option<Command> {
+        loop {
+            match self.0.recv().await? {
+                Command::Drain(_, reply) if reply.is_closed() => {}
+                command => return Some(command),
+            }
         }
-        let (kit, post) = self.ask(Command::Kit).await.flatten().context(STARTING)?;
-        let Some(name) = node.filter(|&node| node != kit.this) else {
-            return spawn_blocking(move || kit.run(&errand)).await?;
-        };
-        let node = kit.nodes.get(name).with_context(|| format!("no Node is named {name}"))?;
-        let post = post.context("this node has no cluster key")?;
-        AgentEndpoint { addresses: node.internal.clone(), ..post }.send_on(&errand).await
-    }
-
-    async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
-        let (answer, answered) = oneshot::channel();
-        self.0.send(question(answer)).await.ok()?;
-        answered.await.ok()
     }
 }
 
 impl Handler for AgentHandle {
-    async fn judge(&self, pods: Vec<GatedPod>) -> Option<Vec<Verdict>> {
-        self.ask(|answer| Command::Readiness(pods, answer)).await
+    async fn handle(&self, node: Option<&str>, request: Request) -> Result<Response> {
+        if let Some(name) = node
+            && let Some(peer) = self.peer(name).await?
+        {
+            return Ok(Response::Forwarded(peer.call(&request).await?));
+        }
+        Ok(match request {
+            Request::Status => Response::Status(self.status().await.context(NOT_RUNNING)?.into()),
+            Request::Drain(action) => {
+                let progress = self.send(|reply| Command::Drain(action, reply)).await;
+                Response::Drain(progress.context(NOT_RUNNING)?)
+            }
+            Request::Readiness(pods) => {
+                let readiness = self.send(|reply| Command::Readiness(pods, reply)).await;
+                Response::Readiness(readiness.context(NOT_RUNNING)?)
+            }
+            Request::Symptoms { after } => {
+                let symptoms = self.send(|reply| Command::Symptoms(after, reply)).await;
+                Response::Symptoms(symptoms.flatten().context("the agent is starting, or cut off")?)
+            }
+            Request::NodeInfo => Response::NodeInfo(self.diagnose(|it| Ok(it.node_info())).await?),
+            Request::Explain { client, frontend, steered } => {
+                let explain = move |it: &Diagnostics| {
+                    it.explain(&Explainer::open(&it.pins)?, client, frontend, steered)
+                };
+                Response::Explain(self.diagnose(explain).await?)
+            }
+            Request::Arping(vips) => {
+                Response::Arping(self.diagnose(move |it| it.arping(&vips)).await?)
+            }
+            Request::Probe(probes) => {
+                Response::Probe(self.diagnose(move |it| it.probe(&probes)).await?)
+            }
+        })
+    }
+}
+
+impl AgentHandle {
+    pub async fn status(&self) -> Option<Status> {
+        self.send(Command::Status).await
     }
 
-    async fn run(&self, errand: Errand) -> Report {
-        self.delegate(None, errand).await
+    /// `None` if that is this node.
+    async fn peer(&self, name: &str) -> Result<Option<AgentEndpoint>> {
+        let (diagnostics, own) = self.diagnostics().await?;
+        if name == diagnostics.this {
+            return Ok(None);
+        }
+        let node =
+            diagnostics.nodes.get(name).with_context(|| format!("no Node is named {name}"))?;
+        let own = own.context("this node has no cluster key")?;
+        Ok(Some(AgentEndpoint { addresses: node.internal.clone(), ..own }))
+    }
+
+    /// `work` may block for a second.
+    async fn diagnose<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Diagnostics) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (diagnostics, _) = self.diagnostics().await?;
+        spawn_blocking(move || work(&diagnostics)).await?
+    }
+
+    async fn diagnostics(&self) -> Result<(Diagnostics, Option<AgentEndpoint>)> {
+        self.send(Command::Diagnostics).await.flatten().context("the agent is still starting")
+    }
+
+    async fn send<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (reply, response) = oneshot::channel();
+        self.0.send(command(reply)).await.ok()?;
+        response.await.ok()
     }
 }
 
 impl Agent {
-    pub(super) fn kit(&self) -> Option<(Kit, Option<AgentEndpoint>)> {
+    pub(super) fn diagnostics(&self) -> Option<(Diagnostics, Option<AgentEndpoint>)> {
         let inputs = self.state.inputs.as_ref().filter(|_| self.state.ready)?;
         let nodes = self.state.cluster.nodes.iter();
-        let kit = Kit {
+        let diagnostics = Diagnostics {
             this: self.membership.name.clone(),
             nodes: nodes.map(|(name, view)| (name.clone(), view.node.clone())).collect(),
             host: inputs.host.clone(),
             links: self.state.links.clone(),
             pins: self.datapath.pins.clone(),
         };
-        Some((kit, self.membership.post()))
+        Some((diagnostics, self.membership.post()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_queued_drain_is_dropped_if_its_caller_has_given_up() {
+        let (agent, mut commands) = channel();
+        let request = |action| Box::pin(agent.handle(None, Request::Drain(action)));
+        assert!(request(DrainAction::Drain).now_or_never().is_none());
+        let mut waiting = request(DrainAction::Progress);
+        assert!((&mut waiting).now_or_never().is_none());
+        let next = commands.recv().now_or_never().flatten();
+        assert!(matches!(next, Some(Command::Drain(DrainAction::Progress, _))));
     }
 }

@@ -1,4 +1,4 @@
-//! What the agent answers at its metrics address.
+//! What the agent serves at its metrics address.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -11,7 +11,7 @@ use crate::monitoring::{self, Watchdog};
 
 pub async fn serve(
     address: SocketAddr,
-    asker: AgentHandle,
+    agent: AgentHandle,
     meters: Arc<Meters>,
     watchdog: Watchdog,
 ) -> Result<()> {
@@ -20,13 +20,13 @@ pub async fn serve(
         address,
         watchdog,
         move || readiness.is_ready(),
-        move || metrics(asker.clone(), meters.clone()),
+        move || metrics(agent.clone(), meters.clone()),
     )
     .await
 }
 
-async fn metrics(asker: AgentHandle, meters: Arc<Meters>) -> Result<String, StatusCode> {
-    let status = asker.status().await.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
+async fn metrics(agent: AgentHandle, meters: Arc<Meters>) -> Result<String, StatusCode> {
+    let status = agent.status().await.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
     // Large, it would hold up the heartbeats that share these threads.
     let Ok(Ok(text)) = spawn_blocking(move || meters.render(status)).await else {
         return Err(StatusCode::INTERNAL_SERVER_ERROR);

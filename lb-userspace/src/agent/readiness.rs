@@ -2,7 +2,7 @@
 
 use super::reconcile::Agent;
 use crate::{
-    api::peer::{GatedPod, Verdict},
+    api::{GatedPod, Verdict},
     plan::Target,
 };
 

@@ -26,7 +26,7 @@ pub struct Options {
 }
 
 pub async fn run(Options { interfaces, state, output }: &Options) -> Result<()> {
-    let findings = doctor::examine(&state.state_dir, interfaces).await?;
+    let findings = doctor::check(&state.state_dir, interfaces).await?;
     let failures = findings.iter().filter(|finding| finding.level == Level::Failure).count();
     match output.output {
         Format::Json => print_json(&json!({"healthy": failures == 0, "findings": findings}))?,

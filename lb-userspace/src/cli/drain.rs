@@ -6,25 +6,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::output::{Format, print, print_json};
 use crate::{
-    agent::drain::Progress,
-    api::local::{self, Request},
+    api::{DrainAction, Request, local, status::DrainProgress},
     escape::Escaped,
 };
 
-const PACE: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The shortest time between two lines of progress.
-const LINE_PACE: Duration = Duration::from_secs(1);
+const PRINT_INTERVAL: Duration = Duration::from_secs(1);
 
-fn ask(state_dir: &Path, request: Request) -> Result<Progress> {
-    serde_json::from_str(&local::ask(state_dir, request)?)
-        .context("cannot understand the agent's answer")
+fn call(state_dir: &Path, action: DrainAction) -> Result<DrainProgress> {
+    local::call(state_dir, None, Request::Drain(action))
 }
 
-fn conclude(progress: &Progress, format: Format, text: Option<String>) -> Result<()> {
+fn print_result(progress: &DrainProgress, format: Format, text: Option<String>) -> Result<()> {
     match format {
         Format::Json => print_json(progress)?,
         Format::Text => text.iter().for_each(|text| print(text)),
@@ -36,31 +34,29 @@ fn conclude(progress: &Progress, format: Format, text: Option<String>) -> Result
 }
 
 pub fn undo(state_dir: &Path, format: Format) -> Result<()> {
-    let progress = ask(state_dir, Request::Undrain)?;
+    let progress = call(state_dir, DrainAction::Undrain)?;
     let text = format!("Node {} takes traffic again.\n", Escaped(&progress.node));
-    conclude(&progress, format, Some(text))
+    print_result(&progress, format, Some(text))
 }
 
 pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
-    // An agent that is stuck would find the order later, long after this command has failed.
-    ask(state_dir, Request::Progress)?;
-    let (began, mut progress) = (Instant::now(), ask(state_dir, Request::Drain)?);
+    let (began, mut progress) = (Instant::now(), call(state_dir, DrainAction::Drain)?);
     let mut shown: Option<(Instant, String)> = None;
-    while progress.is_under_way() && began.elapsed() < timeout {
-        let line = left(&progress);
+    while is_under_way(&progress) && began.elapsed() < timeout {
+        let line = remaining(&progress);
         let is_due =
-            shown.as_ref().is_none_or(|(at, old)| at.elapsed() >= LINE_PACE && *old != line);
+            shown.as_ref().is_none_or(|(at, old)| at.elapsed() >= PRINT_INTERVAL && *old != line);
         if is_due && format == Format::Text {
             print(&format!("{:>4}s  {line}\n", began.elapsed().as_secs()));
             shown = Some((Instant::now(), line));
         }
-        thread::sleep(PACE);
-        progress = ask(state_dir, Request::Progress)?;
+        thread::sleep(POLL_INTERVAL);
+        progress = call(state_dir, DrainAction::Progress)?;
     }
 
     let node = Escaped(&progress.node);
     let text = format!("Node {node} is drained, until `penstock drain --undo`.\n");
-    conclude(&progress, format, progress.drained.then_some(text))?;
+    print_result(&progress, format, progress.drained.then_some(text))?;
     ensure!(progress.draining, "someone has undone the drain");
     let advice = match progress.addresses + progress.backends {
         0 => "",
@@ -70,11 +66,15 @@ pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
         progress.drained,
         "after {}, node {node} has {}{advice}; it goes on draining until `penstock drain --undo`",
         humantime::format_duration(timeout),
-        left(&progress)
+        remaining(&progress)
     );
     Ok(())
 }
 
-fn left(Progress { addresses, backends, flows, .. }: &Progress) -> String {
+fn is_under_way(progress: &DrainProgress) -> bool {
+    progress.draining && !progress.drained && progress.obstacle.is_none()
+}
+
+fn remaining(DrainProgress { addresses, backends, flows, .. }: &DrainProgress) -> String {
     format!("{addresses} addresses, {backends} backends in rotation and {flows} flows")
 }

@@ -15,8 +15,8 @@ use super::{
     selection,
 };
 use crate::{
-    agent::{StateDir, status::Status},
-    api::{Basis, Errand, Hop, local},
+    agent::StateDir,
+    api::{Basis, Hop, Request, local, status::Status},
     escape::Escaped,
     model::{Frontend, Protocol},
 };
@@ -136,8 +136,8 @@ fn explain(options: &Options, status: &Status) -> Result<Explanation> {
 
 impl Explanation {
     fn ask(&self, dir: &Path, node: Option<&str>, steered: Option<SocketAddr>) -> Result<Hop> {
-        let errand = Errand::Explain { client: self.client, frontend: self.frontend, steered };
-        local::delegate(dir, node, errand)
+        let request = Request::Explain { client: self.client, frontend: self.frontend, steered };
+        local::call(dir, node, request)
             .with_context(|| format!("cannot ask {}", node.unwrap_or("this node")))
     }
 

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::{
     agent::StateDir,
-    api::local,
-    dataplane::bpf::{self, FlowState},
+    api::{FlowState, local},
+    dataplane::bpf,
+    diag,
     escape::Escaped,
     model::{Frontend, Protocol},
 };
@@ -118,7 +119,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut page = if is_json { "{\"flows\": [".into() } else { heading(names) + "\n" };
     let (mut matched, now) = (0, bpf::now());
     let limit = if options.limit == 0 { u64::MAX } else { options.limit };
-    bpf::for_each_flow(&status.pins()?, |key, record| {
+    bpf::for_each_flow(&diag::pins(&status)?, |key, record| {
         let state = FlowState::of(record);
         let is_wanted = filter.takes(key, &record.to)
             && options.state.map_or(state != FlowState::Closed, |wanted| wanted == state);

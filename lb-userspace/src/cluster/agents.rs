@@ -23,8 +23,8 @@ pub struct Agents {
 pub struct Known {
     pub is_heard: bool,
     /// It stands while the agent is away.
-    pub word: Arc<NodeState>,
-    /// The generation and version that `word` was read from.
+    pub state: Arc<NodeState>,
+    /// The generation and version that `state` was read from.
     read: Option<(u64, Version)>,
 }
 
@@ -64,9 +64,9 @@ impl Agents {
         for (node, (generation, state)) in live {
             let version = Some((generation, state.max_version()));
             if self.known.get(node).is_none_or(|known| !known.is_heard || known.read != version)
-                && let Some(word) = NodeState::read(state)
+                && let Some(state) = NodeState::read(state)
             {
-                let known = Known { is_heard: true, word: Arc::new(word), read: version };
+                let known = Known { is_heard: true, state: Arc::new(state), read: version };
                 self.known.insert(node.into(), known);
                 news.push(node.into());
             }

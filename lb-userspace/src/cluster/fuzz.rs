@@ -115,7 +115,7 @@ proptest! {
         prop_assert!(word.is_some() || added.iter().any(|(key, _)| key == "network"));
         if let Some(mut word) = word {
             // A name with no namespace is spelt otherwise, and matches no Service.
-            word.lacks.retain(|name| !name.namespace.is_empty());
+            word.unserved.retain(|name| !name.namespace.is_empty());
             word.reports.retain(|name, _| !name.namespace.is_empty());
             prop_assert_eq!(NodeState::read(&state(word.entries())), Some(word));
         }

@@ -103,16 +103,16 @@ pub struct Peer {
     /// Its agent is not heard, but sends what none of this node's keys opens.
     pub has_another_key: bool,
     /// The last one heard. Its verdicts stand while its agent is away.
-    pub word: Arc<NodeState>,
+    pub state: Arc<NodeState>,
 }
 
 impl Peers {
     /// Whether they are the same, but for what they say of their backends' health and load.
     pub fn differ_only_in_backends(&self, other: &Self) -> bool {
         let is_alike = |ours: &Peer, theirs: &Peer| {
-            *ours == Peer { word: ours.word.clone(), ..theirs.clone() }
-                && (Arc::ptr_eq(&ours.word, &theirs.word)
-                    || ours.word.differs_only_in_backends(&theirs.word))
+            *ours == Peer { state: ours.state.clone(), ..theirs.clone() }
+                && (Arc::ptr_eq(&ours.state, &theirs.state)
+                    || ours.state.differs_only_in_backends(&theirs.state))
         };
         let Self { nodes, settled, is_isolated, problem } = self;
         (settled, is_isolated, problem) == (&other.settled, &other.is_isolated, &other.problem)
@@ -130,7 +130,7 @@ impl Peer {
 /// Keeps up the membership that `roster` asks for; `None` is a node on its own.
 pub fn watch(
     mut roster: watch::Receiver<Option<MemberList>>,
-    mut word: watch::Receiver<NodeState>,
+    mut state: watch::Receiver<NodeState>,
 ) -> watch::Receiver<Arc<Peers>> {
     let (publisher, peers) = watch::channel(Arc::<Peers>::default());
     shutdown::spawn_vital("the membership", async move {
@@ -151,7 +151,7 @@ pub fn watch(
             }
             let mut problem = None;
             if let (None, Some(roster)) = (&session, &wanted) {
-                let first = word.borrow_and_update().clone();
+                let first = state.borrow_and_update().clone();
                 session = Session::start(roster, &first)
                     .await
                     .map_err(|error| problem = Some(format!("{error:#}")))
@@ -168,8 +168,8 @@ pub fn watch(
             loop {
                 tokio::select! {
                     _ = ticks.tick() => break,
-                    Ok(()) = word.changed() => {
-                        let new = word.borrow_and_update().clone();
+                    Ok(()) = state.changed() => {
+                        let new = state.borrow_and_update().clone();
                         if let Some(session) = &mut session {
                             // The word may speak of keys that came with it.
                             roster.borrow().iter().for_each(|it| session.set_keys(&it.keys));

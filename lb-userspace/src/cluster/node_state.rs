@@ -49,15 +49,15 @@ pub struct NodeState {
     pub loads: Loads,
     /// Services of a cluster that it does not serve, though others may: it has come too late for
     /// their last good version.
-    pub lacks: BTreeSet<Name>,
-    pub bid: RoutePreference,
+    pub unserved: BTreeSet<Name>,
+    pub route_preference: RoutePreference,
     /// The VIPs that it answers for.
-    pub holds: OwnedVips,
+    pub owned_vips: OwnedVips,
     pub is_draining: bool,
     pub keys: Option<Rotation>,
     pub listener: Option<Listener>,
     /// The MAC address of another host that claims one of its VIPs.
-    pub strangers: BTreeMap<IpAddr, String>,
+    pub address_conflicts: BTreeMap<IpAddr, String>,
 }
 
 impl NodeState {
@@ -82,13 +82,14 @@ impl NodeState {
                 json(serde_json::to_string(load)),
             )
         });
-        let lacks = self.lacks.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
+        let unserved =
+            self.unserved.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
         let [policies, elects] = CAPABILITIES.map(|key| Some((key.into(), "1".into())));
-        let holds = (self.holds.iter())
+        let owned_vips = (self.owned_vips.iter())
             .map(|(vip, hold)| (format!("{HOLDS}{vip}"), json(serde_json::to_string(hold))));
         let optional = [
-            (self.bid != RoutePreference::default())
-                .then(|| (BID.into(), json(serde_json::to_string(&self.bid)))),
+            (self.route_preference != RoutePreference::default())
+                .then(|| (BID.into(), json(serde_json::to_string(&self.route_preference)))),
             policies,
             elects,
             self.is_draining.then(|| (DRAINING.into(), "1".into())),
@@ -99,9 +100,11 @@ impl NodeState {
             (NETWORK.into(), json(serde_json::to_string(&self.network))),
             (FORWARDING.into(), self.forwarding.to_string()),
         ];
-        let strangers =
-            self.strangers.iter().map(|(vip, mac)| (format!("{STRANGER}{vip}"), mac.clone()));
-        let many = failures.chain(loads).chain(lacks).chain(holds).chain(strangers);
+        let address_conflicts = self
+            .address_conflicts
+            .iter()
+            .map(|(vip, mac)| (format!("{STRANGER}{vip}"), mac.clone()));
+        let many = failures.chain(loads).chain(unserved).chain(owned_vips).chain(address_conflicts);
         many.chain(optional.into_iter().flatten()).chain(rest).collect()
     }
 
@@ -148,15 +151,18 @@ impl NodeState {
             Some((key.strip_prefix(STRANGER)?.parse().ok()?, value.to_owned()))
         };
         Some(Self {
-            strangers: state.key_values().filter_map(stranger).collect(),
-            holds: state.key_values().filter_map(hold).collect(),
+            address_conflicts: state.key_values().filter_map(stranger).collect(),
+            owned_vips: state.key_values().filter_map(hold).collect(),
 
             is_draining: state.contains_key(DRAINING),
             keys: state.get(KEYS).and_then(|value| serde_json::from_str(value).ok()),
             listener: state.get(LISTENER).and_then(|value| serde_json::from_str(value).ok()),
             loads: state.key_values().filter_map(load).collect(),
-            lacks: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
-            bid: state.get(BID).and_then(|bid| serde_json::from_str(bid).ok()).unwrap_or_default(),
+            unserved: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
+            route_preference: state
+                .get(BID)
+                .and_then(|route_preference| serde_json::from_str(route_preference).ok())
+                .unwrap_or_default(),
 
             forwarding: state.get(FORWARDING)? == "true",
             network: serde_json::from_str(state.get(NETWORK)?).ok()?,

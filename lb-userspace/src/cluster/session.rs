@@ -67,7 +67,7 @@ pub fn config(name: &str, generation: u64, listen_addr: SocketAddr) -> ChitchatC
 }
 
 impl Session {
-    pub async fn start(roster: &MemberList, word: &NodeState) -> Result<Self> {
+    pub async fn start(roster: &MemberList, state: &NodeState) -> Result<Self> {
         let Identity { name, addresses, ports, timing } = &roster.identity;
         let echoes = Heartbeats::open(&roster.identity)?;
         let own = *addresses.first().context("this node has no address")?;
@@ -76,7 +76,7 @@ impl Session {
         let generation = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let config = config(name, generation, address);
         let mut session = Self {
-            gossip: spawn_chitchat(config, word.entries(), &transport).await?,
+            gossip: spawn_chitchat(config, state.entries(), &transport).await?,
             roster: roster.clone(),
             names: BTreeMap::new(),
             agents: Agents::default(),
@@ -120,8 +120,8 @@ impl Session {
         let _ = self.gossip.shutdown().await;
     }
 
-    pub async fn say(&mut self, word: &NodeState) {
-        self.gossip.with_chitchat(|gossip| word.write(gossip.self_node_state())).await;
+    pub async fn say(&mut self, state: &NodeState) {
+        self.gossip.with_chitchat(|gossip| state.write(gossip.self_node_state())).await;
         let heard = self.roster.peers.iter().filter(|(name, _)| self.hears(name));
         self.greet(heard.map(|(_, addresses)| addresses).take(FANOUT));
     }
@@ -164,7 +164,7 @@ impl Session {
         for name in replies.iter().filter_map(|address| self.names.get(address)) {
             // A node that has booted is back only with its word on which of its backends are.
             let is_booting = self.liveness.presence(name) != Presence::Alive
-                && self.agents.get(name).is_some_and(|it| it.is_heard && !it.word.forwarding);
+                && self.agents.get(name).is_some_and(|it| it.is_heard && !it.state.forwarding);
             if !is_booting {
                 self.liveness.answered(name);
             }
@@ -189,7 +189,7 @@ impl Session {
     fn count_unreachable(&mut self) -> bool {
         let old = std::mem::take(&mut self.unreachable);
         for name in self.liveness.dead() {
-            if self.agents.get(name).is_some_and(|it| it.is_heard && it.word.forwarding) {
+            if self.agents.get(name).is_some_and(|it| it.is_heard && it.state.forwarding) {
                 self.unreachable.insert(name.into(), old.get(name).map_or(0, |ticks| ticks + 1));
             }
         }
@@ -232,7 +232,7 @@ impl Session {
             agent_alive: self.hears(name),
             is_unreachable: self.unreachable.get(name).is_some_and(|&ticks| ticks >= SILENCE),
             has_another_key: self.other_keys.contains_key(name),
-            word: self.agents.get(name).map(|known| known.word.clone()).unwrap_or_default(),
+            state: self.agents.get(name).map(|known| known.state.clone()).unwrap_or_default(),
         };
         self.roster.peers.keys().map(|name| (name.clone(), peer(name))).collect()
     }

@@ -20,7 +20,7 @@ use super::{
     Options, View, key::Keychain, observed::Observed, reconciler::CONCURRENCY, retry::Retry,
 };
 use crate::{
-    api::peer::{AgentEndpoint, GatedPod, Verdict},
+    api::{GatedPod, Verdict, peer::AgentEndpoint},
     model::{Name, Store},
     source::kubernetes::{Failure, Reflected, Reflector, Resource},
 };

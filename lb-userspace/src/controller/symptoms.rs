@@ -8,16 +8,16 @@ use tracing::debug;
 
 use super::{View, key::Keychain};
 use crate::{
-    api::{Errand, MAX_SYMPTOMS, peer::AgentEndpoint},
+    api::{MAX_SYMPTOMS, Request, peer::AgentEndpoint},
     model::{Name, Store},
     plan::Symptom,
 };
 
 const POLL: Duration = Duration::from_secs(1);
 /// A symptom is shown once it has been found so many times in a row. A new Service has one for a moment.
-const FINDINGS: u8 = 3;
+const DEBOUNCE: u8 = 3;
 
-/// `None` until an agent has been heard for long enough. They stand while none answers.
+/// `None` until an agent has answered for long enough. They are kept while none answers.
 pub type Symptoms = Option<Arc<BTreeMap<Name, Symptom>>>;
 
 pub async fn follow(mut view: View, mut keys: Keychain, publisher: watch::Sender<Symptoms>) {
@@ -29,29 +29,29 @@ pub async fn follow(mut view: View, mut keys: Keychain, publisher: watch::Sender
             let Store { nodes, .. } = view.surroundings.read().0.values().collect();
             keys.post(nodes.values().nth(turn.checked_rem(nodes.len())?)?)
         });
-        let Some(post) = found else { continue };
-        let mut symptoms = match ask(&post).await {
+        let Some(endpoint) = found else { continue };
+        let mut symptoms = match list(&endpoint).await {
             Ok(symptoms) => symptoms,
             Err(error) => {
                 debug!("cannot ask an agent about the Services: {error:#}");
                 continue;
             }
         };
-        let streak = |name| streaks.get(name).map_or(1, |streak| FINDINGS.min(streak + 1));
+        let streak = |name| streaks.get(name).map_or(1, |streak| DEBOUNCE.min(streak + 1));
         streaks = symptoms.keys().map(|name| (name.clone(), streak(name))).collect();
-        symptoms.retain(|name, _| streaks[name] == FINDINGS);
-        (agent, rounds) = (Some(post), FINDINGS.min(rounds + 1));
-        let symptoms = (rounds == FINDINGS).then(|| symptoms.into());
+        symptoms.retain(|name, _| streaks[name] == DEBOUNCE);
+        (agent, rounds) = (Some(endpoint), DEBOUNCE.min(rounds + 1));
+        let symptoms = (rounds == DEBOUNCE).then(|| symptoms.into());
         publisher.send_if_modified(|old| std::mem::replace(old, symptoms) != *old);
     }
 }
 
-async fn ask(agent: &AgentEndpoint) -> Result<BTreeMap<Name, Symptom>> {
+async fn list(agent: &AgentEndpoint) -> Result<BTreeMap<Name, Symptom>> {
     let mut all = BTreeMap::<Name, Symptom>::new();
     loop {
         let (after, known) = (all.keys().next_back().cloned().unwrap_or_default(), all.len());
-        let page = agent.send_on(&Errand::Symptoms { after }).await?;
-        all.extend(serde_json::from_value::<Vec<(Name, Symptom)>>(page)?);
+        let page: Vec<(Name, Symptom)> = agent.call(&Request::Symptoms { after }).await?;
+        all.extend(page);
         if all.len() < known + MAX_SYMPTOMS {
             return Ok(all);
         }

@@ -6,56 +6,61 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use etherparse::{
     ArpEthIpv4Packet, ArpOperation, EtherType, Icmpv6Type, LaxNetSlice, LaxSlicedPacket,
     PacketBuilder, TransportSlice,
 };
 use lb_common::net::Mac;
 
-use super::packet_socket::{Interest, PacketSocket, Value};
-use crate::api::{Kit, address_like};
-use crate::{dataplane::announce::frames::solicited_node, model::Device};
-
-/// The MAC addresses that have answered, or `None` if this node is not on that network.
-pub type Answerers = Option<BTreeSet<String>>;
+use super::{
+    Diagnostics,
+    packet_socket::{FrameFilter, PacketSocket, Value},
+    source_address,
+};
+use crate::{
+    api::{MAX_VIPS, Responders},
+    dataplane::announce::frames::solicited_node,
+    model::Device,
+};
 
 /// Only a wait shows that no second host answers.
 const WAIT: Duration = Duration::from_millis(150);
 const ATTEMPTS: usize = 2;
-const ARP_REPLIES: Interest =
-    Interest { ether_type: EtherType::ARP.0, at: 20, value: Value::Short(2) };
-const ADVERTISEMENTS: Interest =
-    Interest { ether_type: EtherType::IPV6.0, at: 54, value: Value::Short(136 << 8) };
+const ARP_REPLIES: FrameFilter =
+    FrameFilter { ether_type: EtherType::ARP.0, offset: 20, value: Value::Short(2) };
+const ADVERTISEMENTS: FrameFilter =
+    FrameFilter { ether_type: EtherType::IPV6.0, offset: 54, value: Value::Short(136 << 8) };
 
-impl Kit {
-    pub fn resolve(&self, vips: &[IpAddr]) -> Result<Vec<Answerers>> {
-        let asked = vips.iter().filter_map(|&vip| {
+impl Diagnostics {
+    pub fn arping(&self, vips: &[IpAddr]) -> Result<Vec<Responders>> {
+        ensure!(vips.len() <= MAX_VIPS, "that is more than {MAX_VIPS} addresses");
+        let targets = vips.iter().filter_map(|&vip| {
             let device = self.links.facing(&self.host, vip)?;
             Some((vip, device)).filter(|_| device.is_connected_to(vip) || device.is_bare())
         });
-        let found = answerers(&Vec::from_iter(asked))?;
-        let spell = |macs: &BTreeSet<[u8; 6]>| {
+        let found = responders(&Vec::from_iter(targets))?;
+        let format = |macs: &BTreeSet<[u8; 6]>| {
             macs.iter().map(|&mac| format!("{:?}", Mac::new(mac))).collect()
         };
-        Ok(vips.iter().map(|vip| found.get(vip).map(spell)).collect())
+        Ok(vips.iter().map(|vip| found.get(vip).map(format)).collect())
     }
 }
 
 /// It has an entry for each address that could be asked for.
-pub(super) fn answerers(
-    asked: &[(IpAddr, &Device)],
+pub(super) fn responders(
+    targets: &[(IpAddr, &Device)],
 ) -> Result<BTreeMap<IpAddr, BTreeSet<[u8; 6]>>> {
     let frame = |&(address, device): &(IpAddr, &Device)| {
         Some((address, solicitation(address, device)?, device.index))
     };
-    let frames = Vec::from_iter(asked.iter().filter_map(frame));
+    let frames = Vec::from_iter(targets.iter().filter_map(frame));
     let mut found = BTreeMap::from_iter(frames.iter().map(|(it, ..)| (*it, BTreeSet::new())));
-    let wire = PacketSocket::open(&[ARP_REPLIES, ADVERTISEMENTS])?;
+    let socket = PacketSocket::open(&[ARP_REPLIES, ADVERTISEMENTS])?;
     for _ in (0..ATTEMPTS).filter(|_| !frames.is_empty()) {
-        frames.iter().for_each(|(_, frame, device)| wire.send(frame, *device));
-        wire.listen(WAIT, |frame| {
-            if let Some((address, mac)) = answer(frame) {
+        frames.iter().for_each(|(_, frame, device)| socket.send(frame, *device));
+        socket.receive(WAIT, |frame| {
+            if let Some((address, mac)) = parse_reply(frame) {
                 found.entry(address).and_modify(|macs| _ = macs.insert(mac));
             }
             false
@@ -69,7 +74,7 @@ fn solicitation(address: IpAddr, device: &Device) -> Option<Vec<u8>> {
     const SOURCE_LINK_LAYER_ADDRESS: [u8; 2] = [1, 1];
 
     let (mac, mut frame) = (device.mac?.octets(), Vec::new());
-    match (address, address_like(device, address)?) {
+    match (address, source_address(device, address)?) {
         (IpAddr::V4(address), IpAddr::V4(own)) => {
             let arp = ArpEthIpv4Packet {
                 operation: ArpOperation::REQUEST,
@@ -93,7 +98,7 @@ fn solicitation(address: IpAddr, device: &Device) -> Option<Vec<u8>> {
 }
 
 /// The address that a frame claims, and its sender.
-fn answer(frame: &[u8]) -> Option<(IpAddr, [u8; 6])> {
+fn parse_reply(frame: &[u8]) -> Option<(IpAddr, [u8; 6])> {
     let packet = LaxSlicedPacket::from_ethernet(frame).ok()?;
     let (address, mac) = match (packet.net.as_ref()?, &packet.transport) {
         (LaxNetSlice::Arp(arp), _) => {

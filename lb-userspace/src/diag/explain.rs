@@ -11,61 +11,15 @@ use lb_common::{
     pinned::{counters::Reason, flow::Tuple},
     wire::hash::{FlowHash, Method},
 };
-use serde::{Deserialize, Serialize};
 
-use crate::api::Kit;
+use super::Diagnostics;
 use crate::{
-    dataplane::bpf::{Explainer, FlowState},
+    api::{Basis, FlowState, Hop, Next},
+    dataplane::bpf::Explainer,
     model::Frontend,
 };
 
-/// What one node does with a request.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hop {
-    pub node: String,
-    pub basis: Basis,
-    /// Why it drops or refuses it.
-    pub reason: Option<String>,
-    /// What an entry node hashes, and with what result.
-    pub method: String,
-    pub hash: u32,
-    pub bucket: u32,
-    pub buckets: u32,
-    /// How a node chooses, under a policy with memory.
-    pub choice: Option<String>,
-    pub backend: Option<SocketAddr>,
-    pub flow: Option<FlowState>,
-    /// If it goes into the tunnel.
-    pub next: Option<Next>,
-}
-
-impl Hop {
-    pub fn drops_for(&self, reason: Reason) -> bool {
-        self.reason.as_deref() == Some(reason.label())
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Next {
-    pub node: String,
-    pub device: String,
-    pub mac: String,
-}
-
-/// As [`explain::Basis`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Basis {
-    Refusal,
-    Table,
-    Flow,
-    Choice,
-    Detour,
-    Affinity,
-    Open,
-}
-
-impl Kit {
+impl Diagnostics {
     pub fn explain(
         &self,
         explainer: &Explainer,

@@ -1,4 +1,4 @@
-//! Sends frames past this node's own hooks, as another host would, and hears what comes back.
+//! Sends frames past this node's own hooks, as another host would, and receives what comes back.
 
 use std::{
     io::{self, Read},
@@ -16,12 +16,12 @@ use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::dataplane::bpf::sys::link_address;
 
-const HEARD_LEN: u32 = 256;
+const SNAP_LEN: u32 = 256;
 
-/// Frames of one type that have a value at some offset. The kernel sifts them from all the rest.
-pub struct Interest {
+/// Frames of one type that have a value at some offset. Classic BPF picks them out.
+pub struct FrameFilter {
     pub ether_type: u16,
-    pub at: u32,
+    pub offset: u32,
     pub value: Value,
 }
 
@@ -30,21 +30,21 @@ pub enum Value {
     Long(u32),
 }
 
-impl Interest {
-    fn listen(&self) -> io::Result<Socket> {
+impl FrameFilter {
+    fn open(&self) -> io::Result<Socket> {
         let (width, value) = match self.value {
             Value::Short(value) => (BPF_H, value.into()),
             Value::Long(value) => (BPF_W, value),
         };
-        let step =
+        let instruction =
             |code: u32, skip_if_not, value| SockFilter::new(code as u16, 0, skip_if_not, value);
         let protocol = i32::from(self.ether_type.to_be()).into();
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol))?;
         socket.attach_filter(&[
-            step(BPF_LD | width | BPF_ABS, 0, self.at),
-            step(BPF_JMP | BPF_JEQ | BPF_K, 1, value),
-            step(BPF_RET | BPF_K, 0, HEARD_LEN),
-            step(BPF_RET | BPF_K, 0, 0),
+            instruction(BPF_LD | width | BPF_ABS, 0, self.offset),
+            instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, value),
+            instruction(BPF_RET | BPF_K, 0, SNAP_LEN),
+            instruction(BPF_RET | BPF_K, 0, 0),
         ])?;
         Ok(socket)
     }
@@ -52,16 +52,16 @@ impl Interest {
 
 pub struct PacketSocket {
     sender: Socket,
-    ears: Vec<Socket>,
+    receivers: Vec<Socket>,
 }
 
 impl PacketSocket {
-    pub fn open(interests: &[Interest]) -> Result<Self> {
+    pub fn open(filters: &[FrameFilter]) -> Result<Self> {
         let open = || {
             let sender = Socket::new(Domain::PACKET, Type::RAW, None)?;
             sender.set_mark(mark::FINISHED)?;
-            let ears = interests.iter().map(Interest::listen).collect::<io::Result<_>>()?;
-            io::Result::Ok(Self { sender, ears })
+            let receivers = filters.iter().map(FrameFilter::open).collect::<io::Result<_>>()?;
+            io::Result::Ok(Self { sender, receivers })
         };
         open().context("cannot open a packet socket")
     }
@@ -71,15 +71,16 @@ impl PacketSocket {
         let _ = self.sender.send_to(frame, &link_address(device));
     }
 
-    /// Hands frames to `hear` for so long, or until that says that it has heard enough.
-    pub fn listen(&self, span: Duration, mut hear: impl FnMut(&[u8]) -> bool) {
-        let (end, mut frame) = (Instant::now() + span, [0; HEARD_LEN as usize]);
+    /// Hands frames to `on_frame` until that returns true, or the time is up.
+    pub fn receive(&self, timeout: Duration, mut on_frame: impl FnMut(&[u8]) -> bool) {
+        let (end, mut frame) = (Instant::now() + timeout, [0; SNAP_LEN as usize]);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
-            let waits = self.ears.iter().map(|ear| PollFd::new(ear.as_fd(), PollFlags::POLLIN));
+            let waits =
+                self.receivers.iter().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
             let left = PollTimeout::try_from(left.max(Duration::from_millis(1)));
             let _ = poll(&mut Vec::from_iter(waits), left.unwrap_or(PollTimeout::ZERO));
-            for mut ear in &self.ears {
-                if ear.read(&mut frame).is_ok_and(|len| hear(&frame[..len])) {
+            for mut socket in &self.receivers {
+                if socket.read(&mut frame).is_ok_and(|len| on_frame(&frame[..len])) {
                     return;
                 }
             }

@@ -1,4 +1,4 @@
-//! Sends frontends a first packet over the wire, as a client would, and sees what comes back.
+//! Connectivity probes: sends frontends a first packet over the wire, as a client would.
 //!
 //! That is a SYN, whose answer this node's kernel resets, or an empty datagram.
 
@@ -15,57 +15,27 @@ use lb_common::{
     net::{Family, IfIndex},
     pinned::counters::Reason,
 };
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::{
-    arping::answerers,
-    packet_socket::{Interest, PacketSocket, Value},
+    Diagnostics,
+    arping::responders,
+    packet_socket::{FrameFilter, PacketSocket, Value},
+    source_address,
 };
-use crate::api::{Kit, MAX_HOMES, address_like};
 use crate::{
+    api::{ConnectivityProbe, MAX_BACKEND_NODES, MAX_PROBES, ProbeResult, Reply, Via},
     dataplane::bpf::Explainer,
     model::{Device, Frontend, Protocol},
 };
 
 const WAIT: Duration = Duration::from_millis(400);
 const ATTEMPTS: usize = 2;
-/// How many source ports are tried, to find one that is steered to each home.
+/// How many source ports are tried, to find one that is steered to each backend node.
 const PORTS: usize = 256;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ConnectivityProbe {
-    pub frontend: Frontend,
-    pub via: Via,
-    /// The nodes to reach, with a packet each.
-    pub homes: BTreeSet<String>,
-}
-
-/// Where the frames go first.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Via {
-    /// To the host with this MAC address, on the VIP's network.
-    Neighbour(String),
-    Node(String),
-    /// By the default route.
-    Router,
-}
-
-/// A reply to each packet, or why none could be sent.
-pub type Response = Result<Vec<(SocketAddr, Reply)>, String>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reply {
-    Accepted,
-    Refused,
-    /// It was answered from another address.
-    Untranslated,
-    Silence,
-}
-
-struct Caller {
+/// One packet of a probe, and its reply.
+struct ProbeFlow {
     /// It keeps the port ours, and gets the answer to a datagram.
     socket: Socket,
     client: SocketAddr,
@@ -75,41 +45,42 @@ struct Caller {
     reply: Reply,
 }
 
-impl Kit {
-    pub fn knock(&self, knocks: &[ConnectivityProbe]) -> Result<Vec<Response>> {
+impl Diagnostics {
+    pub fn probe(&self, probes: &[ConnectivityProbe]) -> Result<Vec<ProbeResult>> {
+        ensure!(probes.len() <= MAX_PROBES, "that is more than {MAX_PROBES} frontends");
         let (explainer, seq) = (Explainer::open(&self.pins)?, getrandom::u32()?);
-        let answers = |ether_type: EtherType, family: Family| Interest {
+        let acks = |ether_type: EtherType, family: Family| FrameFilter {
             ether_type: ether_type.0,
-            at: 14 + family.header_len() + 8,
+            offset: 14 + family.header_len() + 8,
             value: Value::Long(seq.wrapping_add(1)),
         };
-        let wire = PacketSocket::open(&[
-            answers(EtherType::IPV4, Family::V4),
-            answers(EtherType::IPV6, Family::V6),
+        let packets = PacketSocket::open(&[
+            acks(EtherType::IPV4, Family::V4),
+            acks(EtherType::IPV6, Family::V6),
         ])?;
-        let routers = self.routers(knocks.iter().any(|knock| knock.via == Via::Router))?;
-        let prepare = |knock: &ConnectivityProbe| {
-            let (device, mac) = self.first_hop(knock, &routers)?;
-            self.callers(knock, &explainer, device, mac, seq)
+        let routers = self.routers(probes.iter().any(|probe| probe.via == Via::Router))?;
+        let prepare = |probe: &ConnectivityProbe| {
+            let (device, mac) = self.first_hop(probe, &routers)?;
+            self.flows(probe, &explainer, device, mac, seq)
         };
-        let mut calls = Vec::from_iter(knocks.iter().map(prepare));
+        let mut prepared = Vec::from_iter(probes.iter().map(prepare));
 
-        let mut waiting = Vec::from_iter(calls.iter_mut().flatten().flatten());
+        let mut waiting = Vec::from_iter(prepared.iter_mut().flatten().flatten());
         for _ in 0..ATTEMPTS {
-            waiting.retain(|caller| caller.reply == Reply::Silence);
+            waiting.retain(|flow| flow.reply == Reply::Unanswered);
             if waiting.is_empty() {
                 break;
             }
-            waiting.iter().for_each(|caller| wire.send(&caller.frame, caller.device));
-            wire.listen(WAIT, |frame| {
-                waiting.iter_mut().for_each(|caller| caller.hear(frame));
-                waiting.iter().all(|caller| caller.reply != Reply::Silence)
+            waiting.iter().for_each(|flow| packets.send(&flow.frame, flow.device));
+            packets.receive(WAIT, |frame| {
+                waiting.iter_mut().for_each(|flow| flow.on_tcp_frame(frame));
+                waiting.iter().all(|flow| flow.reply != Reply::Unanswered)
             });
-            waiting.iter_mut().for_each(|caller| caller.read());
+            waiting.iter_mut().for_each(|flow| flow.read_udp());
         }
         let replies =
-            |callers: Vec<Caller>| callers.iter().map(|it| (it.client, it.reply)).collect();
-        Ok(calls
+            |flows: Vec<ProbeFlow>| flows.iter().map(|it| (it.client, it.reply)).collect();
+        Ok(prepared
             .into_iter()
             .map(|it| it.map(replies).map_err(|error| format!("{error:#}")))
             .collect())
@@ -117,15 +88,16 @@ impl Kit {
 
     /// Those of the default routes that answer.
     fn routers(&self, are_needed: bool) -> Result<Vec<(IpAddr, &Device, [u8; 6])>> {
-        let way = |&router: &IpAddr| {
+        let with_uplink = |&router: &IpAddr| {
             let mut uplinks = self.links.uplinks(&self.host);
             Some((router, uplinks.find(|it| it.default_routes.contains_key(&Family::of(router)))?))
         };
-        let asked =
-            Vec::from_iter(self.host.gateways.iter().filter(|_| are_needed).filter_map(way));
-        let found = answerers(&asked)?;
+        let targets = Vec::from_iter(
+            self.host.gateways.iter().filter(|_| are_needed).filter_map(with_uplink),
+        );
+        let found = responders(&targets)?;
         let resolved = |(router, device)| Some((router, device, *found.get(&router)?.first()?));
-        Ok(asked.into_iter().filter_map(resolved).collect())
+        Ok(targets.into_iter().filter_map(resolved).collect())
     }
 
     fn first_hop<'a>(
@@ -157,22 +129,22 @@ impl Kit {
         }
     }
 
-    fn callers(
+    fn flows(
         &self,
-        ConnectivityProbe { frontend, homes, .. }: &ConnectivityProbe,
+        ConnectivityProbe { frontend, backend_nodes, .. }: &ConnectivityProbe,
         explainer: &Explainer,
         device: &Device,
         mac: [u8; 6],
         seq: u32,
-    ) -> Result<Vec<Caller>> {
-        let own = address_like(device, frontend.address).context("it has no address there")?;
-        // As a home node would, since this one may take nothing from outside.
+    ) -> Result<Vec<ProbeFlow>> {
+        let own = source_address(device, frontend.address).context("it has no address there")?;
+        // As a backend node would, since this one may take nothing from outside.
         let hop = self.explain(explainer, (own, 0).into(), *frontend, Some(frontend.socket()))?;
         ensure!(!hop.drops_for(Reason::SourceRange), "the Service does not admit {own}");
         ensure!(!hop.drops_for(Reason::ClosedPort), "it does not serve that frontend");
         let macs = [device.mac.unwrap_or_default().octets(), mac];
-        let (mut wanted, mut callers) =
-            (BTreeSet::from_iter(homes.iter().take(MAX_HOMES)), Vec::new());
+        let (mut wanted, mut flows) =
+            (BTreeSet::from_iter(backend_nodes.iter().take(MAX_BACKEND_NODES)), Vec::new());
         for attempt in 1..=PORTS {
             let kind = if frontend.protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
             let socket =
@@ -187,18 +159,18 @@ impl Kit {
                 _ => false,
             };
             // If the port has no say in where it goes, any will do.
-            if is_wanted || (attempt == PORTS && callers.is_empty()) {
-                callers.push(Caller::new(socket, client, *frontend, macs, device.index, seq)?);
+            if is_wanted || (attempt == PORTS && flows.is_empty()) {
+                flows.push(ProbeFlow::new(socket, client, *frontend, macs, device.index, seq)?);
             }
             if wanted.is_empty() {
                 break;
             }
         }
-        Ok(callers)
+        Ok(flows)
     }
 }
 
-impl Caller {
+impl ProbeFlow {
     fn new(
         socket: Socket,
         client: SocketAddr,
@@ -207,12 +179,12 @@ impl Caller {
         device: IfIndex,
         seq: u32,
     ) -> Result<Self> {
-        const HOPS: u8 = 64;
+        const TTL: u8 = 64;
 
         let (builder, mut frame) = (PacketBuilder::ethernet2(from, to), Vec::new());
         let builder = match (client.ip(), frontend.address) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => builder.ipv4(from.octets(), to.octets(), HOPS),
-            (IpAddr::V6(from), IpAddr::V6(to)) => builder.ipv6(from.octets(), to.octets(), HOPS),
+            (IpAddr::V4(from), IpAddr::V4(to)) => builder.ipv4(from.octets(), to.octets(), TTL),
+            (IpAddr::V6(from), IpAddr::V6(to)) => builder.ipv6(from.octets(), to.octets(), TTL),
             _ => bail!("{client} is of another family"),
         };
         match frontend.protocol {
@@ -226,15 +198,15 @@ impl Caller {
             }
             Protocol::Sctp => bail!("SCTP is not probed"),
         }
-        Ok(Self { socket, client, frontend, frame, device, reply: Reply::Silence })
+        Ok(Self { socket, client, frontend, frame, device, reply: Reply::Unanswered })
     }
 
-    fn hear(&mut self, frame: &[u8]) {
+    fn on_tcp_frame(&mut self, frame: &[u8]) {
         if let Ok(packet) = LaxSlicedPacket::from_ethernet(frame)
             && let Some(TransportSlice::Tcp(segment)) = packet.transport
             && segment.destination_port() == self.client.port()
             && self.frontend.protocol == Protocol::Tcp
-            && self.reply == Reply::Silence
+            && self.reply == Reply::Unanswered
         {
             let source = match packet.net {
                 Some(LaxNetSlice::Ipv4(ip)) => ip.header().source_addr().into(),
@@ -249,12 +221,12 @@ impl Caller {
         }
     }
 
-    fn read(&mut self) {
+    fn read_udp(&mut self) {
         if self.frontend.protocol == Protocol::Udp {
             self.reply = match (&self.socket).read(&mut [0]) {
                 Ok(_) => Reply::Accepted,
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => Reply::Refused,
-                Err(_) => Reply::Silence,
+                Err(_) => Reply::Unanswered,
             };
         }
     }

@@ -3,19 +3,33 @@
 //! Its value is a keyed hash of the Service and the backend. So it shows nothing, cannot be made
 //! without the key, and every listener of every release knows it with no table to share.
 
+use std::{fs, io::Write, path::Path};
+
+use anyhow::Result;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use hyper::{
     HeaderMap,
     header::{COOKIE, HeaderValue, SET_COOKIE},
 };
 
-use crate::model::Name;
+use crate::{model::Name, private_file};
 
 /// The one in use, and another that is accepted too. Mostly they are the same.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secrets(pub [[u8; 32]; 2]);
 
 impl Secrets {
+    /// For a node with no cluster key. The file holds the secret's bytes and nothing else.
+    pub fn load_or_create(path: &Path) -> Result<Self> {
+        if let Some(stored) = fs::read(path).ok().and_then(|bytes| bytes.try_into().ok()) {
+            return Ok(Self([stored; 2]));
+        }
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret)?;
+        private_file::write(path, |out| out.write_all(&secret))?;
+        Ok(Self([secret; 2]))
+    }
+
     pub(super) fn derive(&self, purpose: &str) -> [[u8; 32]; 2] {
         self.0.map(|secret| blake3::derive_key(purpose, &secret))
     }

@@ -49,6 +49,7 @@ use tracing::warn;
 use self::{acceptor::Hold, events::Events, limiter::Places, pool::Pool, sessions::Sessions};
 pub use self::{cookie::Secrets, options::Options, sessions::SessionReplicas};
 use crate::{
+    api::status,
     dataplane::bpf::{Origins, sys},
     model::{Frontend, changes},
     plan::HttpPlan,
@@ -82,13 +83,6 @@ pub struct Proxy {
     plans: Plans,
     secrets: Secrets,
     grace: Duration,
-}
-
-pub struct Figures {
-    pub connections: usize,
-    pub connection_limit: usize,
-    pub sessions: usize,
-    pub events: BTreeMap<String, u64>,
 }
 
 impl Proxy {
@@ -129,7 +123,7 @@ impl Proxy {
         Ok(Self { shared, closing, plans: Plans::new(), secrets, grace: options.http_grace })
     }
 
-    pub fn follow(&mut self, plans: &Plans) {
+    pub fn set_plans(&mut self, plans: &Plans) {
         let last = std::mem::replace(&mut self.plans, plans.clone());
         let mut have_services_changed = false;
         for (&frontend, old, new) in changes(&last, plans) {
@@ -141,7 +135,7 @@ impl Proxy {
         }
     }
 
-    pub fn join(&mut self, keepers: SessionReplicas, secrets: Secrets) {
+    pub fn set_replicas(&mut self, keepers: SessionReplicas, secrets: Secrets) {
         self.shared.sessions.join(keepers, &secrets);
         if std::mem::replace(&mut self.secrets, secrets) != self.secrets {
             self.plans.iter().for_each(|(&frontend, plan)| self.set(frontend, Some(plan)));
@@ -181,12 +175,12 @@ impl Proxy {
         }
     }
 
-    pub fn figures(&self) -> Figures {
+    pub fn status(&self) -> status::Listener {
         let Shared { places, sessions, events, .. } = &*self.shared;
-        Figures {
-            connections: places.taken(),
-            connection_limit: places.limit,
-            sessions: sessions.count(),
+        status::Listener {
+            connections: places.taken() as u64,
+            connection_limit: places.limit as u64,
+            sessions: sessions.count() as u64,
             events: events.by_name(),
         }
     }

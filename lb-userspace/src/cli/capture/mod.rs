@@ -20,10 +20,7 @@ use super::{
     selection::Selection,
 };
 use crate::{
-    agent::{StateDir, preflight},
-    api::local,
-    dataplane::bpf::Capture,
-    flags::duration,
+    agent::StateDir, api::local, dataplane::bpf::Capture, diag, flags::duration, preflight,
     private_file, shutdown,
 };
 
@@ -57,7 +54,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let (status, mut stop) =
         (local::status(&options.state.state_dir)?, pin!(shutdown::requested()?));
     let filter = Filter { only_drops: options.drops.into(), ..options.selection.filter()? };
-    let pins = status.pins()?;
+    let pins = diag::pins(&status)?;
     let _only_one =
         preflight::lock(&pins.links()).ok().context("another capture is running; stop it first")?;
     let mut file = options.write.as_deref().map(open).transpose()?.map(Pcapng::new).transpose()?;

@@ -1,4 +1,4 @@
-//! `penstock status`: asks the agent, and prints its answer for a person or a script.
+//! `penstock status`: calls the agent, and prints its response for a person or a script.
 
 mod report;
 mod watch;
@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 
 use super::output::{Format, Output, print, try_print_json};
 use crate::{
-    agent::{StateDir, status::Status},
-    api::local::{self, Request},
+    agent::StateDir,
+    api::{Request, local, status::Status},
     escape,
     flags::duration,
 };
@@ -29,14 +29,14 @@ pub struct Options {
 }
 
 pub fn run(Options { watch, state, output }: &Options) -> Result<()> {
-    if let Some(pace) = *watch {
-        return watch::run(&state.state_dir, pace, output.output);
+    if let Some(interval) = *watch {
+        return watch::run(&state.state_dir, interval, output.output);
     }
     // As it is, since a later agent may have more to say than this release knows.
-    let json = local::ask(&state.state_dir, Request::Status)?;
+    let json = local::call_raw(&state.state_dir, None, Request::Status)?;
     // Nearly every string in it is someone else's, so none is left to the report to escape.
     let status: Status = serde_json::from_str(&json)
-        .and_then(|answer| serde_json::from_value(escape::strings(answer)))
+        .and_then(|response| serde_json::from_value(escape::strings(response)))
         .context("cannot understand the agent's answer")?;
     match output.output {
         Format::Json => drop(try_print_json(&(json + "\n"))),

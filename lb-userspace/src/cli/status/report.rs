@@ -7,9 +7,8 @@ use std::{
 };
 
 use crate::{
-    agent::status::{Backend, FrontendStatus, Listener, Service, Status},
+    api::status::{Backend, FrontendStatus, Listener, Mode, Occupancy, Service, Status},
     cli::output::{BAD, DOUBTFUL, GOOD, HEADING, heading, paint, word},
-    dataplane::bpf::{Mode, Occupancy},
     plan::State,
     policy::{Effect, Verdict},
 };

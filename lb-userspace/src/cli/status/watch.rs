@@ -13,8 +13,10 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::{
-    agent::status::{FrontendStatus, Status},
-    api::local,
+    api::{
+        local,
+        status::{FrontendStatus, Status},
+    },
     cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print, try_print_json},
     escape::Escaped,
     model::Frontend,
@@ -46,10 +48,10 @@ struct FrontendRates {
     reply_bytes: f64,
 }
 
-pub fn run(state_dir: &Path, pace: Duration, format: Format) -> Result<()> {
+pub fn run(state_dir: &Path, interval: Duration, format: Format) -> Result<()> {
     let (mut before, mut then) = (local::status(state_dir)?, Instant::now());
     loop {
-        thread::sleep(pace);
+        thread::sleep(interval);
         let (status, now) = (local::status(state_dir)?, Instant::now());
         let rates = Rates::between(&before, &status, now - then);
         let printed = match format {
@@ -73,9 +75,9 @@ fn counts(status: &FrontendStatus) -> [u64; 5] {
 }
 
 impl Rates {
-    fn between(before: &Status, after: &Status, span: Duration) -> Self {
+    fn between(before: &Status, after: &Status, elapsed: Duration) -> Self {
         // A counter starts again with its agent, and a backend's leaves with it.
-        let rate = |old: u64, new: u64| new.saturating_sub(old) as f64 / span.as_secs_f64();
+        let rate = |old: u64, new: u64| new.saturating_sub(old) as f64 / elapsed.as_secs_f64();
         let each = |old: &BTreeMap<String, u64>, new: &BTreeMap<String, u64>| {
             let rate_of =
                 |(name, &new): (&String, _)| Some((name.clone(), rate(*old.get(name)?, new)));

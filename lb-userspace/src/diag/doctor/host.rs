@@ -7,20 +7,18 @@ use lb_common::{net::Family, wire::tunnel};
 
 use super::{Check, FORWARDING, Finding, Level, netfilter};
 use crate::{
-    agent::{preflight, status::Status},
-    dataplane::{
-        bpf::{self, Mode},
-        netlink,
-    },
+    api::status::{Mode, Status},
+    dataplane::{bpf, netlink},
     model::{Device, Host},
     plan::{FORWARDING_SETTINGS, Links},
+    preflight,
 };
 
 /// RFC 8200, 5.
 const IPV6_MINIMUM_MTU: u32 = 1280;
 
 /// `status` is that of an agent, if one runs.
-pub async fn examine(named: &[String], status: Option<&Status>) -> Result<Vec<Finding>> {
+pub async fn check(named: &[String], status: Option<&Status>) -> Result<Vec<Finding>> {
     let netlink = netlink::connect()?;
     let host = netlink::read_host(&netlink).await?;
     let attached = status.iter().flat_map(|it| &it.interfaces).map(|it| it.name.clone());
@@ -45,7 +43,7 @@ pub async fn examine(named: &[String], status: Option<&Status>) -> Result<Vec<Fi
         findings.push(programs(device, mode, bpf::occupants(&netlink, device).await));
     }
     findings.push(forwarding(&host, &links));
-    findings.extend(netfilter::examine(&host, status));
+    findings.extend(netfilter::check(&host, status));
     Ok(findings)
 }
 
@@ -123,8 +121,10 @@ fn programs(device: &Device, mode: Option<&Mode>, found: Result<Vec<(String, Str
     let (name, found) = match found {
         Ok(found) => (&device.name, found),
         Err(error) => {
-            return PROGRAMS
-                .quoting(Level::Warning, &format!("{}: {error:#}; run this as root", device.name));
+            return PROGRAMS.split_message(
+                Level::Warning,
+                &format!("{}: {error:#}; run this as root", device.name),
+            );
         }
     };
     let list = Vec::from_iter(found.iter().map(|(hook, program)| format!("{program} at {hook}")));

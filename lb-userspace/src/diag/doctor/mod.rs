@@ -1,4 +1,4 @@
-//! Finds what is wrong with a host, with the nodes together, and on the way to each VIP.
+//! Finds what is wrong with a host, with the nodes together, and on the path to each VIP.
 
 mod host;
 mod netfilter;
@@ -27,7 +27,7 @@ pub struct Finding {
     pub level: Level,
     pub check: &'static str,
     pub detail: String,
-    /// All but what is in order have one.
+    /// All but those that are ok have one.
     pub fix: Option<String>,
 }
 
@@ -51,7 +51,7 @@ impl Check {
     }
 
     /// Of a message in the agent's manner: what is wrong, a semicolon, and what to do.
-    fn quoting(self, level: Level, message: &str) -> Finding {
+    fn split_message(self, level: Level, message: &str) -> Finding {
         let (detail, fix) = message
             .split_once("; ")
             .unwrap_or((message, "mend what it names, and see `penstock status`"));
@@ -59,16 +59,16 @@ impl Check {
     }
 }
 
-pub async fn examine(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Finding>> {
+pub async fn check(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Finding>> {
     const AGENT: Check = Check("agent");
 
-    let answer = local::status(state_dir);
-    let mut findings = host::examine(interfaces, answer.as_ref().ok()).await?;
-    match answer {
+    let status = local::status(state_dir);
+    let mut findings = host::check(interfaces, status.as_ref().ok()).await?;
+    match status {
         Ok(status) if status.ready => {
             findings.push(AGENT.ok(format!("node {} is ready", status.node)));
-            let nodes = nodes::Nodes::meet(state_dir, &status, &mut findings);
-            let found = vips::examine(&nodes, &status, || local::status(state_dir).ok());
+            let nodes = nodes::Nodes::discover(state_dir, &status, &mut findings);
+            let found = vips::check(&nodes, &status, || local::status(state_dir).ok());
             // The host's settings alone did not show that the Services need more.
             if found.iter().any(|it| it.check == FORWARDING.0) {
                 findings.retain(|it| it.check != FORWARDING.0);
@@ -77,10 +77,11 @@ pub async fn examine(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Find
         }
         Ok(status) => {
             findings.push(AGENT.failure("it is not ready", "wait for it, or see its log"));
-            findings.extend(status.problems.iter().map(|it| AGENT.quoting(Level::Failure, it)));
+            findings
+                .extend(status.problems.iter().map(|it| AGENT.split_message(Level::Failure, it)));
         }
         Err(error) if state_dir.join(local::SOCKET).try_exists().unwrap_or(true) => {
-            findings.push(AGENT.quoting(Level::Failure, &format!("{error:#}")));
+            findings.push(AGENT.split_message(Level::Failure, &format!("{error:#}")));
         }
         Err(_) => findings.push(AGENT.ok("none is installed, so only this host was checked")),
     }

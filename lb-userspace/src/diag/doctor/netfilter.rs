@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Check, Finding};
-use crate::{agent::status::Status, model::Host};
+use crate::{api::status::Status, model::Host};
 
 const KUBE_PROXY: Check = Check("kube-proxy");
 /// Where kube-proxy tells its mode, unless it has been told otherwise.
@@ -20,7 +20,7 @@ pub fn setting(name: &str) -> Option<u64> {
     fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?.trim().parse().ok()
 }
 
-pub fn examine(host: &Host, status: Option<&Status>) -> Vec<Finding> {
+pub fn check(host: &Host, status: Option<&Status>) -> Vec<Finding> {
     let [used, limit] =
         ["count", "max"].map(|name| setting(&format!("netfilter/nf_conntrack_{name}")));
     let ipvs = host.devices.values().find(|device| device.name == IPVS_DEVICE);
@@ -57,12 +57,12 @@ fn conntrack(figures: Option<(u64, u64)>) -> Finding {
 }
 
 fn proxy_mode() -> Option<String> {
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const TIMEOUT: Duration = Duration::from_secs(1);
 
     let address = (Ipv4Addr::LOCALHOST, KUBE_PROXY_PORT).into();
     let (mut stream, mut response) =
-        (TcpStream::connect_timeout(&address, PATIENCE).ok()?, String::new());
-    stream.set_read_timeout(Some(PATIENCE)).ok()?;
+        (TcpStream::connect_timeout(&address, TIMEOUT).ok()?, String::new());
+    stream.set_read_timeout(Some(TIMEOUT)).ok()?;
     stream.write_all(b"GET /proxyMode HTTP/1.0\r\n\r\n").ok()?;
     stream.take(4096).read_to_string(&mut response).ok()?;
     let (_, mode) = response.split_once("\r\n\r\n")?;
@@ -74,7 +74,7 @@ mod tests {
     use super::{super::Level, *};
 
     #[test]
-    fn conntrack_is_a_worry_before_it_is_full() {
+    fn conntrack_gets_a_warning_before_it_is_full() {
         let level = |used| conntrack(Some((used, 1000))).level;
         assert_eq!([749, 750, 990].map(level), [Level::Ok, Level::Warning, Level::Failure]);
         assert_eq!(conntrack(Some((5, 0))).level, Level::Ok, "zero is no limit");

@@ -1,4 +1,4 @@
-//! Checks the ways between this node and each other, and finds those that can run errands.
+//! Checks the paths between this node and each other, and finds those that answer RPC requests.
 
 use std::{collections::BTreeMap, net::IpAddr, path::Path, thread};
 
@@ -6,45 +6,42 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 
 use super::{Check, Finding, Level};
-use crate::{
-    agent::status::{Peer, Status},
-    api::{Errand, Introduction, local},
+use crate::api::{
+    NodeInfo, Request, local,
+    status::{Peer, Status},
 };
 
-/// How many nodes are asked at once. One that is down takes seconds.
-const AT_ONCE: usize = 32;
+/// How many nodes are called at once. One that is down takes seconds.
+const CONCURRENCY: usize = 32;
 
 pub struct Nodes<'a> {
     state_dir: &'a Path,
-    /// Those that forward and can be asked, this one first.
-    pub able: Vec<&'a str>,
+    /// Those that forward and answer RPC requests, this one first.
+    pub usable: Vec<&'a str>,
     /// By MAC address.
     pub names: BTreeMap<String, &'a str>,
-    pub introductions: BTreeMap<&'a str, Introduction>,
+    pub infos: BTreeMap<&'a str, NodeInfo>,
 }
 
 impl<'a> Nodes<'a> {
-    pub fn meet(state_dir: &'a Path, status: &'a Status, findings: &mut Vec<Finding>) -> Self {
-        let mut nodes = Self {
-            state_dir,
-            able: Vec::new(),
-            names: BTreeMap::new(),
-            introductions: BTreeMap::new(),
-        };
+    pub fn discover(state_dir: &'a Path, status: &'a Status, findings: &mut Vec<Finding>) -> Self {
+        let mut nodes =
+            Self { state_dir, usable: Vec::new(), names: BTreeMap::new(), infos: BTreeMap::new() };
         nodes.add(
             &status.node,
-            nodes.ask(&status.node, Errand::Introduce).unwrap_or_default(),
+            nodes.call(&status.node, Request::NodeInfo).unwrap_or_default(),
             true,
         );
         let before = findings.len();
-        for peers in status.peers.chunks(AT_ONCE) {
-            let answers: Vec<_> = thread::scope(|scope| {
-                let ask = |peer: &'a Peer| scope.spawn(|| nodes.ask(&peer.name, Errand::Introduce));
-                Vec::from_iter(peers.iter().map(ask)).into_iter().map(|it| it.join()).collect()
+        for peers in status.peers.chunks(CONCURRENCY) {
+            let responses: Vec<_> = thread::scope(|scope| {
+                let call =
+                    |peer: &'a Peer| scope.spawn(|| nodes.call(&peer.name, Request::NodeInfo));
+                Vec::from_iter(peers.iter().map(call)).into_iter().map(|it| it.join()).collect()
             });
-            for (peer, answer) in peers.iter().zip(answers.into_iter().flatten()) {
-                findings.extend(judge(status, peer, answer.as_ref().err()));
-                answer.into_iter().for_each(|it| nodes.add(&peer.name, it, peer.alive));
+            for (peer, response) in peers.iter().zip(responses.into_iter().flatten()) {
+                findings.extend(evaluate(status, peer, response.as_ref().err()));
+                response.into_iter().for_each(|it| nodes.add(&peer.name, it, peer.alive));
             }
         }
         if findings.len() == before && !status.peers.is_empty() {
@@ -52,29 +49,27 @@ impl<'a> Nodes<'a> {
                 Check("peers").ok(format!("all {} answer on every port", status.peers.len())),
             );
         }
-        findings
-            .extend(status.problems.iter().map(|it| Check("agent").quoting(Level::Warning, it)));
+        findings.extend(
+            status.problems.iter().map(|it| Check("agent").split_message(Level::Warning, it)),
+        );
         findings.extend(nodes.compare_mtus());
         nodes
     }
 
-    fn add(&mut self, name: &'a str, introduction: Introduction, forwards: bool) {
-        self.able.extend(forwards.then_some(name));
-        self.names.extend(introduction.macs.iter().map(|mac| (mac.clone(), name)));
-        self.introductions.insert(name, introduction);
+    fn add(&mut self, name: &'a str, info: NodeInfo, forwards: bool) {
+        self.usable.extend(forwards.then_some(name));
+        self.names.extend(info.macs.iter().map(|mac| (mac.clone(), name)));
+        self.infos.insert(name, info);
     }
 
     pub fn on_the_subnet_of(&self, address: IpAddr) -> impl Iterator<Item = &'a str> {
-        let is_on = move |it: &Introduction| it.subnets.iter().any(|net| net.contains(&address));
-        self.able
-            .iter()
-            .copied()
-            .filter(move |node| self.introductions.get(node).is_some_and(is_on))
+        let is_on = move |it: &NodeInfo| it.subnets.iter().any(|net| net.contains(&address));
+        self.usable.iter().copied().filter(move |node| self.infos.get(node).is_some_and(is_on))
     }
 
     /// A node goes by its own when it decides what fits in the tunnel.
     fn compare_mtus(&self) -> Option<Finding> {
-        let mtus = || self.introductions.iter().filter_map(|(node, it)| Some((it.mtu?, node)));
+        let mtus = || self.infos.iter().filter_map(|(node, it)| Some((it.mtu?, node)));
         let ((least, small), (most, large)) = (mtus().min()?, mtus().max()?);
         (least < most).then(|| {
             let detail =
@@ -83,13 +78,13 @@ impl<'a> Nodes<'a> {
         })
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, node: &str, errand: Errand) -> Result<T> {
-        local::delegate(self.state_dir, Some(node), errand)
+    pub fn call<T: DeserializeOwned>(&self, node: &str, request: Request) -> Result<T> {
+        local::call(self.state_dir, Some(node), request)
     }
 }
 
-/// Echoes, gossip and an errand each take another port, so together they tell which is blocked.
-fn judge(status: &Status, peer: &Peer, silence: Option<&anyhow::Error>) -> Vec<Finding> {
+/// Heartbeats, gossip and RPC each take another port, so together they tell which is blocked.
+fn evaluate(status: &Status, peer: &Peer, rpc_error: Option<&anyhow::Error>) -> Vec<Finding> {
     let (Status { node: this, tunnel_port, membership_port, .. }, name) = (status, &peer.name);
     let open = |port: &str| format!("let {port} pass between {this} and {name}, both ways");
     let (tunnel, gossip) =
@@ -98,14 +93,14 @@ fn judge(status: &Status, peer: &Peer, silence: Option<&anyhow::Error>) -> Vec<F
         Check(check).failure(format!("node {name} runs an agent, but {what}"), open(port))
     };
     let mut findings = Vec::new();
-    if peer.agent_alive || silence.is_none() {
+    if peer.agent_alive || rpc_error.is_none() {
         findings.extend(
             (!peer.alive).then(|| blocked("tunnel", "the tunnel does not reach it", &tunnel)),
         );
         findings.extend(
             (!peer.agent_alive).then(|| blocked("membership", "no gossip comes from it", &gossip)),
         );
-        findings.extend(silence.map(|error| {
+        findings.extend(rpc_error.map(|error| {
             let detail = format!("node {name} cannot be asked to help: {error:#}");
             Check("membership").warning(detail, open(&format!("TCP port {membership_port}")))
         }));

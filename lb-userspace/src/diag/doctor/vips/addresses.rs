@@ -1,4 +1,4 @@
-//! Checks who answers ARP and NDP for each VIP, and so finds the way in.
+//! Checks who answers ARP and NDP for each VIP, and so finds the entry path.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,8 +7,10 @@ use std::{
 
 use super::unprobed;
 use crate::{
-    agent::status::{FrontendStatus, Status},
-    api::{Answerers, Errand, MAX_VIPS, Via},
+    api::{
+        MAX_VIPS, Request, Responders, Via,
+        status::{FrontendStatus, Status},
+    },
     diag::doctor::{Check, Finding, nodes::Nodes},
 };
 
@@ -16,7 +18,7 @@ const ADDRESS: Check = Check("address");
 pub const PORT_SECURITY: Check = Check("port-security");
 
 /// How a node that plays the client reaches a VIP.
-pub struct Entrance<'a> {
+pub struct EntryPath<'a> {
     pub via: Via,
     /// None if that is up to a router.
     pub entry: Option<&'a str>,
@@ -25,65 +27,63 @@ pub struct Entrance<'a> {
 }
 
 /// A VIP that has none is not worth a probe.
-pub fn examine<'a>(
+pub fn check<'a>(
     nodes: &Nodes<'a>,
     status: &'a Status,
     findings: &mut Vec<(IpAddr, Finding)>,
-) -> BTreeMap<IpAddr, Entrance<'a>> {
-    let beside = |entry: &str| nodes.able.iter().copied().find(|node| *node != entry);
-    let (mut entrances, mut owned) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+) -> BTreeMap<IpAddr, EntryPath<'a>> {
+    let other_than = |entry: &str| nodes.usable.iter().copied().find(|node| *node != entry);
+    let (mut paths, mut owned) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
     let vips = BTreeMap::from_iter(status.frontends().map(|(_, it)| (it.frontend.address, it)));
     for (&vip, FrontendStatus { owner, announced, lender, .. }) in &vips {
         match (owner.as_deref(), lender.as_deref()) {
-            // An owner that asks hears only strangers, and that is better than nothing.
+            // An owner that asks hears only other hosts, and that is better than nothing.
             (Some(owner), _) => {
                 let neighbour = nodes.on_the_subnet_of(vip).find(|node| *node != owner);
-                let asker = neighbour.or(beside(owner)).unwrap_or(owner);
-                owned.entry(asker).or_default().push((vip, owner))
+                let sender = neighbour.or(other_than(owner)).unwrap_or(owner);
+                owned.entry(sender).or_default().push((vip, owner))
             }
-            (_, Some(node)) if !nodes.able.contains(&node) => {}
+            (_, Some(node)) if !nodes.usable.contains(&node) => {}
             (_, Some(node)) => {
                 let (via, entry) = (Via::Node(node.into()), Some(node));
-                entrances.insert(vip, Entrance { via, entry, prober: beside(node) });
+                paths.insert(vip, EntryPath { via, entry, prober: other_than(node) });
             }
             _ if *announced => {
                 let fix = "it needs a ready node on its subnet that the Service may use";
                 findings.push((vip, ADDRESS.failure(format!("no node answers for {vip}"), fix)));
             }
             _ => {
-                let prober = nodes.able.first().copied().filter(|_| nodes.able.len() > 1);
-                entrances.insert(vip, Entrance { via: Via::Router, entry: None, prober });
+                let prober = nodes.usable.first().copied().filter(|_| nodes.usable.len() > 1);
+                paths.insert(vip, EntryPath { via: Via::Router, entry: None, prober });
             }
         }
     }
-    for (&asker, batch) in
+    for (&sender, batch) in
         owned.iter().flat_map(|(by, all)| all.chunks(MAX_VIPS).map(move |it| (by, it)))
     {
-        let errand = Errand::Resolve(batch.iter().map(|(vip, _)| *vip).collect());
-        let answers: Vec<Answerers> = nodes.ask(asker, errand).unwrap_or_else(|error| {
+        let request = Request::Arping(batch.iter().map(|(vip, _)| *vip).collect());
+        let answers: Vec<Responders> = nodes.call(sender, request).unwrap_or_else(|error| {
             let why = format!("{error:#}");
             findings.extend(batch.iter().map(|&(vip, _)| (vip, unprobed(vip, &why))));
             Vec::new()
         });
         for (&(vip, owner), macs) in batch.iter().zip(answers) {
-            let prober = Some(asker).filter(|asker| *asker != owner);
-            match judge(nodes, vip, owner, prober, macs) {
-                Ok(via) => {
-                    drop(entrances.insert(vip, Entrance { via, entry: Some(owner), prober }))
-                }
+            let prober = Some(sender).filter(|sender| *sender != owner);
+            match evaluate(nodes, vip, owner, prober, macs) {
+                Ok(via) => drop(paths.insert(vip, EntryPath { via, entry: Some(owner), prober })),
                 Err(finding) => findings.extend(finding.map(|it| (vip, it))),
             }
         }
     }
-    entrances
+    paths
 }
 
-fn judge(
+fn evaluate(
     nodes: &Nodes,
     vip: IpAddr,
     owner: &str,
     prober: Option<&str>,
-    macs: Answerers,
+    macs: Responders,
 ) -> Result<Via, Option<Finding>> {
     let macs: BTreeSet<_> = macs.ok_or_else(|| {
         prober.map(|_| unprobed(vip, "no other node has an address on its subnet"))
@@ -99,8 +99,8 @@ fn judge(
             format!("{vip} is already in use: the host with the MAC address {mac} answers for it"),
             "give that host or the Service another address, or stop another balancer from announcing it",
         ))),
-        (_, Some((_, Some(rival)))) => Err(Some(ADDRESS.failure(
-            format!("node {rival} answers for {vip}, which {owner} owns"),
+        (_, Some((_, Some(other)))) => Err(Some(ADDRESS.failure(
+            format!("node {other} answers for {vip}, which {owner} owns"),
             "if that lasts, the two do not hear each other, or the address is on a device of that node",
         ))),
         (Some(mac), None) => Ok(Via::Neighbour(mac.to_string())),

@@ -1,11 +1,10 @@
-//! Names the hop at which a probe was lost, by what the nodes have recorded of it.
+//! Names the hop at which a probe was lost, by the nodes' flow entries.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use super::{PROBE, addresses::PORT_SECURITY, probe_plan::ProbePlan, unprobed};
 use crate::{
-    api::{ConnectivityProbe, Errand, Hop, Reply, Response},
-    dataplane::bpf::FlowState,
+    api::{ConnectivityProbe, FlowState, Hop, ProbeResult, Reply, Request},
     diag::doctor::{Check, Finding, Level, nodes::Nodes},
     model::Protocol,
 };
@@ -22,70 +21,74 @@ pub enum Diagnosis {
     Unrouted(Finding),
 }
 
-/// The node that has a record of a probe, and what that says.
-struct Holder {
+/// The node that has the flow entry of a probe, and what that says.
+struct FlowLocation {
     node: String,
     backend: SocketAddr,
     state: FlowState,
 }
 
 impl ProbePlan<'_> {
-    pub fn diagnose(&self, nodes: &Nodes, response: Response) -> Vec<Diagnosis> {
-        let (prober, frontend) = (self.prober, self.knock.frontend);
+    pub fn diagnose(&self, nodes: &Nodes, result: ProbeResult) -> Vec<Diagnosis> {
+        let (prober, frontend) = (self.prober, self.probe.frontend);
         let diagnose = |(client, reply)| match reply {
             Reply::Accepted => Diagnosis::Reached,
-            _ => match self.holder(nodes, client) {
-                Ok(Some(holder)) => self.delivered(&holder, reply),
+            _ => match self.locate(nodes, client) {
+                Ok(Some(location)) => self.delivered(&location, reply),
                 Ok(None) => self.lost(reply),
-                Err(_) if self.is_in_order(reply) => Diagnosis::Inconclusive,
+                Err(_) if self.is_expected(reply) => Diagnosis::Inconclusive,
                 Err(node) => Diagnosis::Found(PROBE.failure(
                     format!("{frontend} did not answer {prober}, and {node} cannot be asked why"),
                     format!("run `penstock doctor` on {node}"),
                 )),
             },
         };
-        match response {
+        match result {
             Ok(replies) => replies.into_iter().map(diagnose).collect(),
             Err(why) => vec![Diagnosis::Found(unprobed(frontend, &format!("on {prober}, {why}")))],
         }
     }
 
     /// A datagram need not be answered.
-    fn is_in_order(&self, reply: Reply) -> bool {
-        reply == Reply::Silence && self.knock.frontend.protocol == Protocol::Udp
+    fn is_expected(&self, reply: Reply) -> bool {
+        reply == Reply::Unanswered && self.probe.frontend.protocol == Protocol::Udp
     }
 
-    /// Failing that, a node that may have a record, and cannot be asked.
-    fn holder(&self, nodes: &Nodes, client: SocketAddr) -> Result<Option<Holder>, String> {
-        let &ConnectivityProbe { frontend, ref homes, .. } = &self.knock;
+    /// Failing that, a node that may have a flow entry, and cannot be asked.
+    fn locate(&self, nodes: &Nodes, client: SocketAddr) -> Result<Option<FlowLocation>, String> {
+        let &ConnectivityProbe { frontend, ref backend_nodes, .. } = &self.probe;
         let mut others = BTreeSet::from_iter(self.status.targets().iter().map(|it| &*it.node));
         if others.remove("") {
-            others.extend(&nodes.able);
+            others.extend(&nodes.usable);
         }
-        let likely = homes.iter().map(String::as_str).filter(|home| !home.is_empty());
+        let likely = backend_nodes.iter().map(String::as_str).filter(|node| !node.is_empty());
         let mut outcome = Ok(None);
-        for node in likely.chain(others.into_iter().filter(|node| !homes.contains(*node))) {
-            // Naming a backend has a node look among its own records.
-            let errand = Errand::Explain { client, frontend, steered: Some(frontend.socket()) };
-            match nodes.able.contains(&node).then(|| nodes.ask(node, errand)) {
+        for node in likely.chain(others.into_iter().filter(|node| !backend_nodes.contains(*node))) {
+            // Naming a backend has a node look among its own flow entries.
+            let request = Request::Explain { client, frontend, steered: Some(frontend.socket()) };
+            match nodes.usable.contains(&node).then(|| nodes.call(node, request)) {
                 Some(Ok(Hop { node, backend: Some(backend), flow: Some(state), .. })) => {
-                    return Ok(Some(Holder { node, backend, state }));
+                    return Ok(Some(FlowLocation { node, backend, state }));
                 }
                 Some(Ok(_)) => {}
-                _ if homes.contains(node) => outcome = Err(node.to_owned()),
+                _ if backend_nodes.contains(node) => outcome = Err(node.to_owned()),
                 _ => {}
             }
         }
         outcome
     }
 
-    fn delivered(&self, Holder { node: home, backend, state }: &Holder, reply: Reply) -> Diagnosis {
-        let (prober, frontend) = (self.prober, self.knock.frontend);
-        let subject = format!("{frontend} reaches backend {backend} on {home}");
+    fn delivered(
+        &self,
+        FlowLocation { node, backend, state }: &FlowLocation,
+        reply: Reply,
+    ) -> Diagnosis {
+        let (prober, frontend) = (self.prober, self.probe.frontend);
+        let subject = format!("{frontend} reaches backend {backend} on {node}");
         Diagnosis::Found(match (reply, state) {
-            // A router or a chooser has sent it back to where it came from.
-            _ if home == prober => return Diagnosis::Inconclusive,
-            _ if self.is_in_order(reply) => return Diagnosis::Reached,
+            // A router or a scheduler node has sent it back to where it came from.
+            _ if node == prober => return Diagnosis::Inconclusive,
+            _ if self.is_expected(reply) => return Diagnosis::Reached,
             (Reply::Refused, _) => {
                 BACKEND.failure(format!("{subject}, where nothing listens"), WRONG_PORT)
             }
@@ -93,20 +96,20 @@ impl ProbePlan<'_> {
             (Reply::Untranslated, _) => BACKEND.warning(
                 format!("{subject}, whose reply to {prober} keeps the backend's address"),
                 format!(
-                    "if clients' do too, name the device that they leave {home} by with --interface"
+                    "if clients' do too, name the device that they leave {node} by with --interface"
                 ),
             ),
             (_, FlowState::Opening) => Finding {
-                level: if self.may_shun_nodes(*backend) { Level::Warning } else { Level::Failure },
+                level: if self.may_deny_nodes(*backend) { Level::Warning } else { Level::Failure },
                 ..BACKEND.failure(
                     format!("{subject}, which does not answer {prober}"),
-                    format!("check NetworkPolicy, the firewall and IP forwarding on {home}"),
+                    format!("check NetworkPolicy, the firewall and IP forwarding on {node}"),
                 )
             },
             _ => PORT_SECURITY.failure(
                 format!("{subject}, but its reply does not reach {prober}: anti-spoofing drops it"),
                 format!(
-                    "allow {} on the port of {home} too, or set `replies: EntryNode` in its pool",
+                    "allow {} on the port of {node} too, or set `replies: EntryNode` in its pool",
                     frontend.address
                 ),
             ),
@@ -115,14 +118,14 @@ impl ProbePlan<'_> {
 
     /// If a pod answers its own node's probes, a policy may admit clients, and just not other nodes.
     /// A plain server sees a node in any case.
-    fn may_shun_nodes(&self, backend: SocketAddr) -> bool {
+    fn may_deny_nodes(&self, backend: SocketAddr) -> bool {
         let known = self.status.targets().iter().find(|it| it.socket() == backend);
         self.status.probed && known.is_none_or(|it| !it.node.is_empty() && it.error.is_none())
     }
 
     /// No backend's node has seen it.
     fn lost(&self, reply: Reply) -> Diagnosis {
-        let (prober, frontend) = (self.prober, self.knock.frontend);
+        let (prober, frontend) = (self.prober, self.probe.frontend);
         let fate = if reply == Reply::Refused { "is refused" } else { "is lost" };
         let subject = format!("a packet from {prober} to {frontend} {fate}");
         match self.entry {

@@ -7,32 +7,35 @@ use std::collections::{BTreeMap, BTreeSet};
 use lb_common::net::Family;
 
 use crate::{
-    agent::status::{Backend, Status},
-    api::Introduction,
+    api::{
+        NodeInfo,
+        status::{Backend, Status},
+    },
     diag::doctor::{FORWARDING, Finding},
     model::Frontend,
     plan::FORWARDING_SETTINGS,
 };
 
 /// With the frontends that suffer.
-pub fn examine(
-    nodes: &BTreeMap<&str, Introduction>,
+pub fn check(
+    nodes: &BTreeMap<&str, NodeInfo>,
     status: &Status,
 ) -> (Vec<Finding>, BTreeSet<Frontend>) {
     let (mut findings, mut cut_off) = (BTreeMap::new(), BTreeSet::new());
-    for (&node, Introduction { addresses, forwards, .. }) in nodes {
+    for (&node, NodeInfo { addresses, forwards, .. }) in nodes {
         for (service, it) in status.frontends() {
             let family = Family::of(it.frontend.address).index();
             if forwards.is_none_or(|forwards| forwards[family]) {
                 continue;
             }
-            // A plain server's flows are at home where they enter.
+            // A plain server's backend node is the entry node.
             let entry = it.owner.as_deref().or(it.lender.as_deref());
             let is_entry =
                 entry.map_or(!service.excluded_nodes.contains(node), |entry| entry == node);
             let is_beyond = |backend: &&Backend| {
-                let is_home = if backend.node.is_empty() { is_entry } else { backend.node == node };
-                is_home && backend.in_rotation && !addresses.contains(&backend.address)
+                let is_backend_node =
+                    if backend.node.is_empty() { is_entry } else { backend.node == node };
+                is_backend_node && backend.in_rotation && !addresses.contains(&backend.address)
             };
             let Some(backend) = it.targets().iter().find(is_beyond) else { continue };
             cut_off.insert(it.frontend);

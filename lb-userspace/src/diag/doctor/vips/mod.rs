@@ -1,4 +1,4 @@
-//! Follows a client's way to each frontend over the real wire: who answers for its address, and then
+//! Follows a client's path to each frontend over the real wire: who answers for its address, and then
 //! what becomes of a first packet.
 
 mod addresses;
@@ -16,8 +16,7 @@ use std::{
 use self::{diagnosis::Diagnosis, probe_plan::ProbePlan};
 use super::{Check, Finding, Level, nodes::Nodes};
 use crate::{
-    agent::status::Status,
-    api::{Errand, MAX_KNOCKS, Response},
+    api::{MAX_PROBES, ProbeResult, Request, status::Status},
     model::Frontend,
     plan::Cause,
     policy::{Effect, Verdict},
@@ -26,45 +25,46 @@ use crate::{
 const PROBE: Check = Check("probe");
 
 /// The probes take seconds, so what they find is held against the status `afterwards`.
-pub fn examine(
+pub fn check(
     nodes: &Nodes,
     status: &Status,
     afterwards: impl FnOnce() -> Option<Status>,
 ) -> Vec<Finding> {
-    let mut tally = Tally::default();
-    let (unforwarded, cut_off) = forwarding::examine(&nodes.introductions, status);
-    tally.troubled = cut_off;
-    let entrances = addresses::examine(nodes, status, &mut tally.findings);
-    let trials = status.frontends().enumerate().flat_map(|(turn, (service, frontend))| {
-        let entrance = entrances.get(&frontend.frontend.address);
-        entrance.map(|it| ProbePlan::plan(service, frontend, it, nodes, turn)).unwrap_or_default()
+    let mut totals = Results::default();
+    let (unforwarded, cut_off) = forwarding::check(&nodes.infos, status);
+    totals.failed = cut_off;
+    let paths = addresses::check(nodes, status, &mut totals.findings);
+    let plans = status.frontends().enumerate().flat_map(|(turn, (service, frontend))| {
+        let path = paths.get(&frontend.frontend.address);
+        path.map(|it| ProbePlan::for_frontend(service, frontend, it, nodes, turn))
+            .unwrap_or_default()
     });
-    let detours = tally.run(nodes, trials.collect());
-    tally.run(nodes, detours);
-    pools::examine(status).for_each(|(frontend, diagnosis)| tally.note(frontend, diagnosis));
+    let bypasses = totals.run(nodes, plans.collect());
+    totals.run(nodes, bypasses);
+    pools::check(status).for_each(|(frontend, diagnosis)| totals.note(frontend, diagnosis));
 
-    let Tally { findings: on_the_wire, reached, troubled } = tally;
+    let Results { findings: on_the_wire, reached, failed } = totals;
     let later = if on_the_wire.is_empty() { None } else { afterwards() };
     let changed = later.map(|later| changed(status, &later)).unwrap_or_default();
-    let (stale, sound): (Vec<_>, Vec<_>) =
+    let (stale, current): (Vec<_>, Vec<_>) =
         on_the_wire.into_iter().partition(|(vip, _)| changed.contains(vip));
     let stale = BTreeSet::from_iter(stale.into_iter().map(|(vip, _)| vip));
-    let working = &reached - &troubled;
+    let working = &reached - &failed;
     let mut findings = services(status, &working);
     findings.extend(unforwarded);
-    findings.extend(sound.into_iter().map(|(_, finding)| finding));
+    findings.extend(current.into_iter().map(|(_, finding)| finding));
     findings.extend(stale.iter().map(|vip| {
         PROBE.warning(format!("{vip} moved or lost a port while it was probed"), "try again")
     }));
-    let can_probe = nodes.able.len() > 1;
-    findings.push(summary(working.len(), troubled.len(), status.frontends().count(), can_probe));
+    let can_probe = nodes.usable.len() > 1;
+    findings.push(summary(working.len(), failed.len(), status.frontends().count(), can_probe));
     findings
 }
 
 /// It is never a failure itself: each of those has a finding that names the hop.
-fn summary(working: usize, troubled: usize, all: usize, can_probe: bool) -> Finding {
+fn summary(working: usize, failed: usize, all: usize, can_probe: bool) -> Finding {
     let detail = format!("{working} of {all} frontends were reached over the wire");
-    match (working, troubled) {
+    match (working, failed) {
         (_, 1..) => PROBE.warning(detail, "see the findings above"),
         _ if !can_probe => PROBE.ok("there is no other node to probe the frontends from"),
         _ if working == all => PROBE.ok(detail),
@@ -82,30 +82,30 @@ fn changed(earlier: &Status, later: &Status) -> BTreeSet<IpAddr> {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Results {
     findings: Vec<(IpAddr, Finding)>,
     reached: BTreeSet<Frontend>,
-    troubled: BTreeSet<Frontend>,
+    failed: BTreeSet<Frontend>,
 }
 
-impl Tally {
-    /// Returns the trials that go round a router at which others were lost.
-    fn run<'a>(&mut self, nodes: &Nodes<'a>, trials: Vec<ProbePlan<'a>>) -> Vec<ProbePlan<'a>> {
-        let (mut by_prober, mut detours) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        trials.into_iter().for_each(|trial| by_prober.entry(trial.prober).or_default().push(trial));
-        for batch in by_prober.values().flat_map(|trials| trials.chunks(MAX_KNOCKS)) {
-            let knocks = Errand::Knock(batch.iter().map(|trial| trial.knock.clone()).collect());
-            let responses: Vec<Response> = (nodes.ask(batch[0].prober, knocks))
+impl Results {
+    /// Returns the plans that bypass a router at which others were lost.
+    fn run<'a>(&mut self, nodes: &Nodes<'a>, plans: Vec<ProbePlan<'a>>) -> Vec<ProbePlan<'a>> {
+        let (mut by_prober, mut bypasses) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        plans.into_iter().for_each(|plan| by_prober.entry(plan.prober).or_default().push(plan));
+        for batch in by_prober.values().flat_map(|plans| plans.chunks(MAX_PROBES)) {
+            let request = Request::Probe(batch.iter().map(|plan| plan.probe.clone()).collect());
+            let results: Vec<ProbeResult> = (nodes.call(batch[0].prober, request))
                 .unwrap_or_else(|error| vec![Err(format!("{error:#}")); batch.len()]);
-            for (trial, response) in batch.iter().zip(responses) {
-                let diagnoses = trial.diagnose(nodes, response);
+            for (plan, result) in batch.iter().zip(results) {
+                let diagnoses = plan.diagnose(nodes, result);
                 if diagnoses.iter().any(|it| matches!(it, Diagnosis::Unrouted(_))) {
-                    detours.extend(trial.round_the_router(nodes));
+                    bypasses.extend(plan.bypassing_the_router(nodes));
                 }
-                diagnoses.into_iter().for_each(|it| self.note(trial.knock.frontend, it));
+                diagnoses.into_iter().for_each(|it| self.note(plan.probe.frontend, it));
             }
         }
-        detours
+        bypasses
     }
 
     fn note(&mut self, frontend: Frontend, diagnosis: Diagnosis) {
@@ -113,7 +113,7 @@ impl Tally {
             Diagnosis::Reached => drop(self.reached.insert(frontend)),
             Diagnosis::Inconclusive => {}
             Diagnosis::Found(finding) | Diagnosis::Unrouted(finding) => {
-                self.troubled.insert(frontend);
+                self.failed.insert(frontend);
                 let finding = (frontend.address, finding);
                 if !self.findings.contains(&finding) {
                     self.findings.push(finding);
@@ -135,7 +135,7 @@ fn services(status: &Status, working: &BTreeSet<Frontend>) -> Vec<Finding> {
     let mut findings = Vec::new();
     for service in &status.services {
         let mut quote = |level, message: &str| {
-            findings.push(SERVICE.quoting(level, &format!("{}: {message}", service.name)));
+            findings.push(SERVICE.split_message(level, &format!("{}: {message}", service.name)));
         };
         let refusals = service.findings.iter().filter(|it| it.effect == Effect::Refused);
         if service.verdict == Verdict::Refused {
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn the_summary_is_not_ok_if_a_probe_failed_or_none_arrived() {
-        let level = |(working, troubled, all)| summary(working, troubled, all, true).level;
+        let level = |(working, failed, all)| summary(working, failed, all, true).level;
         assert_eq!([(0, 1, 1), (1, 1, 2), (0, 0, 1)].map(level), [Level::Warning; 3]);
         assert_eq!([(2, 0, 2), (1, 0, 2), (0, 0, 0)].map(level), [Level::Ok; 3]);
     }

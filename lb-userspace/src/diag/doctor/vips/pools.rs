@@ -5,16 +5,16 @@ use std::{io::ErrorKind, net::TcpStream, time::Duration};
 
 use super::diagnosis::{BACKEND, Diagnosis, WRONG_PORT};
 use crate::{
-    agent::status::{Backend, Status},
+    api::status::{Backend, Status},
     model::Frontend,
 };
 
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Connects as this node's listener would, until one backend does not refuse.
-pub fn examine(status: &Status) -> impl Iterator<Item = (Frontend, Diagnosis)> {
+pub fn check(status: &Status) -> impl Iterator<Item = (Frontend, Diagnosis)> {
     let refuses = |backend: &Backend| {
-        TcpStream::connect_timeout(&backend.socket(), PATIENCE)
+        TcpStream::connect_timeout(&backend.socket(), TIMEOUT)
             .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     };
     status.frontends().filter(|(_, it)| it.http.is_some()).filter_map(move |(_, it)| {

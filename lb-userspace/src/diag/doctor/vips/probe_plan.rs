@@ -1,11 +1,13 @@
-//! Decides who probes a frontend, by which way, and for which backends.
+//! Decides who probes a frontend, by which path, and for which backends.
 
 use std::collections::BTreeSet;
 
-use super::addresses::Entrance;
+use super::addresses::EntryPath;
 use crate::{
-    agent::status::{FrontendStatus, Service},
-    api::{ConnectivityProbe, MAX_HOMES, Via},
+    api::{
+        ConnectivityProbe, MAX_BACKEND_NODES, Via,
+        status::{FrontendStatus, Service},
+    },
     diag::doctor::nodes::Nodes,
     model::Protocol,
 };
@@ -17,58 +19,69 @@ pub struct ProbePlan<'a> {
     pub entry: Option<&'a str>,
     pub service: &'a Service,
     pub status: &'a FrontendStatus,
-    pub knock: ConnectivityProbe,
+    pub probe: ConnectivityProbe,
 }
 
 impl<'a> ProbePlan<'a> {
-    /// One by the way that clients come, and one more for the backends on its prober: a node drops a
-    /// request from its own address. With many homes, each `turn` tries others.
-    pub fn plan(
+    /// One by the path that clients take, and one more for the backends on its prober: a node drops a
+    /// request from its own address. With many backend nodes, each `turn` tries others.
+    pub fn for_frontend(
         service: &'a Service,
         status: &'a FrontendStatus,
-        Entrance { via, entry, prober }: &Entrance<'a>,
+        EntryPath { via, entry, prober }: &EntryPath<'a>,
         nodes: &Nodes<'a>,
         turn: usize,
     ) -> Vec<Self> {
-        // Under a limit, a probe would take a client's place.
+        // Under a limit, a probe would use up a client's connection.
         let may_probe =
             status.frontend.protocol != Protocol::Sctp && service.connection_limit.is_none();
         let Some(prober) = prober.filter(|_| may_probe) else { return Vec::new() };
         let used = status.targets().iter().filter(|it| it.in_rotation && !it.inside_only);
-        // A plain server's flows are at home where they enter.
-        let home = |node: &'a str| if node.is_empty() { entry.unwrap_or_default() } else { node };
-        let mut homes = BTreeSet::from_iter(used.map(|backend| home(&backend.node)));
-        let has_own = homes.remove(prober);
+        // A plain server's backend node is the entry node.
+        let backend_node =
+            |node: &'a str| if node.is_empty() { entry.unwrap_or_default() } else { node };
+        let mut backend_nodes =
+            BTreeSet::from_iter(used.map(|backend| backend_node(&backend.node)));
+        let has_own = backend_nodes.remove(prober);
 
-        let some = homes.iter().cycle().skip(turn * MAX_HOMES % homes.len().max(1)).take(MAX_HOMES);
-        let homes = some.map(ToString::to_string).collect();
-        let knock = ConnectivityProbe { frontend: status.frontend, via: via.clone(), homes };
-        let far = Self { prober, entry: *entry, service, status, knock };
+        let some = backend_nodes
+            .iter()
+            .cycle()
+            .skip(turn * MAX_BACKEND_NODES % backend_nodes.len().max(1))
+            .take(MAX_BACKEND_NODES);
+        let backend_nodes = some.map(ToString::to_string).collect();
+        let probe =
+            ConnectivityProbe { frontend: status.frontend, via: via.clone(), backend_nodes };
+        let far = Self { prober, entry: *entry, service, status, probe };
         let near = has_own.then(|| far.for_its_prober(nodes)).flatten();
-        Some(far).filter(|far| !far.knock.homes.is_empty()).into_iter().chain(near).collect()
+        Some(far)
+            .filter(|far| !far.probe.backend_nodes.is_empty())
+            .into_iter()
+            .chain(near)
+            .collect()
     }
 
     fn for_its_prober(&self, nodes: &Nodes<'a>) -> Option<Self> {
-        let mut trial = self.clone();
-        trial.knock.homes = [self.prober.into()].into();
-        let mut others = nodes.able.iter().filter(|node| **node != self.prober);
+        let mut plan = self.clone();
+        plan.probe.backend_nodes = [self.prober.into()].into();
+        let mut others = nodes.usable.iter().filter(|node| **node != self.prober);
         if self.service.excluded_nodes.contains(self.prober) {
-            trial.prober = others.find(|node| Some(**node) != self.entry)?;
-            return Some(trial);
+            plan.prober = others.find(|node| Some(**node) != self.entry)?;
+            return Some(plan);
         }
-        trial.prober = others.find(|node| Some(**node) != self.status.lender.as_deref())?;
-        Some(trial.entering_at(self.prober))
+        plan.prober = others.find(|node| Some(**node) != self.status.lender.as_deref())?;
+        Some(plan.entering_at(self.prober))
     }
 
-    /// The same, straight to a node, which shows whether the rest of the way works.
-    pub fn round_the_router(&self, nodes: &Nodes<'a>) -> Option<Self> {
+    /// The same, straight to a node, which shows whether the rest of the path works.
+    pub fn bypassing_the_router(&self, nodes: &Nodes<'a>) -> Option<Self> {
         let takes_it =
             |node: &&&str| **node != self.prober && !self.service.excluded_nodes.contains(**node);
-        Some(self.clone().entering_at(nodes.able.iter().find(takes_it)?))
+        Some(self.clone().entering_at(nodes.usable.iter().find(takes_it)?))
     }
 
     fn entering_at(mut self, node: &'a str) -> Self {
-        (self.entry, self.knock.via) = (Some(node), Via::Node(node.into()));
+        (self.entry, self.probe.via) = (Some(node), Via::Node(node.into()));
         self
     }
 }

@@ -1,4 +1,4 @@
-//! What must hold before the agent, or `cleanup`, touches anything.
+//! What must hold before the agent or `cleanup` touches anything, and what `doctor` checks first.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -50,11 +50,11 @@ pub fn privileges() -> Result<()> {
     Ok(())
 }
 
-/// Makes this process the only one that uses a folder, until the result is dropped.
+/// Makes this process the only one that uses a directory, until the result is dropped.
 pub fn lock(dir: &Path) -> Result<File> {
-    let folder = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-    match folder.try_lock() {
-        Ok(()) => Ok(folder),
+    let file = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
             bail!("an agent is running with {}; stop it first", dir.display())
         }
