@@ -67,13 +67,13 @@ impl KeyFile {
         // Nor has one that does not answer, if the others have finished without this node.
         let (newest, mut others) = (ring.rotation().newest, peers.nodes.values());
         let is_done = |keys: &Rotation| keys.sending == newest && !keys.accepts_two;
-        let is_late = others.any(|peer| peer.word.keys.as_ref().is_some_and(is_done));
+        let is_late = others.any(|peer| peer.state.keys.as_ref().is_some_and(is_done));
         let has_a_say = |peer: &Peer| match peer.presence {
             Presence::Alive => true,
             presence => !is_late && (presence == Presence::Missing || peer.agent_alive),
         };
         let voices = peers.nodes.iter().filter(|(_, peer)| has_a_say(peer));
-        let voices = voices.map(|(name, peer)| (name.as_str(), peer.word.keys.as_ref()));
+        let voices = voices.map(|(name, peer)| (name.as_str(), peer.state.keys.as_ref()));
         // On its own, a node takes both steps at once.
         for _ in 0..2 {
             self.behind = ring.follow(voices.clone()).into_iter().map(str::to_owned).collect();

@@ -26,7 +26,7 @@ impl Agent {
     pub(super) fn live(&self, plan: &FrontendPlan, backend: Option<&Backend>) -> u32 {
         let peers = self.state.inputs.iter().flat_map(|inputs| &inputs.peers.nodes);
         let peers =
-            peers.filter(|(_, peer)| peer.is_alive()).map(|(name, peer)| (name, &peer.word.loads));
+            peers.filter(|(_, peer)| peer.is_alive()).map(|(name, peer)| (name, &peer.state.loads));
         let mut live = 0u32;
         for (node, loads) in peers.chain([(&self.membership.name, &self.state.loads.0)]) {
             let Some(load) = loads.get(&plan.frontend) else { continue };

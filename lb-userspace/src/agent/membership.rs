@@ -79,7 +79,7 @@ impl Membership {
         self.members.retain(|name, _| self.nodes.contains_key(name));
         let mut has_news = false;
         for (name, peer) in peers.nodes.iter().filter(|(_, peer)| peer.agent_alive) {
-            let level = peer.word.bid.held;
+            let level = peer.state.route_preference.held;
             has_news |= self.members.insert(name.clone(), level) != Some(level);
         }
         has_news
@@ -135,16 +135,16 @@ impl Membership {
             let peer = peers.nodes.get(name).cloned().unwrap_or_default();
             let view = NodeView {
                 node: node.clone(),
-                network: peer.word.network.clone(),
+                network: peer.state.network.clone(),
                 alive: peer.is_alive(),
                 agent_alive: peer.agent_alive,
                 is_member: self.members.contains_key(name),
                 is_unreachable: peer.is_unreachable,
                 has_another_key: peer.has_another_key,
-                is_ready: peer.word.forwarding,
+                is_ready: peer.state.forwarding,
 
-                is_draining: peer.word.is_draining,
-                listener: peer.word.listener,
+                is_draining: peer.state.is_draining,
+                listener: peer.state.listener,
             };
             (name.clone(), view)
         };

@@ -19,9 +19,8 @@ use prometheus_client::{
     registry::{Registry, Unit},
 };
 
-use super::status::{Backend, FrontendStatus, Listener, Service, Status, Traffic};
 use crate::{
-    dataplane::bpf::{Mode, gc::FlowCounts},
+    api::status::{Backend, FlowCounts, FrontendStatus, Listener, Mode, Service, Status, Traffic},
     model::Name,
     plan::Cause,
     policy::Verdict,

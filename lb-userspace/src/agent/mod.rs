@@ -2,8 +2,8 @@
 
 pub mod checkpoint;
 mod checkpoint_writer;
-pub mod drain;
-pub mod handle;
+mod drain;
+mod handle;
 mod http;
 pub mod keys;
 mod loads;
@@ -13,7 +13,6 @@ mod network;
 mod options;
 mod owners;
 pub mod pools;
-pub mod preflight;
 mod readiness;
 mod reconcile;
 mod relays;
@@ -21,7 +20,7 @@ mod retry;
 mod routing;
 mod services;
 mod source;
-pub mod status;
+mod status;
 mod symptoms;
 mod vips;
 
@@ -47,7 +46,7 @@ pub use self::options::{Options, PinDir, StateDir};
 use self::{
     checkpoint::Checkpoint,
     checkpoint_writer::CheckpointWriter,
-    handle::{AgentHandle, Command},
+    handle::{AgentHandle, Command, Commands},
     keys::KeyFile,
     membership::Membership,
     owners::Rivals,
@@ -56,22 +55,23 @@ use self::{
     retry::Retry,
     services::Services,
     source::Source,
-    status::Status,
 };
-use crate::api::local::Request;
 use crate::{
-    api::{MAX_SYMPTOMS, peer},
+    api::{
+        DrainAction, MAX_SYMPTOMS, peer,
+        status::{Sizes, Status},
+    },
     cluster::{self, NodeState, Peers, Ports},
     dataplane::{
         announce::Announcer,
-        bpf::{Datapath, Pins, PreallocatedMaps, Sizes, gc::GcReport, sys},
+        bpf::{Datapath, Pins, PreallocatedMaps, gc::GcReport, sys},
         netlink::{self, groups::Groups, nat},
     },
     election::Election,
     health::{HealthChecker, Outcome},
     model::Host,
     monitoring::Watchdog,
-    shutdown,
+    preflight, shutdown,
 };
 
 /// The pace of the lease, of announcements and of saving.
@@ -103,7 +103,7 @@ struct Sources {
     host: watch::Receiver<Arc<Host>>,
     peers: watch::Receiver<Arc<Peers>>,
     outcomes: mpsc::Receiver<Outcome>,
-    questions: mpsc::Receiver<Command>,
+    questions: Commands,
     swept: watch::Receiver<GcReport>,
     heard: mpsc::Receiver<NeighbourEvent>,
 }
@@ -128,9 +128,8 @@ pub async fn run(options: Options) -> Result<()> {
     let mut saved = Checkpoint::load(state_dir);
     let mut objects = source::open(&options, &mut saved).await?;
 
-    let (asker, mut questions) = mpsc::channel(16);
-    let (asker, meters) =
-        (AgentHandle(asker), Arc::new(metrics::Meters::new(options.metrics_limit)));
+    let (asker, mut questions) = handle::channel();
+    let meters = Arc::new(metrics::Meters::new(options.metrics_limit));
     let watchdog = Watchdog::default();
     http::serve(options.metrics_addr, asker.clone(), meters.clone(), watchdog.clone()).await?;
     crate::api::local::serve(state_dir, asker.clone())?;
@@ -325,10 +324,10 @@ async fn answer(
             drop(answer.send(pods.iter().map(|pod| agent.vouch_for(pod)).collect()))
         }
         Command::Symptoms(after, answer) => drop(answer.send(agent.symptoms(&after, MAX_SYMPTOMS))),
-        Command::Kit(answer) => drop(answer.send(agent.kit())),
+        Command::Diagnostics(answer) => drop(answer.send(agent.diagnostics())),
         Command::Drain(request, answer) => {
-            if let Request::Drain | Request::Undrain = request {
-                agent.set_draining(matches!(request, Request::Drain));
+            if let DrainAction::Drain | DrainAction::Undrain = request {
+                agent.set_draining(matches!(request, DrainAction::Drain));
                 // Whoever is told so may reboot the node at once.
                 saver.finish(agent).await;
             }

@@ -10,8 +10,9 @@ use lb_common::{
 
 use super::reconcile::{Agent, Inputs, State};
 use crate::{
+    api::status::Mode,
     cluster::{Key, Presence},
-    dataplane::bpf::{Datapath, Mode},
+    dataplane::bpf::Datapath,
     model::Host,
     plan,
 };

@@ -109,7 +109,7 @@ impl Agent {
         self.state.unsaved |= before != self.state.kept_in_a_tie;
         let (this, cluster) = (&self.membership.name, &self.state.cluster);
         let standing = QuorumState::of(this, cluster, peers.is_isolated, announce::today());
-        let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.word.holds));
+        let words = peers.nodes.iter().map(|(name, peer)| (name.as_str(), &peer.state.owned_vips));
         let leads = election::leads(cluster, words);
 
         let mut outlooks = BTreeMap::new();

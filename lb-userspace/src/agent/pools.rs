@@ -1,8 +1,6 @@
 //! Starts the HTTP pools' listener once a Service needs it, and keeps it informed.
 
 use std::{
-    fs,
-    io::Write,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
@@ -14,7 +12,6 @@ pub use crate::proxy::Options;
 use crate::{
     cluster::Key,
     plan::{Cluster, Listener},
-    private_file,
     proxy::{Proxy, Secrets, SessionReplicas},
 };
 
@@ -58,15 +55,8 @@ impl Pools {
         if let Some(secrets) = &self.lone_secrets {
             return Ok(secrets.clone());
         }
-        let (path, mut secret) = (self.state_dir.join(SECRET), [0; 32]);
-        match fs::read(&path).ok().and_then(|bytes| bytes.try_into().ok()) {
-            Some(stored) => secret = stored,
-            None => {
-                getrandom::fill(&mut secret)?;
-                private_file::write(&path, |out| out.write_all(&secret))?;
-            }
-        }
-        Ok(self.lone_secrets.insert(Secrets([secret; 2])).clone())
+        let secrets = Secrets::load_or_create(&self.state_dir.join(SECRET))?;
+        Ok(self.lone_secrets.insert(secrets).clone())
     }
 }
 
@@ -94,7 +84,7 @@ impl Agent {
             && let Ok(secrets) = self.secrets()
             && let Some((proxy, _)) = &mut self.pools.running
         {
-            proxy.join(keepers(&self.state.cluster), secrets);
+            proxy.set_replicas(keepers(&self.state.cluster), secrets);
         }
     }
 }

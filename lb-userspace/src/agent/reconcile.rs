@@ -199,7 +199,7 @@ impl Agent {
         let mut rules =
             Rules { own_ports: self.own_ports.clone(), ..Rules::new(&objects.catalog, true) };
         let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
-            peer.word
+            peer.state
                 .network
                 .addresses
                 .iter()
@@ -255,13 +255,13 @@ impl Agent {
             network: network.unwrap_or_default(),
             reports: self.probes.reports().clone(),
             loads: self.state.loads.0.clone(),
-            lacks: self.services.lacking().map(|(name, _)| name.clone()).collect(),
-            bid: self.state.bid,
-            holds: self.election.holdings(),
+            unserved: self.services.lacking().map(|(name, _)| name.clone()).collect(),
+            route_preference: self.state.bid,
+            owned_vips: self.election.holdings(),
             is_draining: self.state.draining_since.is_some(),
             keys: self.state.rotation.clone(),
             listener: self.pools.listener(),
-            strangers: self.rivals.strangers(),
+            address_conflicts: self.rivals.strangers(),
         };
         publish(&self.outputs.word, word);
     }
@@ -345,13 +345,13 @@ impl Agent {
         };
         let context = Context {
             cluster: &self.state.cluster,
-            peers: peers.nodes.iter().map(|(name, peer)| (name.as_str(), &*peer.word)).collect(),
+            peers: peers.nodes.iter().map(|(name, peer)| (name.as_str(), &*peer.state)).collect(),
             probes: &mut self.probes,
             datapath: &mut self.datapath,
         };
         let applied = self.services.apply(pace, context);
         if let Some((proxy, _)) = &mut self.pools.running {
-            proxy.follow(&self.services.http);
+            proxy.set_plans(&self.services.http);
         }
         self.state.unsaved |= applied != Applied::Nothing;
         applied
@@ -378,10 +378,10 @@ impl Agent {
 
 fn touch_the_reported(services: &mut Services, before: &Peers, peers: &Peers) {
     let silence = Arc::default();
-    for (node, Peer { word: new, .. }) in &peers.nodes {
-        let old = before.nodes.get(node).map_or(&silence, |peer| &peer.word);
+    for (node, Peer { state: new, .. }) in &peers.nodes {
+        let old = before.nodes.get(node).map_or(&silence, |peer| &peer.state);
         if !Arc::ptr_eq(old, new) {
-            old.lacks.symmetric_difference(&new.lacks).for_each(|name| services.touch(name));
+            old.unserved.symmetric_difference(&new.unserved).for_each(|name| services.touch(name));
             let (old, new) = (&old.reports, &new.reports);
             let differing =
                 old.keys().chain(new.keys()).filter(|name| old.get(name) != new.get(name));

@@ -15,7 +15,7 @@ use crate::{
 
 /// Echoes do not count here. An agent that is still heard would match each bid against it.
 fn is_at_work(peer: &Peer) -> bool {
-    peer.agent_alive && peer.word.forwarding
+    peer.agent_alive && peer.state.forwarding
 }
 
 /// What is held is read from the kernel, since an earlier agent may have put it there.
@@ -43,7 +43,7 @@ impl Agent {
     /// Returns what went wrong.
     pub(super) fn export_routes(&self, host: &Host, peers: &Peers) -> Vec<String> {
         let live = peers.nodes.values().filter(|peer| is_at_work(peer));
-        let metric = self.state.bid.level(live.map(|peer| peer.word.bid)).metric();
+        let metric = self.state.bid.level(live.map(|peer| peer.state.route_preference)).metric();
         let export = |vip| {
             let device = self.state.links.toward(host, vip)?.index;
             let is_attached = self.datapath.hooks.mode(device).is_some();
@@ -90,7 +90,10 @@ mod tests {
         let peer = |(number, &alive): (usize, &bool)| {
             let presence = if alive { Presence::Alive } else { Presence::default() };
             let word = NodeState { forwarding: true, ..NodeState::default() }.into();
-            (number.to_string(), Peer { presence, agent_alive: alive, word, ..Peer::default() })
+            (
+                number.to_string(),
+                Peer { presence, agent_alive: alive, state: word, ..Peer::default() },
+            )
         };
         let peers = Peers { nodes: up.iter().enumerate().map(peer).collect(), ..Peers::default() };
         bid(

@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Command, Options, checkpoint::Checkpoint, status::Status};
+use super::{Command, Options, checkpoint::Checkpoint, handle::Commands};
 use crate::{
+    api::status::Status,
     model::Snapshot,
     source::{
         files::{self, FileCache},
@@ -57,7 +58,7 @@ pub async fn complete(
     source: &mut Source,
     node: &str,
     options: &Options,
-    questions: &mut mpsc::Receiver<Command>,
+    questions: &mut Commands,
 ) {
     let mut logged = BTreeSet::new();
     loop {

@@ -1,207 +1,20 @@
-//! The agent's state as `penstock status --output json` prints it. Metrics are made from it too.
-//!
-//! Scripts read this: a field may be added, but none renamed or removed.
+//! Fills in the status schema from the agent's state.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
-    path::PathBuf,
-};
-
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 use super::{reconcile::Agent, services::Entry};
 use crate::{
-    cluster::Rotation,
-    dataplane::bpf::{Mode, Occupancy, Pins, Sizes, gc::FlowCounts},
-    health::CheckCounts,
-    model::{Frontend, Name},
-    plan::{self, FrontendPlan, Reach, State, StatefulMethod, Symptom, Target, Usage},
-    policy::{Cookie, Effect, Finding, IpMode, Policy, Verdict},
+    api::status::{
+        Backend, FlowCounts, FrontendStatus, HttpPool, Interface, Maps, Occupancy, Peer, Service,
+        Status,
+    },
+    model::Name,
+    plan::{self, FrontendPlan, Reach, StatefulMethod, Symptom, Target, Usage},
+    policy::{Cookie, Effect, Finding, Policy, Verdict},
+    proxy::Proxy,
 };
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Status {
-    pub node: String,
-    pub version: String,
-    pub ready: bool,
-    pub draining: bool,
-    /// The fingerprints of the cluster key.
-    pub key: Option<Rotation>,
-    pub interfaces: Vec<Interface>,
-    pub pod_devices: usize,
-    pub peers: Vec<Peer>,
-    pub services: Vec<Service>,
-    pub flows: FlowCounts,
-    /// How many each table can hold.
-    pub flow_limits: FlowCounts,
-    /// What the Services are charged, and the ceilings on that.
-    pub slots: BTreeMap<String, Occupancy>,
-    /// The kernel's maps as they are now.
-    #[serde(default)]
-    pub maps: Maps,
-    /// Some are still in tables of another size or layout.
-    pub moving_flows: bool,
-    pub flow_events: BTreeMap<String, u64>,
-    pub drops: BTreeMap<String, u64>,
-    /// How long ago a cluster's objects were last known to be current; 0 while they are.
-    pub stale_seconds: u64,
-    /// The VIPs that have a route in the table for BGP.
-    pub attracts: BTreeSet<IpAddr>,
-    /// Where its programs and maps are.
-    pub pin_dir: PathBuf,
-    pub tunnel_port: u16,
-    pub membership_port: u16,
-    /// Once a Service has asked for an HTTP pool.
-    pub http: Option<Listener>,
-    /// What is wrong and belongs to no one Service, such as a file that cannot be read.
-    pub problems: Vec<String>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Maps {
-    pub taken: Sizes,
-    pub size: Sizes,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Listener {
-    pub connections: u64,
-    pub connection_limit: u64,
-    /// The applications' cookies that this node remembers.
-    pub sessions: u64,
-    pub events: BTreeMap<String, u64>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct HttpPool {
-    /// By Octavia's name for it.
-    pub persistence: Option<String>,
-    /// The datapath steers to these, and they choose among the backends.
-    pub listeners: Vec<Backend>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    #[serde(flatten)]
-    pub mode: Mode,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Peer {
-    pub name: String,
-    pub alive: bool,
-    pub agent_alive: bool,
-    /// It has had an agent.
-    pub member: bool,
-    pub draining: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Service {
-    #[serde(flatten)]
-    pub name: Name,
-    /// Of its latest version.
-    pub verdict: Verdict,
-    /// Its latest version is refused, and an earlier one serves.
-    pub serving_last_good: bool,
-    pub findings: Vec<Finding>,
-    pub warnings: Vec<String>,
-    /// Why it serves nobody, though it has an address.
-    pub symptom: Option<Symptom>,
-    pub ip_mode: IpMode,
-    /// They take none of its traffic from outside.
-    pub excluded_nodes: BTreeSet<String>,
-    pub connection_limit: Option<u32>,
-    pub description: Option<String>,
-    pub tags: BTreeSet<String>,
-    pub frontends: Vec<FrontendStatus>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FrontendStatus {
-    #[serde(flatten)]
-    pub frontend: Frontend,
-    /// The node that answers ARP or NDP for the address; none for a routed one.
-    pub owner: Option<String>,
-    /// It is at layer 2, and so should have an owner.
-    pub announced: bool,
-    /// Its backends are.
-    pub probed: bool,
-    /// The node whose own address it is.
-    pub lender: Option<String>,
-    /// What entered the balancer at this node.
-    pub requests: Traffic,
-    pub backends: Vec<Backend>,
-    pub http: Option<HttpPool>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Backend {
-    pub address: IpAddr,
-    pub port: u16,
-    /// Empty for a plain server.
-    pub node: String,
-    pub state: State,
-    pub in_rotation: bool,
-    /// Only for clients inside the cluster.
-    pub inside_only: bool,
-    pub weight: u16,
-    pub backup: bool,
-    /// Its live flows in the whole cluster, where a policy has them counted.
-    pub connections: Option<u32>,
-    /// How its last probe failed.
-    pub error: Option<String>,
-    /// Only its own node probes it.
-    pub probes: Option<CheckCounts>,
-    /// What this node translated for it.
-    pub requests: Traffic,
-    pub replies: Traffic,
-    /// Those that this node's listener gave it.
-    pub http_requests: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Traffic {
-    pub packets: u64,
-    pub bytes: u64,
-}
-
-impl From<lb_common::pinned::counters::Traffic> for Traffic {
-    fn from(traffic: lb_common::pinned::counters::Traffic) -> Self {
-        Self { packets: traffic.packets, bytes: traffic.bytes }
-    }
-}
-
-impl Backend {
-    pub fn socket(&self) -> SocketAddr {
-        SocketAddr::new(self.address, self.port)
-    }
-}
-
-impl FrontendStatus {
-    /// The backends as the datapath has them.
-    pub fn targets(&self) -> &[Backend] {
-        self.http.as_ref().map_or(&self.backends, |http| &http.listeners)
-    }
-}
-
 impl Status {
-    pub fn pins(&self) -> Result<Pins> {
-        let advice = "the agent must be ready, and in a cluster this must run in its pod";
-        Pins::existing(&self.pin_dir)
-            .with_context(|| format!("cannot find the pinned maps; {advice}"))
-    }
-
-    /// Each with its Service.
-    pub fn frontends(&self) -> impl Iterator<Item = (&Service, &FrontendStatus)> + Clone {
-        self.services
-            .iter()
-            .flat_map(|service| service.frontends.iter().map(move |it| (service, it)))
-    }
-
     /// Of an agent that does not have its objects yet.
     pub(super) fn waiting(node: &str, problems: Vec<String>) -> Self {
         Self {
@@ -255,15 +68,7 @@ impl Status {
             pin_dir: datapath.pins.dir().into(),
             tunnel_port: agent.membership.ports.tunnel,
             membership_port: agent.membership.ports.membership,
-            http: agent.pools.proxy().map(|proxy| {
-                let figures = proxy.figures();
-                Listener {
-                    connections: figures.connections as u64,
-                    connection_limit: figures.connection_limit as u64,
-                    sessions: figures.sessions as u64,
-                    events: figures.events,
-                }
-            }),
+            http: agent.pools.proxy().map(Proxy::status),
             problems: state.problems.iter().chain(unsaved.into_iter().flatten()).cloned().collect(),
         }
     }

@@ -13,7 +13,8 @@ impl Agent {
     /// What this node and its peers have heard.
     pub(super) fn strangers(&self) -> BTreeMap<IpAddr, String> {
         let peers = self.state.inputs.iter().flat_map(|inputs| inputs.peers.nodes.values());
-        let told = peers.filter(|peer| peer.agent_alive).flat_map(|it| it.word.strangers.clone());
+        let told =
+            peers.filter(|peer| peer.agent_alive).flat_map(|it| it.state.address_conflicts.clone());
         told.chain(self.rivals.strangers()).collect()
     }
 

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    agent::{checkpoint, keys, pools, preflight},
+    agent::{checkpoint, keys, pools},
     api::local,
     dataplane::{
         bpf::{self, Pins},
         netlink::{self, addresses, exports, groups::Groups, nat, routes},
     },
-    private_file,
+    preflight, private_file,
 };
 
 pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()> {

@@ -179,7 +179,7 @@ impl Services {
 
     fn make_plan(&self, name: &Name, spec: &Spec, context: &mut Context) -> ServicePlan {
         let Context { cluster, peers, probes, .. } = context;
-        let lacking = peers.iter().filter(|(_, word)| word.lacks.contains(name));
+        let lacking = peers.iter().filter(|(_, word)| word.unserved.contains(name));
         let lacking = Vec::from_iter(lacking.map(|(&node, _)| node));
         let cluster = &*cluster.without(&lacking);
         let make = |probes: &HealthChecker| {

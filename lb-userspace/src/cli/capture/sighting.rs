@@ -15,7 +15,7 @@ use nix::{net::if_::if_indextoname, time::ClockId};
 use serde::{Serialize, Serializer};
 
 use crate::{
-    agent::status::Status,
+    api::status::Status,
     cli::output::{BAD, GOOD, paint},
     model::Protocol,
 };

@@ -2,16 +2,8 @@
 
 use clap::value_parser;
 use lb_common::pinned::layout::Kind;
-use serde::{Deserialize, Serialize};
 
-use super::gc::FlowCounts;
-use crate::plan::Usage;
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Occupancy {
-    pub used: u32,
-    pub limit: u32,
-}
+use crate::{api::status::FlowCounts, plan::Usage};
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 #[command(next_help_heading = "Limits")]

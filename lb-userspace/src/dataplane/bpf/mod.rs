@@ -7,7 +7,6 @@ mod connection_counts;
 mod counters;
 mod explainer;
 mod filters;
-mod flow_state;
 mod frontend_cache;
 mod frontends;
 pub mod gc;
@@ -45,18 +44,21 @@ use self::{
     nodes::Nodes, sys::Raw, vips::Vips,
 };
 pub use self::{
-    attach::{Attach, Mode, native_objection, occupants, remove_all as remove_hooks},
+    attach::{Attach, native_objection, occupants, remove_all as remove_hooks},
     capture::Capture,
     explainer::Explainer,
-    flow_state::FlowState,
-    limits::{Limits, Occupancy},
+    limits::Limits,
     migrate::{PreallocatedMaps, for_each_flow},
     origins::Origins,
     pins::Pins,
-    sizes::Sizes,
     slots::Full,
 };
-use crate::{flags::duration, model::Host, plan::Links};
+use crate::{
+    api::status::{FlowCounts, Sizes},
+    flags::duration,
+    model::Host,
+    plan::Links,
+};
 
 /// Shorter than the time that peers take to find an agent dead and claim its addresses.
 const LEASE: Duration = Duration::from_millis(1500);
@@ -102,7 +104,7 @@ pub struct Datapath {
     pinned: bool,
     settings: (Array<MapData, Raw<Settings>>, Settings),
     pub counters: Counters,
-    pub flow_limits: gc::FlowCounts,
+    pub flow_limits: FlowCounts,
 }
 
 impl Datapath {

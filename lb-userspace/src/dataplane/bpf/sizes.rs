@@ -1,9 +1,8 @@
 //! How large the maps of the Services are just now.
 
 use lb_common::{maps::table::Line, net::Family};
-use serde::{Deserialize, Serialize};
 
-use crate::{model::Store, plan::Usage, policy::limits};
+use crate::{api::status::Sizes, model::Store, plan::Usage, policy::limits};
 
 /// So that most clusters never need more.
 const LEAST: Sizes = Sizes { frontends: 1 << 14, backends: 1 << 16, lines: 1 << 17 };
@@ -14,16 +13,6 @@ const LOW_CEILING: usize = 512;
 const MOST_LINES: u32 = 4000 << 14;
 /// The trie takes memory only for what it holds, and [`Usage`] bounds that.
 const SOURCES: u32 = 1 << 27;
-
-/// The room in the kernel. It follows the Services' [`Usage`], but is more: a table is replaced
-/// while the old one is still in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sizes {
-    pub frontends: u32,
-    pub backends: u32,
-    /// Of 64 bytes each, for bucket tables.
-    pub lines: u32,
-}
 
 impl Sizes {
     /// For an agent that starts with these Services, by a guess from before any is planned.

@@ -18,7 +18,6 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{Ebpf, util::KernelVersion};
 use lb_common::net::IfIndex;
-use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
 pub use self::{entries::remove_all, occupants::occupants, xdp::objection as native_objection};
@@ -28,6 +27,7 @@ use self::{
     tc::{Direction, Place, Tc},
 };
 use crate::{
+    api::status::Mode,
     dataplane::netlink,
     model::{Device, Host},
     plan::Links,
@@ -44,17 +44,6 @@ pub enum Attach {
     Native,
     /// tc only
     Tc,
-}
-
-/// How an uplink's incoming packets reach us.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "mode", rename_all = "lowercase")]
-pub enum Mode {
-    /// tc is attached as well, for the few packets that XDP cannot finish.
-    Native,
-    Tc {
-        reason: String,
-    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

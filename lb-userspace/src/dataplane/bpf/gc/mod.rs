@@ -21,7 +21,6 @@ use lb_common::{
     net::time::Timestamp,
     pinned::{counters::Event, flow::Detour, layout::Kind},
 };
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracing::warn;
 
@@ -31,7 +30,7 @@ use self::{
     resets::Resets,
 };
 use super::{Timers, counters::Counters, migrate::Stage};
-use crate::{plan::Loads, shutdown};
+use crate::{api::status::FlowCounts, plan::Loads, shutdown};
 
 /// The shortest pause that a Service can ask for.
 const BRISK: Duration = Duration::from_millis(200);
@@ -39,14 +38,6 @@ const BRISK: Duration = Duration::from_millis(200);
 const PER_FLOW: Duration = Duration::from_micros(5);
 /// The shortest time between two looks at how full the table is.
 const GLANCE: Duration = Duration::from_millis(10);
-
-/// A number of flows for each table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FlowCounts {
-    pub established: u64,
-    pub half_open: u64,
-    pub detours: u64,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct GcReport {
