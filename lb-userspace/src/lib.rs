@@ -19,6 +19,7 @@
 
 mod agent;
 mod api;
+mod backoff;
 mod cli;
 mod cluster;
 mod controller;

@@ -1,4 +1,4 @@
-//! What one agent leaves in the state folder for the next.
+//! What one agent leaves in the state directory for the next.
 //!
 //! Nothing in it is needed to start. It lets a restart keep serving what a broken file or an absent
 //! API server last said, find flows that moved before it, keep its addresses or its drain, and go on
@@ -18,12 +18,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::warn;
 
-use super::{membership::Members, services::Histories};
+use super::core::Members;
 use crate::{
     election::OwnedVips,
     health::Reports,
     model::{Accepted, Frontend, Manifest, Name, Object, Service},
-    plan::{Failure, History, KeyQuorum, Share},
+    plan::{Failure, History, KeyQuorum, Quota},
     private_file,
 };
 
@@ -41,18 +41,18 @@ pub struct Checkpoint {
     pub stale_since: Option<SystemTime>,
     /// The version that each Service was serving under.
     pub served: BTreeMap<Name, Arc<Service>>,
-    pub shares: BTreeMap<Name, Share>,
-    pub histories: Histories,
+    pub quotas: BTreeMap<Name, Quota>,
+    pub histories: BTreeMap<Frontend, Arc<History>>,
     pub reports: Reports,
-    pub holdings: OwnedVips,
-    pub key_census: KeyQuorum,
+    pub owned: OwnedVips,
+    pub key_quorum: KeyQuorum,
     /// While as many nodes have another key as this one's, the VIPs that it had as that began.
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     pub is_draining: bool,
     pub members: Members,
 }
 
-/// Objects are kept as manifests, whose format is not ours to change.
+/// The names of the fields are fixed. Objects are kept as manifests, whose format is not ours to change.
 #[derive(Serialize, Deserialize)]
 struct Format<M> {
     version: u32,
@@ -64,11 +64,11 @@ struct Format<M> {
     stale_since: Option<SystemTime>,
     served: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    shares: Vec<(Name, Share)>,
+    shares: Vec<(Name, Quota)>,
     histories: Vec<(Frontend, Arc<History>)>,
     reports: Vec<(Name, Arc<[Failure]>)>,
     #[serde(default, skip_serializing_if = "OwnedVips::is_empty")]
-    holdings: OwnedVips,
+    owned: OwnedVips,
     #[serde(default, skip_serializing_if = "KeyQuorum::is_empty")]
     key_census: KeyQuorum,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -116,9 +116,9 @@ impl Checkpoint {
             served: format.served.into_iter().filter_map(service).collect(),
             histories: format.histories.into_iter().collect(),
             reports: format.reports.into_iter().collect(),
-            holdings: format.holdings,
-            shares: format.shares.into_iter().collect(),
-            key_census: format.key_census,
+            owned: format.owned,
+            quotas: format.shares.into_iter().collect(),
+            key_quorum: format.key_census,
             kept_in_a_tie: format.kept_in_a_tie,
             is_draining: format.is_draining,
             members: format.members,
@@ -140,9 +140,9 @@ impl Checkpoint {
             served: self.served.values().map(|service| service.document.clone()).collect(),
             histories: self.histories.into_iter().collect(),
             reports: self.reports.into_iter().collect(),
-            holdings: self.holdings,
-            shares: self.shares.into_iter().collect(),
-            key_census: self.key_census,
+            owned: self.owned,
+            shares: self.quotas.into_iter().collect(),
+            key_census: self.key_quorum,
             kept_in_a_tie: self.kept_in_a_tie,
             is_draining: self.is_draining,
             members: self.members,

@@ -6,7 +6,6 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use super::reconcile::Agent;
 use crate::{
     api::{
         DrainAction, GatedPod, Handler, Request, Response, Verdict,
@@ -126,38 +125,5 @@ impl AgentHandle {
         let (reply, response) = oneshot::channel();
         self.0.send(command(reply)).await.ok()?;
         response.await.ok()
-    }
-}
-
-impl Agent {
-    pub(super) fn diagnostics(&self) -> Option<(Diagnostics, Option<AgentEndpoint>)> {
-        let inputs = self.state.inputs.as_ref().filter(|_| self.state.ready)?;
-        let nodes = self.state.cluster.nodes.iter();
-        let diagnostics = Diagnostics {
-            this: self.membership.name.clone(),
-            nodes: nodes.map(|(name, view)| (name.clone(), view.node.clone())).collect(),
-            host: inputs.host.clone(),
-            links: self.state.links.clone(),
-            pins: self.datapath.pins.clone(),
-        };
-        Some((diagnostics, self.membership.post()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-
-    use super::*;
-
-    #[test]
-    fn a_queued_drain_is_dropped_if_its_caller_has_given_up() {
-        let (agent, mut commands) = channel();
-        let request = |action| Box::pin(agent.handle(None, Request::Drain(action)));
-        assert!(request(DrainAction::Drain).now_or_never().is_none());
-        let mut waiting = request(DrainAction::Progress);
-        assert!((&mut waiting).now_or_never().is_none());
-        let next = commands.recv().now_or_never().flatten();
-        assert!(matches!(next, Some(Command::Drain(DrainAction::Progress, _))));
     }
 }

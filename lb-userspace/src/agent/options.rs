@@ -115,7 +115,7 @@ pub struct Options {
     #[arg(value_parser = duration, help_heading = "Timers")]
     pub announce_interval: Duration,
     #[command(flatten)]
-    pub http: super::pools::Options,
+    pub http: crate::proxy::Options,
 }
 
 impl Options {

@@ -54,12 +54,7 @@ fn roots(options: &Options, saved: &Checkpoint) -> Result<Vec<PathBuf>> {
 
 /// Waits for the whole picture, telling whoever asks what is missing. In a cluster that includes
 /// the agent's own `node`, which gets its address only as the kubelet starts.
-pub async fn complete(
-    source: &mut Source,
-    node: &str,
-    options: &Options,
-    questions: &mut Commands,
-) {
+pub async fn complete(source: &mut Source, node: &str, options: &Options, commands: &mut Commands) {
     let mut logged = BTreeSet::new();
     loop {
         let snapshot = source.borrow_and_update().clone();
@@ -77,9 +72,9 @@ pub async fn complete(
             .for_each(|problem| warn!("{problem}"));
         tokio::select! {
             Ok(()) = source.changed() => {}
-            Some(question) = questions.recv() => {
-                if let Command::Status(answer) = question {
-                    let _ = answer.send(Status::waiting(node, problems));
+            Some(command) = commands.recv() => {
+                if let Command::Status(reply) = command {
+                    let _ = reply.send(Status { node: node.into(), version: env!("CARGO_PKG_VERSION").into(), problems, ..Status::default() });
                 }
             }
         }

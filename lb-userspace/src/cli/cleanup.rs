@@ -1,16 +1,16 @@
 //! `penstock cleanup`: removes every trace of an agent that has stopped.
 
-use std::{collections::BTreeSet, fs, io, path::Path, time::Duration};
+use std::{fs, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    agent::{checkpoint, keys, pools},
+    agent::{checkpoint, key_file, listener},
     api::local,
     dataplane::{
         bpf::{self, Pins},
-        netlink::{self, addresses, exports, groups::Groups, nat, routes},
+        netlink::{self, Entries, Entry, nat},
     },
     preflight, private_file,
 };
@@ -26,8 +26,8 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
     let pin_lock = pins.as_ref().map(|pins| preflight::lock(pins.dir())).transpose()?;
 
     let netlink = netlink::connect()?;
-    let host = netlink::read_host(&netlink).await?;
-    if pins.is_none() && !host.ours.routes.is_empty() {
+    let (host, installed) = netlink::read_host(&netlink).await?;
+    if pins.is_none() && installed.iter().any(|entry| matches!(entry, Entry::Route(..))) {
         let dir = pin_dir.display();
         super::complain(
             format_args!(
@@ -36,19 +36,20 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
             (),
         );
     }
-    let mut problems = exports::reconcile(&host.ours.exports, &BTreeSet::new());
-    problems.extend(routes::reconcile(&netlink, &host.ours, &BTreeSet::new()));
-    problems.extend(addresses::reconcile(&netlink, &host.ours.addresses, &BTreeSet::new()));
-    problems.extend(Groups::default().reconcile(&netlink, &host.ours.groups, BTreeSet::new()));
+    let mut entries = Entries::default();
+    entries.compare(&installed);
+    entries.remove(&netlink, |_| true);
+    let mut problems = Vec::from_iter(entries.problems().map(|problem| problem.to_string()));
     problems.extend(nat::remove().err().map(|error| format!("{error:#}")));
     if let Some(pins) = pins {
         bpf::remove_hooks(&pins, &host, &netlink).await?;
-        // An open folder would keep its file system mounted.
+        // An open directory would keep its file system mounted.
         drop(pin_lock);
         pins.remove().with_context(|| format!("cannot remove {}", pin_dir.display()))?;
     }
 
-    let files = [checkpoint::FILE, keys::FILE, pools::SECRET].map(|name| state_dir.join(name));
+    let files =
+        [checkpoint::FILE, key_file::FILE, listener::SECRET].map(|name| state_dir.join(name));
     let drafts = files.each_ref().map(|file| private_file::draft_of(file));
     for path in files.into_iter().chain(drafts).chain([state_dir.join(local::SOCKET)]) {
         match fs::remove_file(&path) {

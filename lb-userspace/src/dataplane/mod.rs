@@ -1,5 +1,272 @@
-//! All that is written to the kernel or sent on the wire.
+//! All that is written to the kernel or sent on the wire. [`Dataplane::apply`] is the only writer.
 
 pub mod announce;
 pub mod bpf;
 pub mod netlink;
+mod status;
+
+use std::{
+    collections::BTreeSet,
+    mem::{replace, take},
+    net::IpAddr,
+    sync::mpsc,
+    time::Instant,
+};
+
+use lb_common::maps::Vip;
+use tokio::sync::watch;
+use tracing::warn;
+
+use self::{
+    announce::Announcer,
+    bpf::Datapath,
+    netlink::{Entries, Entry, Installed, nat::Nftables},
+};
+use crate::{
+    api::status::Mode,
+    model::{Problem, cause},
+    plan::{
+        Changes, DesiredState, DesiredVip, GcSettings, Observed, ObservedNode, Reach, WriteFailure,
+    },
+};
+
+pub struct Dataplane {
+    pub datapath: Datapath,
+    announcer: Announcer,
+    nftables: Nftables,
+    netlink: rtnetlink::Handle,
+    entries: Entries,
+    /// What the kernel had of those when it was last asked.
+    installed: watch::Receiver<Installed>,
+    /// With what was last sent.
+    gc: (mpsc::Sender<GcSettings>, Option<GcSettings>),
+    stale: Stale,
+    nat_failure: Option<Problem>,
+    node: ObservedNode,
+    /// The programs have been attached.
+    is_forwarding: bool,
+}
+
+/// The parts of the desired state that have yet to be written.
+#[derive(Default)]
+struct Stale {
+    node: bool,
+    nat: bool,
+    hooks: bool,
+    vips: BTreeSet<IpAddr>,
+}
+
+impl Dataplane {
+    pub fn new(
+        datapath: Datapath,
+        announcer: Announcer,
+        (netlink, installed): (rtnetlink::Handle, watch::Receiver<Installed>),
+        gc: mpsc::Sender<GcSettings>,
+    ) -> Self {
+        Self {
+            datapath,
+            announcer,
+            nftables: Nftables::default(),
+            netlink,
+            entries: Entries::default(),
+            installed,
+            gc: (gc, None),
+            // An earlier agent's rules may be there.
+            stale: Stale { nat: true, ..Stale::default() },
+            nat_failure: None,
+            node: ObservedNode::default(),
+            is_forwarding: false,
+        }
+    }
+
+    /// Writes what has changed, and what an earlier call has left undone.
+    pub async fn apply(&mut self, desired: &DesiredState, changes: &Changes) -> Observed {
+        let now = Instant::now();
+        let mut observed =
+            Observed { has_new_room: self.datapath.reclaim(now), ..Observed::default() };
+        self.mark_stale(desired, changes, now).await;
+        observed.interruption = self.write(desired, changes, &mut observed, now).await.err();
+        if observed.interruption.is_some() && desired.is_complete {
+            self.announcer.send(&changes.frames, now);
+        }
+
+        let hooks = &self.datapath.hooks;
+        let problems = &mut observed.problems;
+        problems.extend(hooks.conflicts().map(Problem::HookOrder));
+        problems
+            .extend(hooks.failures.values().map(|cause| Problem::Attach { cause: cause.clone() }));
+        problems.extend(self.datapath.growth_failure.iter().chain(&self.nat_failure).cloned());
+        problems.extend(self.entries.problems());
+        Observed { node: self.node.clone(), ..observed }
+    }
+
+    /// The order of all writes: the maps first, then the hooks that read them, and then the routes
+    /// and announcements that bring packets to the hooks.
+    async fn write(
+        &mut self,
+        desired: &DesiredState,
+        changes: &Changes,
+        observed: &mut Observed,
+        now: Instant,
+    ) -> Result<(), Problem> {
+        changes.removed_frontends.iter().for_each(|&it| self.datapath.remove_frontend(it));
+        // Backends name the paths to their nodes. From here on, the programs pass over a dead one.
+        if self.stale.node {
+            let has_lapsed = self.datapath.configure(&desired.node).map_err(map_write)?;
+            self.recover_if(has_lapsed, desired, now);
+            self.stale.node = false;
+        }
+        observed.services =
+            self.datapath.write_services(desired, &changes.services, !self.is_forwarding);
+        self.datapath.grow();
+        if let Some(failure) = self.datapath.growth_failure.as_ref().filter(|_| !self.is_forwarding)
+            && observed.services.iter().any(|it| matches!(it.failure, Some(WriteFailure::Full)))
+        {
+            return Err(failure.clone());
+        }
+        if !desired.is_complete {
+            return Ok(());
+        }
+
+        if self.gc.1.as_ref() != Some(&desired.gc) {
+            let _ = self.gc.0.send(self.gc.1.insert(desired.gc.clone()).clone());
+        }
+        // The host has a VIP as an address only while nftables and the hooks filter it.
+        self.write_nftables(desired, now);
+        self.want_entries(desired);
+        self.entries.remove(&self.netlink, |it| matches!(it, Entry::Address(_)));
+        for &vip in &self.stale.vips {
+            let entry = desired.vips.get(&vip).map(|it| self.map_entry(vip, it));
+            self.datapath.vips.set(vip, entry).map_err(map_write)?;
+        }
+        if self.stale.hooks {
+            observed.has_new_room |= self.attach(desired).await?;
+        }
+
+        let is_local = |it: &Entry| !matches!(it, Entry::Group(..) | Entry::Export(..));
+        self.entries.remove(&self.netlink, is_local);
+        self.entries.add(&self.netlink, is_local);
+        for vip in take(&mut self.stale.vips) {
+            self.announcer.set(vip, desired.vips.get(&vip).and_then(|it| it.announcement), now);
+        }
+        self.announcer.send(&changes.frames, now);
+        // New before old, or a change of metric would withdraw a VIP from BGP for a moment.
+        let has_changed = self.entries.add(&self.netlink, |_| true)
+            | self.entries.remove(&self.netlink, |_| true);
+
+        let is_first = !replace(&mut self.is_forwarding, true);
+        if is_first {
+            self.datapath.forget_the_unserved();
+        }
+        if has_changed || is_first {
+            self.node.route_metric = self.entries.exports().map(|(_, metric)| metric).min();
+        }
+        observed.is_forwarding = true;
+        Ok(())
+    }
+
+    /// Adds the `changes` to what is stale, and on a tick whatever has drifted.
+    async fn mark_stale(&mut self, desired: &DesiredState, changes: &Changes, now: Instant) {
+        self.stale.node |= changes.node;
+        self.stale.nat |= changes.nat;
+        self.stale.vips.extend(&changes.vips);
+        // A change on the host may have mended what made a write fail.
+        if changes.retry || changes.node {
+            self.stale.hooks = true;
+            self.stale.nat |= self.nat_failure.is_some();
+            self.entries.retry();
+        }
+        self.datapath.growth_failure.take_if(|_| changes.retry);
+        if changes.tick {
+            let renewed = self.datapath.renew_lease();
+            let has_lapsed = renewed.inspect_err(|error| warn!("cannot renew the lease: {error}"));
+            self.recover_if(has_lapsed.unwrap_or(false), desired, now);
+            self.stale.nat |= self.nftables.is_lost(now);
+            self.stale.hooks |= self.datapath.needs_attaching().await;
+            if let Err(error) = self.datapath.frontends.correct(&changes.live_flows, now) {
+                warn!("cannot correct the counts of connections: {error}");
+            }
+        }
+    }
+
+    /// While the lease had lapsed, the programs may have given VIPs up by themselves.
+    fn recover_if(&mut self, has_lapsed: bool, desired: &DesiredState, now: Instant) {
+        if has_lapsed {
+            self.stale.vips.extend(desired.vips.keys());
+            self.announcer.restart(|_| true, now);
+        }
+    }
+
+    /// A filter that cannot be installed closes its VIP on the host, and no other.
+    fn write_nftables(&mut self, desired: &DesiredState, now: Instant) {
+        if !take(&mut self.stale.nat) {
+            return;
+        }
+        let failure = self.nftables.write(&desired.nat, now).err().map(|error| Problem::Nftables {
+            closed: self.nftables.unfiltered(&desired.nat),
+            cause: cause(error),
+        });
+        for failure in [&replace(&mut self.nat_failure, failure), &self.nat_failure] {
+            if let Some(Problem::Nftables { closed, .. }) = failure {
+                self.stale.vips.extend(closed);
+            }
+        }
+    }
+
+    fn has_address(&self, vip: IpAddr, desired: &DesiredVip) -> bool {
+        let is_closed = matches!(&self.nat_failure, Some(Problem::Nftables { closed, .. }) if closed.contains(&vip));
+        desired.needs_address && !is_closed
+    }
+
+    fn want_entries(&mut self, desired: &DesiredState) {
+        for &vip in &self.stale.vips {
+            let entries =
+                desired.vips.get(&vip).map(|it| Entry::all_of(vip, it, self.has_address(vip, it)));
+            self.entries.set(vip, entries.unwrap_or_default());
+        }
+        if self.installed.has_changed().unwrap_or(false) {
+            self.entries.compare(&self.installed.borrow_and_update());
+        }
+    }
+
+    fn map_entry(&self, vip: IpAddr, desired: &DesiredVip) -> Vip {
+        let DesiredVip { reach, announcement, relay, .. } = desired;
+        let is_local = self.has_address(vip, desired) || desired.is_on_host;
+        Vip {
+            answer_on: announcement.map(|it| it.device).unwrap_or_default(),
+            term: announcement.map(|it| it.claim.term()).unwrap_or_default(),
+            is_local: (is_local && *reach != Reach::Node).into(),
+            is_node_address: (*reach == Reach::Node).into(),
+            is_stand_in: (*reach == Reach::StandIn).into(),
+            is_relayed: relay.is_some().into(),
+            is_filtered: desired.is_filtered.into(),
+            zero: [0; 3],
+            relay: relay.as_ref().map(|node| self.datapath.nodes.id(node)).unwrap_or_default(),
+        }
+    }
+
+    /// Returns whether the maps have grown.
+    async fn attach(&mut self, desired: &DesiredState) -> Result<bool, Problem> {
+        let (sizes, uplinks) = (self.datapath.frontends.sizes(), &desired.node.links.uplinks);
+        self.datapath
+            .attach(&desired.node)
+            .await
+            .map_err(|error| Problem::Attach { cause: cause(error) })?;
+        self.stale.hooks = false;
+        let hooks = &self.datapath.hooks;
+        self.node.unattached =
+            uplinks.iter().copied().filter(|&it| hooks.mode(it).is_none()).collect();
+        self.node.native =
+            uplinks.iter().copied().filter(|&it| hooks.mode(it) == Some(&Mode::Native)).collect();
+        match hooks.failures.iter().find(|(device, _)| uplinks.contains(device)) {
+            Some((_, cause)) if !self.is_forwarding => {
+                Err(Problem::Attach { cause: cause.clone() })
+            }
+            _ => Ok(self.datapath.frontends.sizes() != sizes),
+        }
+    }
+}
+
+fn map_write(error: anyhow::Error) -> Problem {
+    Problem::MapWrite { cause: cause(error) }
+}

@@ -1,13 +1,13 @@
 //! What membership and the Services make of an election.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use lb_common::wire::claim::{NodeHash, Term};
 
-use super::{Hold, OwnedVips, Rank};
+use super::{OwnedVips, Rank};
 use crate::plan::{Candidate, Cluster, node_hash};
 
-/// How this node is placed, whatever the VIP.
+/// This node's part in the cluster, whatever the VIP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QuorumState {
     pub node_hash: NodeHash,
@@ -37,57 +37,56 @@ impl QuorumState {
 
 /// The greatest claim that gossip brings for a VIP.
 #[derive(Clone, Copy)]
-pub struct Lead<'a> {
-    claim: Rank,
+pub struct Leader<'a> {
+    rank: Rank,
     node: &'a str,
     is_offered: bool,
 }
 
-/// Only the word of a `peer` counts whose node and agent both live, or that most others reach.
-pub fn leads<'a>(
+/// A peer's claim counts only if its node and its agent both live, or if most others reach it.
+pub fn leader<'a>(
+    vip: IpAddr,
     cluster: &Cluster,
     peers: impl Iterator<Item = (&'a str, &'a OwnedVips)>,
-) -> BTreeMap<IpAddr, Lead<'a>> {
-    let mut leads: BTreeMap<IpAddr, Lead> = BTreeMap::new();
-    for (node, holdings) in peers.filter(|(_, held)| !held.is_empty()) {
-        let Some(view) = cluster.nodes.get(node).filter(|view| view.agent_alive) else { continue };
-        let counts =
-            |(_, hold): &(_, &Hold)| view.alive || (view.is_unreachable && hold.is_quorate);
-        for (&vip, hold) in holdings.iter().filter(counts) {
-            let lead =
-                Lead { claim: hold.claim(node_hash(node)), node, is_offered: hold.is_offered };
-            if leads.get(&vip).is_none_or(|other| other.claim < lead.claim) {
-                leads.insert(vip, lead);
-            }
-        }
-    }
-    leads
+) -> Option<Leader<'a>> {
+    let claim = |(node, owned): (&'a str, &OwnedVips)| {
+        let (hold, view) = (owned.get(&vip)?, cluster.nodes.get(node)?);
+        let counts = view.agent_alive && (view.alive || (view.is_unreachable && hold.is_quorate));
+        counts.then(|| Leader {
+            rank: hold.rank(node_hash(node)),
+            node,
+            is_offered: hold.is_offered,
+        })
+    };
+    peers.filter_map(claim).max_by_key(|leader| leader.rank)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ElectionInput {
-    pub lead: Option<Rank>,
-    /// The lead has offered the VIP, and this node is fitter.
-    pub may_succeed: bool,
-    /// This node's place in the line for it; `None` if it cannot answer for it.
-    pub place: Option<u32>,
+    pub leader: Option<Rank>,
+    /// The leader has offered the VIP, and this node is fitter.
+    pub may_take_over: bool,
+    /// This node's place among the candidates, if it is one.
+    pub position: Option<u32>,
     /// A fitter node is ready to.
-    pub is_outclassed: bool,
+    pub is_outranked: bool,
 }
 
 impl ElectionInput {
     /// A VIP that `is_new` waits a little for a node that is starting. Otherwise, the first of a
     /// cluster's nodes to be ready would take them all, for good.
-    pub fn of(this: &str, contenders: &[Candidate], lead: Option<&Lead>, is_new: bool) -> Self {
-        let is_in_line = |it: &&Candidate| it.is_ready || is_new;
-        let merit = |node: &str| contenders.iter().find(|it| it.node == node).map(|it| it.merit);
-        let (own, best) = (merit(this), contenders.iter().find(|it| it.is_ready));
-        let place = contenders.iter().filter(is_in_line).position(|it| it.node == this);
+    pub fn of(this: &str, candidates: &[Candidate], leader: Option<Leader>, is_new: bool) -> Self {
+        let is_candidate = |it: &&Candidate| it.is_ready || (is_new && leader.is_none());
+        let priority =
+            |node: &str| candidates.iter().find(|it| it.node == node).map(|it| it.priority);
+        let (own, best) = (priority(this), candidates.iter().find(|it| it.is_ready));
+        let position = candidates.iter().filter(is_candidate).position(|it| it.node == this);
         Self {
-            lead: lead.map(|lead| lead.claim),
-            may_succeed: lead.is_some_and(|lead| lead.is_offered && own > merit(lead.node)),
-            place: place.map(|place| place as u32),
-            is_outclassed: best.map(|best| best.merit) > own,
+            leader: leader.map(|leader| leader.rank),
+            may_take_over: leader
+                .is_some_and(|leader| leader.is_offered && own > priority(leader.node)),
+            position: position.map(|position| position as u32),
+            is_outranked: best.map(|best| best.priority) > own,
         }
     }
 }

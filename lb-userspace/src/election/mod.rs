@@ -16,21 +16,21 @@ use std::{
 use lb_common::wire::claim::{Claim, NodeHash, Purpose, Term};
 use serde::{Deserialize, Serialize};
 
-pub use self::input::{ElectionInput, QuorumState, leads};
+pub use self::input::{ElectionInput, QuorumState, leader};
 use self::vip::VipElection;
 
 /// A node that waits behind an owner which it hears only on the wire asks after it this often, in
 /// ticks, and one tick less often for every so many such VIPs.
 const QUERY_PAUSE: u32 = 5;
 const QUERIES_PER_TICK: u32 = 8;
-/// For how many ticks the bids of one second count, and after how many a node whose clock has been
+/// For how many ticks the claims of one second count, and after how many a node whose clock has been
 /// set back is heard again.
-const BID_LIFE: u32 = 30;
-const FORGET_BIDDER: u32 = 12_000;
+const CLAIM_LIFE: u32 = 30;
+const FORGET_CLAIMANT: u32 = 12_000;
 
 pub type OwnedVips = BTreeMap<IpAddr, Hold>;
 
-/// A node's word that it answers for a VIP.
+/// What a node gossips about a VIP that it owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub term: u32,
@@ -41,7 +41,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    fn claim(&self, node_hash: NodeHash) -> Rank {
+    fn rank(&self, node_hash: NodeHash) -> Rank {
         Rank { is_quorate: self.is_quorate, term: Term(self.term), node_hash }
     }
 }
@@ -54,23 +54,23 @@ pub struct Rank {
     pub node_hash: NodeHash,
 }
 
-/// What the wire is to be told, and whether [`Election::holdings`] have changed.
+/// What the wire is to be told, and the VIPs whose ownership has changed.
 #[derive(Debug, Default)]
 pub struct Actions {
-    pub queries: Vec<IpAddr>,
-    pub announcements: BTreeSet<IpAddr>,
-    pub has_changed: bool,
+    pub probes: Vec<IpAddr>,
+    pub answers: BTreeSet<IpAddr>,
+    pub changed: BTreeSet<IpAddr>,
 }
 
 #[derive(Default)]
 pub struct Election {
-    standing: QuorumState,
-    seats: BTreeMap<IpAddr, VipElection>,
+    quorum: QuorumState,
+    vips: BTreeMap<IpAddr, VipElection>,
     /// What an earlier agent held, until the first review.
     inherited: OwnedVips,
-    /// When each node's latest bid says that it was sent, and for how many ticks that has been so.
+    /// When each node's latest claim says that it was sent, and for how many ticks that has been so.
     latest: BTreeMap<NodeHash, (Term, u32)>,
-    is_astir: bool,
+    has_timers: bool,
     /// The ticks since the last [`Self::rest`].
     ticked: u32,
 }
@@ -80,51 +80,69 @@ impl Election {
         Self { inherited, ..Self::default() }
     }
 
-    pub fn holdings(&self) -> OwnedVips {
-        let held = self.seats.iter().filter_map(|(&vip, seat)| Some((vip, seat.hold()?)));
-        // These may have been taken over since, and must outbid nobody.
-        let humble = |(&vip, &hold)| (vip, Hold { is_quorate: false, ..hold });
-        held.chain(self.inherited.iter().map(humble)).collect()
+    pub fn owned(&self) -> OwnedVips {
+        let held = self.vips.iter().filter_map(|(&vip, election)| Some((vip, election.hold()?)));
+        // These may have been taken over since, and must outrank nobody.
+        let unproven = |(&vip, &hold)| (vip, Hold { is_quorate: false, ..hold });
+        held.chain(self.inherited.iter().map(unproven)).collect()
     }
 
     /// Whether any node is known to have answered for `vip`.
     pub fn has_had_an_owner(&self, vip: IpAddr) -> bool {
-        self.seats.get(&vip).is_some_and(VipElection::has_had_an_owner)
+        self.vips.get(&vip).is_some_and(VipElection::has_had_an_owner)
+    }
+
+    pub fn owns(&self, vip: IpAddr) -> bool {
+        self.vips.get(&vip).is_some_and(|election| election.hold().is_some())
     }
 
     pub fn owner(&self, vip: IpAddr) -> Option<NodeHash> {
-        self.seats.get(&vip)?.owner(&self.standing)
+        self.vips.get(&vip)?.owner(&self.quorum)
     }
 
     /// This node's claim to a VIP or, if it has none, its query. It has yet to be signed.
-    pub fn bid(&self, vip: IpAddr) -> Claim {
-        let node_hash = self.standing.node_hash;
-        match self.seats.get(&vip).and_then(VipElection::hold) {
+    pub fn claim(&self, vip: IpAddr) -> Claim {
+        let node_hash = self.quorum.node_hash;
+        match self.vips.get(&vip).and_then(VipElection::hold) {
             Some(hold) => Claim::new(Purpose::CLAIM, hold.is_quorate, Term(hold.term), node_hash),
             None => Claim::new(Purpose::QUERY, false, Term::default(), node_hash),
         }
     }
 
-    /// Takes a new view of the cluster, with an outlook for every VIP that needs an owner.
-    pub fn review(&mut self, standing: QuorumState, outlooks: BTreeMap<IpAddr, ElectionInput>) {
-        (self.standing, self.is_astir) = (standing, true);
-        self.seats.retain(|vip, _| outlooks.contains_key(vip));
+    /// Takes new inputs for some VIPs, and `None` for one that needs no owner. After a change of the
+    /// `quorum`, all must have one. Returns whether [`Self::owned`] has changed.
+    pub fn review(
+        &mut self,
+        quorum: QuorumState,
+        inputs: impl IntoIterator<Item = (IpAddr, Option<ElectionInput>)>,
+    ) -> bool {
+        self.quorum = quorum;
         let inherited = std::mem::take(&mut self.inherited);
-        for (vip, outlook) in outlooks {
+        let mut has_changed = !inherited.is_empty();
+        for (vip, input) in inputs {
+            let Some(input) = input else {
+                has_changed |= self.vips.remove(&vip).is_some_and(|it| it.hold().is_some());
+                continue;
+            };
             // A node that starts cut off asks before it takes up an old claim.
             let stands = |hold: &&Hold| {
-                let outbids = |lead: Rank| hold.is_quorate && Term(hold.term) > lead.term;
-                standing.is_quorate && outlook.lead.is_none_or(outbids)
+                let outranks = |leader: Rank| hold.is_quorate && Term(hold.term) > leader.term;
+                quorum.is_quorate && input.leader.is_none_or(outranks)
             };
             let new =
                 || VipElection::new(inherited.get(&vip).filter(stands).map(|hold| Term(hold.term)));
-            self.seats.entry(vip).or_insert_with(new).review(outlook, &standing);
+            let election = self.vips.entry(vip).or_insert_with(new);
+            let before = election.hold();
+            election.review(input, &quorum);
+            has_changed |= election.hold() != before;
+            self.has_timers |= election.counts_ticks(&quorum);
         }
+        has_changed
     }
 
     /// Whether a [`Self::tick`] could do anything but pass the time.
-    pub fn is_astir(&self) -> bool {
-        self.is_astir
+    pub fn has_timers(&self) -> bool {
+        self.has_timers
     }
 
     /// So many ticks' time has passed since the last call. Stands in for those that were left out.
@@ -135,45 +153,48 @@ impl Election {
 
     fn age(&mut self, by: u32) {
         self.latest.values_mut().for_each(|(_, ticks)| *ticks += by);
-        self.latest.retain(|_, (_, ticks)| *ticks < FORGET_BIDDER);
+        self.latest.retain(|_, (_, ticks)| *ticks < FORGET_CLAIMANT);
     }
 
     pub fn tick(&mut self) -> Actions {
         self.ticked += 1;
         self.age(1);
-        let distant = self.seats.values().filter(|seat| seat.waits_on_the_wire()).count() as u32;
-        let (pause, mut moves) = (QUERY_PAUSE + distant / QUERIES_PER_TICK, Actions::default());
-        for (&vip, seat) in &mut self.seats {
-            let before = seat.hold();
-            moves.queries.extend(seat.tick(&self.standing, pause).then_some(vip));
-            moves.has_changed |= seat.hold() != before;
+        let distant =
+            self.vips.values().filter(|election| election.waits_on_the_wire()).count() as u32;
+        let (pause, mut actions) = (QUERY_PAUSE + distant / QUERIES_PER_TICK, Actions::default());
+        for (&vip, election) in &mut self.vips {
+            let before = election.hold();
+            actions.probes.extend(election.tick(&self.quorum, pause).then_some(vip));
+            actions.changed.extend((election.hold() != before).then_some(vip));
         }
-        self.is_astir = self.seats.values().any(|seat| seat.counts_ticks(&self.standing));
-        moves
+        self.has_timers = self.vips.values().any(|election| election.counts_ticks(&self.quorum));
+        actions
     }
 
-    /// Any host on the network hears a bid, and can send it again.
-    fn is_replayed(&mut self, bid: &Claim) -> bool {
-        let latest = self.latest.entry(bid.node_hash()).or_default();
-        if bid.sent() > latest.0 {
-            *latest = (bid.sent(), 0);
+    /// Any host on the network hears a claim, and can send it again.
+    fn is_replayed(&mut self, claim: &Claim) -> bool {
+        let latest = self.latest.entry(claim.node_hash()).or_default();
+        if claim.sent() > latest.0 {
+            *latest = (claim.sent(), 0);
         }
-        bid.sent() < latest.0 || latest.1 > BID_LIFE
+        claim.sent() < latest.0 || latest.1 > CLAIM_LIFE
     }
 
-    /// Takes another node's bid from the wire.
-    pub fn hear(&mut self, vip: IpAddr, bid: &Claim, moves: &mut Actions) {
-        let is_news = !self.is_replayed(bid);
-        let standing = &self.standing;
-        let Some(seat) = self.seats.get_mut(&vip).filter(|_| is_news) else { return };
-        let before = seat.hold();
-        if bid.purpose == Purpose::CLAIM {
+    /// Takes another node's claim from the wire.
+    pub fn hear(&mut self, vip: IpAddr, claim: &Claim, actions: &mut Actions) {
+        let is_news = !self.is_replayed(claim);
+        let quorum = &self.quorum;
+        let Some(election) = self.vips.get_mut(&vip).filter(|_| is_news) else { return };
+        let before = (election.hold(), election.owner(quorum));
+        if claim.purpose == Purpose::CLAIM {
             let (is_quorate, term, node_hash) =
-                (bid.is_quorate.is_set(), bid.term(), bid.node_hash());
-            seat.hear(Rank { is_quorate, term, node_hash }, standing);
+                (claim.is_quorate.is_set(), claim.term(), claim.node_hash());
+            election.hear(Rank { is_quorate, term, node_hash }, quorum);
         }
-        self.is_astir |= seat.counts_ticks(standing);
-        moves.announcements.extend(seat.hold().map(|_| vip));
-        moves.has_changed |= seat.hold() != before;
+        self.has_timers |= election.counts_ticks(quorum);
+        actions.answers.extend(election.hold().map(|_| vip));
+        actions
+            .changed
+            .extend(((election.hold(), election.owner(quorum)) != before).then_some(vip));
     }
 }

@@ -4,21 +4,21 @@ use lb_common::wire::claim::{NodeHash, Term};
 
 use super::{ElectionInput, Hold, QuorumState, Rank};
 
-/// How many ticks each node in line leaves those before it. They may lack the Service, or see
-/// another line. There is haste only if an owner has been lost.
+/// How many ticks each candidate leaves those before it. They may lack the Service, or see
+/// another order. There is haste only if an owner has been lost.
 const STAGGER: u32 = 40;
-const HASTY_STAGGER: u32 = 3;
+const FAILOVER_STAGGER: u32 = 3;
 /// For how many ticks a node that is in doubt asks on the wire before it takes a VIP, and for how
 /// many if an owner has answered before.
-const SOUNDING: u32 = 3;
-const PATIENCE: u32 = 10;
+const QUERIES: u32 = 3;
+const QUERIES_AFTER_AN_ANSWER: u32 = 10;
 /// For how many ticks a node must reach most others before its claim says so. One that took every
 /// VIP while it was cut off has heard of their real owners by then.
 const PROBATION: u32 = 60;
 
 #[derive(Default)]
 pub struct VipElection {
-    outlook: ElectionInput,
+    input: ElectionInput,
     held: Option<Term>,
     /// The ticks until this node's claim counts as quorate.
     probation: u32,
@@ -35,7 +35,7 @@ impl VipElection {
     }
 
     pub fn hold(&self) -> Option<Hold> {
-        let (is_quorate, is_offered) = (self.probation == 0, self.outlook.is_outclassed);
+        let (is_quorate, is_offered) = (self.probation == 0, self.input.is_outranked);
         self.held.map(|term| Hold { term: term.0, is_quorate, is_offered })
     }
 
@@ -43,100 +43,100 @@ impl VipElection {
         self.highest != Term::default()
     }
 
-    pub fn owner(&self, standing: &QuorumState) -> Option<NodeHash> {
-        self.own(standing).or(self.rival()).map(|claim| claim.node_hash)
+    pub fn owner(&self, quorum: &QuorumState) -> Option<NodeHash> {
+        self.own(quorum).or(self.rival()).map(|claim| claim.node_hash)
     }
 
     pub fn waits_on_the_wire(&self) -> bool {
-        self.overheard.is_some() && self.is_open() && self.outlook.place == Some(0)
+        self.overheard.is_some() && self.is_open() && self.input.position == Some(0)
     }
 
-    fn own(&self, standing: &QuorumState) -> Option<Rank> {
-        self.hold().map(|hold| hold.claim(standing.node_hash))
+    fn own(&self, quorum: &QuorumState) -> Option<Rank> {
+        self.hold().map(|hold| hold.rank(quorum.node_hash))
     }
 
     fn rival(&self) -> Option<Rank> {
-        self.outlook.lead.max(self.overheard)
+        self.input.leader.max(self.overheard)
     }
 
     /// For all that gossip says, this node may take the VIP when its turn comes.
     fn is_open(&self) -> bool {
-        self.held.is_none() && (self.outlook.lead.is_none() || self.outlook.may_succeed)
+        self.held.is_none() && (self.input.leader.is_none() || self.input.may_take_over)
     }
 
-    pub fn review(&mut self, outlook: ElectionInput, standing: &QuorumState) {
-        if std::mem::replace(&mut self.outlook, outlook).place != outlook.place {
+    pub fn review(&mut self, input: ElectionInput, quorum: &QuorumState) {
+        if std::mem::replace(&mut self.input, input).position != input.position {
             self.silence = 0;
         }
-        if !standing.is_quorate {
+        if !quorum.is_quorate {
             self.probation = PROBATION;
         }
-        self.settle(standing);
+        self.settle(quorum);
     }
 
-    pub fn hear(&mut self, claim: Rank, standing: &QuorumState) {
+    pub fn hear(&mut self, claim: Rank, quorum: &QuorumState) {
         let is_same = |old: Rank| old.node_hash == claim.node_hash;
         if self.overheard.is_none_or(|old| is_same(old) || old < claim) {
             self.overheard = Some(claim);
         }
         // The announcements of an owner that has offered it are no reason to wait.
-        if !(self.outlook.may_succeed && self.outlook.lead.is_some_and(is_same)) {
+        if !(self.input.may_take_over && self.input.leader.is_some_and(is_same)) {
             self.silence = 0;
         }
-        self.settle(standing);
+        self.settle(quorum);
     }
 
-    fn settle(&mut self, standing: &QuorumState) {
-        let ElectionInput { lead, place, .. } = self.outlook;
-        let terms = lead.into_iter().chain(self.overheard).map(|claim| claim.term);
+    fn settle(&mut self, quorum: &QuorumState) {
+        let ElectionInput { leader, position, .. } = self.input;
+        let terms = leader.into_iter().chain(self.overheard).map(|claim| claim.term);
         self.highest = terms.fold(self.highest, Term::max);
 
-        // Gossip may still bring the word of an owner that this node has succeeded.
-        let later = lead.filter(|lead| Some(lead.term) >= self.held);
-        if place.is_none() || later.max(self.overheard) > self.own(standing) {
+        // Gossip may still bring the claim of an owner that this node has succeeded.
+        let later = leader.filter(|leader| Some(leader.term) >= self.held);
+        if position.is_none() || later.max(self.overheard) > self.own(quorum) {
             self.held = None;
         }
-        let is_old = |claim: &mut Rank| lead.is_some_and(|lead| lead.term >= claim.term);
+        let is_old = |claim: &mut Rank| leader.is_some_and(|leader| leader.term >= claim.term);
         self.overheard.take_if(|claim| self.held.is_some() || is_old(claim));
         if !self.is_open() {
             self.silence = 0;
             return;
         }
         // One that reaches few nodes gives way to one that reaches most.
-        let is_free = self.overheard.map_or(standing.hears_all, |claim| !claim.is_quorate);
-        if place == Some(0) && standing.is_quorate && is_free {
-            self.take(standing);
+        let is_free = self.overheard.map_or(quorum.hears_all, |claim| !claim.is_quorate);
+        if position == Some(0) && quorum.is_quorate && is_free {
+            self.take(quorum);
         }
     }
 
-    /// Its place in line, while it waits for its turn.
+    /// Its place among the candidates, while it waits for its turn.
     fn turn(&self) -> Option<u32> {
-        self.outlook.place.filter(|_| self.is_open())
+        self.input.position.filter(|_| self.is_open())
     }
 
-    pub fn counts_ticks(&self, standing: &QuorumState) -> bool {
-        (self.probation > 0 && standing.is_quorate) || self.turn().is_some()
+    pub fn counts_ticks(&self, quorum: &QuorumState) -> bool {
+        (self.probation > 0 && quorum.is_quorate) || self.turn().is_some()
     }
 
     /// Returns whether to ask on the wire. An owner that has answered is left alone for a `pause`.
-    pub fn tick(&mut self, standing: &QuorumState, pause: u32) -> bool {
-        self.probation = self.probation.saturating_sub(standing.is_quorate.into());
-        let Some(place) = self.turn() else { return false };
+    pub fn tick(&mut self, quorum: &QuorumState, pause: u32) -> bool {
+        self.probation = self.probation.saturating_sub(quorum.is_quorate.into());
+        let Some(position) = self.turn() else { return false };
         self.silence += 1;
-        let (pause, sounding) =
-            if self.overheard.is_some() { (pause, PATIENCE) } else { (0, SOUNDING) };
-        let is_lost = self.has_had_an_owner() && self.outlook.lead.is_none();
-        let stagger = if is_lost { HASTY_STAGGER } else { STAGGER };
-        let asked = self.silence.saturating_sub(place * stagger + pause);
-        if asked > sounding {
-            self.take(standing);
+        let (pause, queries) =
+            if self.overheard.is_some() { (pause, QUERIES_AFTER_AN_ANSWER) } else { (0, QUERIES) };
+        let is_lost = self.has_had_an_owner() && self.input.leader.is_none();
+        let stagger = if is_lost { FAILOVER_STAGGER } else { STAGGER };
+        let asked = self.silence.saturating_sub(position * stagger + pause);
+        if asked > queries {
+            self.take(quorum);
         }
-        (1..=sounding).contains(&asked)
+        (1..=queries).contains(&asked)
     }
 
-    fn take(&mut self, standing: &QuorumState) {
-        self.highest = standing.floor.max(Term(self.highest.0.saturating_add(1)));
+    fn take(&mut self, quorum: &QuorumState) {
+        self.highest = quorum.floor.max(Term(self.highest.0.saturating_add(1)));
         (self.held, self.overheard, self.silence) = (Some(self.highest), None, 0);
-        self.probation = if standing.is_quorate { 0 } else { PROBATION };
+        self.probation = if quorum.is_quorate { 0 } else { PROBATION };
     }
 }

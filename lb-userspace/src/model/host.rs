@@ -8,6 +8,8 @@ use std::{
 use ipnet::IpNet;
 use lb_common::net::{Family, IfIndex, Mac};
 
+use super::Problem;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
     pub devices: BTreeMap<IfIndex, Device>,
@@ -17,7 +19,6 @@ pub struct Host {
     pub next_hops: BTreeMap<IpAddr, NextHop>,
     /// IPv4 has that setting for each device instead.
     pub forwards_v6: bool,
-    pub ours: Installed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -81,6 +82,20 @@ impl Host {
         devices.flat_map(|device| device.addresses.iter().map(move |&address| (address, device)))
     }
 
+    /// Whether the device of this name can be an uplink.
+    pub fn check_interface(&self, name: &str) -> Result<(), Problem> {
+        match self.devices.values().find(|device| device.name == name) {
+            Some(device) if device.mac.is_some() => Ok(()),
+            Some(_) => Err(Problem::NotEthernet { name: name.into() }),
+            None => {
+                let is_usable = |it: &&Device| it.mac.is_some() && !it.addresses.is_empty();
+                let others = self.devices.values().filter(is_usable).take(8);
+                let others = others.map(|device| device.name.clone()).collect();
+                Err(Problem::NoSuchInterface { name: name.into(), others })
+            }
+        }
+    }
+
     /// Addresses that a VIP would cut this node off from, and whose they are.
     pub fn reserved(&self) -> impl Iterator<Item = (IpAddr, String)> {
         let own = self
@@ -95,20 +110,9 @@ impl Host {
     }
 }
 
-/// What Penstock has added to the host.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Installed {
-    pub routes: BTreeSet<(IpAddr, IfIndex)>,
-    pub neighbours: BTreeSet<(IpAddr, IfIndex)>,
-    /// The proxy entries that keep a device in a multicast group.
-    pub groups: BTreeSet<(IpAddr, IfIndex)>,
-    pub addresses: BTreeSet<IpAddr>,
-    pub exports: BTreeSet<Export>,
-}
-
+/// A route to a VIP, for a routing daemon to export by BGP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Export {
-    pub vip: IpAddr,
+pub struct ExportedRoute {
     pub device: IfIndex,
     pub table: u32,
     pub metric: u32,

@@ -8,6 +8,7 @@ mod host;
 mod manifest;
 mod node;
 mod pool;
+mod problem;
 mod reservation;
 mod security_group;
 mod service;
@@ -24,10 +25,11 @@ use smol_str::SmolStr;
 pub use self::{
     endpoints::{Endpoint, EndpointSlice},
     frontend::Frontend,
-    host::{Device, Export, Host, Installed, NextHop},
+    host::{Device, ExportedRoute, Host, NextHop},
     manifest::{CLASS, Manifest, Rejected},
     node::Node,
     pool::{AddressPool, Announce, Replies},
+    problem::{Problem, cause},
     reservation::{Grant, Holder, Port, Reservation, ReservationSpec, Subject},
     security_group::SecurityGroup,
     service::{Protocol, Service, ServicePort},

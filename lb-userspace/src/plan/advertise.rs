@@ -20,36 +20,36 @@ pub struct RouteConstraints<'a> {
     /// Under the `Local` policy, the nodes with a backend in rotation.
     preferred: BTreeSet<&'a str>,
     /// Under that policy, it has no backend at all: another site may have one.
-    is_deserted: bool,
+    has_no_backend: bool,
 }
 
 impl<'a> RouteConstraints<'a> {
-    pub fn of(footprint: &'a FrontendSummary) -> Self {
+    pub fn of(summary: &'a FrontendSummary) -> Self {
         Self {
-            barred: &footprint.barred,
-            preferred: footprint.preferred.iter().map(String::as_str).collect(),
-            is_deserted: footprint.is_deserted,
+            barred: &summary.barred,
+            preferred: summary.preferred.iter().map(String::as_str).collect(),
+            has_no_backend: summary.has_no_backend,
         }
     }
 
     /// That of a Service which all but these nodes serve.
     pub fn barring(barred: &'a BTreeSet<String>) -> Self {
-        Self { barred, preferred: BTreeSet::new(), is_deserted: false }
+        Self { barred, preferred: BTreeSet::new(), has_no_backend: false }
     }
 }
 
 /// Whether no live agent's node is fitter than this one for an address with these frontends. So a
 /// node that drains, or has no backend under `Local`, steps in only when nobody else would.
-pub fn attracts(demands: &[RouteConstraints], cluster: &Cluster) -> bool {
-    let merit = |(name, node): (&String, &NodeView)| {
-        let taken = demands.iter().filter(|it| !it.is_deserted && !it.barred.contains(name));
-        let preferred = demands.iter().filter(|it| it.preferred.contains(name.as_str()));
+pub fn advertises(constraints: &[RouteConstraints], cluster: &Cluster) -> bool {
+    let priority = |(name, node): (&String, &NodeView)| {
+        let taken = constraints.iter().filter(|it| !it.has_no_backend && !it.barred.contains(name));
+        let preferred = constraints.iter().filter(|it| it.preferred.contains(name.as_str()));
         (taken.count(), preferred.count(), !node.is_draining)
     };
-    let rivals =
+    let others =
         cluster.peers().filter(|(_, node)| node.alive && node.agent_alive && node.is_ready);
-    let own = cluster.nodes.get_key_value(&cluster.this).map(merit);
-    own.is_some_and(|own @ (taken, ..)| taken > 0 && rivals.map(merit).all(|rival| rival <= own))
+    let own = cluster.nodes.get_key_value(&cluster.this).map(priority);
+    own.is_some_and(|own @ (taken, ..)| taken > 0 && others.map(priority).all(|other| other <= own))
 }
 
 /// How many steps better than usual a route's metric is.
@@ -86,7 +86,7 @@ impl RoutePreference {
     /// The live agents all take the highest that any needs. One that alone misses a peer would
     /// otherwise draw all traffic to itself.
     pub fn level(self, live: impl Iterator<Item = Self>) -> Level {
-        live.map(|bid| bid.needed).fold(self.needed, Level::max)
+        live.map(|preference| preference.needed).fold(self.needed, Level::max)
     }
 }
 
@@ -98,10 +98,11 @@ mod tests {
     fn attractors(cluster: &Cluster, barred: &[&str], preferred: &[&str]) -> String {
         let barred = barred.iter().map(|&name| name.into()).collect();
         let preferred = preferred.iter().copied().collect();
-        let demands = [RouteConstraints { barred: &barred, preferred, is_deserted: false }];
+        let constraints = [RouteConstraints { barred: &barred, preferred, has_no_backend: false }];
         let live = cluster.nodes.iter().filter(|(_, node)| node.agent_alive).map(|(name, _)| name);
         let seen_from = |this: &String| Cluster { this: this.clone(), ..cluster.clone() };
-        Vec::from_iter(live.filter(|this| attracts(&demands, &seen_from(this))).cloned()).join(" ")
+        Vec::from_iter(live.filter(|this| advertises(&constraints, &seen_from(this))).cloned())
+            .join(" ")
     }
 
     #[test]

@@ -66,7 +66,7 @@ pub struct StatefulMethod {
     pub limit: Option<u32>,
     /// The nodes that choose, each at its own address and port zero. They do not depend on the
     /// backends, so that a client keeps its chooser while those come and go.
-    pub choosers: Vec<Home>,
+    pub schedulers: Vec<Home>,
 }
 
 impl StatefulMethod {
@@ -88,7 +88,7 @@ impl StatefulMethod {
             Balancing::RoundRobin => (Algorithm::TURN, Method::default()),
             Balancing::LeastConnections => (Algorithm::LEAST, Method::default()),
         };
-        let chooser = |(name, view): (&String, &NodeView)| {
+        let scheduler = |(name, view): (&String, &NodeView)| {
             let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
             Home { backend: SocketAddr::new(*address, 0), node: name.into(), weight: 1 }
         };
@@ -96,16 +96,16 @@ impl StatefulMethod {
             cluster.nodes.iter().filter(|(name, view)| view.alive && !barred.contains(*name));
         let all_drain = able.clone().all(|(_, view)| view.is_draining);
         let able = able.filter(|(_, view)| all_drain || !view.is_draining);
-        let choosers = if limit.is_some() {
+        let schedulers = if limit.is_some() {
             // One node's count is exact; several could each take the last place.
             able.max_by_key(|(name, _)| owner::rank(frontend.address, name))
-                .map(chooser)
+                .map(scheduler)
                 .into_iter()
                 .collect()
         } else {
-            able.map(chooser).collect()
+            able.map(scheduler).collect()
         };
-        Some(Self { pick, method, affinity, limit, choosers })
+        Some(Self { pick, method, affinity, limit, schedulers })
     }
 }
 
@@ -130,7 +130,7 @@ impl FrontendPlan {
         let open = self.targets().iter().filter(|target| target.open_outside);
         self.memory
             .as_ref()
-            .map_or_else(|| open.map(home).collect(), |memory| memory.choosers.clone())
+            .map_or_else(|| open.map(home).collect(), |memory| memory.schedulers.clone())
     }
 }
 
@@ -349,15 +349,18 @@ mod tests {
     }
 
     #[test]
-    fn a_footprint_shows_a_change_of_endpoints_only_where_it_matters() {
+    fn a_summary_shows_a_change_of_endpoints_only_where_it_matters() {
         let cluster = Cluster::example(3);
-        let footprints = |conditions, down: &[u8], is_local| {
-            Vec::from_iter(planned(conditions, down, &cluster).footprints(is_local, &cluster))
+        let (name, rules) = (Name::default(), Rules::default());
+        let summaries = |conditions, down: &[u8], is_local| {
+            Vec::from_iter(
+                planned(conditions, down, &cluster).summaries(&name, is_local, &rules, &cluster),
+            )
         };
         let (all, fewer) = ([READY; 3], [READY, LEAVING, STARTING]);
-        assert_eq!(footprints(all, &[], false), footprints(fewer, &[], false));
-        assert_ne!(footprints(all, &[], true), footprints(fewer, &[], true));
-        assert_ne!(footprints(all, &[], false), footprints(all, &[2], false));
+        assert_eq!(summaries(all, &[], false), summaries(fewer, &[], false));
+        assert_ne!(summaries(all, &[], true), summaries(fewer, &[], true));
+        assert_ne!(summaries(all, &[], false), summaries(all, &[2], false));
     }
 
     const READY: (bool, bool, bool) = (true, true, false);
@@ -391,7 +394,7 @@ mod tests {
         let mut reason_without_forwarding = |node: &str| {
             cluster.nodes.get_mut(node).unwrap().network.forwards = [false, true];
             let plan = planned([READY, READY, STARTING], &[], &cluster);
-            plan.symptom(&Rules::default(), &cluster, None, |_| None).map(|it| it.reason)
+            plan.symptom(&Rules::default(), &cluster, None, |_| None, |_| None).map(|it| it.reason)
         };
         assert_eq!(reason_without_forwarding("n1"), None);
         assert_eq!(reason_without_forwarding("n2").unwrap(), "NotForwarding");

@@ -23,6 +23,12 @@ pub struct HealthCheck {
     pub ready: bool,
 }
 
+impl HealthCheck {
+    pub fn destination(&self, Target { backend, .. }: Target) -> SocketAddr {
+        SocketAddr::new(backend.ip(), self.probe.port.unwrap_or(backend.port()))
+    }
+}
+
 /// A Ready backend that failed its last probe, or has yet to pass enough to be trusted again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {

@@ -168,7 +168,7 @@ fn fail_over(table: &[u16], lost: &[bool]) -> Vec<u16> {
 pub struct Homes<'a> {
     /// In order.
     nodes: Vec<&'a str>,
-    /// Indexes into [`Self::legend`].
+    /// Indexes into [`Self::slots`].
     pub buckets: Vec<u16>,
 }
 
@@ -186,7 +186,7 @@ impl<'a> Homes<'a> {
         Self { nodes: BTreeSet::from_iter(nodes).into_iter().collect(), buckets: Vec::new() }
     }
 
-    pub fn legend(&self) -> impl Iterator<Item = Option<&'a str>> {
+    pub fn slots(&self) -> impl Iterator<Item = Option<&'a str>> {
         std::iter::once(None).chain(self.nodes.iter().copied().map(Some))
     }
 
@@ -223,8 +223,8 @@ mod tests {
 
     fn previous_homes(history: &History, can_be_asked: impl Fn(&str) -> bool) -> Vec<Option<&str>> {
         let homes = history.previous_homes(&history.table(), can_be_asked, |_| false);
-        let legend = Vec::from_iter(homes.legend());
-        homes.buckets.iter().map(|&index| legend[usize::from(index)]).collect()
+        let slots = Vec::from_iter(homes.slots());
+        homes.buckets.iter().map(|&index| slots[usize::from(index)]).collect()
     }
 
     /// Every bucket that `history` gives to `node`, and `before` to another, names that other.
@@ -280,12 +280,12 @@ mod tests {
         history.advance(METHOD, pods(2));
         let (before, now) = (table_of(&pods(3)), history.table());
         let homes = history.previous_homes(&now, |node| node != "n2", |node| node == "n2");
-        let legend = Vec::from_iter(homes.legend());
+        let slots = Vec::from_iter(homes.slots());
         let mut moved = 0;
         for bucket in (0..2048).filter(|&bucket| before[bucket] == 2) {
             let stand_in = (bucket..).map(|next| before[next % 2048]).find(|&it| it != 2).unwrap();
             let expected = (stand_in != now[bucket]).then(|| ["n0", "n1"][usize::from(stand_in)]);
-            assert_eq!(legend[usize::from(homes.buckets[bucket])], expected);
+            assert_eq!(slots[usize::from(homes.buckets[bucket])], expected);
             moved += usize::from(expected.is_some());
         }
         assert!(moved > 200);

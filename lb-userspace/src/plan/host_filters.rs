@@ -6,7 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
 };
 
 use super::{FrontendSummary, NodeView, Reach};
@@ -25,26 +25,19 @@ pub struct HostFilter {
 
 pub type HostFilters = BTreeMap<Frontend, HostFilter>;
 
-/// `local` are the VIPs that the host has as addresses of its own.
-pub fn guards<'a>(
-    footprints: impl Iterator<Item = &'a FrontendSummary> + Clone,
-    local: &BTreeSet<IpAddr>,
-    this: &NodeView,
-) -> HostFilters {
-    let with_own_sockets = footprints.clone().flat_map(|footprint| {
-        let protocol = footprint.frontend.protocol;
-        let socket =
-            move |it: &SocketAddr| Frontend { address: it.ip(), port: it.port(), protocol };
-        footprint.own_sockets.iter().map(move |it| (socket(it), footprint))
-    });
+pub(super) fn host_filters(summaries: &[&FrontendSummary], this: &NodeView) -> HostFilters {
+    let local = summaries.iter().filter(|it| it.needs_local_vip);
+    let local = BTreeSet::from_iter(local.map(|it| it.frontend.address));
+    let with_own_sockets =
+        summaries.iter().flat_map(|summary| summary.own_backends().map(move |it| (it, summary)));
     // A backend may listen at all of the host's addresses.
     let listened =
         BTreeSet::from_iter(with_own_sockets.clone().map(|(it, _)| (it.protocol, it.port)));
 
-    let mut guards = HostFilters::new();
-    for &FrontendSummary { frontend, reach, ref filter, .. } in footprints {
+    let mut by_socket = HostFilters::new();
+    for &&FrontendSummary { frontend, reach, ref filter, .. } in summaries {
         let Some(filter) = filter else { continue };
-        let (vip, mut guard) = (frontend.address, HostFilter::default());
+        let (vip, mut host_filter) = (frontend.address, HostFilter::default());
         if local.contains(&vip) {
             // The host's own processes dial it from that very address.
             let is_admitted = this
@@ -53,30 +46,30 @@ pub fn guards<'a>(
                 .iter()
                 .chain(&this.network.addresses)
                 .any(|&own| !own.is_loopback() && filter.admits(own));
-            guard.hosts.extend(is_admitted.then_some(vip));
+            host_filter.hosts.extend(is_admitted.then_some(vip));
         } else if reach == Reach::Node
             && this.has_address(vip)
             && listened.contains(&(frontend.protocol, frontend.port))
         {
-            guard.is_node_address = true;
+            host_filter.is_node_address = true;
         } else {
             continue;
         }
-        guard.filters.insert(filter.clone());
-        guards.insert(frontend, guard);
+        host_filter.filters.insert(filter.clone());
+        by_socket.insert(frontend, host_filter);
     }
 
     // Other frontends deliver their own clients to such a socket, some under their VIP.
-    for (socket, footprint) in with_own_sockets.filter(|(socket, it)| *socket != it.frontend) {
-        match (guards.get_mut(&socket), &footprint.filter) {
-            (Some(guard), Some(filter)) => {
-                guard.filters.insert(filter.clone());
-                let is_a_source = footprint.reach != Reach::Node || footprint.hides_behind_vip;
-                guard.hosts.extend(is_a_source.then_some(footprint.frontend.address));
+    for (socket, summary) in with_own_sockets.filter(|(socket, it)| *socket != it.frontend) {
+        match (by_socket.get_mut(&socket), &summary.filter) {
+            (Some(host_filter), Some(filter)) => {
+                host_filter.filters.insert(filter.clone());
+                let is_a_source = summary.reach != Reach::Node || summary.hides_behind_vip;
+                host_filter.hosts.extend(is_a_source.then_some(summary.frontend.address));
             }
-            (Some(_), None) => drop(guards.remove(&socket)),
+            (Some(_), None) => drop(by_socket.remove(&socket)),
             (None, _) => {}
         }
     }
-    guards
+    by_socket
 }

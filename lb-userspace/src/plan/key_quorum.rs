@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::Cluster;
 
 /// Whether the other agents accept this one's key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Acceptance {
     /// Most do, or none with another key is heard.
+    #[default]
     Accepted,
     /// As many have another key. Neither side can tell that it is right, so each keeps the addresses
     /// that it has and takes no more.
@@ -58,15 +59,15 @@ mod tests {
     /// Each view has a letter for each of the other nodes: `o` for our key, `x` for another, and `-`
     /// for silence.
     fn after(views: &[&str]) -> Acceptance {
-        let mut census = KeyQuorum::default();
+        let mut quorum = KeyQuorum::default();
         for view in views {
             let mut cluster = Cluster::example(view.len() as u8 + 1);
             for (node, letter) in cluster.nodes.values_mut().skip(1).zip(view.chars()) {
                 (node.agent_alive, node.has_another_key) = (letter == 'o', letter == 'x');
             }
-            census.follow(&cluster);
+            quorum.follow(&cluster);
         }
-        census.acceptance()
+        quorum.acceptance()
     }
 
     #[test]

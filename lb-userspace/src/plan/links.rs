@@ -15,7 +15,7 @@ use lb_common::{
 };
 
 use super::{Cluster, Interior, Network, NodeView};
-use crate::model::{Device, Host};
+use crate::model::{Device, Host, Problem};
 
 const TCP_HEADER_LEN: u32 = 20;
 
@@ -39,7 +39,7 @@ impl Links {
         host: &Host,
         named: &[String],
         own: &[IpAddr],
-        vips: &BTreeSet<IpAddr>,
+        has_a_vip: impl Fn(&IpNet) -> bool,
     ) -> Self {
         let select = |wanted: &dyn Fn(&Device) -> bool| -> BTreeSet<IfIndex> {
             host.devices
@@ -60,7 +60,7 @@ impl Links {
                 || device.addresses.iter().any(|address| own.contains(address))
                 || !device.default_routes.is_empty()
                 || host.next_hops.values().any(|hop| hop.device == device.index)
-                || (!is_pod_bridge(device) && vips.iter().any(|&vip| device.is_connected_to(vip)))
+                || (device.subnets.iter().any(&has_a_vip) && !is_pod_bridge(device))
                 || (device.is_on_a_network()
                     && matches!(device.kind.as_deref(), None | Some("bond" | "vlan")))
         });
@@ -78,6 +78,13 @@ impl Links {
 
     pub fn uplinks<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Device> {
         self.uplinks.iter().filter_map(|index| host.devices.get(index))
+    }
+
+    /// The host without the pods' devices that have no address, which come and go all the time.
+    pub fn without_pods(&self, host: &Host) -> Host {
+        let mut host = host.clone();
+        host.devices.retain(|index, it| !self.pods.contains(index) || !it.addresses.is_empty());
+        host
     }
 
     pub fn network(&self, host: &Host) -> Network {
@@ -105,13 +112,10 @@ impl Links {
     }
 
     /// What to tell of a node that no client can reach.
-    pub fn outage(&self, host: &Host) -> Option<String> {
-        let names = self.uplinks(host).map(|it| (!it.has_carrier).then_some(it.name.as_str()));
-        let names = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty())?;
-        Some(format!(
-            "no uplink of this node has a link; bring up {}, or check the cable",
-            names.join(" or ")
-        ))
+    pub fn outage(&self, host: &Host) -> Option<Problem> {
+        let names = self.uplinks(host).map(|it| (!it.has_carrier).then(|| it.name.clone()));
+        let uplinks = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty())?;
+        Some(Problem::NoCarrier { uplinks })
     }
 
     fn bare<'a>(&'a self, host: &'a Host) -> Option<&'a Device> {
@@ -214,14 +218,12 @@ impl Cluster {
     }
 }
 
-/// For each peer, the ways to it in the order of [`Family::BOTH`].
-pub fn ways<'a>(
-    cluster: &'a Cluster,
-    host: &Host,
-    links: &Links,
-) -> BTreeMap<&'a str, [Option<TunnelRoute>; 2]> {
+/// By peer, in the order of [`Family::BOTH`].
+pub type Tunnels = BTreeMap<String, [Option<TunnelRoute>; 2]>;
+
+pub fn tunnels(cluster: &Cluster, host: &Host, links: &Links) -> Tunnels {
     let outers = Family::BOTH.map(|inner| cluster.tunnel_family(inner));
-    let way = |peer: &NodeView, outer: Family| {
+    let route = |peer: &NodeView, outer: Family| {
         let src = cluster.nodes.get(&cluster.this)?.node.internal_address(outer)?;
         let dst = peer.node.internal_address(outer)?;
         let link = || {
@@ -241,7 +243,7 @@ pub fn ways<'a>(
     };
     cluster
         .peers()
-        .map(|(name, peer)| (name.as_str(), outers.map(|outer| way(peer, outer))))
+        .map(|(name, peer)| (name.clone(), outers.map(|outer| route(peer, outer))))
         .collect()
 }
 

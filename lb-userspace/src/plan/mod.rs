@@ -2,6 +2,8 @@
 
 mod advertise;
 mod backends;
+mod desired;
+mod flow_gc;
 mod frontend;
 mod health_checks;
 mod history;
@@ -11,9 +13,10 @@ mod key_quorum;
 mod links;
 mod load;
 pub mod maglev;
+mod nat;
 mod node_addresses;
 mod owner;
-mod prebuild;
+
 mod quota;
 mod reach;
 mod relay;
@@ -31,22 +34,27 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    advertise::{Level, RouteConstraints, RoutePreference, attracts},
+    advertise::{Level, RouteConstraints, RoutePreference, advertises},
     backends::{Backend, FORWARDING_SETTINGS, State, locate},
+    desired::{
+        Announcement, Changes, DesiredState, DesiredVip, Frames, LiveFlows, NodeConfig, Observed,
+        ObservedNode, ServiceChange, ServiceOutcome, WriteFailure,
+    },
+    flow_gc::{FrontendGc, GcSettings},
     frontend::{FrontendPlan, ServicePlan, StatefulMethod, plan},
     health_checks::{Failure, HealthCheck, Target},
     history::{History, Home, Homes},
-    host_filters::{HostFilter, HostFilters, guards},
+    host_filters::{HostFilter, HostFilters},
     http::{HttpPlan, Listener, Server},
     key_quorum::{Acceptance, KeyQuorum},
-    links::{Links, TunnelRoute, segment_sizes, ways},
+    links::{Links, TunnelRoute, Tunnels, segment_sizes, tunnels},
     load::{Estimate, Loads},
-    owner::{Candidate, OwnerConstraints, contenders, node_hash},
-    prebuild::{TableInputs, outlines},
-    quota::{Account, Share, Spec, Usage},
+    nat::NatRules,
+    owner::{Candidate, OwnerConstraints, candidates, node_hash},
+    quota::{Account, Quota, Spec, Usage},
     reach::Reach,
     relay::relay,
-    summary::FrontendSummary,
+    summary::{FrontendSummary, has_relays},
     symptom::{Cause, Symptom},
 };
 use crate::model::Node;

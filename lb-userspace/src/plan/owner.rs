@@ -19,12 +19,12 @@ pub struct OwnerConstraints<'a> {
 }
 
 impl<'a> OwnerConstraints<'a> {
-    pub fn of(footprint: &'a FrontendSummary) -> Self {
+    pub fn of(summary: &'a FrontendSummary) -> Self {
         let names = |nodes: &'a BTreeSet<String>| nodes.iter().map(String::as_str).collect();
         Self {
-            barred: Some(&footprint.barred),
-            preferred: names(&footprint.preferred),
-            failing: names(&footprint.failing),
+            barred: Some(&summary.barred),
+            preferred: names(&summary.preferred),
+            failing: names(&summary.failing),
         }
     }
 }
@@ -39,7 +39,7 @@ pub struct OwnerPriority {
 
 pub struct Candidate<'a> {
     pub node: &'a str,
-    pub merit: OwnerPriority,
+    pub priority: OwnerPriority,
     pub is_ready: bool,
 }
 
@@ -57,36 +57,39 @@ pub(super) fn rank(vip: IpAddr, node: &str) -> u64 {
     hash(Hasher::default().addr(&vip.into()), node)
 }
 
-/// The nodes with a live agent that could own `vip`, the first choice first. `wishes` are those of
+/// The nodes with a live agent that could own `vip`, the first choice first. `constraints` are those of
 /// all its frontends.
-pub fn contenders<'a>(
+pub fn candidates<'a>(
     vip: IpAddr,
-    wishes: &[OwnerConstraints],
+    constraints: &[OwnerConstraints],
     cluster: &'a Cluster,
 ) -> Vec<Candidate<'a>> {
-    let count = |wished: &dyn Fn(&OwnerConstraints) -> bool| {
-        wishes.iter().filter(|wish| wished(wish)).count()
+    let count = |holds_for: &dyn Fn(&OwnerConstraints) -> bool| {
+        constraints.iter().filter(|constraint| holds_for(constraint)).count()
     };
-    let contender = |(name, view): (&'a String, &NodeView)| {
-        let merit = OwnerPriority {
-            frontends: count(&|wish| wish.barred.is_none_or(|barred| !barred.contains(name))),
+    let candidate = |(name, view): (&'a String, &NodeView)| {
+        let priority = OwnerPriority {
+            frontends: count(&|constraint| {
+                constraint.barred.is_none_or(|barred| !barred.contains(name))
+            }),
             is_staying: !view.is_draining,
-            preferred: count(&|wish| wish.preferred.contains(name.as_str())),
+            preferred: count(&|constraint| constraint.preferred.contains(name.as_str())),
         };
         let is_ready = view.alive && view.is_ready;
-        (view.agent_alive && merit.frontends > 0).then_some(Candidate {
+        (view.agent_alive && priority.frontends > 0).then_some(Candidate {
             node: name,
-            merit,
+            priority,
             is_ready,
         })
     };
-    let mut line: Vec<_> = cluster.able_to_answer(vip).into_iter().filter_map(contender).collect();
+    let mut candidates: Vec<_> =
+        cluster.able_to_answer(vip).into_iter().filter_map(candidate).collect();
 
-    line.sort_by_cached_key(|&Candidate { node, merit, .. }| {
-        let is_sound = count(&|wish| wish.failing.contains(node)) == 0;
-        Reverse((merit, is_sound, rank(vip, node), node))
+    candidates.sort_by_cached_key(|&Candidate { node, priority, .. }| {
+        let is_sound = count(&|constraint| constraint.failing.contains(node)) == 0;
+        Reverse((priority, is_sound, rank(vip, node), node))
     });
-    line
+    candidates
 }
 
 #[cfg(test)]
@@ -95,19 +98,19 @@ mod tests {
 
     fn elect<'a>(
         vip: IpAddr,
-        wishes: &[OwnerConstraints],
+        constraints: &[OwnerConstraints],
         cluster: &'a Cluster,
     ) -> Option<&'a str> {
-        contenders(vip, wishes, cluster).first().map(|first| first.node)
+        candidates(vip, constraints, cluster).first().map(|first| first.node)
     }
 
     fn owners(preferred: &[&str], cluster: &Cluster) -> Vec<String> {
-        let wishes = [OwnerConstraints {
+        let constraints = [OwnerConstraints {
             preferred: preferred.iter().copied().collect(),
             ..OwnerConstraints::default()
         }];
         (100..=250)
-            .map(|n| elect([192, 0, 2, n].into(), &wishes, cluster).unwrap().into())
+            .map(|n| elect([192, 0, 2, n].into(), &constraints, cluster).unwrap().into())
             .collect()
     }
 
@@ -136,10 +139,11 @@ mod tests {
     fn a_node_that_drains_or_cannot_reach_its_pods_comes_last() {
         let mut cluster = Cluster::example(3);
         cluster.nodes.get_mut("n1").unwrap().is_draining = true;
-        let wishes = [OwnerConstraints { failing: ["n2"].into(), ..OwnerConstraints::default() }];
+        let constraints =
+            [OwnerConstraints { failing: ["n2"].into(), ..OwnerConstraints::default() }];
         for vip in (100..=250).map(|n| [192, 0, 2, n].into()) {
-            let line = contenders(vip, &wishes, &cluster);
-            assert!(line.iter().map(|it| it.node).eq(["n3", "n2", "n1"]));
+            let candidates = candidates(vip, &constraints, &cluster);
+            assert!(candidates.iter().map(|it| it.node).eq(["n3", "n2", "n1"]));
         }
     }
 

@@ -87,7 +87,7 @@ impl Sub for Usage {
 
 /// What a Service holds, and may keep however full the maps are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Share {
+pub struct Quota {
     pub usage: Usage,
     /// If it has been cut down, the endpoints that it has kept.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]

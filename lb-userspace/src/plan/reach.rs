@@ -33,7 +33,7 @@ impl Reach {
         if rules.is_node_address(vip) {
             return Self::Node;
         }
-        match rules.pools_of(vip).map(|pool| pool.announce).find(|&way| way != Announce::Auto) {
+        match rules.pools_of(vip).map(|pool| pool.announce).find(|&route| route != Announce::Auto) {
             Some(Announce::Layer2) => Self::Layer2,
             None if !cluster.neighbours_of(vip).is_empty() => Self::Layer2,
             _ => Self::Routed,
@@ -103,7 +103,8 @@ mod tests {
 
     #[test]
     fn a_pool_overrules_the_subnet_but_never_takes_a_nodes_address() {
-        let pool = |way| json!({"addresses": ["192.0.2.0/24", "203.0.113.0/24"], "announce": way});
+        let pool =
+            |route| json!({"addresses": ["192.0.2.0/24", "203.0.113.0/24"], "announce": route});
         assert_eq!(reaches(pool("Auto")), [Layer2, Routed, Node]);
         assert_eq!(reaches(pool("Layer2")), [Layer2, Layer2, Node]);
         assert_eq!(reaches(pool("Routed")), [Routed, Routed, Node]);
@@ -111,8 +112,8 @@ mod tests {
 
     #[test]
     fn an_address_in_no_pool_goes_by_its_subnet() {
-        for way in ["Layer2", "Routed"] {
-            let pool = json!({"addresses": ["10.0.0.0/24"], "announce": way});
+        for route in ["Layer2", "Routed"] {
+            let pool = json!({"addresses": ["10.0.0.0/24"], "announce": route});
             assert_eq!(reaches(pool), [Layer2, Routed, Node]);
         }
     }

@@ -1,7 +1,7 @@
 //! What a frontend asks of its address and of the host, once its backends are in the kernel.
 //!
-//! Elections, routes and rules are made from this alone, and take a look at every Service. Most
-//! changes of endpoints leave it as it was, and so need none of that.
+//! Elections, routes and rules are made from this alone. Most changes of endpoints leave it as it
+//! was, and so need none of those.
 
 use std::{
     collections::BTreeSet,
@@ -16,11 +16,15 @@ use lb_common::{
 };
 
 use super::{Cluster, FrontendPlan, Reach, ServicePlan, State, StatefulMethod};
-use crate::{model::Frontend, policy::Filter};
+use crate::{
+    model::{Frontend, Name, Replies},
+    policy::{Filter, Rules},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrontendSummary {
     pub frontend: Frontend,
+    pub service: Name,
     pub reach: Reach,
     pub filter: Option<Filter>,
     /// The nodes that take none of its traffic from outside.
@@ -28,7 +32,7 @@ pub struct FrontendSummary {
     /// Under the `Local` policy, the nodes with a backend in rotation.
     pub preferred: BTreeSet<String>,
     /// Under that policy, it has no backend at all.
-    pub is_deserted: bool,
+    pub has_no_backend: bool,
     /// The nodes that have backends, of which none is healthy.
     pub failing: BTreeSet<String>,
     /// A backend on this node is handed the VIP as destination.
@@ -46,21 +50,41 @@ pub struct FrontendSummary {
     pub connect: Option<Duration>,
     /// Its live flows are to be counted.
     pub counts: bool,
+    /// Its replies go back through an entry node.
+    pub is_relayed: bool,
+}
+
+impl FrontendSummary {
+    /// Its [`Self::own_sockets`], each with the protocol.
+    pub fn own_backends(&self) -> impl Iterator<Item = Frontend> + Clone {
+        let socket =
+            |it: &SocketAddr| Frontend { address: it.ip(), port: it.port(), ..self.frontend };
+        self.own_sockets.iter().map(socket)
+    }
 }
 
 impl ServicePlan {
-    pub fn footprints(
+    pub fn summaries(
         &self,
+        service: &Name,
         is_local: bool,
+        rules: &Rules,
         cluster: &Cluster,
     ) -> impl Iterator<Item = FrontendSummary> {
         let (barred, this) = (Arc::new(self.barred.clone()), &cluster.nodes[&cluster.this]);
         let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
+        let is_relayed = |plan: &FrontendPlan| {
+            rules.pools_of(plan.frontend.address).any(|pool| pool.replies == Replies::EntryNode)
+        };
+        // A stand-in is in no pool, and goes with the addresses that it stands for.
+        let relays_any = has_relays(rules) && self.frontends.iter().any(is_relayed);
         self.frontends.iter().map(move |plan| {
             let own = plan.backends.iter().filter(|backend| backend.place == Locality::HERE);
             let needs = |nat| plan.targets().iter().any(|backend| backend.nat == nat);
             FrontendSummary {
                 frontend: plan.frontend,
+                service: service.clone(),
+                is_relayed: relays_any && (plan.reach == Reach::StandIn || is_relayed(plan)),
                 reach: plan.reach,
                 filter: plan.filter.clone(),
                 barred: barred.clone(),
@@ -69,7 +93,7 @@ impl ServicePlan {
                     .filter(|_| is_local)
                     .map(|it| it.node.to_string())
                     .collect(),
-                is_deserted: is_local && plan.backends.is_empty(),
+                has_no_backend: is_local && plan.backends.is_empty(),
                 failing: failing(plan),
                 needs_local_vip: plan.keeps_destination && own.clone().next().is_some(),
                 masquerades: needs(Nat::MASQUERADE),
@@ -104,4 +128,9 @@ fn failing(plan: &FrontendPlan) -> BTreeSet<String> {
         failing.remove(node);
     }
     failing.into_iter().map(ToString::to_string).collect()
+}
+
+/// Whether any pool has its replies go back through an entry node.
+pub fn has_relays(rules: &Rules) -> bool {
+    rules.pools.iter().any(|pool| pool.replies == Replies::EntryNode)
 }

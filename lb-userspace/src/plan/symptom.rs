@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, Cluster, FrontendPlan, Reach, ServicePlan, State, backends};
 use crate::{
-    model::Announce,
+    model::{Announce, Problem},
     policy::{Filter, Rules},
 };
 
@@ -38,6 +38,16 @@ impl Symptom {
     /// Begins the message of a new Service that is past a limit. One that was being served has the
     /// same reason, and goes on.
     pub const LEFT_OUT: &str = "it is not served";
+
+    /// What a problem means to a Service that it keeps from serving.
+    pub fn of(problem: &Problem) -> Self {
+        let cause = match problem {
+            Problem::MapGrowth { .. } | Problem::ServiceWrite { .. } => Cause::TablesFull,
+            Problem::Nftables { .. } => Cause::ClosedToAll,
+            _ => Cause::NoEligibleNode,
+        };
+        cause.because(problem.to_string())
+    }
 
     /// Whether the agent has installed none of the Service.
     pub fn is_a_refusal(&self) -> bool {
@@ -76,14 +86,15 @@ const ADMIN_DOWN: &str = "its admin state is down, so it refuses connections; re
     penstock.dev/admin-state to serve again";
 
 impl ServicePlan {
-    /// The surest one. `closure` says why its filters would admit nobody, and `stranger` names
+    /// The surest one. `closure` says why its filters would admit nobody, and `conflict` names
     /// another host that claims an address.
-    pub fn symptom(
+    pub fn symptom<'a>(
         &self,
         rules: &Rules,
-        cluster: &Cluster,
+        cluster: &'a Cluster,
         closure: Option<&str>,
-        stranger: impl Fn(IpAddr) -> Option<String>,
+        conflict: impl Fn(IpAddr) -> Option<String>,
+        owner: impl Fn(IpAddr) -> Option<&'a str>,
     ) -> Option<Symptom> {
         let frontends = || self.frontends.iter().filter(|plan| plan.reach != Reach::StandIn);
         let in_use = |plan: &FrontendPlan| {
@@ -91,7 +102,7 @@ impl ServicePlan {
             Some(Cause::AddressInUse.because(format!(
                 "the host with the MAC address {} has {vip} too, and draws its traffic; give one of \
                  them another address",
-                stranger(vip)?
+                conflict(vip)?
             )))
         };
         // One port or family that is closed beside an open one is what filters are for.
@@ -107,7 +118,14 @@ impl ServicePlan {
             .or_else(|| self.has_no_node(cluster).then(|| Cause::NoEligibleNode.because(NO_NODE)))
             .or_else(|| frontends().find_map(FrontendPlan::backend_symptom))
             .or_else(|| frontends().find_map(FrontendPlan::listener_symptom))
-            .or_else(|| frontends().find_map(|plan| plan.forwarding_symptom(cluster)))
+            .or_else(|| {
+                frontends().find_map(|plan| {
+                    plan.forwarding_symptom(
+                        cluster,
+                        owner(plan.frontend.address).unwrap_or(&cluster.this),
+                    )
+                })
+            })
             .or_else(|| frontends().find_map(|plan| plan.subnet_symptom(rules)))
     }
 }
@@ -140,11 +158,12 @@ impl FrontendPlan {
     }
 
     /// Probes pass all the same, since a node sends those itself. So does a listener its requests.
-    fn forwarding_symptom(&self, cluster: &Cluster) -> Option<Symptom> {
+    /// A plain server's packets are forwarded by the node at which they enter.
+    fn forwarding_symptom(&self, cluster: &Cluster, entry_node: &str) -> Option<Symptom> {
         let missing = |backend: &Backend| {
-            let node = if backend.node.is_empty() { &cluster.this } else { &*backend.node };
-            let home = cluster.nodes.get(node).filter(|view| view.is_ready)?;
-            Some((node.to_owned(), backends::missing_setting(backend, home)?))
+            let node = if backend.node.is_empty() { entry_node } else { &backend.node };
+            let view = cluster.nodes.get(node).filter(|view| view.is_ready)?;
+            Some((node.to_owned(), backends::missing_setting(backend, view)?))
         };
         let mut all = self.rotation().filter(|_| self.http.is_none()).map(missing);
         let (node, setting) = all.next()?.filter(|_| all.all(|it| it.is_some()))?;

@@ -1,4 +1,5 @@
-//! Tells the network which VIPs this node has taken. The datapath answers questions about them.
+//! Sends gratuitous ARP and unsolicited neighbour advertisements for the VIPs that this node owns.
+//! The programs answer requests for them.
 
 pub mod frames;
 
@@ -10,14 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::{
-    net::{IfIndex, Mac},
-    wire::claim::{Claim, Purpose, SigningKey, Term},
-};
+use lb_common::wire::claim::{Claim, Purpose, Term};
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
-use crate::dataplane::bpf::sys::link_address;
+use crate::{
+    dataplane::bpf::sys::link_address,
+    plan::{Announcement, Frames},
+};
 
 /// The pauses after the first announcements. Linux ignores a change of address within a second of
 /// the last (`locktime`), so they are longer than that.
@@ -32,22 +33,12 @@ const BURST: [Duration; 4] = [
 const FIRST_CHECK: Duration = Duration::from_millis(500);
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Where this node speaks of a VIP, and what it bids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Announcement {
-    pub device: IfIndex,
-    pub mac: Mac,
-    pub bid: Claim,
-    pub signing_key: SigningKey,
-}
-
-/// The term that the calendar gives.
-pub fn today() -> Term {
+pub fn unix_time() -> Term {
     Term(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32)
 }
 
 struct Schedule {
-    claim: Announcement,
+    announcement: Announcement,
     sent: usize,
     due: Instant,
     /// When to ask whether another host has the address too.
@@ -55,66 +46,71 @@ struct Schedule {
 }
 
 pub struct Announcer {
-    wire: Socket,
+    socket: Socket,
     refresh: Duration,
     owned: BTreeMap<IpAddr, Schedule>,
+    /// Nothing is due before then.
+    next: Option<Instant>,
 }
 
 impl Announcer {
     pub fn new(refresh: Duration) -> Result<Self> {
-        let wire = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)
+        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)
             .context("cannot open a packet socket")?;
-        Ok(Self { wire, refresh, owned: BTreeMap::new() })
+        Ok(Self { socket, refresh, owned: BTreeMap::new(), next: None })
     }
 
-    pub fn set(&mut self, claims: &BTreeMap<IpAddr, Announcement>, now: Instant) {
-        for (vip, _) in self.owned.extract_if(.., |vip, _| !claims.contains_key(vip)) {
-            info!("no longer answering for {vip}");
-        }
-        for (&vip, &claim) in claims {
-            let old = self.owned.get(&vip).map(|schedule| schedule.claim);
-            if old.is_none() {
-                info!("answering for {vip}");
-            }
-            if old != Some(claim) {
+    /// With no `announcement`, the VIP is not this node's.
+    pub fn set(&mut self, vip: IpAddr, announcement: Option<Announcement>, now: Instant) {
+        match (self.owned.get(&vip).map(|schedule| schedule.announcement), announcement) {
+            (old, new) if old == new => {}
+            (old, Some(announcement)) => {
+                old.is_none().then(|| info!("answering for {vip}"));
                 let check = now + FIRST_CHECK;
-                self.owned.insert(vip, Schedule { claim, sent: 0, due: now, check });
+                self.owned.insert(vip, Schedule { announcement, sent: 0, due: now, check });
+                self.next = Some(now);
+            }
+            (_, None) => {
+                info!("no longer answering for {vip}");
+                self.owned.remove(&vip);
             }
         }
-        self.tick(now);
     }
 
-    /// Announces everything anew. Another node may have claimed it while the two were apart.
-    pub fn repeat(&mut self, now: Instant) {
-        self.owned.values_mut().for_each(|schedule| (schedule.sent, schedule.due) = (0, now));
-    }
-
-    /// Announces one VIP anew, since someone else has drawn its traffic.
-    pub fn defend(&mut self, vip: IpAddr, now: Instant) {
-        if let Some(schedule) = self.owned.get_mut(&vip) {
-            (schedule.sent, schedule.due) = (0, now);
+    /// Sends the `frames`, and all that is due. Whoever misses an answer or a probe asks again.
+    pub fn send(&mut self, frames: &Frames, now: Instant) {
+        for (&vip, Schedule { announcement, .. }) in
+            frames.answers.iter().filter_map(|vip| self.owned.get_key_value(vip))
+        {
+            let _ = send(&self.socket, frames::announcements(vip, announcement), announcement);
         }
-        self.tick(now);
-    }
-
-    /// Answers another node, out of turn. It asks again if that is lost.
-    pub fn answer(&self, vip: IpAddr) {
-        if let Some(Schedule { claim, .. }) = self.owned.get(&vip) {
-            let _ = send(&self.wire, frames::announcements(vip, claim), claim);
+        for (vip, announcement) in &frames.probes {
+            let _ = send(&self.socket, frames::probe(*vip, announcement), announcement);
+        }
+        if frames.repeat_all || !frames.defences.is_empty() {
+            self.restart(|vip| frames.repeat_all || frames.defences.contains(vip), now);
+        }
+        if self.next.is_some_and(|next| next <= now) {
+            self.announce(now);
+            self.check(now);
+            self.next = self.owned.values().map(|schedule| schedule.due.min(schedule.check)).min();
         }
     }
 
-    pub fn query(&self, vip: IpAddr, notice: &Announcement) {
-        let _ = send(&self.wire, frames::query(vip, notice), notice);
+    /// Begins the burst of announcements anew for some VIPs.
+    pub fn restart(&mut self, is_meant: impl Fn(&IpAddr) -> bool, now: Instant) {
+        let meant = self.owned.iter_mut().filter(|(vip, _)| is_meant(vip));
+        meant.for_each(|(_, schedule)| (schedule.sent, schedule.due) = (0, now));
+        self.next = Some(now);
     }
 
-    pub fn tick(&mut self, now: Instant) {
-        self.announce(now);
+    fn check(&mut self, now: Instant) {
         for (&vip, schedule) in self.owned.iter_mut().filter(|(_, it)| it.check <= now) {
-            // Signed, it gets no answer from another node's datapath, which would pass for a stranger.
-            let claim = schedule.claim;
-            let bid = Claim::new(Purpose::QUERY, false, Term::default(), claim.bid.node_hash());
-            let sent = send(&self.wire, frames::query(vip, &Announcement { bid, ..claim }), &claim);
+            // Signed, it gets no answer from another node's datapath, which would pass for a conflict.
+            let node_hash = schedule.announcement.claim.node_hash();
+            let claim = Claim::new(Purpose::QUERY, false, Term::default(), node_hash);
+            let probe = Announcement { claim, ..schedule.announcement };
+            let sent = send(&self.socket, frames::probe(vip, &probe), &probe);
             if sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 return;
             }
@@ -124,7 +120,11 @@ impl Announcer {
 
     fn announce(&mut self, now: Instant) {
         for (&vip, schedule) in self.owned.iter_mut().filter(|(_, schedule)| schedule.due <= now) {
-            match send(&self.wire, frames::announcements(vip, &schedule.claim), &schedule.claim) {
+            match send(
+                &self.socket,
+                frames::announcements(vip, &schedule.announcement),
+                &schedule.announcement,
+            ) {
                 // With many VIPs the socket fills up; the rest go at the next tick.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => warn!("cannot announce {vip}: {error}"),
@@ -138,11 +138,11 @@ impl Announcer {
 }
 
 fn send(
-    wire: &Socket,
+    socket: &Socket,
     frames: impl IntoIterator<Item = Vec<u8>>,
     by: &Announcement,
 ) -> io::Result<()> {
     frames
         .into_iter()
-        .try_for_each(|frame| wire.send_to(&frame, &link_address(by.device)).map(drop))
+        .try_for_each(|frame| socket.send_to(&frame, &link_address(by.device)).map(drop))
 }

@@ -39,9 +39,9 @@ impl FrontendCache {
             (frontend.address.into(), Port::new(frontend.port), frontend.protocol.into());
         let place = frontend_cache::place(&vip, port, protocol, self.map.len());
         if self.holders.get(&place).is_none_or(|&holder| holder == frontend) {
-            let lane = entry.and_then(|entry| CachedFrontend::of(vip, port, protocol, entry));
-            self.map.set(place, Raw(lane.unwrap_or_default()), 0)?;
-            match lane {
+            let cached = entry.and_then(|entry| CachedFrontend::of(vip, port, protocol, entry));
+            self.map.set(place, Raw(cached.unwrap_or_default()), 0)?;
+            match cached {
                 Some(_) => self.holders.insert(place, frontend),
                 None => self.holders.remove(&place),
             };

@@ -11,6 +11,7 @@ mod frontend_cache;
 mod frontends;
 pub mod gc;
 mod growth;
+mod histories;
 mod limits;
 mod load;
 mod migrate;
@@ -20,6 +21,7 @@ mod origins;
 mod pages;
 mod paths;
 mod pins;
+mod services;
 mod sizes;
 mod slots;
 mod slow_path;
@@ -47,23 +49,23 @@ pub use self::{
     attach::{Attach, native_objection, occupants, remove_all as remove_hooks},
     capture::Capture,
     explainer::Explainer,
+    histories::Histories,
     limits::Limits,
     migrate::{PreallocatedMaps, for_each_flow},
     origins::Origins,
     pins::Pins,
-    slots::Full,
 };
 use crate::{
     api::status::{FlowCounts, Sizes},
     flags::duration,
-    model::Host,
-    plan::Links,
+    model::{Problem, cause},
+    plan::NodeConfig,
 };
 
 /// Shorter than the time that peers take to find an agent dead and claim its addresses.
 const LEASE: Duration = Duration::from_millis(1500);
-/// Longer than a search takes. One that passed a node by just before its return must not reset.
-const SEARCH: Duration = Duration::from_millis(200);
+/// Longer than a flow look-up takes. One that passed a node by just before its return must not reset.
+const LOOK_UP: Duration = Duration::from_millis(200);
 
 /// How long a flow is remembered after its last packet.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -94,11 +96,12 @@ pub struct Datapath {
     pub vips: Vips,
     pub nodes: Nodes,
     pub hooks: Hooks,
+    pub histories: Histories,
     ebpf: Ebpf,
-    handover: Migration,
+    migration: Migration,
     growth: Option<Growth>,
     /// Why the maps could not grow. Until that is cleared, it is not tried again.
-    pub growth_failure: Option<String>,
+    pub growth_failure: Option<Problem>,
     trace: bool,
     pub pins: Pins,
     pinned: bool,
@@ -112,11 +115,11 @@ impl Datapath {
         pins: Pins,
         attach: Attach,
         (limits, sizes): (&Limits, Sizes),
-        blanks: Option<PreallocatedMaps>,
+        preallocated: Option<PreallocatedMaps>,
         timers: Timers,
         trace: bool,
     ) -> Result<Self> {
-        let (handover, ebpf) = Migration::begin(&pins, limits, sizes, blanks, trace)?;
+        let (migration, ebpf) = Migration::begin(&pins, limits, sizes, preallocated, trace)?;
         slow_path::serve(&ebpf)?;
         Ok(Self {
             frontends: Frontends::new(&ebpf, sizes, timers)?,
@@ -126,40 +129,42 @@ impl Datapath {
             vips: Vips::new(&ebpf)?,
             counters: Counters::open(&ebpf)?,
             flow_limits: limits.flows(),
+            histories: Histories::new(),
             pinned: false,
             growth: None,
             growth_failure: None,
             trace,
             ebpf,
-            handover,
+            migration,
             pins,
         })
     }
 
-    pub fn sweeper(&self, timers: Timers) -> Result<gc::FlowGc> {
-        gc::FlowGc::open(&self.ebpf, self.handover.follow(), self.flow_limits, timers)
+    pub fn flow_gc(&self, timers: Timers) -> Result<gc::FlowGc> {
+        gc::FlowGc::open(&self.ebpf, self.migration.follow(), self.flow_limits, timers)
     }
 
     pub fn origins(&self) -> Origins {
-        Origins(self.handover.follow())
+        Origins(self.migration.follow())
     }
 
     /// Whether some flows may still be in tables of another size or layout.
     pub fn is_moving_flows(&self) -> bool {
-        self.handover.is_under_way()
+        self.migration.is_under_way()
     }
 
-    pub fn heard(&self) -> Result<mpsc::Receiver<NeighbourEvent>> {
+    pub fn neighbour_events(&self) -> Result<mpsc::Receiver<NeighbourEvent>> {
         neighbour_events::follow(&self.ebpf)
     }
 
-    /// The moments in `settings` are ours to fill.
-    pub fn configure(&mut self, settings: Settings, misses_a_node: bool) -> Result<()> {
+    /// Writes the settings and the paths to the peers. Returns as [`Self::renew_lease`] does.
+    pub fn configure(&mut self, node: &NodeConfig) -> Result<bool> {
         let Settings { lease, grace_until, .. } = self.settings.1;
         let grace_until =
-            if misses_a_node { Timestamp(u64::MAX) } else { grace_until.min(now() + SEARCH) };
-        self.settings.1 = Settings { lease, grace_until, ..settings };
-        self.renew_lease().map(drop)
+            if node.misses_a_node { Timestamp(u64::MAX) } else { grace_until.min(now() + LOOK_UP) };
+        self.settings.1 = Settings { lease, grace_until, ..node.settings };
+        let has_lapsed = self.renew_lease()?;
+        self.nodes.set(node).map(|()| has_lapsed)
     }
 
     /// Returns whether it had lapsed, in which case the VIPs must be set again.
@@ -175,13 +180,13 @@ impl Datapath {
     }
 
     /// Puts the programs on these devices, and takes them off any other.
-    pub async fn attach(&mut self, host: &Host, links: &Links) -> Result<()> {
+    pub async fn attach(&mut self, NodeConfig { host, links, .. }: &NodeConfig) -> Result<()> {
         if self.growth.as_ref().is_some_and(Growth::is_loaded) {
             self.finish_growing();
         }
         // The programs that are being loaded are for the stages as they were.
         if self.growth.is_none()
-            && let Some(next) = self.handover.advance()?
+            && let Some(next) = self.migration.advance()?
         {
             (self.ebpf, self.pinned) = (next, false);
             self.hooks.renew();
@@ -192,17 +197,17 @@ impl Datapath {
             self.pinned = true;
         }
         if self.hooks.failures.is_empty() {
-            self.handover.switch(&self.ebpf)?;
+            self.migration.switch(&self.ebpf)?;
         }
         Ok(())
     }
 
     /// Returns whether [`Self::attach`] is due: someone has meddled with the hooks, the flows have
     /// moved, or larger maps are ready.
-    pub async fn patrol(&mut self) -> bool {
+    pub async fn needs_attaching(&mut self) -> bool {
         self.frontends.leave_local(now());
         self.hooks.patrol(&mut self.ebpf, Instant::now()).await
-            || self.growth.as_ref().map_or(self.handover.is_due(), Growth::is_loaded)
+            || self.growth.as_ref().map_or(self.migration.is_due(), Growth::is_loaded)
     }
 
     /// Frees the space that updates have left behind, and returns whether there was any.
@@ -216,18 +221,18 @@ impl Datapath {
     pub fn grow(&mut self) -> bool {
         let sizes = [self.frontends.sizes(), self.frontends.wanted_sizes()];
         if self.growth.is_none() && self.growth_failure.is_none() && sizes[0] != sizes[1] {
-            let stages = self.handover.stages();
+            let stages = self.migration.stages();
             let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.trace);
-            self.growth = begun.map_err(|error| self.fail_to_grow(&error)).ok();
+            self.growth = begun.map_err(|error| self.fail_to_grow(error)).ok();
         }
         self.growth.is_some()
     }
 
     /// Waits for the larger maps, and writes to them from now on. The hooks keep the old ones until
     /// [`Self::attach`].
-    pub fn finish_growing(&mut self) {
+    fn finish_growing(&mut self) {
         if let Some(Err(error)) = self.growth.take().map(|growth| self.move_to(growth)) {
-            self.fail_to_grow(&error);
+            self.fail_to_grow(error);
         }
     }
 
@@ -235,14 +240,14 @@ impl Datapath {
         let sizes @ Sizes { frontends, backends, lines } = growth.sizes;
         let mut loaded = growth.finish(&self.ebpf)?.into_iter();
         let mut ebpf = loaded.next().context("no programs were loaded")?;
-        self.handover.catch_up(&ebpf)?;
+        self.migration.catch_up(&ebpf)?;
         if self.trace {
             load::forward_trace(&mut ebpf)?;
         }
         let vips = Vips::new(&ebpf)?;
         self.frontends.move_to(&ebpf, sizes)?;
         self.vips.move_to(vips);
-        self.handover.reload(loaded);
+        self.migration.reload(loaded);
         (self.ebpf, self.pinned) = (ebpf, false);
         self.hooks.renew();
         info!(
@@ -252,8 +257,7 @@ impl Datapath {
         Ok(())
     }
 
-    fn fail_to_grow(&mut self, error: &anyhow::Error) {
-        self.growth_failure =
-            Some(format!("the kernel's maps cannot grow: {error:#}; free some memory"));
+    fn fail_to_grow(&mut self, error: anyhow::Error) {
+        self.growth_failure = Some(Problem::MapGrowth { cause: cause(error) });
     }
 }

@@ -1,4 +1,4 @@
-//! Writes which nodes there are, and the way to each.
+//! Writes which nodes there are, and the path to each.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,8 +12,8 @@ use aya::{
     maps::{Array, MapData},
 };
 use lb_common::{
-    maps::{MAX_NODES, NodeId, Path, PathId, Settings},
-    net::{Addr, Family, IfIndex},
+    maps::{MAX_NODES, NodeId, Path, PathId},
+    net::{Addr, Family},
 };
 
 use super::{
@@ -21,7 +21,7 @@ use super::{
     slots::{SlotRange, Slots},
     sys::{Hash, Raw},
 };
-use crate::plan::{Cluster, TunnelRoute};
+use crate::plan::NodeConfig;
 
 pub struct Nodes {
     addresses: Hash<Addr, NodeId>,
@@ -45,15 +45,11 @@ impl Nodes {
         })
     }
 
-    /// `is_native` tells whether a device runs native XDP.
     pub fn set(
         &mut self,
-        cluster: &Cluster,
-        ways: &BTreeMap<&str, [Option<TunnelRoute>; 2]>,
-        settings: &Settings,
-        is_native: impl Fn(IfIndex) -> bool,
+        NodeConfig { cluster, tunnels, settings, native, .. }: &NodeConfig,
     ) -> Result<()> {
-        for (_, (id, _)) in self.peers.extract_if(.., |name, _| !ways.contains_key(name.as_str())) {
+        for (_, (id, _)) in self.peers.extract_if(.., |name, _| !tunnels.contains_key(name)) {
             for family in Family::BOTH {
                 self.paths.set(NodeId(id.start()).path(family).0, Raw(Path::default()), 0)?;
             }
@@ -61,7 +57,7 @@ impl Nodes {
 
         let mut wanted = BTreeMap::new();
         for (name, view) in cluster.peers() {
-            let Some(ways) = ways.get(name.as_str()) else { continue };
+            let Some(routes) = tunnels.get(name) else { continue };
             if !self.peers.contains_key(name) {
                 let id = self.ids.take(1).ok();
                 let id = id.with_context(|| {
@@ -71,9 +67,9 @@ impl Nodes {
             }
             let Some((id, written)) = self.peers.get_mut(name) else { continue };
             let id = NodeId(id.start());
-            for ((family, way), written) in Family::BOTH.into_iter().zip(ways).zip(written) {
-                let path = way.map_or_else(Path::default, |way| {
-                    paths::along(&way, view.alive, family, settings, &is_native)
+            for ((family, route), written) in Family::BOTH.into_iter().zip(routes).zip(written) {
+                let path = route.map_or_else(Path::default, |route| {
+                    paths::along(&route, view.alive, family, settings, native)
                 });
                 if *written != Some(path) {
                     self.paths.set(id.path(family).0, Raw(path), 0)?;
@@ -83,7 +79,7 @@ impl Nodes {
             wanted.extend(view.node.internal.iter().map(|&address| (address, id)));
         }
         // A node on its own has no tunnel, and leaves the port to whoever else wants it.
-        if let Some(this) = cluster.nodes.get(&cluster.this).filter(|_| !ways.is_empty()) {
+        if let Some(this) = cluster.nodes.get(&cluster.this).filter(|_| !tunnels.is_empty()) {
             wanted.extend(this.node.internal.iter().map(|&address| (address, NodeId::THIS)));
         }
 
@@ -100,7 +96,7 @@ impl Nodes {
         self.chain(&live.filter_map(|(name, _)| Some(self.peers.get(name)?.0.start())).collect())
     }
 
-    /// Leads from every number to the next `live` one, so that a search under way skips nobody.
+    /// Leads from every number to the next `live` one, so that a flow look-up under way skips nobody.
     fn chain(&mut self, live: &BTreeSet<u32>) -> Result<()> {
         let (map, written) = &mut self.next_peers;
         written

@@ -71,19 +71,19 @@ impl Pages {
     /// A table with a legend of its own, and the buckets of a recipe.
     pub fn backends(
         &mut self,
-        legend: &[Backend],
+        slots: &[Backend],
         recipe: Recipe,
         build: impl FnOnce() -> Vec<u16>,
         parts: &mut Parts,
     ) -> Result<Table> {
-        if legend.is_empty() {
+        if slots.is_empty() {
             return Ok(Table::default());
         }
-        let own = self.write(pack_slots(legend))?;
+        let own = self.write(pack_slots(slots))?;
         let shared = self.share(recipe, parts, |pages| {
             let buckets = build();
-            let lines = pages.write(pack_buckets(legend.len(), &buckets))?;
-            let table = Table::new((0, legend.len()), (lines.start(), buckets.len()));
+            let lines = pages.write(pack_buckets(slots.len(), &buckets))?;
+            let table = Table::new((0, slots.len()), (lines.start(), buckets.len()));
             Ok(Part { table, _lines: vec![lines] })
         })?;
         let table = shared.with_slots(own.start());
@@ -103,12 +103,12 @@ impl Pages {
             if homes.buckets.is_empty() {
                 return Ok(Part { table: Table::default(), _lines: Vec::new() });
             }
-            let paths = Vec::from_iter(homes.legend().map(|node| node.map_or(PathId::NONE, &path)));
-            let legend = pages.write(pack_slots(&paths))?;
+            let paths = Vec::from_iter(homes.slots().map(|node| node.map_or(PathId::NONE, &path)));
+            let slots = pages.write(pack_slots(&paths))?;
             let buckets = pages.write(pack_buckets(paths.len(), &homes.buckets))?;
             let table =
-                Table::new((legend.start(), paths.len()), (buckets.start(), homes.buckets.len()));
-            Ok(Part { table, _lines: vec![legend, buckets] })
+                Table::new((slots.start(), paths.len()), (buckets.start(), homes.buckets.len()));
+            Ok(Part { table, _lines: vec![slots, buckets] })
         })
     }
 

@@ -1,4 +1,6 @@
-//! Makes of a way to a peer what the programs need: above all, ready-made headers.
+//! Makes of the route to a peer what the programs need: above all, a template of the outer headers.
+
+use std::collections::BTreeSet;
 
 use etherparse::{EtherType, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use lb_common::{
@@ -9,23 +11,23 @@ use lb_common::{
 
 use crate::plan::TunnelRoute;
 
-/// For packets of the `inner` family. `is_native` tells whether a device runs native XDP.
+/// For packets of the `inner` family. The `native` devices run XDP.
 pub fn along(
-    way: &TunnelRoute,
+    route: &TunnelRoute,
     is_alive: bool,
     inner: Family,
     settings: &Settings,
-    is_native: impl Fn(IfIndex) -> bool,
+    native: &BTreeSet<IfIndex>,
 ) -> Path {
-    let (src, dst, family) = (way.src.into(), way.dst.into(), Family::of(way.dst));
+    let (src, dst, family) = (route.src.into(), route.dst.into(), Family::of(route.dst));
     let unlinked = Path { src, dst, family, alive: is_alive.into(), ..Path::default() };
     let is_plain = is_alive && !settings.is_multihomed.is_set();
-    way.link.map_or(unlinked, |link| Path {
+    route.link.map_or(unlinked, |link| Path {
         device: link.device,
         fast_path_device: if is_plain { link.device } else { IfIndex::default() },
         room: link.room,
         is_veth: link.is_veth.into(),
-        native: is_native(link.device).into(),
+        native: native.contains(&link.device).into(),
         template: EncapTemplate {
             next_hop: link.next_hop,
             own_mac: link.own_mac,

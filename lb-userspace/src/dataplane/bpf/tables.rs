@@ -10,11 +10,12 @@ use lb_common::{
 };
 
 use super::{
+    histories::TableInputs,
     nodes::Nodes,
     pages::{Pages, Parts, Recipe},
 };
 use crate::plan::{
-    Backend, FrontendPlan, History, Home, Homes, TableInputs,
+    Backend, FrontendPlan, History, Home, Homes,
     maglev::{self, Weighted},
 };
 
@@ -87,10 +88,10 @@ impl Tables {
         let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
         let (entry, outside) = match &plan.memory {
             Some(memory) => {
-                let choosers =
-                    Vec::from_iter(memory.choosers.iter().map(|it| (it.backend, it.weight)));
+                let schedulers =
+                    Vec::from_iter(memory.schedulers.iter().map(|it| (it.backend, it.weight)));
                 (
-                    writer.built(&choosers, || present.clone())?,
+                    writer.built(&schedulers, || present.clone())?,
                     writer.pool(&inputs.outside, inputs.pick)?,
                 )
             }
@@ -181,7 +182,7 @@ impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
         recipe: Recipe,
         build: impl FnOnce() -> Vec<u16>,
     ) -> Result<Table> {
-        let legend = Vec::from_iter(shares.iter().map(|&(address, _)| (self.entry_of)(address)));
-        self.pages.backends(&legend, recipe, build, &mut self.parts)
+        let slots = Vec::from_iter(shares.iter().map(|&(address, _)| (self.entry_of)(address)));
+        self.pages.backends(&slots, recipe, build, &mut self.parts)
     }
 }

@@ -1,6 +1,9 @@
-//! Writes what each VIP is to this node, and the sieve that tells other addresses from them.
+//! Writes what each VIP is to this node, and the bitmap that tells other addresses from them.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use anyhow::Result;
 use aya::{
@@ -19,16 +22,16 @@ use super::{
 
 pub struct Vips {
     map: Hash<Addr, Vip>,
-    /// What was last written for each, or `None` if that is in doubt.
-    written: BTreeMap<IpAddr, Option<Vip>>,
-    /// With what was last written.
-    sieve: (Array<MapData, u64>, Vec<u64>),
+    /// What was last written for each, or `None` if that is in doubt. They are in the order of their
+    /// words in the bitmap.
+    written: BTreeMap<(u32, IpAddr), Option<Vip>>,
+    bitmap: Array<MapData, u64>,
 }
 
 impl Vips {
     pub fn new(ebpf: &Ebpf) -> Result<Self> {
-        let sieve = (load::map(ebpf, "SIEVE")?, vec![0; vip_bitmap::WORDS as usize]);
-        Ok(Self { map: load::map(ebpf, "VIPS")?, written: BTreeMap::new(), sieve })
+        let bitmap = load::map(ebpf, "SIEVE")?;
+        Ok(Self { map: load::map(ebpf, "VIPS")?, written: BTreeMap::new(), bitmap })
     }
 
     /// Goes on with the map of `larger`, which has been filled from this one's.
@@ -41,30 +44,25 @@ impl Vips {
         self.written.values_mut().for_each(|written| *written = None);
     }
 
-    pub fn set(&mut self, vips: &BTreeMap<IpAddr, Vip>) -> Result<()> {
-        self.sift(vips.keys())?;
-        for (gone, _) in self.written.extract_if(.., |vip, _| !vips.contains_key(vip)) {
-            self.map.remove(&Raw(gone.into()))?;
+    /// With no `entry`, it is no VIP any more.
+    pub fn set(&mut self, vip: IpAddr, entry: Option<Vip>) -> Result<()> {
+        let (word, bit) = vip_bitmap::locate(&vip.into());
+        let written = self.written.get(&(word, vip)).copied();
+        if written.is_some() != entry.is_some() {
+            let first = |word| (word, IpAddr::from(Ipv4Addr::UNSPECIFIED));
+            let others = self.written.range(first(word)..first(word + 1)).map(|(key, _)| key.1);
+            let bits = others.filter(|&it| it != vip).map(|it| vip_bitmap::locate(&it.into()).1);
+            self.bitmap.set(word, bits.fold(entry.map_or(0, |_| bit), |a, b| a | b), 0)?;
         }
-        for (&vip, &entry) in vips {
-            if self.written.get(&vip) != Some(&Some(entry)) {
+        match entry {
+            _ if written == entry.map(Some) => {}
+            Some(entry) => {
                 self.map.insert(Raw(vip.into()), Raw(entry), 0)?;
-                self.written.insert(vip, Some(entry));
+                self.written.insert((word, vip), Some(entry));
             }
-        }
-        Ok(())
-    }
-
-    fn sift<'a>(&mut self, vips: impl Iterator<Item = &'a IpAddr>) -> Result<()> {
-        let (map, written) = &mut self.sieve;
-        let mut words = vec![0; written.len()];
-        for (word, bit) in vips.map(|&vip| vip_bitmap::locate(&vip.into())) {
-            words[word as usize] |= bit;
-        }
-        for ((index, written), word) in (0..).zip(written).zip(words) {
-            if *written != word {
-                map.set(index, word, 0)?;
-                *written = word;
+            None => {
+                self.written.remove(&(word, vip));
+                self.map.remove(&Raw(vip.into()))?;
             }
         }
         Ok(())

@@ -33,7 +33,7 @@ use netlink_packet_netfilter::{
 use nix::libc::{NF_ACCEPT, NF_DROP, NFT_DATA_VERDICT};
 
 use super::{
-    addresses::LOOPBACK,
+    entry::LOOPBACK,
     nftables::{self as nft, Chain, TABLE, octets},
 };
 use crate::{
@@ -49,11 +49,12 @@ const ELEMENTS: usize = 512;
 type Element = Vec<SetElementAttribute>;
 
 /// What adds them to a new table.
-pub(super) fn changes(family: Family, guards: &HostFilters) -> Vec<NfTablesMessage> {
+pub(super) fn changes(family: Family, host_filters: &HostFilters) -> Vec<NfTablesMessage> {
     let mut sockets: BTreeMap<&HostFilter, Vec<Frontend>> = BTreeMap::new();
-    for (&socket, guard) in guards.iter().filter(|(it, _)| it.address.is_ipv4() == (family == IPv4))
+    for (&socket, host_filter) in
+        host_filters.iter().filter(|(it, _)| it.address.is_ipv4() == (family == IPv4))
     {
-        sockets.entry(guard).or_default().push(socket);
+        sockets.entry(host_filter).or_default().push(socket);
     }
     if sockets.is_empty() {
         return Vec::new();
@@ -63,10 +64,15 @@ pub(super) fn changes(family: Family, guards: &HostFilters) -> Vec<NfTablesMessa
     let socket_type = (address_type << 6 | 12) << 6 | 13;
 
     let mut changes = Vec::new();
-    for (number, guard) in sockets.keys().enumerate() {
+    for (number, host_filter) in sockets.keys().enumerate() {
         let kind = [SetAttribute::Flags(SetFlags::Interval)];
         let name = format!("clients_{number}");
-        changes.extend(set(&name, (address_type, address_len), kind, intervals(family, guard)));
+        changes.extend(set(
+            &name,
+            (address_type, address_len),
+            kind,
+            intervals(family, host_filter),
+        ));
     }
     for (name, is_out) in [("guard_in", false), ("guard_out", true)] {
         let (hook, device, client) = match is_out {
@@ -74,10 +80,10 @@ pub(super) fn changes(family: Family, guards: &HostFilters) -> Vec<NfTablesMessa
             true => (InetHookNumber::LocalOut, MetaKey::Oif, nft::destination(family)),
         };
         let mut elements = Vec::new();
-        for (number, (guard, sockets)) in sockets.iter().enumerate() {
+        for (number, (host_filter, sockets)) in sockets.iter().enumerate() {
             let chain = format!("{name}_{number}");
             changes.push(nft::chain(&chain, []));
-            if guard.is_node_address {
+            if host_filter.is_node_address {
                 let accept = || nft::verdict(NF_ACCEPT);
                 let [bit, loopback] = [DESTINATION_TRANSLATED, LOOPBACK].map(u32::to_ne_bytes);
                 let translated = [
@@ -148,9 +154,9 @@ fn leading_to(chain: &str, Frontend { address, port, protocol }: Frontend) -> El
 }
 
 /// The kernel takes an interval as its first address and the one after its last. No two may touch.
-fn intervals(family: Family, guard: &HostFilter) -> Vec<Element> {
-    let ranges = guard.filters.iter().flat_map(|filter| filter.ranges()).copied();
-    let ranges = ranges.chain(guard.hosts.iter().map(|&host| IpNet::from(host)));
+fn intervals(family: Family, host_filter: &HostFilter) -> Vec<Element> {
+    let ranges = host_filter.filters.iter().flat_map(|filter| filter.ranges()).copied();
+    let ranges = ranges.chain(host_filter.hosts.iter().map(|&host| IpNet::from(host)));
     let number = |address: IpAddr| u128::from_be_bytes(Addr::from(address).v6());
     let mut spans = Vec::from_iter(ranges.map(|it| (number(it.network()), number(it.broadcast()))));
     spans.sort_unstable();

@@ -1,14 +1,13 @@
 //! The host's network: what it looks like, followed by netlink, and what we add to it: routes,
 //! addresses, multicast groups and nftables tables.
 
-pub mod addresses;
-mod changes;
-pub mod exports;
-pub mod groups;
+mod batch;
+mod entries;
+mod entry;
 mod host_filters;
 pub mod nat;
 mod nftables;
-pub mod routes;
+
 mod snapshot;
 
 use std::{
@@ -28,6 +27,7 @@ use rtnetlink::{
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
+pub use self::{entries::Entries, entry::Entry};
 use crate::{model::Host, shutdown};
 
 /// A new pod is several events, and should be one snapshot.
@@ -37,23 +37,37 @@ const RESYNC: Duration = Duration::from_secs(10);
 /// A router's uplink may have a million.
 const MAX_ROUTES: usize = 1024;
 
-pub async fn read_host(netlink: &Handle) -> Result<Host> {
+/// The entries on the host that are ours.
+pub type Installed = BTreeSet<Entry>;
+
+pub async fn read_host(netlink: &Handle) -> Result<(Host, Installed)> {
     snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
 }
 
-/// Neighbours come and go all the time; only next hops and our own entries matter.
-fn affects(host: &Host, message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
-    use RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour};
+/// Whether an event calls for a new snapshot. Our own additions do not, and of the neighbours, which
+/// come and go all the time, only the next hops and ours do.
+fn affects(
+    host: &Host,
+    ours: &mut Installed,
+    message: &NetlinkMessage<RouteNetlinkMessage>,
+) -> bool {
+    use RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour, NewRoute};
 
-    let NetlinkPayload::InnerMessage(
-        NewNeighbour(entry) | DelNeighbour(entry) | GetNeighbour(entry),
-    ) = &message.payload
-    else {
-        return true;
+    let (entry, is_new) = match &message.payload {
+        NetlinkPayload::InnerMessage(NewRoute(route)) => {
+            return ![entry::ROUTE_PROTOCOL, entry::EXPORT_PROTOCOL]
+                .contains(&route.header.protocol);
+        }
+        NetlinkPayload::InnerMessage(NewNeighbour(entry)) => (entry, true),
+        NetlinkPayload::InnerMessage(DelNeighbour(entry) | GetNeighbour(entry)) => (entry, false),
+        _ => return true,
     };
     let Some((device, address, mac)) = snapshot::neighbour(entry) else { return false };
-    mac == Some(routes::nobody())
-        || host.ours.neighbours.contains(&(address, device))
+    if is_new && mac == Some(entry::nobody()) {
+        ours.insert(Entry::Neighbour(address, device));
+        return false;
+    }
+    ours.contains(&Entry::Neighbour(address, device))
         || host
             .next_hops
             .values()
@@ -67,11 +81,12 @@ pub fn connect() -> Result<Handle> {
     Ok(handle)
 }
 
-/// Reads the host's network now, and again whenever it or the set of `peers` changes.
+/// Reads the host's network now, and again whenever it or the set of `peers` changes. What is ours
+/// is sent each time, since we may have changed it and someone else changed it back.
 pub async fn watch(
     netlink: Handle,
     mut peers: watch::Receiver<BTreeSet<IpAddr>>,
-) -> Result<watch::Receiver<Arc<Host>>> {
+) -> Result<(watch::Receiver<Arc<Host>>, watch::Receiver<Installed>)> {
     use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
 
     // A socket of its own: a burst of events may overrun it, and must not cost a reply.
@@ -81,9 +96,12 @@ pub async fn watch(
     .context("cannot subscribe to netlink events")?;
     shutdown::spawn_vital("the subscription to netlink events", connection);
     let first = peers.borrow_and_update().clone();
-    let mut host =
-        Arc::new(snapshot::take(&netlink, &first).await.context("cannot read the host's network")?);
+    let (host, mut ours) =
+        snapshot::take(&netlink, &first).await.context("cannot read the host's network")?;
+    let mut host = Arc::new(host);
     let (publisher, hosts) = watch::channel(host.clone());
+    let (entry_publisher, mut entries) = watch::channel(ours.clone());
+    entries.mark_changed();
 
     shutdown::spawn_vital("the reader of the host's network", async move {
         let _subscription = handle;
@@ -91,7 +109,7 @@ pub async fn watch(
         let mut pause = SETTLE;
         loop {
             tokio::select! {
-                Some((event, _)) = events.next() => if !affects(&host, &event) { continue },
+                Some((event, _)) = events.next() => if !affects(&host, &mut ours, &event) { continue },
                 Ok(()) = peers.changed() => {}
                 _ = resync.tick() => {}
             }
@@ -100,7 +118,9 @@ pub async fn watch(
 
             let (started, wanted) = (Instant::now(), peers.borrow_and_update().clone());
             match snapshot::take(&netlink, &wanted).await {
-                Ok(mut new) => {
+                Ok((mut new, installed)) => {
+                    ours = installed;
+                    entry_publisher.send_replace(ours.clone());
                     keep_known_macs(&mut new, &host);
                     if new != *host {
                         host = Arc::new(new);
@@ -109,11 +129,11 @@ pub async fn watch(
                 }
                 Err(error) => warn!("cannot read the host's network: {error}"),
             }
-            // With a large routing table in flux, reading it must not take over a processor.
+            // With a large routing table in flux, reading it must not take over a CPU.
             pause = SETTLE.max(started.elapsed());
         }
     });
-    Ok(hosts)
+    Ok((hosts, entries))
 }
 
 /// The kernel does not see the tunnel's traffic, so it may expire a neighbour that is in use.

@@ -15,11 +15,11 @@
 //! ```
 //!
 //! The first chain acts on the programs' marks. Its second rule changes nothing, and so keeps a
-//! later one from masquerading the flow. The other chain is there only for [`Redirects`].
-//! [`super::guards`] adds chains of its own.
+//! later one from masquerading the flow. The other chain is there only for [`NatRules::redirects`].
+//! [`super::host_filters`] adds chains of its own.
 
 use std::{
-    collections::BTreeMap,
+    collections::BTreeSet,
     io,
     net::IpAddr,
     time::{Duration, Instant},
@@ -42,7 +42,7 @@ use super::{
 };
 use crate::{
     model::Frontend,
-    plan::{HostFilter, HostFilters},
+    plan::{HostFilter, NatRules},
 };
 
 // Each comes just ahead of kube-proxy's and the CNI's.
@@ -53,18 +53,9 @@ const OWN: Chain =
 /// Reloading a firewall often removes every table.
 const CHECK: Duration = Duration::from_secs(1);
 
-/// The frontends at the host's own addresses, and the VIP that stands in for each.
-pub type Redirects = BTreeMap<Frontend, IpAddr>;
-
-#[derive(Default, PartialEq)]
-pub struct Wanted {
-    pub redirects: Redirects,
-    pub guards: HostFilters,
-}
-
-impl Wanted {
+impl NatRules {
     fn needs(&self, family: Family) -> bool {
-        let mut frontends = self.redirects.keys().chain(self.guards.keys());
+        let mut frontends = self.redirects.keys().chain(self.host_filters.keys());
         frontends.any(|frontend| frontend.address.is_ipv4() == (family == IPv4))
     }
 }
@@ -72,32 +63,38 @@ impl Wanted {
 /// They are installed when first needed, since they turn conntrack on, and stay for the flows that
 /// may still need them.
 #[derive(Default)]
-pub struct Rules {
+pub struct Nftables {
     /// Those in the table; `None` before the first look, when an earlier agent's may be there.
-    written: Option<Wanted>,
+    written: Option<NatRules>,
     /// When they were last known to be there.
     seen: Option<Instant>,
 }
 
-impl Rules {
-    pub fn reconcile(&mut self, needs_marks: bool, wanted: Wanted) -> Result<()> {
-        let is_outdated = self.written.as_ref().map_or_else(|| exists(IPv4), |old| *old != wanted);
-        let is_missing = self.seen.is_none() && (needs_marks || wanted != Wanted::default());
-        if is_outdated || is_missing {
-            replace(IPv4, &wanted)
+impl Nftables {
+    pub fn write(&mut self, wanted: &NatRules, now: Instant) -> Result<()> {
+        let differs = |old: &NatRules| {
+            (&old.redirects, &old.host_filters) != (&wanted.redirects, &wanted.host_filters)
+        };
+        let is_outdated = self.written.as_ref().map_or_else(|| exists(IPv4), differs);
+        if is_outdated || (self.seen.is_none() && *wanted != NatRules::default()) {
+            replace(IPv4, wanted)
                 // A host without IPv6 has no use for that table.
-                .and_then(|()| replace(IPv6, &wanted).or_else(|error| if wanted.needs(IPv6) { Err(error) } else { Ok(()) }))
+                .and_then(|()| replace(IPv6, wanted).or_else(|error| if wanted.needs(IPv6) { Err(error) } else { Ok(()) }))
                 .context("cannot add the nftables table penstock, which translating sources, serving at a node's address and filtering a preserved destination need")?;
-            self.seen = Some(Instant::now());
+            self.seen = Some(now);
         }
-        self.written = Some(wanted);
+        self.written = Some(wanted.clone());
         Ok(())
     }
 
-    /// Whether the table is known to have this very guard.
-    pub fn has(&self, socket: &Frontend, guard: &HostFilter) -> bool {
+    /// The VIPs of the host's that have a filter among those `wanted` which may not be in the table.
+    pub fn unfiltered(&self, wanted: &NatRules) -> BTreeSet<IpAddr> {
         let written = self.written.as_ref().filter(|_| self.seen.is_some());
-        written.is_some_and(|written| written.guards.get(socket) == Some(guard))
+        let is_missing = |(socket, filter): &(&Frontend, &HostFilter)| {
+            !filter.is_node_address
+                && written.is_none_or(|it| it.host_filters.get(socket) != Some(filter))
+        };
+        wanted.host_filters.iter().filter(is_missing).map(|(socket, _)| socket.address).collect()
     }
 
     /// Whether someone has removed them, so that they must be installed again.
@@ -136,7 +133,7 @@ fn exists(family: Family) -> bool {
     nft::has(family, NfTablesMessage::GetTable(table()))
 }
 
-fn replace(family: Family, Wanted { redirects, guards }: &Wanted) -> io::Result<()> {
+fn replace(family: Family, NatRules { redirects, host_filters, .. }: &NatRules) -> io::Result<()> {
     let mut changes = Vec::from(clear());
     changes.extend([
         NfTablesMessage::NewTable(table()),
@@ -150,7 +147,7 @@ fn replace(family: Family, Wanted { redirects, guards }: &Wanted) -> io::Result<
         changes.push(OWN.create());
         changes.extend(rules);
     }
-    changes.extend(host_filters::changes(family, guards));
+    changes.extend(host_filters::changes(family, host_filters));
     nft::commit(family, changes)
 }
 

@@ -1,4 +1,4 @@
-//! Reads devices, addresses, routes and neighbours into a [`Host`].
+//! Reads devices, addresses, routes and neighbours into a [`Host`], and the entries that are ours.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,18 +22,19 @@ use rtnetlink::{
     },
 };
 
-use super::{MAX_ROUTES, addresses, exports, routes};
-use crate::model::{Device, Export, Host, NextHop};
+use super::{Entry, Installed, MAX_ROUTES, entry};
+use crate::model::{Device, ExportedRoute, Host, NextHop};
 
-pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Error> {
+pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, Installed), Error> {
     let devices =
         netlink.link().get().execute().map_ok(device).map_ok(|device| (device.index, device));
     let mut host = Host { devices: devices.try_collect().await?, ..Host::default() };
+    let mut ours = Installed::new();
     let addresses: Vec<_> = netlink.address().get().execute().try_collect().await?;
-    addresses.iter().for_each(|message| add_address(&mut host, message));
+    addresses.iter().for_each(|message| add_address(&mut host, &mut ours, message));
     // One by one: there may be a million.
     let all_routes = netlink.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
-    all_routes.map_ok(|message| add_route(&mut host, &message)).try_for_each(ok).await?;
+    all_routes.map_ok(|message| add_route(&mut host, &mut ours, &message)).try_for_each(ok).await?;
 
     // Where the setting cannot be read, there is nothing to warn of.
     let setting = std::fs::read_to_string("/proc/sys/net/ipv6/conf/all/forwarding");
@@ -41,16 +42,20 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Er
 
     let mut macs = BTreeMap::new();
     let mut neighbours = std::pin::pin!(netlink.neighbours().get().execute());
-    while let Some(entry) = neighbours.try_next().await? {
-        match neighbour(&entry) {
-            Some((device, address, mac)) if mac == Some(routes::nobody()) => {
-                host.ours.neighbours.insert((address, device));
+    while let Some(message) = neighbours.try_next().await? {
+        match neighbour(&message) {
+            Some((device, address, mac)) if mac == Some(entry::nobody()) => {
+                ours.insert(Entry::Neighbour(address, device));
             }
             Some((device, address, Some(mac))) => drop(macs.insert((device, address), mac)),
             _ => {}
         }
     }
-    host.ours.groups = super::groups::read(netlink).await?;
+    let proxies = netlink.neighbours().get().set_address_family(AddressFamily::Inet6).proxies();
+    let proxies: Vec<_> = proxies.execute().try_collect().await?;
+    let proxies = proxies.iter().filter_map(neighbour);
+    let groups = proxies.filter(|&(_, address, _)| entry::proxy_for(address) == Some(address));
+    ours.extend(groups.map(|(device, address, _)| Entry::Group(address, device)));
     for &peer in peers {
         if let Some((device, address)) = route_to(netlink, peer).await {
             host.next_hops.insert(
@@ -59,7 +64,7 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<Host, Er
             );
         }
     }
-    Ok(host)
+    Ok((host, ours))
 }
 
 fn device(message: LinkMessage) -> Device {
@@ -114,15 +119,15 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
     bytes.try_into().ok().map(Mac::new)
 }
 
-fn add_address(host: &mut Host, message: &AddressMessage) {
+fn add_address(host: &mut Host, ours: &mut Installed, message: &AddressMessage) {
     // On a point-to-point link, `Address` is the far end's and `Local` ours.
     let own = message.attributes.iter().fold(None, |own, attribute| match attribute {
         AddressAttribute::Local(address) => Some(*address),
         AddressAttribute::Address(address) => own.or(Some(*address)),
         _ => own,
     });
-    if message.attributes.contains(&addresses::OURS) {
-        host.ours.addresses.extend(own);
+    if message.attributes.contains(&entry::ADDRESS_PROTOCOL) {
+        ours.extend(own.map(Entry::Address));
     } else if message.header.scope == AddressScope::Universe
         && let Some(device) = host.devices.get_mut(&IfIndex(message.header.index))
     {
@@ -171,15 +176,15 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-fn add_route(host: &mut Host, message: &RouteMessage) {
+fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
     let header = &message.header;
     let family = match header.address_family {
         AddressFamily::Inet => Family::V4,
         AddressFamily::Inet6 => Family::V6,
         _ => return,
     };
-    if header.protocol == exports::PROTOCOL {
-        return host.ours.exports.extend(export(message));
+    if header.protocol == entry::EXPORT_PROTOCOL {
+        return ours.extend(export(message));
     }
     if header.table != RouteHeader::RT_TABLE_MAIN || header.kind != RouteType::Unicast {
         return;
@@ -190,8 +195,8 @@ fn add_route(host: &mut Host, message: &RouteMessage) {
     for (index, gateway) in hops {
         let Some(device) = host.devices.get_mut(&index) else { continue };
         match subnet {
-            Some(vip) if header.protocol == routes::PROTOCOL => {
-                host.ours.routes.insert((vip.addr(), index));
+            Some(vip) if header.protocol == entry::ROUTE_PROTOCOL => {
+                ours.insert(Entry::Route(vip.addr(), index));
             }
             None => {
                 let lowest = device.default_routes.entry(family).or_insert(metric);
@@ -211,9 +216,9 @@ fn add_route(host: &mut Host, message: &RouteMessage) {
     }
 }
 
-fn export(message: &RouteMessage) -> Option<Export> {
+fn export(message: &RouteMessage) -> Option<Entry> {
     let Route { destination, metric, table, hops } = Route::read(&message.attributes, None);
-    Some(Export { vip: destination?, device: hops.first()?.0, table, metric })
+    Some(Entry::Export(destination?, ExportedRoute { device: hops.first()?.0, table, metric }))
 }
 
 pub fn neighbour(message: &NeighbourMessage) -> Option<(IfIndex, IpAddr, Option<Mac>)> {
@@ -235,7 +240,7 @@ pub fn neighbour(message: &NeighbourMessage) -> Option<(IfIndex, IpAddr, Option<
 
 /// Asks the kernel, so that policy rules and multipath routes count as for any packet.
 async fn route_to(netlink: &Handle, peer: IpAddr) -> Option<(IfIndex, IpAddr)> {
-    let request = routes::to(peer).build();
+    let request = entry::route_to(peer).build();
     let answer = std::pin::pin!(netlink.route().get(request).execute()).try_next().await.ok()??;
     let &(device, gateway) = Route::read(&answer.attributes, None).hops.first()?;
     (answer.header.kind == RouteType::Unicast).then_some((device, gateway.unwrap_or(peer)))

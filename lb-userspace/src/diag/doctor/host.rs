@@ -1,6 +1,6 @@
 //! Checks the kernel and the uplinks. It only reads, so it is safe beside another balancer.
 
-use std::{collections::BTreeSet, fs};
+use std::fs;
 
 use anyhow::Result;
 use lb_common::{net::Family, wire::tunnel};
@@ -20,10 +20,10 @@ const IPV6_MINIMUM_MTU: u32 = 1280;
 /// `status` is that of an agent, if one runs.
 pub async fn check(named: &[String], status: Option<&Status>) -> Result<Vec<Finding>> {
     let netlink = netlink::connect()?;
-    let host = netlink::read_host(&netlink).await?;
+    let (host, _) = netlink::read_host(&netlink).await?;
     let attached = status.iter().flat_map(|it| &it.interfaces).map(|it| it.name.clone());
     let named = if named.is_empty() { attached.collect() } else { named.to_vec() };
-    let links = Links::default().next(&host, &named, &[], &BTreeSet::new());
+    let links = Links::default().next(&host, &named, &[], |_| false);
 
     let mut findings = vec![kernel(), privileges()];
     if links.uplinks.is_empty() {

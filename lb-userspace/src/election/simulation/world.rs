@@ -14,8 +14,8 @@ use lb_common::wire::claim::{Claim, Purpose, SigningKey, Term};
 
 use crate::{
     cluster::{Presence, Timing, agents::SILENCE, failure_detector::FailureDetector},
-    election::{Actions, Election, ElectionInput, OwnedVips, QuorumState, leads},
-    plan::{Candidate, Cluster, NodeView, OwnerConstraints, contenders},
+    election::{Actions, Election, ElectionInput, OwnedVips, QuorumState, leader},
+    plan::{Candidate, Cluster, NodeView, OwnerConstraints, candidates},
 };
 
 pub const SECOND: u64 = 20;
@@ -138,7 +138,7 @@ impl World {
         let silent = self.others(node).collect();
         let agent = self.agent(node, View { silent, ..View::default() });
         let this = &mut self.nodes[node];
-        (this.saved, this.agent, this.is_on) = (agent.election.holdings(), Some(agent), true);
+        (this.saved, this.agent, this.is_on) = (agent.election.owned(), Some(agent), true);
         self.others(node).for_each(|other| self.link(node, other));
     }
 
@@ -228,10 +228,11 @@ impl World {
         BURST.into_iter().for_each(|delay| self.post(node, delay, Event::Announce(vip)));
     }
 
-    fn broadcast(&mut self, from: usize, vip: IpAddr, bid: Claim) {
-        let bid = bid.signed(&vip.into(), Term((self.now / SECOND) as u32), &SigningKey::default());
+    fn broadcast(&mut self, from: usize, vip: IpAddr, claim: Claim) {
+        let claim =
+            claim.signed(&vip.into(), Term((self.now / SECOND) as u32), &SigningKey::default());
         self.others(from)
-            .for_each(|to| self.send(Plane::Wire, (from, to), 1, Event::Claim(vip, bid)));
+            .for_each(|to| self.send(Plane::Wire, (from, to), 1, Event::Claim(vip, claim)));
     }
 
     pub fn run(&mut self, ticks: u64) {
@@ -261,9 +262,9 @@ impl World {
         };
         let Node { agent, answers, .. } = &mut self.nodes[to];
         let Some(agent) = agent.as_mut() else {
-            if let Event::Claim(vip, bid) = event {
+            if let Event::Claim(vip, heard) = event {
                 answers.retain(|own, claim| {
-                    *own != vip || bid.purpose != Purpose::CLAIM || !bid.follows(claim.term())
+                    *own != vip || heard.purpose != Purpose::CLAIM || !heard.follows(claim.term())
                 });
             }
             return;
@@ -271,8 +272,8 @@ impl World {
         match (event, word) {
             (Event::Reply { from }, _) => agent.liveness.answered(&self.names[from]),
             (Event::Alarm(names), _) => names.iter().for_each(|name| agent.liveness.suspect(name)),
-            (Event::Word { from }, Some((holdings, is_draining))) => {
-                agent.words.insert(from, holdings);
+            (Event::Word { from }, Some((owned, is_draining))) => {
+                agent.words.insert(from, owned);
                 agent.words.retain(|&node, held| node != to && !held.is_empty());
                 agent.view.silent.remove(&from);
                 agent.view.draining.retain(|&node| node != from);
@@ -284,13 +285,13 @@ impl World {
                 agent.is_stale |= agent.view.silent.insert(of);
                 agent.liveness.hear_of(&self.names[of], false);
             }
-            (Event::Claim(vip, bid), _) => {
-                let mut moves = Actions::default();
-                agent.election.hear(vip, &bid, &mut moves);
-                self.make(to, moves);
+            (Event::Claim(vip, claim), _) => {
+                let mut actions = Actions::default();
+                agent.election.hear(vip, &claim, &mut actions);
+                self.make(to, actions);
             }
             (Event::Announce(vip), _) => {
-                answers.get(&vip).copied().inspect(|&bid| self.broadcast(to, vip, bid));
+                answers.get(&vip).copied().inspect(|&claim| self.broadcast(to, vip, claim));
             }
             (Event::Word { .. } | Event::Silence { .. }, _) => {}
         }
@@ -329,42 +330,51 @@ impl World {
             let new = || Lines::new(names, vips, &agent.view);
             let Lines { cluster, of } = lines.entry(agent.view.clone()).or_insert_with(new);
             let this = &names[node];
-            let standing = QuorumState::of(
+            let quorum = QuorumState::of(
                 this,
                 cluster,
                 agent.liveness.is_isolated(),
                 Term((*now / SECOND) as u32),
             );
-            let leads =
-                leads(cluster, agent.words.iter().map(|(&peer, held)| (&*names[peer], held)));
-            let outlook = |(&vip, line): (&IpAddr, &Vec<Candidate>)| {
+            let peers = || agent.words.iter().map(|(&peer, held)| (&*names[peer], held));
+            let input = |(&vip, candidates): (&IpAddr, &Vec<Candidate>)| {
                 let is_new = !agent.election.has_had_an_owner(vip);
-                (vip, ElectionInput::of(this, line, leads.get(&vip), is_new))
+                (
+                    vip,
+                    Some(ElectionInput::of(
+                        this,
+                        candidates,
+                        leader(vip, cluster, peers()),
+                        is_new,
+                    )),
+                )
             };
-            agent.election.review(standing, vips.iter().zip(&*of).map(outlook).collect());
+            let inputs = Vec::from_iter(vips.iter().zip(&*of).map(input));
+            agent.election.review(quorum, inputs);
         }
         agent.election.rest(1);
-        let mut moves =
-            if agent.election.is_astir() { agent.election.tick() } else { Actions::default() };
-        moves.has_changed |= has_reviewed;
-        self.make(node, moves);
+        let mut actions =
+            if agent.election.has_timers() { agent.election.tick() } else { Actions::default() };
+        actions.changed.extend(vips.iter().filter(|_| has_reviewed));
+        self.make(node, actions);
     }
 
-    fn make(&mut self, node: usize, moves: Actions) {
+    fn make(&mut self, node: usize, actions: Actions) {
         let Node { agent, saved, answers, .. } = &mut self.nodes[node];
         let election = &agent.as_ref().unwrap().election;
-        let spoken = Vec::from_iter(moves.queries.into_iter().chain(moves.announcements));
+        let spoken = Vec::from_iter(actions.probes.into_iter().chain(actions.answers));
         let (mut claimed, mut has_news) = (Vec::new(), false);
-        if moves.has_changed {
-            has_news = std::mem::replace(saved, election.holdings()) != *saved;
+        if !actions.changed.is_empty() {
+            has_news = std::mem::replace(saved, election.owned()) != *saved;
             let old = std::mem::replace(
                 answers,
-                saved.keys().map(|&vip| (vip, election.bid(vip))).collect(),
+                saved.keys().map(|&vip| (vip, election.claim(vip))).collect(),
             );
             claimed.extend(answers.keys().filter(|vip| old.get(vip) != answers.get(vip)));
         }
-        for (vip, bid) in Vec::from_iter(spoken.into_iter().map(|vip| (vip, election.bid(vip)))) {
-            self.broadcast(node, vip, bid);
+        for (vip, claim) in Vec::from_iter(spoken.into_iter().map(|vip| (vip, election.claim(vip))))
+        {
+            self.broadcast(node, vip, claim);
         }
         claimed.into_iter().for_each(|vip| self.announce(node, vip));
         if has_news {
@@ -385,7 +395,7 @@ impl Lines {
         let cluster = Box::leak(Box::new(Cluster { nodes, ..Cluster::default() }));
         let of = vips
             .iter()
-            .map(|&vip| contenders(vip, &[OwnerConstraints::default()], cluster))
+            .map(|&vip| candidates(vip, &[OwnerConstraints::default()], cluster))
             .collect();
         Self { cluster, of }
     }

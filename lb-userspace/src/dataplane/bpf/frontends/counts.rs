@@ -1,6 +1,8 @@
-//! Reads what the programs have counted for frontends and backends.
+//! Reads and corrects what the programs count for frontends and backends.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Instant};
+
+use anyhow::Result;
 
 use lb_common::{
     maps::BackendId,
@@ -8,16 +10,21 @@ use lb_common::{
 };
 
 use super::Frontends;
-use crate::{dataplane::bpf::sys::Raw, model::Frontend};
+use crate::{dataplane::bpf::sys::Raw, model::Frontend, plan::LiveFlows};
 
 impl Frontends {
-    /// What indexes the tally of a backend or, with none, that of them all.
-    pub fn tally_of(&self, frontend: Frontend, backend: Option<SocketAddr>) -> Option<BackendId> {
-        let installed = self.installed.get(&frontend)?;
-        match backend {
-            Some(backend) => Some(installed.backends.get(&backend)?.entry.id),
-            None => Some(BackendId(installed.total.as_ref()?.start())),
-        }
+    /// Corrects the programs' counts of connections by the cluster's.
+    pub fn correct(&mut self, flows: &LiveFlows, now: Instant) -> Result<()> {
+        let with_id = |&(frontend, backend, count): &(Frontend, Option<SocketAddr>, u32)| {
+            let installed = self.installed.get(&frontend)?;
+            let id = match backend {
+                Some(backend) => installed.backends.get(&backend)?.entry.id,
+                None => BackendId(installed.total.as_ref()?.start()),
+            };
+            Some((id, count))
+        };
+        let counts = flows.counts.iter().filter_map(with_id).collect();
+        self.connection_counts.correct(counts, now, flows.max_age)
     }
 
     /// The requests that entered the balancer at this node.

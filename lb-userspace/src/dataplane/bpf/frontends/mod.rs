@@ -29,17 +29,18 @@ use super::{
     connection_counts::ConnectionCounts,
     filters::Filters,
     frontend_cache::FrontendCache,
+    histories::TableInputs,
     load,
     nodes::Nodes,
     pages::Pages,
-    slots::{SlotRange, Slots},
+    slots::{Full, SlotRange, Slots},
     slow_path::BackendHosts,
     sys::{Bulk, Hash, Raw},
     tables::Tables,
 };
 use crate::{
     model::{Frontend, Name},
-    plan::{FrontendPlan, TableInputs, Usage},
+    plan::{FrontendPlan, Usage},
 };
 
 pub struct Frontends {
@@ -49,9 +50,9 @@ pub struct Frontends {
     backend_ids: Slots,
     pages: Pages,
     filters: Filters,
-    lanes: FrontendCache,
+    cache: FrontendCache,
     hosts: BackendHosts,
-    pub tallies: ConnectionCounts,
+    connection_counts: ConnectionCounts,
     installed: BTreeMap<Frontend, Installed>,
     /// Those that are to stop preferring this node's backends, each from a moment on.
     leaving_local: BTreeSet<(Timestamp, Frontend)>,
@@ -110,9 +111,9 @@ impl Frontends {
             backend_ids: Slots::new(0..sizes.backends),
             pages: Pages::new(ebpf, sizes.lines)?,
             filters: Filters::new(ebpf)?,
-            lanes: FrontendCache::new(ebpf)?,
+            cache: FrontendCache::new(ebpf)?,
             hosts: BackendHosts::new(ebpf)?,
-            tallies: ConnectionCounts::new(ebpf)?,
+            connection_counts: ConnectionCounts::new(ebpf)?,
             installed: BTreeMap::new(),
             leaving_local: BTreeSet::new(),
         })
@@ -122,18 +123,18 @@ impl Frontends {
     /// nothing has changed.
     pub(super) fn move_to(&mut self, ebpf: &Ebpf, sizes: Sizes) -> Result<()> {
         let mut larger = Self::new(ebpf, sizes, self.timers)?;
-        if larger.lanes.len() != self.lanes.len() {
+        if larger.cache.len() != self.cache.len() {
             for (&frontend, installed) in &self.installed {
-                larger.lanes.set(frontend, Some(&installed.entry))?;
+                larger.cache.set(frontend, Some(&installed.entry))?;
             }
-            self.lanes = larger.lanes;
+            self.cache = larger.cache;
         }
         self.maps = larger.maps;
         self.frontend_ids.grow_to(sizes.frontends);
         self.backend_ids.grow_to(sizes.backends);
         self.pages.move_to(larger.pages);
         self.hosts.move_to(larger.hosts);
-        self.tallies.move_to(larger.tallies);
+        self.connection_counts.move_to(larger.connection_counts);
         Ok(())
     }
 
@@ -156,27 +157,32 @@ impl Frontends {
     }
 
     /// Whether new Services that take so much may be written now. If not, the maps will grow.
-    pub fn has_room_for(&mut self, usage: Usage) -> bool {
+    fn has_room_for(&mut self, usage: Usage) -> bool {
         self.frontend_ids.has_room_for(usage.frontends)
             & self.backend_ids.has_room_for(usage.backends)
             & self.pages.slots.has_room_for(2 * usage.table_bytes / size_of::<Line>())
     }
 
-    /// Writes all of a Service's frontends, each with its outline.
+    /// Writes all of a Service's frontends, each from its `table_inputs`. A Service that is new comes
+    /// with the `usage` that it will have.
     ///
     /// On failure, it gains none. Those that it has go on, but admit only whom the plans do, or else
     /// nobody.
-    pub fn install(
+    pub(super) fn install(
         &mut self,
         service: &Name,
+        usage: Option<Usage>,
         plans: &[FrontendPlan],
-        outlines: Vec<TableInputs>,
+        table_inputs: Vec<TableInputs>,
         nodes: &Nodes,
     ) -> Result<()> {
         let added =
             plans.iter().map(|plan| plan.frontend).filter(|&it| self.holder(it) != Some(service));
         let added = Vec::from_iter(added);
-        let result = self.try_install(service, plans, outlines, nodes);
+        let result = match usage.is_none_or(|usage| self.has_room_for(usage)) {
+            true => self.try_install(service, plans, table_inputs, nodes),
+            false => Err(Full.into()),
+        };
         if result.is_err() {
             added.into_iter().for_each(|frontend| self.remove(frontend));
             plans.iter().for_each(|plan| self.refilter(plan));
@@ -188,13 +194,13 @@ impl Frontends {
         &mut self,
         service: &Name,
         plans: &[FrontendPlan],
-        outlines: Vec<TableInputs>,
+        table_inputs: Vec<TableInputs>,
         nodes: &Nodes,
     ) -> Result<()> {
         let mut prepared = Vec::with_capacity(plans.len());
-        for (plan, outline) in plans.iter().zip(outlines) {
+        for (plan, inputs) in plans.iter().zip(table_inputs) {
             let old = self.installed.remove(&plan.frontend);
-            let new = self.prepare(service, plan, outline, nodes, old.as_ref());
+            let new = self.prepare(service, plan, inputs, nodes, old.as_ref());
             self.installed.extend(old.map(|old| (plan.frontend, old)));
             prepared.push((plan.frontend, new?));
         }
@@ -228,7 +234,7 @@ impl Frontends {
         let leaves_local = new.was_local_until.filter(|_| new.entry.prefers_local.is_set());
         self.leaving_local.extend(leaves_local.map(|until| (until, frontend)));
         let is_same = old.is_some_and(|old| old.entry == new.entry);
-        let copied = if is_same { Ok(()) } else { self.lanes.set(frontend, Some(&new.entry)) };
+        let copied = if is_same { Ok(()) } else { self.cache.set(frontend, Some(&new.entry)) };
         self.installed.insert(frontend, new);
         copied
     }
@@ -238,13 +244,13 @@ impl Frontends {
     }
 
     /// The Service that a frontend in the kernel belongs to.
-    pub fn holder(&self, frontend: Frontend) -> Option<&Name> {
+    fn holder(&self, frontend: Frontend) -> Option<&Name> {
         self.installed.get(&frontend).map(|installed| &installed.service)
     }
 
     pub fn remove(&mut self, frontend: Frontend) {
         if let Some(old) = self.installed.remove(&frontend) {
-            let _ = self.lanes.set(frontend, None);
+            let _ = self.cache.set(frontend, None);
             let _ = self.maps.frontends.remove(&Raw(key(frontend)));
             self.maps.withdraw(frontend, &old, None);
             self.hosts.replace(old.hosts(), std::iter::empty());

@@ -14,6 +14,7 @@ use super::{Frontends, Installed, InstalledBackend};
 use crate::{
     dataplane::bpf::{
         Timers,
+        histories::TableInputs,
         nodes::Nodes,
         now,
         slots::{SlotRange, Slots},
@@ -21,7 +22,7 @@ use crate::{
         tables::{Entries, Tables},
     },
     model::{Name, Protocol},
-    plan::{Backend, FrontendPlan, Reach, TableInputs},
+    plan::{Backend, FrontendPlan, Reach},
 };
 
 /// After a change from `Local` to `Cluster`, how long an entry node still keeps the flows that it
@@ -33,7 +34,7 @@ impl Frontends {
         &mut self,
         service: &Name,
         plan: &FrontendPlan,
-        outline: TableInputs,
+        inputs: TableInputs,
         nodes: &Nodes,
         old: Option<&Installed>,
     ) -> Result<Installed> {
@@ -56,7 +57,7 @@ impl Frontends {
         let tables = Tables::write(
             &mut self.pages,
             plan,
-            outline,
+            inputs,
             nodes,
             entries,
             old.map(|old| &old.tables),
@@ -170,11 +171,13 @@ impl Frontends {
             }
             backends.insert(address, installed);
         }
-        for chooser in plan.memory.iter().flat_map(|memory| &memory.choosers) {
-            let (id, path) =
-                (self.backend_id(before(chooser.backend))?, nodes.path_to(&chooser.node, family));
+        for scheduler in plan.memory.iter().flat_map(|memory| &memory.schedulers) {
+            let (id, path) = (
+                self.backend_id(before(scheduler.backend))?,
+                nodes.path_to(&scheduler.node, family),
+            );
             let place = if path == PathId::NONE { Locality::HERE } else { Locality::PEER_HOST };
-            let endpoint = chooser.backend.into();
+            let endpoint = scheduler.backend.into();
             let entry = maps::Backend {
                 endpoint,
                 path,
@@ -187,7 +190,7 @@ impl Frontends {
                 place: Locality::PEER_HOST,
                 ..BackendState::default()
             };
-            backends.insert(chooser.backend, InstalledBackend { id, entry, member });
+            backends.insert(scheduler.backend, InstalledBackend { id, entry, member });
         }
         Ok(backends)
     }
@@ -198,7 +201,7 @@ impl Frontends {
         }
         let id = fresh(&mut self.backend_ids, &mut self.maps.backend_stats)?;
         if id.used_before {
-            self.tallies.clear(BackendId(id.start()))?;
+            self.connection_counts.clear(BackendId(id.start()))?;
         }
         Ok(id)
     }
@@ -211,8 +214,8 @@ fn fresh<T: Pod>(
 ) -> Result<Rc<SlotRange>> {
     let id = ids.take(1)?;
     if id.used_before {
-        let processors = counters.get(&id.start(), 0)?.len();
-        counters.set(id.start(), PerCpuValues::try_from(vec![Raw(T::zeroed()); processors])?, 0)?;
+        let cpus = counters.get(&id.start(), 0)?.len();
+        counters.set(id.start(), PerCpuValues::try_from(vec![Raw(T::zeroed()); cpus])?, 0)?;
     }
     Ok(Rc::new(id))
 }

@@ -1,9 +1,8 @@
-//! Removes the records of flows that have ended or fallen silent, and counts the rest. During a
-//! handover it moves them too, so that nothing else in the agent touches the tables meanwhile.
+//! Removes the entries of flows that have ended or fallen silent, and counts the rest. During a
+//! map migration it moves them too, so that nothing else in the agent touches the tables meanwhile.
 
 mod pass;
 mod resets;
-mod settings;
 
 use std::{
     io,
@@ -24,13 +23,16 @@ use lb_common::{
 use tokio::sync::watch;
 use tracing::warn;
 
-pub use self::settings::GcSettings;
 use self::{
     pass::{Outcome, Pass},
     resets::Resets,
 };
 use super::{Timers, counters::Counters, migrate::Stage};
-use crate::{api::status::FlowCounts, plan::Loads, shutdown};
+use crate::{
+    api::status::FlowCounts,
+    plan::{GcSettings, Loads},
+    shutdown,
+};
 
 /// The shortest pause that a Service can ask for.
 const BRISK: Duration = Duration::from_millis(200);
@@ -42,7 +44,7 @@ const GLANCE: Duration = Duration::from_millis(10);
 #[derive(Clone, Debug, Default)]
 pub struct GcReport {
     /// What is left.
-    pub census: FlowCounts,
+    pub counts: FlowCounts,
     pub loads: Loads,
     /// The live flows that came by an uplink, and when their count began.
     pub served: (u64, Timestamp),
@@ -56,7 +58,7 @@ pub struct FlowGc {
     counters: Counters,
     resets: Resets,
     timers: Timers,
-    /// The half-open flows that are known to have been swept or evicted.
+    /// The half-open flows that are known to have been report or evicted.
     accounted: Option<u64>,
     /// The count of [`Self::arrivals`] at which there was last no flow at all.
     empty_at: Option<u64>,
@@ -81,15 +83,15 @@ impl FlowGc {
     }
 
     /// Sweeps on a thread of its own, since a full table takes a while. It begins with its first
-    /// orders: without them, it might end flows that have longer to live.
+    /// settings: without them, it might end flows that have longer to live.
     pub fn start(mut self) -> (mpsc::Sender<GcSettings>, watch::Receiver<GcReport>) {
-        let ((orders, inbox), (publisher, swept)) =
+        let ((settings, inbox), (publisher, report)) =
             (mpsc::channel(), watch::channel(GcReport::default()));
         thread::spawn(move || {
             let _vital = shutdown::vital("the sweep of flows");
             self.run(&inbox, &publisher)
         });
-        (orders, swept)
+        (settings, report)
     }
 
     fn run(
@@ -97,29 +99,30 @@ impl FlowGc {
         inbox: &Receiver<GcSettings>,
         publisher: &watch::Sender<GcReport>,
     ) -> Option<()> {
-        let (mut orders, mut is_crowded) = (inbox.recv().ok()?, false);
+        let (mut settings, mut is_crowded) = (inbox.recv().ok()?, false);
         loop {
             let (started, before) = (Instant::now(), self.arrivals());
             let stage = self.stage.borrow().clone();
-            let swept = stage.carry_over().and_then(|()| self.sweep(&stage, &orders, is_crowded));
-            // Short timeouts and counts call for more sweeps, up to a tenth of a processor's time.
+            let report =
+                stage.carry_over().and_then(|()| self.sweep(&stage, &settings, is_crowded));
+            // Short timeouts and counts call for more sweeps, up to a tenth of a CPU's time.
             let took = started.elapsed();
-            let wanted = if stage.is_moving() { Duration::ZERO } else { orders.pause() };
+            let wanted = if stage.is_moving() { Duration::ZERO } else { settings.pause() };
             let pause = wanted.max(BRISK).max(9 * took).min(self.timers.sweep_interval);
-            match swept {
-                Ok(swept) => drop(publisher.send(GcReport { period: pause + took, ..swept })),
+            match report {
+                Ok(report) => drop(publisher.send(GcReport { period: pause + took, ..report })),
                 Err(error) => warn!("cannot sweep the flow tables: {error}"),
             }
 
             // So does a table that fills up, up to half.
             let room =
-                (self.capacity * 3 / 4).saturating_sub(publisher.borrow().census.established);
+                (self.capacity * 3 / 4).saturating_sub(publisher.borrow().counts.established);
             let glance = PER_FLOW.saturating_mul(room as u32).max(GLANCE).max(took);
             let due = Instant::now() + pause;
             is_crowded = loop {
                 match inbox.recv_timeout(glance.min(due.saturating_duration_since(Instant::now())))
                 {
-                    Ok(newer) => orders = inbox.try_iter().last().unwrap_or(newer),
+                    Ok(newer) => settings = inbox.try_iter().last().unwrap_or(newer),
                     Err(RecvTimeoutError::Disconnected) => return None,
                     Err(_) if self.arrivals().saturating_sub(before) > room => break true,
                     Err(_) if Instant::now() < due => continue,
@@ -139,12 +142,13 @@ impl FlowGc {
     fn sweep(
         &mut self,
         stage: &Stage,
-        orders: &GcSettings,
+        settings: &GcSettings,
         is_crowded: bool,
     ) -> io::Result<GcReport> {
         let linger = if is_crowded { Duration::ZERO } else { self.timers.linger };
         let (now, timers) = (super::now(), Timers { linger, ..self.timers });
-        let mut pass = Pass { now, timers, orders, resets: &self.resets, loads: Loads::new() };
+        let mut pass =
+            Pass { now, timers, orders: settings, resets: &self.resets, loads: Loads::new() };
         let (flows, detours) = (stage.table(Kind::Flows), stage.table::<Detour>(Kind::Detours));
         // Even empty, the table has two million buckets to walk.
         let arrivals = Some(self.arrivals()).filter(|_| !stage.is_moving());
@@ -155,13 +159,13 @@ impl FlowGc {
         let opened = self.counters.event(Event::Opened);
         let half_open = pass.sweep(&stage.table(Kind::HalfOpen), Some(&flows))?;
 
-        let mut census =
+        let mut counts =
             FlowCounts { established: established.left, half_open: half_open.left, detours: 0 };
         detours.for_each(|key, detour| {
-            if detour.seen + pass.idle(key.protocol, orders.get(key)) < now {
+            if detour.seen + pass.idle(key.protocol, settings.get(key)) < now {
                 detours.take(key);
             } else {
-                census.detours += 1;
+                counts.detours += 1;
             }
         })?;
         let loads = pass.loads;
@@ -169,7 +173,7 @@ impl FlowGc {
         self.count_evictions(opened, &half_open);
         self.counters.add_events(Event::Expired, established.expired + half_open.expired);
         let served = (established.served + half_open.served, now);
-        Ok(GcReport { census, loads, served, period: Duration::ZERO })
+        Ok(GcReport { counts, loads, served, period: Duration::ZERO })
     }
 
     /// The kernel does not say what it evicts. But a flow that was `opened` before the pass, and

@@ -7,12 +7,11 @@ use lb_common::{
     pinned::flow::{FlowEntry, Origin, Phase, Side, Tuple},
 };
 
-use super::{
-    Timers,
-    resets::Resets,
-    settings::{FrontendGc, GcSettings},
+use super::{Timers, resets::Resets};
+use crate::{
+    dataplane::bpf::migrate,
+    plan::{FrontendGc, GcSettings, Loads},
 };
-use crate::{dataplane::bpf::migrate, plan::Loads};
 
 /// Longer than the longest pause between two of a client's SYNs.
 const HANDSHAKE: Duration = Duration::from_secs(65);

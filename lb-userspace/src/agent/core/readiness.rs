@@ -1,0 +1,36 @@
+//! Tells the controller whether a pod on this node would serve, were its readiness gate opened.
+
+use super::Core;
+use crate::{
+    api::{GatedPod, Verdict},
+    plan::Target,
+};
+
+impl Core {
+    pub fn readiness(&self, GatedPod { service, addresses }: &GatedPod) -> Verdict {
+        let entry = self
+            .services
+            .entries
+            .get(service)
+            .filter(|entry| self.is_ready && entry.served.is_some());
+        let entry = entry.ok_or("its node does not serve the Service yet")?;
+        entry.error.as_ref().map_or(Ok(()), |problem| Err(problem.to_string()))?;
+        if self.services.is_waiting(service) {
+            return Err("its node waits for the kernel's maps to grow".into());
+        }
+
+        let mut verdict = Err("it is not among the Service's backends yet".to_owned());
+        for plan in &entry.plan.frontends {
+            for backend in
+                plan.backends.iter().filter(|backend| addresses.contains(&backend.address.ip()))
+            {
+                self.health.has_passed(
+                    service,
+                    &Target { protocol: plan.frontend.protocol, backend: backend.address },
+                )?;
+                verdict = Ok(());
+            }
+        }
+        verdict
+    }
+}

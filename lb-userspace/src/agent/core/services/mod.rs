@@ -1,0 +1,192 @@
+//! The Services: which version of each serves ([`admit`]), its plan ([`schedule`]), and which of its
+//! frontends are in the kernel ([`installed`]). No step looks at a Service that it does not concern.
+
+mod admit;
+mod entry;
+mod installed;
+mod queue;
+mod schedule;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    net::IpAddr,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+
+use self::queue::{Priority, Queue, Ticket};
+pub use self::{
+    entry::Entry,
+    schedule::{Context, Pace},
+};
+use crate::{
+    model::{Frontend, Name, Service},
+    plan::{FrontendSummary, Quota, Usage},
+    policy::Rules,
+};
+
+#[derive(Default)]
+pub struct Services {
+    pub entries: BTreeMap<Name, Box<Entry>>,
+    rules: Rules,
+    /// What an earlier agent served, and its frontends, until the first objects have been planned.
+    inherited: BTreeMap<Name, (Arc<Service>, Quota)>,
+    inherited_frontends: BTreeSet<Frontend>,
+
+    /// Indexes of the entries: by [`Entry::addresses`], by [`Entry::unserved_at`], and those that
+    /// are HTTP pools.
+    by_address: BTreeSet<(IpAddr, Name)>,
+    unserved: BTreeMap<Name, Vec<IpAddr>>,
+    http_pools: BTreeSet<Name>,
+
+    /// What all Services may be charged, and what they are.
+    pub ceiling: Usage,
+    pub total: Usage,
+    has_freed_room: bool,
+
+    queue: Queue,
+    /// The slice that the dataplane has been given.
+    in_flight: Vec<Name>,
+    /// Those that wait for the maps to grow, and those that the kernel has refused.
+    waiting: BTreeSet<Name>,
+    failed: BTreeSet<Name>,
+    installed: BTreeMap<Frontend, Box<FrontendSummary>>,
+    /// Frontends that these Services have given up, and when.
+    vacated: BTreeMap<(Frontend, Name), Ticket>,
+
+    /// For the core to take: the VIPs that a change has concerned, and whether [`Self::unserved`]
+    /// has changed.
+    pub dirty_vips: BTreeSet<IpAddr>,
+    pub has_new_unserved: bool,
+}
+
+impl Services {
+    /// With what an earlier agent has saved.
+    pub fn new(
+        served: BTreeMap<Name, Arc<Service>>,
+        mut quotas: BTreeMap<Name, Quota>,
+        inherited_frontends: BTreeSet<Frontend>,
+        ceiling: Usage,
+    ) -> Self {
+        let with_quota = |(name, service)| {
+            let quota = quotas.remove(&name).unwrap_or_default();
+            (name, (service, quota))
+        };
+        let inherited = served.into_iter().map(with_quota).collect();
+        Self { inherited, inherited_frontends, ceiling, ..Self::default() }
+    }
+
+    pub fn mark_dirty(&mut self, name: &Name) {
+        self.enqueue(name, Priority::Edit);
+    }
+
+    pub fn mark_all_dirty(&mut self) {
+        let names = Vec::from_iter(self.entries.keys().cloned());
+        names.iter().for_each(|name| self.enqueue(name, Priority::Cluster));
+    }
+
+    /// One that no client can be using comes last, whatever the reason.
+    fn enqueue(&mut self, name: &Name, priority: Priority) {
+        let is_in_use =
+            |it| self.installed.contains_key(&it) || self.inherited_frontends.contains(&it);
+        let is_new = self.entries.get(name).is_some_and(|entry| {
+            let mut frontends = entry.served.iter().flat_map(|served| served.policy.frontends());
+            self.installed_of(name, entry).next().is_none()
+                && !frontends.any(|(it, _)| is_in_use(it))
+        });
+        self.queue.push(name, if is_new { Priority::New } else { priority });
+    }
+
+    /// Tries those again that wait for space in the maps.
+    pub fn resume(&mut self) {
+        take(&mut self.waiting).iter().for_each(|name| self.mark_dirty(name));
+    }
+
+    /// Tries those again that were past a ceiling, if others have given some room up.
+    pub fn share_out(&mut self) {
+        if take(&mut self.has_freed_room) {
+            let short = self.entries.iter().filter(|(_, entry)| entry.shortage.is_some());
+            let short = Vec::from_iter(short.map(|(name, _)| name.clone()));
+            short.iter().for_each(|name| self.enqueue(name, Priority::Cluster));
+        }
+    }
+
+    pub fn has_failures(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
+    pub fn retry(&mut self) {
+        take(&mut self.failed).iter().for_each(|name| self.mark_dirty(name));
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.queue.first().is_some()
+    }
+
+    pub fn is_waiting(&self, name: &Name) -> bool {
+        self.waiting.contains(name)
+    }
+
+    /// Whether the kernel has yet to get the latest about it.
+    pub fn is_pending(&self, name: &Name) -> bool {
+        self.is_waiting(name) || self.queue.contains(name)
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn has_an_http_pool(&self) -> bool {
+        !self.http_pools.is_empty()
+    }
+
+    /// The Services that other nodes may serve, and this one does not.
+    pub fn unserved(&self) -> impl Iterator<Item = &Name> {
+        self.unserved.keys()
+    }
+
+    /// How many of those have this address.
+    pub fn unserved_at(&self, vip: IpAddr) -> usize {
+        let has_it = |name| self.unserved.get(name).is_some_and(|it| it.contains(&vip));
+        self.between(vip, vip).filter(|(_, name)| has_it(name)).count()
+    }
+
+    /// Whether any Service is served at an address of this subnet.
+    pub fn serves_in(&self, subnet: &IpNet) -> bool {
+        self.between(subnet.network(), subnet.broadcast()).any(|(address, name)| {
+            let served = self.entries.get(name).and_then(|entry| entry.served.as_ref());
+            served.is_some_and(|served| served.policy.addresses.contains(address))
+        })
+    }
+
+    fn between(&self, first: IpAddr, last: IpAddr) -> impl Iterator<Item = &(IpAddr, Name)> {
+        self.by_address.range((first, Name::default())..).take_while(move |it| it.0 <= last)
+    }
+
+    /// Brings the indexes in line with a Service's entry, or with its absence.
+    fn reindex(&mut self, name: &Name) {
+        let (mut unserved, mut is_http) = (None, false);
+        if let Some(entry) = self.entries.get_mut(name) {
+            let policies = entry.wanted.iter().chain(&entry.served).map(|it| &it.policy);
+            let granted = entry.grant.iter().flat_map(|grant| &grant.addresses);
+            let all = BTreeSet::from_iter(policies.flat_map(|it| &it.addresses).chain(granted));
+            let old = std::mem::replace(&mut entry.addresses, all.into_iter().copied().collect());
+            old.into_iter().for_each(|it| _ = self.by_address.remove(&(it, name.clone())));
+            self.by_address.extend(entry.addresses.iter().map(|&it| (it, name.clone())));
+            unserved = entry.unserved_at();
+            is_http = entry.served.as_ref().is_some_and(|served| served.policy.http.is_some());
+        }
+        if is_http {
+            self.http_pools.insert(name.clone())
+        } else {
+            self.http_pools.remove(name)
+        };
+        if self.unserved.get(name) != unserved.as_ref() {
+            self.dirty_vips.extend(self.unserved.remove(name).iter().chain(&unserved).flatten());
+            self.unserved.extend(unserved.map(|addresses| (name.clone(), addresses)));
+            self.has_new_unserved = true;
+        }
+    }
+}

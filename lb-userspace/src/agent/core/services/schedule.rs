@@ -1,0 +1,168 @@
+//! Plans the queued Services, a slice at a time.
+//!
+//! Between two slices the agent is free for elections and for more urgent Services. So neither
+//! thousands of new Services nor the rebuilding after a node's death holds those up.
+
+use std::{collections::BTreeSet, mem::replace, sync::Arc};
+
+use tracing::warn;
+
+use super::{Entry, Services, entry::Shortage};
+use crate::{
+    agent::core::Effects,
+    cluster::Peers,
+    health::HealthTable,
+    model::{Endpoint, Frontend, Name},
+    plan::{
+        self, Account, Cluster, DesiredState, Failure, Quota, Reach, ServiceChange, ServicePlan,
+        Spec, Usage,
+    },
+};
+
+/// The frontends and backends of one slice, which take some tens of milliseconds.
+const SLICE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// All at once, for an agent whose programs are not attached yet.
+    Starting,
+    /// One slice, or one Service that is larger.
+    Usual,
+    /// Not even that Service: an election is waiting.
+    Hurried,
+}
+
+/// What Services are planned against, and where their plans go.
+pub struct Context<'a> {
+    pub cluster: &'a Cluster,
+    pub peers: &'a Peers,
+    pub health: &'a mut HealthTable,
+    pub desired: &'a mut DesiredState,
+    pub effects: &'a mut Effects,
+}
+
+impl Services {
+    pub fn plan_a_slice(&mut self, pace: Pace, mut context: Context) -> Vec<ServiceChange> {
+        let (mut slice, mut spent) = (Vec::new(), 0);
+        self.queue.begin_slice(pace == Pace::Usual);
+        while let Some(name) = self.queue.first() {
+            let spec = self.entries.get(name).and_then(|entry| entry.spec());
+            let wanted = spec.map(|spec| spec.usage(&self.rules)).unwrap_or_default();
+            let is_first = spent == 0;
+            spent += 1 + wanted.frontends + wanted.backends;
+            let goes_on =
+                spent <= SLICE || pace == Pace::Starting || (is_first && pace == Pace::Usual);
+            let Some(name) = goes_on.then(|| self.queue.pop()).flatten() else { break };
+            self.waiting.remove(&name);
+            self.failed.remove(&name);
+            match self.plan(&name, wanted, &mut context) {
+                Some(change) => slice.push(change),
+                None => {
+                    context.check(&name, &ServicePlan::default());
+                    context.desired.services.remove(&name);
+                }
+            }
+            context.effects.health_checks.push(name);
+        }
+        self.inherited_frontends.clear();
+        self.in_flight = slice.iter().map(|change| change.name.clone()).collect();
+        slice
+    }
+
+    /// The frontends that clients may be using.
+    fn in_use(&self, name: &Name, entry: &Entry) -> Vec<Frontend> {
+        let installed = self.installed_of(name, entry).filter(|it| it.reach != Reach::StandIn);
+        let served = entry.served.iter().flat_map(|served| served.policy.frontends());
+        let inherited = served.map(|(it, _)| it).filter(|it| self.inherited_frontends.contains(it));
+        installed.map(|it| it.frontend).chain(inherited).collect()
+    }
+
+    /// Charges a Service that `wants` so much, and plans what it gets, unless it is gone.
+    fn plan(&mut self, name: &Name, wants: Usage, context: &mut Context) -> Option<ServiceChange> {
+        let entry = self.entries.get(name)?;
+        let account = Account { ceiling: self.ceiling, total: self.total, held: entry.quota.usage };
+        let in_use = self.in_use(name, entry);
+        let shortage = account.shortage(wants).map(|why| Shortage::new(why, in_use.is_empty()));
+        let spec = match &shortage {
+            None => entry.spec(),
+            Some(Shortage::LeftOut(_)) => None,
+            Some(Shortage::CutDown(_)) => {
+                let rank = rank(entry, context.cluster);
+                entry.spec().map(|spec| spec.fit(&account, &self.rules, &in_use, rank))
+            }
+        };
+        let charge = spec.as_ref().map(|spec| spec.usage(&self.rules));
+        let plan = Arc::new(self.make_plan(name, spec, context));
+
+        let (entry, usage) = (self.entries.get_mut(name)?, charge.unwrap_or_default());
+        self.has_freed_room |= !entry.quota.usage.is_within(usage);
+        self.total = self.total - entry.quota.usage + usage;
+        let endpoints = if shortage.is_some() { plan.endpoints() } else { BTreeSet::new() };
+        entry.quota = Quota { usage, endpoints };
+        for warning in plan.warnings.difference(&entry.plan.warnings) {
+            warn!("Service {name}: {warning}");
+        }
+        let old = replace(&mut entry.plan, plan.clone());
+        if replace(&mut entry.shortage, shortage) != entry.shortage {
+            entry.shortage.iter().for_each(|shortage| warn!("Service {name}: {shortage}"));
+            self.reindex(name);
+        }
+
+        self.vacate(name, &old);
+        for it in &plan.frontends {
+            self.vacated.remove(&(it.frontend, name.clone()));
+            match &it.http {
+                Some(http) => context.desired.http.insert(it.frontend, http.clone()),
+                None => context.desired.http.remove(&it.frontend),
+            };
+        }
+        context.desired.services.insert(name.clone(), plan);
+        Some(ServiceChange { name: name.clone(), new_usage: charge.filter(|_| in_use.is_empty()) })
+    }
+
+    fn make_plan(&self, name: &Name, spec: Option<Spec>, context: &mut Context) -> ServicePlan {
+        let Some(spec) = spec else {
+            context.check(name, &ServicePlan::default());
+            return ServicePlan::default();
+        };
+        let peers = &context.peers.nodes;
+        let without = peers.iter().filter(|(_, peer)| peer.state.unserved.contains(name));
+        let without = Vec::from_iter(without.map(|(node, _)| node.as_str()));
+        let cluster = &*context.cluster.without(&without);
+        let make = |health: &HealthTable| {
+            let failures = |node: &str| -> &[Failure] {
+                let reports = match node == cluster.this {
+                    true => Some(health.reports()),
+                    false => peers.get(node).map(|peer| &peer.state.reports),
+                };
+                reports.and_then(|reports| reports.get(name)).map_or(&[], |failures| failures)
+            };
+            plan::plan(name, &spec, &self.rules, cluster, failures)
+        };
+        let mut plan = make(context.health);
+        if context.check(name, &plan) {
+            plan = make(context.health);
+        }
+        plan.barred.extend(without.into_iter().map(str::to_owned));
+        plan
+    }
+}
+
+impl Context<'_> {
+    /// Sets a Service's health checks, and returns whether that has changed its report.
+    fn check(&mut self, name: &Name, plan: &ServicePlan) -> bool {
+        let has_changed = self.health.set(name, &plan.probes);
+        self.effects.publish |= has_changed;
+        has_changed
+    }
+}
+
+/// Which endpoints a Service keeps if it cannot have them all: those that work, and of those the ones
+/// that it has, so that no flow moves without need.
+fn rank(entry: &Entry, cluster: &Cluster) -> impl Fn(&Endpoint) -> [bool; 2] {
+    let had = &entry.plan.endpoints() | &entry.quota.endpoints;
+    move |endpoint| {
+        let node = plan::locate(endpoint, cluster).and_then(|node| cluster.nodes.get(node));
+        [endpoint.ready && node.is_none_or(|node| node.alive), had.contains(&endpoint.address)]
+    }
+}

@@ -1,0 +1,249 @@
+//! Settles what each VIP is to this node: who owns it, and which routes, addresses and rules it has.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    net::IpAddr,
+    sync::Arc,
+};
+
+use lb_common::{
+    net::IfIndex,
+    wire::claim::{NodeHash, SigningKey, Term},
+};
+
+use super::services::Services;
+use crate::{
+    cluster::Peers,
+    election::{self, Election, ElectionInput, OwnedVips, QuorumState},
+    model::{ExportedRoute, Host},
+    plan::{
+        self, Acceptance, Announcement, Changes, Cluster, DesiredState, DesiredVip,
+        FrontendSummary, Links, NatRules, OwnerConstraints, Reach, RouteConstraints,
+    },
+};
+
+/// All that bears on every VIP. Beside it, one depends only on its Services and its claims.
+#[derive(Default, PartialEq)]
+pub struct Topology {
+    pub host: Host,
+    pub links: Links,
+    pub unattached: BTreeSet<IfIndex>,
+    pub cluster: Arc<Cluster>,
+    pub is_isolated: bool,
+    pub acceptance: Acceptance,
+    pub signing_key: SigningKey,
+    pub route_table: u32,
+    pub route_metric: u32,
+}
+
+#[derive(Default)]
+pub struct Vips {
+    pub election: Election,
+    /// Those that the next [`Self::refresh`] decides again.
+    pub dirty: BTreeSet<IpAddr>,
+    topology: Topology,
+    has_new_topology: bool,
+    /// While as many nodes have another key as this one's, the VIPs that it had as that began.
+    pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
+    /// Those that an earlier agent has exported, until the first refresh.
+    inherited_exports: Option<BTreeSet<IpAddr>>,
+    /// Those with a frontend that needs rules on the host, SNAT, or an exemption from the CNI's.
+    on_host: BTreeSet<IpAddr>,
+    masquerading: BTreeSet<IpAddr>,
+    exempting: BTreeSet<IpAddr>,
+}
+
+impl Vips {
+    pub fn new(
+        owned: OwnedVips,
+        kept_in_a_tie: Option<BTreeSet<IpAddr>>,
+        exported: BTreeSet<IpAddr>,
+    ) -> Self {
+        let (election, inherited_exports) = (Election::new(owned), Some(exported));
+        Self { election, kept_in_a_tie, inherited_exports, ..Self::default() }
+    }
+
+    pub fn set_topology(&mut self, topology: Topology) {
+        self.has_new_topology |= topology != self.topology;
+        self.topology = topology;
+    }
+
+    /// Returns whether there is news of what this node owns, or may own.
+    pub fn refresh(
+        &mut self,
+        services: &Services,
+        peers: &Peers,
+        term: Term,
+        desired: &mut DesiredState,
+        changes: &mut Changes,
+    ) -> bool {
+        let (mut dirty, has_new_topology) =
+            (take(&mut self.dirty), take(&mut self.has_new_topology));
+        let mut has_news = false;
+        if has_new_topology {
+            dirty.extend(desired.vips.keys());
+            has_news = self.follow_tie(desired);
+        }
+        if has_new_topology || !dirty.is_empty() {
+            has_news |= self.elect(&dirty, services, peers, term);
+        }
+
+        let (names, mut has_new_rules) = (self.names(&dirty), has_new_topology);
+        for vip in dirty {
+            let frontends = Vec::from_iter(services.installed_at(vip));
+            let any = |has: fn(&FrontendSummary) -> bool| frontends.iter().any(|it| has(it));
+            has_new_rules |= self.on_host.contains(&vip) || any(FrontendSummary::touches_the_host);
+            set(&mut self.on_host, vip, any(FrontendSummary::touches_the_host));
+            set(&mut self.masquerading, vip, any(|it| it.masquerades));
+            set(&mut self.exempting, vip, any(|it| it.exempts));
+
+            let owner = self.election.owner(vip).and_then(|hash| names.get(&hash).cloned());
+            let new = self.decide(vip, &frontends, owner, services.unserved_at(vip));
+            if desired.vips.get(&vip) != new.as_ref() {
+                changes.vips.insert(vip);
+                match new {
+                    Some(new) => desired.vips.insert(vip, new),
+                    None => desired.vips.remove(&vip),
+                };
+            }
+        }
+
+        if has_new_rules {
+            let summaries = self.on_host.iter().flat_map(|&vip| services.installed_at(vip));
+            let Cluster { this, nodes, .. } = &*self.topology.cluster;
+            let rules = NatRules::for_the_host(&Vec::from_iter(summaries), &nodes[this]);
+            let rules = NatRules { needs_snat: desired.nat.needs_snat, ..rules };
+            changes.nat |= std::mem::replace(&mut desired.nat, rules) != desired.nat;
+        }
+        let has_pods = !desired.node.links.pods.is_empty();
+        let needs_snat = !self.masquerading.is_empty() || (has_pods && !self.exempting.is_empty());
+        changes.nat |= std::mem::replace(&mut desired.nat.needs_snat, needs_snat) != needs_snat;
+        has_news
+    }
+
+    /// Returns whether [`Self::kept_in_a_tie`] has changed.
+    fn follow_tie(&mut self, desired: &DesiredState) -> bool {
+        let before = self.kept_in_a_tie.take();
+        let exported = desired.vips.iter().filter(|(_, it)| it.export.is_some()).map(|it| *it.0);
+        self.kept_in_a_tie = match (self.topology.acceptance, self.inherited_exports.take()) {
+            // What an earlier agent owned before the tie may have had another owner since.
+            (Acceptance::Tied, Some(exported)) => {
+                Some(&before.clone().unwrap_or_default() | &exported)
+            }
+            (Acceptance::Tied, None) => (before.clone())
+                .or_else(|| Some(self.election.owned().into_keys().chain(exported).collect())),
+            _ => None,
+        };
+        self.kept_in_a_tie != before
+    }
+
+    /// Whether this node's key lets it own a VIP, or export a route to it.
+    fn may_claim(&self, vip: IpAddr) -> bool {
+        let is_kept = || self.kept_in_a_tie.as_ref().is_some_and(|kept| kept.contains(&vip));
+        self.topology.acceptance == Acceptance::Accepted || is_kept()
+    }
+
+    fn elect(
+        &mut self,
+        vips: &BTreeSet<IpAddr>,
+        services: &Services,
+        peers: &Peers,
+        term: Term,
+    ) -> bool {
+        let Topology { cluster, is_isolated, .. } = &self.topology;
+        let this = BTreeSet::from([cluster.this.clone()]);
+        let input = |vip| {
+            let announced = services.installed_at(vip).filter(|it| it.reach == Reach::Layer2);
+            let mut constraints = Vec::from_iter(announced.map(OwnerConstraints::of));
+            if constraints.is_empty() {
+                return None;
+            }
+            // Its peers hold an unserved Service at this address against it, and so must this node.
+            let barring =
+                || OwnerConstraints { barred: Some(&this), ..OwnerConstraints::default() };
+            constraints.extend(std::iter::repeat_with(barring).take(services.unserved_at(vip)));
+            let mut candidates = plan::candidates(vip, &constraints, cluster);
+            candidates.retain(|_| self.may_claim(vip));
+            let claims = peers.nodes.iter().map(|(name, it)| (name.as_str(), &it.state.owned_vips));
+            let leader = election::leader(vip, cluster, claims);
+            let is_new = !self.election.has_had_an_owner(vip);
+            Some(ElectionInput::of(&cluster.this, &candidates, leader, is_new))
+        };
+        let inputs = Vec::from_iter(vips.iter().map(|&vip| (vip, input(vip))));
+        self.election.review(QuorumState::of(&cluster.this, cluster, *is_isolated, term), inputs)
+    }
+
+    /// The nodes by their hashes, if any VIP needs them.
+    fn names(&self, vips: &BTreeSet<IpAddr>) -> BTreeMap<NodeHash, String> {
+        let names = self.topology.cluster.nodes.keys().take_while(|_| !vips.is_empty());
+        names.map(|name| (plan::node_hash(name), name.clone())).collect()
+    }
+
+    /// `unserved` is the number of Services at this address that only other nodes serve.
+    fn decide(
+        &self,
+        vip: IpAddr,
+        frontends: &[&FrontendSummary],
+        owner: Option<String>,
+        unserved: usize,
+    ) -> Option<DesiredVip> {
+        let Topology { host, links, cluster, unattached, .. } = &self.topology;
+        let reach = frontends.last()?.reach;
+        let route = links.toward(host, vip).filter(|_| reach != Reach::Node).map(|it| it.index);
+        let (table, metric) = (self.topology.route_table, self.topology.route_metric);
+        let exports = |device: &IfIndex| {
+            !unattached.contains(device) && self.advertises(vip, frontends, unserved)
+        };
+        let relayed = frontends.iter().filter(|it| it.is_relayed);
+        let relay = relayed.clone().next().map(|_| {
+            let takes = |node: &str| relayed.clone().any(|it| !it.barred.contains(node));
+            plan::relay(vip, reach, owner.as_deref(), takes, cluster)
+                .unwrap_or(&cluster.this)
+                .into()
+        });
+        Some(DesiredVip {
+            reach,
+            announcement: self.election.owns(vip).then(|| self.announcement(vip)).flatten(),
+            route,
+            export: route.filter(exports).map(|device| ExportedRoute { device, table, metric }),
+            needs_address: frontends.iter().any(|it| it.needs_local_vip),
+            is_on_host: host.devices.values().any(|device| device.addresses.contains(&vip)),
+            is_filtered: frontends.iter().any(|it| it.filter.is_some()),
+            relay,
+            owner,
+        })
+    }
+
+    fn advertises(&self, vip: IpAddr, frontends: &[&FrontendSummary], unserved: usize) -> bool {
+        let routed = frontends.iter().filter(|it| it.reach == Reach::Routed);
+        let mut constraints = Vec::from_iter(routed.map(|it| RouteConstraints::of(it)));
+        if constraints.is_empty() || !self.may_claim(vip) {
+            return false;
+        }
+        // This node would refuse the ports of an unserved Service that shares the address.
+        let this = BTreeSet::from([self.topology.cluster.this.clone()]);
+        constraints.extend((0..unserved).map(|_| RouteConstraints::barring(&this)));
+        plan::advertises(&constraints, &self.topology.cluster)
+    }
+
+    /// With this node's claim or, if it has none, its query.
+    pub fn announcement(&self, vip: IpAddr) -> Option<Announcement> {
+        let Topology { host, links, signing_key, .. } = &self.topology;
+        let (device, claim) = (links.facing(host, vip)?, self.election.claim(vip));
+        Some(Announcement {
+            device: device.index,
+            mac: device.mac?,
+            claim,
+            signing_key: *signing_key,
+        })
+    }
+}
+
+fn set(vips: &mut BTreeSet<IpAddr>, vip: IpAddr, is_among_them: bool) {
+    if is_among_them {
+        vips.insert(vip)
+    } else {
+        vips.remove(&vip)
+    };
+}
