@@ -37,7 +37,7 @@ agent:
   attach: auto
   # More flags for `penstock agent`.
   extraArgs: []
-  # The node's folder for the agent's socket and saved state.
+  # The node's directory for the agent's socket and saved state.
   stateDir: /var/lib/penstock
   # Where the node has a bpffs mounted. systemd mounts one here.
   bpffs: /sys/fs/bpf
@@ -53,7 +53,7 @@ agent:
 
 # See docs/bgp.md.
 bgp:
-  # The kernel's table in which the agent keeps a route to each routed VIP that its node attracts.
+  # The kernel's table in which the agent keeps a route to each routed VIP that its node advertises.
   # FRR on the nodes needs 254, the main table.
   routeTable: 7680
   # Runs BIRD 2 in the agent's pod, to export that table. Leave it off where the nodes run a routing
@@ -70,7 +70,7 @@ bgp:
     routers: []
     # A Secret whose `bird.conf` takes the place of the chart's, and of the two values above.
     configSecret: ""
-    # A limit on the processor would hold BFD up.
+    # A limit on the CPU would hold BFD up.
     resources:
       requests: {cpu: 50m, memory: 32Mi}
 
