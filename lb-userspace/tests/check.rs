@@ -1,4 +1,7 @@
-//! `penstock check`, and with it the reading of files as people keep them.
+//! The commands that need no root. This file has `penstock check`, and with it the reading of files
+//! as people keep them.
+
+mod crds;
 
 use std::{
     fs,

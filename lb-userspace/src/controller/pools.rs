@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
     ipam::Usage,
-    model::{Kind, Rejected},
+    model::{Kind, PoolStatus, Rejected},
     source::kubernetes::{Failure, Reflector},
 };
 
@@ -20,13 +21,13 @@ pub async fn update(
         let usage = usage.get(&*name.name);
         let problem =
             rejected.iter().find(|bad| bad.id.kind == Kind::AddressPool && bad.id.name == name);
-        let fields = [
-            ("used", json!(usage.map(|usage| usage.used))),
-            ("free", json!(usage.and_then(|usage| usage.free))),
-            ("problem", json!(problem.map(|bad| bad.invalid.to_string()))),
-        ];
-        if fields.iter().any(|(field, value)| current.value["status"][field] != *value) {
-            let changes = json!({"status": Value::from_iter(fields)});
+        let status = PoolStatus {
+            used: usage.map(|usage| usage.used as i64),
+            free: usage.and_then(|usage| usage.free).map(|free| free as i64),
+            problem: problem.map(|bad| bad.invalid.to_string()),
+        };
+        if PoolStatus::deserialize(&current.value["status"]).unwrap_or_default() != status {
+            let changes = json!({"status": status});
             failures.extend(pools.patch(&name, &current.version, changes).await.err());
         }
     }

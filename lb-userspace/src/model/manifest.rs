@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::{Serialize, de::DeserializeOwned, ser::Error};
+use serde::{Deserialize, Serialize, de::DeserializeOwned, ser::Error};
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
@@ -249,6 +249,15 @@ fn scalar(value: &Value) -> Option<String> {
         Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
         Value::Array(_) | Value::Object(_) => None,
     }
+}
+
+/// Reads the `spec` of one of Penstock's own kinds.
+pub(super) fn typed_spec<T: DeserializeOwned>(document: &Value) -> Result<T, Invalid> {
+    #[derive(Deserialize)]
+    struct Document<T> {
+        spec: T,
+    }
+    typed(document).map(|Document { spec }| spec)
 }
 
 /// Reads a document as the API's own type for it.

@@ -2,6 +2,10 @@
 //!
 //! Every source of objects ends in a [`Store`].
 
+#![expect(clippy::duplicated_attributes, reason = "printer columns have the same types")]
+
+#[cfg(test)]
+mod crds;
 mod endpoints;
 mod frontend;
 mod host;
@@ -28,14 +32,18 @@ pub use self::{
     host::{Device, ExportedRoute, Host, NextHop},
     manifest::{CLASS, Manifest, Rejected},
     node::Node,
-    pool::{AddressPool, Announce, Replies},
     problem::{Problem, cause},
+    pool::{AddressPool, Announce, PoolStatus, Replies},
     reservation::{Grant, Holder, Port, Reservation, ReservationSpec, Subject},
     security_group::SecurityGroup,
     service::{Protocol, Service, ServicePort},
     snapshot::{Accepted, Snapshot},
     store::{Manifests, Store, StoreBuilder, changes},
 };
+
+/// For the CRDs' schemas.
+const NAMESPACE_PATTERN: &str = "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$";
+const PORTS_PATTERN: &str = "^[0-9]{1,5}(-[0-9]{1,5})?$";
 
 /// An object's namespace and name. The namespace is empty for a kind that has none. It is a key of
 /// many maps, so a copy allocates nothing.

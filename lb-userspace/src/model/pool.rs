@@ -1,14 +1,16 @@
-//! An AddressPool.
+//! An AddressPool: its CRD, and the checked form that the rest of Penstock reads.
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Invalid, Name, Node, at, manifest::typed, parse_address, parse_each, parse_ports, parse_range,
-    present,
+    Invalid, NAMESPACE_PATTERN, Name, Node, PORTS_PATTERN, at, manifest::typed_spec, parse_address,
+    parse_each, parse_ports, parse_range, present,
 };
 
 /// Penstock's own, which no list of a pool's frees.
@@ -48,27 +50,27 @@ pub struct AddressPool {
     aliases: Vec<String>,
 }
 
-/// How the network learns where a VIP is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+/// Layer2 has one node answer ARP and NDP for each address. Routed leaves it to the network's
+/// routes. Auto is Layer2 for an address on the nodes' subnet, and otherwise Routed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Announce {
-    /// By ARP or NDP if it lies on the nodes' subnet, and otherwise it is taken as routed to them.
     #[default]
     Auto,
     Layer2,
     Routed,
 }
 
-/// Which nodes put a VIP's packets on the network.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+/// EntryNode sends replies back through a node that receives the address's traffic, for networks
+/// with port security. Unset or Direct, they leave from the backend's node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Replies {
-    /// Each flow's home.
     #[default]
     Direct,
-    /// Only those that clients' packets come to.
     EntryNode,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+/// Makes the nodes' own addresses of this type the VIPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 enum NodeAddresses {
     #[serde(rename = "InternalIP")]
     Internal,
@@ -76,31 +78,79 @@ enum NodeAddresses {
     External,
 }
 
-#[derive(Deserialize)]
-struct Document {
-    spec: Spec,
-}
+const RANGE_RULE: &str = "isCIDR(self) || (self.split('-', 3).size() == 2 \
+    && isIP(self.split('-', 2)[0].trim()) && isIP(self.split('-', 2)[1].trim()) \
+    && self.split('-', 2)[0].contains(':') == self.split('-', 2)[1].contains(':'))";
 
-/// A field that this release does not know might limit who gets an address.
-#[derive(Deserialize)]
+#[rustfmt::skip]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "penstock.dev", version = "v1alpha1", kind = "AddressPool", root = "Crd")]
+#[kube(category = "penstock", annotation("helm.sh/resource-policy", "keep"), status = "PoolStatus")]
+#[kube(doc = "Addresses that Penstock may give to Services of type LoadBalancer.")]
+#[kube(printcolumn(name = "Addresses", type_ = "string", json_path = ".spec.addresses"))]
+#[kube(printcolumn(name = "Internal", type_ = "boolean", json_path = ".spec.internal"))]
+#[kube(printcolumn(name = "Automatic", type_ = "boolean", json_path = ".spec.automatic"))]
+#[kube(printcolumn(name = "Used", type_ = "integer", json_path = ".status.used"))]
+#[kube(printcolumn(name = "Free", type_ = "integer", json_path = ".status.free"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Nodes", type_ = "string", json_path = ".spec.nodeAddresses", priority = 1))]
+#[kube(printcolumn(name = "Announce", type_ = "string", json_path = ".spec.announce", priority = 1))]
+#[kube(printcolumn(name = "Problem", type_ = "string", json_path = ".status.problem", priority = 1))]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.addresses) != has(self.nodeAddresses)", "message": "set either addresses or nodeAddresses"},
+    {"rule": "has(self.nodeAddresses) || !has(self.reservedPorts)", "message": "reservedPorts needs nodeAddresses"},
+]))]
+// A field that this release does not know might limit who gets an address.
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Spec {
+pub struct Spec {
+    /// CIDRs and first-last ranges, of either family.
+    #[schemars(length(min = 1, max = 256), extend("items" = {
+        "type": "string",
+        "maxLength": 100,
+        "x-kubernetes-validations": [{
+            "rule": RANGE_RULE,
+            "message": "write a CIDR such as 192.0.2.200/29, or a range such as 192.0.2.200-192.0.2.220",
+        }],
+    }))]
     addresses: Option<Vec<String>>,
     node_addresses: Option<NodeAddresses>,
+    /// Ports and first-last ranges of the nodes' addresses that no Service may take. Unset, those
+    /// of SSH, Kubernetes, common CNIs and Penstock, and all from 30000 up.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(extend("items" = {"x-kubernetes-int-or-string": true, "pattern": PORTS_PATTERN}))]
     reserved_ports: Option<Vec<Value>>,
+    /// Services that are annotated as internal take only such pools.
+    #[schemars(extend("default" = false))]
     internal: Option<bool>,
+    /// If false, only Services that ask for the pool or one of its addresses get one.
+    #[schemars(extend("default" = true))]
     automatic: Option<bool>,
+    /// The namespaces whose Services may use it. Unset, all.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(length(min = 1), inner(pattern(NAMESPACE_PATTERN)))]
     namespaces: Option<Vec<String>>,
+    /// What else a Service may call it, such as an OCI subnet's OCID or an OpenStack class.
+    #[schemars(inner(length(min = 1)))]
     aliases: Option<Vec<String>>,
+    #[schemars(extend("default" = Announce::default()))]
     announce: Option<Announce>,
+    // No default: the API server would add it to every pool.
     replies: Option<Replies>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PoolStatus {
+    /// How many of its addresses are taken. For nodeAddresses, how many Services use it.
+    pub used: Option<i64>,
+    /// How many it can still give, up to 2^53.
+    pub free: Option<i64>,
+    /// Why its latest version is not in use.
+    pub problem: Option<String>,
 }
 
 impl AddressPool {
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
-        let Document { spec } = typed(document)?;
+        let spec: Spec = typed_spec(document)?;
         let addresses = spec.addresses.unwrap_or_default();
         if addresses.is_empty() == spec.node_addresses.is_none() {
             let problem = if addresses.is_empty() {

@@ -5,10 +5,15 @@
 
 use std::{collections::BTreeSet, fmt, net::IpAddr};
 
+use kube::CustomResource;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Invalid, Name, Protocol, ServicePort, at, manifest::typed, parse_address};
+use super::{
+    Invalid, NAMESPACE_PATTERN, Name, Protocol, ServicePort, at, manifest::typed_spec,
+    parse_address,
+};
 
 /// Followed by a Service's namespace and name.
 const NODES: &str = "nodes.";
@@ -27,30 +32,67 @@ pub struct Reservation {
     pub terms: ReservationSpec,
 }
 
-/// A reservation's `spec`. Releases share it: a field may be added, and unknown ones are passed over.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+const NAME_RULE: &str = "self.metadata.name.startsWith('nodes.') \
+    || (isIP(self.metadata.name.replace('-', ':')) && (self.metadata.name.endsWith('--0') \
+    || ip.isCanonical(self.metadata.name.replace('-', ':'))))";
+
+// Releases share it: a field may be added, and unknown or missing ones are no error to the reader.
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, CustomResource,
+)]
+#[kube(group = "penstock.dev", version = "v1alpha1", kind = "AddressReservation", root = "Crd")]
+#[kube(category = "penstock", annotation("helm.sh/resource-policy", "keep"))]
+#[kube(shortname = "reservation", shortname = "reservations")]
+#[kube(doc = "An address that belongs to a namespace. The controller makes one for each address \
+    that it gives out. Make one yourself to hold an address before its Service exists.")]
+#[kube(validation = Rule::new(NAME_RULE).message(
+    "name it by its address in the shortest form, such as 192.0.2.200, or 2001-db8--200 for 2001:db8::200"
+))]
+#[kube(printcolumn(name = "Namespace", type_ = "string", json_path = ".spec.namespace"))]
+#[kube(printcolumn(name = "Service", type_ = "string", json_path = ".spec.services[0].name"))]
+#[kube(printcolumn(name = "Pool", type_ = "string", json_path = ".spec.pool"))]
+#[kube(printcolumn(name = "Permanent", type_ = "boolean", json_path = ".spec.permanent"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(!default)]
 pub struct ReservationSpec {
+    /// Only Services of this namespace can have the address, and only by asking for it.
+    #[schemars(pattern(NAMESPACE_PATTERN), extend("x-kubernetes-validations" = [
+        {"rule": "self == oldSelf", "message": "delete the reservation and make another"},
+    ]))]
     pub namespace: String,
-    /// It outlives its Services, whatever they ask.
+    /// It outlives its Services, unless one says keep-floatingip "false".
+    #[schemars(with = "Option<bool>", extend("default" = true))]
     pub permanent: bool,
+    /// The pool that it came from. Written by the controller.
+    #[schemars(with = "Option<String>")]
     pub pool: String,
+    /// The Services that have it. Written by the controller.
+    #[schemars(with = "Option<Vec<Holder>>")]
     pub services: Vec<Holder>,
+    /// The nodes' addresses that it stands for. Written by the controller.
+    #[schemars(with = "Option<Vec<String>>")]
     pub node_addresses: Vec<IpAddr>,
 }
 
 /// A Service that has the address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(!default)]
 pub struct Holder {
     pub name: String,
+    #[schemars(with = "Option<Vec<String>>", inner(pattern("^[0-9]{1,5}/(TCP|UDP|SCTP)$")))]
     pub ports: BTreeSet<Port>,
-    /// The address is to outlive it.
+    /// The address is to outlive this Service.
+    #[schemars(with = "Option<bool>")]
     pub keep: bool,
-    /// It got the address as an internal Service.
+    /// The Service got the address as an internal one.
+    #[schemars(with = "Option<bool>")]
     pub internal: bool,
-    /// The pools that it named at the time. With `internal`, this tells an edit of the Service,
-    /// which may move it, from an edit of the pools, which never does.
+    // With `internal`, this tells an edit of the Service, which may move it, from an edit of the
+    // pools, which never does.
+    /// The pools that the Service named when it got the address.
+    #[schemars(with = "Option<String>")]
     pub asked: String,
 }
 
@@ -73,14 +115,9 @@ pub struct Grant {
     pub is_public: bool,
 }
 
-#[derive(Deserialize)]
-struct Document {
-    spec: ReservationSpec,
-}
-
 impl Reservation {
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
-        let Document { spec } = typed(document)?;
+        let spec = typed_spec(document)?;
         let place = Subject::named(&name.name).map_err(at("metadata.name"))?;
         Ok(Self { place, terms: spec })
     }

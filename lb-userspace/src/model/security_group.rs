@@ -1,13 +1,16 @@
-//! A SecurityGroup.
+//! A SecurityGroup: its CRD, and its rules indexed by port.
 
 use std::{collections::BTreeSet, iter, ops::RangeInclusive};
 
 use ipnet::IpNet;
-use serde::{Deserialize, de::IgnoredAny};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Invalid, Name, Protocol, at, manifest::typed, parse_each, parse_ports, parse_range, present,
+    Invalid, Name, PORTS_PATTERN, Protocol, at, manifest::typed_spec, parse_each, parse_ports,
+    parse_range, present,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,34 +57,46 @@ struct Rule {
     ports: Vec<RangeInclusive<u16>>,
 }
 
-#[derive(Deserialize)]
-struct Document {
-    spec: Spec,
-}
-
-/// Here and in a rule, a field that is passed over could admit someone whom it was to keep out.
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "penstock.dev", version = "v1alpha1", kind = "SecurityGroup", root = "Crd")]
+#[kube(category = "penstock", annotation("helm.sh/resource-policy", "keep"))]
+#[kube(doc = "Who may connect to the Services that name it.")]
+#[kube(printcolumn(name = "Aliases", type_ = "string", json_path = ".spec.aliases"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+// Here and in a rule, a field that is ignored could admit someone whom it was to keep out.
 #[serde(deny_unknown_fields)]
-struct Spec {
+pub struct Spec {
+    /// What else a Service may call it, such as the OCID that it had in a cloud.
+    #[schemars(inner(length(min = 1)))]
     aliases: Option<Vec<String>>,
+    /// A client is admitted if any rule admits it.
     rules: Vec<RuleSpec>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RuleSpec {
+    #[schemars(length(min = 1), extend("items" = {"type": "string", "format": "cidr"}))]
     cidrs: Vec<String>,
+    /// Unset, all.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(length(min = 1), extend("items" = {
+        "type": "string", "enum": ["TCP", "UDP", "SCTP", "tcp", "udp", "sctp"],
+    }))]
     protocols: Option<Vec<String>>,
+    /// Ports and first-last ranges. Unset, all.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(length(min = 1), extend("items" = {
+        "x-kubernetes-int-or-string": true, "minimum": 1, "maximum": 65535, "pattern": PORTS_PATTERN,
+    }))]
     ports: Option<Vec<Value>>,
-    #[serde(rename = "description")]
-    _description: Option<IgnoredAny>,
+    #[schemars(with = "Option<String>")]
+    description: Option<Value>,
 }
 
 impl SecurityGroup {
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
-        let Document { spec } = typed(document)?;
+        let spec: Spec = typed_spec(document)?;
         let known = ["apiVersion", "kind", "metadata", "spec", "status"];
         let mut fields = document.as_object().into_iter().flat_map(|fields| fields.keys());
         if let Some(stray) = fields.find(|field| !known.contains(&field.as_str())) {

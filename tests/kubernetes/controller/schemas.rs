@@ -60,9 +60,10 @@ fn mistakes_are_turned_away_and_the_rest_is_reported() {
         let answer = submit(kind, name, spec.clone());
         assert!(answer.contains(expected), "{kind} {name} {spec}: {answer}");
     }
+    every_field_is_kept_and_a_null_is_left_out(&plane);
     plane.apply(include_str!("../../../examples/security-group.yaml"));
     let stored = plane.get(&format!("{POOLS}/a")).unwrap();
-    assert_eq!(stored["spec"].get("replies"), None, "earlier agents would reject the pool");
+    assert_eq!(stored["spec"].get("replies"), None, "it has no default");
 
     let _controller = plane.leader(&[]);
     let status = |pool: &str| plane.get(&format!("{POOLS}/{pool}")).unwrap()["status"].clone();
@@ -70,4 +71,50 @@ fn mistakes_are_turned_away_and_the_rest_is_reported() {
         status("backwards")["problem"].to_string().contains("the lower first")
     });
     wait_until("the reservations to count", || status("a") == json!({"used": 2, "free": 270}));
+}
+
+/// Part of the test above, since an API server takes long to start.
+fn every_field_is_kept_and_a_null_is_left_out(plane: &Plane) {
+    let round_trip = |kind: &str, name: &str, spec: &Value| {
+        let object = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        let path = format!("/apis/penstock.dev/v1alpha1/{}s", kind.to_lowercase());
+        plane.create(&path, object);
+        plane.get(&format!("{path}/{name}")).unwrap()["spec"].take()
+    };
+    let of_ranges = json!({
+        "addresses": ["10.4.0.0/24", "fd04::1-fd04::9"], "internal": true, "automatic": false,
+        "namespaces": ["shop"], "aliases": ["ocid1.subnet"], "announce": "Layer2", "replies": "Direct",
+    });
+    let of_nodes = json!({
+        "nodeAddresses": "ExternalIP", "reservedPorts": [22, "8000-8099"], "internal": false,
+        "automatic": true, "announce": "Routed", "replies": "EntryNode",
+    });
+    let holder =
+        json!({"name": "dns", "ports": ["53/UDP"], "keep": true, "internal": true, "asked": "p"});
+    let reservation = json!({
+        "namespace": "shop", "permanent": false, "pool": "p", "nodeAddresses": ["192.0.2.11"],
+        "services": [holder],
+    });
+    let rule = json!({
+        "description": "the office", "cidrs": ["10.0.0.0/8", "fd00::/8"],
+        "protocols": ["TCP", "udp"], "ports": [1, 65535, "8000-8099"],
+    });
+    for (kind, name, spec) in [
+        ("AddressPool", "ranges", of_ranges),
+        ("AddressPool", "nodes", of_nodes),
+        ("AddressReservation", "nodes.shop.dns", reservation),
+        ("SecurityGroup", "office", json!({"aliases": ["ocid1.nsg"], "rules": [rule]})),
+    ] {
+        assert_eq!(round_trip(kind, name, &spec), spec, "{kind} {name}");
+    }
+
+    let nulls = json!({"nodeAddresses": "InternalIP", "namespaces": null, "automatic": null});
+    assert_eq!(
+        round_trip("AddressPool", "nulls", &nulls),
+        json!({"nodeAddresses": "InternalIP", "internal": false, "automatic": true, "announce": "Auto"})
+    );
+    assert_eq!(
+        round_trip("AddressReservation", "10.4.0.1", &json!({"namespace": "shop"})),
+        json!({"namespace": "shop", "permanent": true})
+    );
 }

@@ -20,7 +20,7 @@ pub use self::{
     source::{Reader, Reading, watch},
 };
 
-/// The definitions of Penstock's own kinds.
+/// Penstock's CRDs, which a test in `model` generates from the types.
 pub const CRDS: &str = include_str!("../../../../deploy/chart/crds.yaml");
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
