@@ -67,13 +67,11 @@ fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
         else {
             continue;
         };
+        let warn = |warning: String| complain(format_args!("{file}{warning}"), ());
         if contents.is_empty {
-            complain(
-                format_args!("{file} is empty; an agent would keep its last good version"),
-                (),
-            );
+            warn(" is empty; an agent would keep its last good version".into());
         }
-        contents.warning.iter().for_each(|warning| complain(format_args!("{file}: {warning}"), ()));
+        contents.warning.iter().for_each(|warning| warn(format!(": {warning}")));
         for object in contents.objects {
             match &object {
                 Err(rejected) => {
@@ -81,13 +79,8 @@ fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
                 }
                 Ok(Manifest { id, .. }) => {
                     if let Some(first) = seen.insert(id.clone(), path) {
-                        complain(
-                            format_args!(
-                                "{file}: {id} is also defined in {}; an agent would use one",
-                                first.display()
-                            ),
-                            (),
-                        );
+                        let first = first.display();
+                        warn(format!(": {id} is also defined in {first}; an agent would use one"));
                     }
                 }
             }
@@ -109,11 +102,8 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
             Some((id.name.clone(), resolution))
         }
         Err(Rejected { id, invalid }) if id.kind == Kind::Service => {
-            let finding = Finding::new(
-                &invalid.field,
-                Effect::Refused,
-                format!("{} (in {})", invalid.problem, path.display()),
-            );
+            let detail = format!("{} (in {})", invalid.problem, path.display());
+            let finding = Finding::new(&invalid.field, Effect::Refused, detail);
             Some((id.name.clone(), Resolution { findings: vec![finding], ..Resolution::default() }))
         }
         _ => None,
@@ -122,13 +112,8 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
     // As an agent goes through them, so that the same one wins a clash.
     services.sort_by(|(a, _), (b, _)| a.cmp(b));
 
-    let candidates: Vec<_> = services
-        .iter()
-        .map(|(name, resolution)| Candidate {
-            name,
-            wanted: resolution.policy.as_ref(),
-            current: None,
-        })
+    let candidates: Vec<_> = (services.iter())
+        .map(|(name, it)| Candidate { name, wanted: it.policy.as_ref(), current: None })
         .collect();
     let admissions = policy::admit(&candidates);
     let mut account =

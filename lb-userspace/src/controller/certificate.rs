@@ -152,10 +152,8 @@ impl Certificate {
             webhook["clientConfig"]["caBundle"] =
                 BASE64_STANDARD.encode([certificate, former].concat()).into();
         }
-        self.configurations
-            .patch(&configuration(), &current.version, json!({"webhooks": webhooks}))
-            .await
-            .map(drop)
+        let changes = json!({"webhooks": webhooks});
+        self.configurations.patch(&configuration(), &current.version, changes).await.map(drop)
     }
 }
 
@@ -172,11 +170,8 @@ fn host(client: &Value) -> Option<String> {
     if let Some(url) = client["url"].as_str() {
         return Some(url.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).into());
     }
-    Some(format!(
-        "{}.{}.svc",
-        client["service"]["name"].as_str()?,
-        client["service"]["namespace"].as_str()?
-    ))
+    let service = &client["service"];
+    Some(format!("{}.{}.svc", service["name"].as_str()?, service["namespace"].as_str()?))
 }
 
 /// The times count from 1970. Returns the certificate and its key, in PEM.
@@ -192,10 +187,6 @@ fn server(contents: &Contents) -> Option<ServerConfig> {
     #[expect(deprecated, reason = "the other provider is not built")]
     let builder =
         ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    builder
-        .with_safe_default_protocol_versions()
-        .ok()?
-        .with_no_client_auth()
-        .with_single_cert(vec![certificate], key)
-        .ok()
+    let builder = builder.with_safe_default_protocol_versions().ok()?;
+    builder.with_no_client_auth().with_single_cert(vec![certificate], key).ok()
 }

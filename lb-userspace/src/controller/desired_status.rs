@@ -79,14 +79,9 @@ impl DesiredStatus {
         });
         if addresses.is_empty() {
             // Until it has had an address, the note is its author's request.
-            let address_note = observed
-                .address_note()
-                .filter(|_| observed.ingress.is_empty() || observed.is_inherited());
-            return Self {
-                summary,
-                address_note: address_note.map(str::to_owned),
-                ..Self::bare(observed)
-            };
+            let is_request = observed.ingress.is_empty() || observed.is_inherited();
+            let address_note = observed.address_note().filter(|_| is_request).map(str::to_owned);
+            return Self { summary, address_note, ..Self::bare(observed) };
         }
 
         let ports = ports(observed, grant);
@@ -112,13 +107,8 @@ impl DesiredStatus {
         };
         let mut ingress: Vec<_> = addresses.iter().map(at).collect();
         // Those who read only the first entry expect the Service's first family.
-        let starts_with_v6 = observed
-            .spec
-            .ip_families
-            .iter()
-            .flatten()
-            .next()
-            .is_some_and(|family| family == "IPv6");
+        let first_family = observed.spec.ip_families.iter().flatten().next();
+        let starts_with_v6 = first_family.is_some_and(|family| family == "IPv6");
         ingress.sort_by_key(|entry| {
             entry.ip.as_ref().is_some_and(|ip| ip.contains(':') != starts_with_v6)
         });
@@ -184,12 +174,8 @@ impl Summary {
     /// Events expire, so it also lists what became of each key.
     fn condition(&self, observed: &Observed) -> Condition {
         let keys = |effect: Effect| {
-            let keys: Vec<_> = self
-                .findings
-                .iter()
-                .filter(|finding| finding.effect == effect)
-                .map(|finding| &*finding.key)
-                .collect();
+            let findings = self.findings.iter().filter(|finding| finding.effect == effect);
+            let keys: Vec<_> = findings.map(|finding| &*finding.key).collect();
             (!keys.is_empty()).then(|| format!("{effect:?}: {}", keys.join(", ")))
         };
         let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));

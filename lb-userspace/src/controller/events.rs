@@ -42,12 +42,8 @@ impl Notice {
         let finding = |finding: &Finding| {
             let is_warning = finding.effect != Effect::Honoured;
             let reason = if is_warning { "Ignored" } else { "Honoured" };
-            Self {
-                recurs: false,
-                is_warning,
-                reason: reason.into(),
-                message: format!("{}: {}", finding.key, finding.detail),
-            }
+            let message = format!("{}: {}", finding.key, finding.detail);
+            Self { recurs: false, is_warning, reason: reason.into(), message }
         };
         let untold =
             summary.findings.iter().filter(|finding| !summary.headline.contains(&finding.detail));

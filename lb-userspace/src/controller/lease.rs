@@ -46,16 +46,10 @@ impl Lease {
     pub fn start(client: &Client, namespace: &str) -> Self {
         let name = Name::new(namespace, NAME);
         let host = nix::unistd::gethostname().unwrap_or_default();
-        Self {
-            mirror: Reflector::start(Resource::of::<api::Lease>(client).named(&name)),
-            name,
-            identity: format!(
-                "{}_{:08x}",
-                host.display(),
-                getrandom::u32().unwrap_or(std::process::id())
-            ),
-            renewed: Instant::now(),
-        }
+        let suffix = getrandom::u32().unwrap_or(std::process::id());
+        let identity = format!("{}_{suffix:08x}", host.display());
+        let mirror = Reflector::start(Resource::of::<api::Lease>(client).named(&name));
+        Self { mirror, name, identity, renewed: Instant::now() }
     }
 
     pub async fn acquire(&mut self) {
@@ -90,12 +84,7 @@ impl Lease {
 
     /// Returns when the Lease is lost.
     pub async fn hold(&mut self) {
-        loop {
-            let deadline = self.renewed + DEADLINE;
-            if timeout_at(deadline, self.renew()).await != Ok(true) {
-                return;
-            }
-        }
+        while timeout_at(self.renewed + DEADLINE, self.renew()).await == Ok(true) {}
     }
 
     /// Returns whether it is still ours.
@@ -119,10 +108,8 @@ impl Lease {
             // A renewal may have been under way.
             self.mirror.refresh(&self.name).await?;
             let Some(own) = self.own() else { return Ok(()) };
-            self.mirror
-                .patch(&self.name, &own.version, json!({"spec": {"holderIdentity": null}}))
-                .await
-                .map(drop)
+            let changes = json!({"spec": {"holderIdentity": null}});
+            self.mirror.patch(&self.name, &own.version, changes).await.map(drop)
         };
         let outcome: Result<Result<(), Failure>, _> = timeout(FAREWELL, release).await;
         if outcome != Ok(Ok(())) && self.own().is_some() {
@@ -143,10 +130,8 @@ impl Lease {
     }
 
     fn is_anothers(&self, lease: &api::LeaseSpec) -> bool {
-        lease
-            .holder_identity
-            .as_ref()
-            .is_some_and(|holder| !holder.is_empty() && *holder != self.identity)
+        let holder = lease.holder_identity.as_deref().unwrap_or_default();
+        !holder.is_empty() && holder != self.identity
     }
 
     async fn write(&mut self, current: Option<Versioned<api::LeaseSpec>>) -> Result<(), Failure> {
@@ -157,12 +142,8 @@ impl Lease {
             spec["leaseTransitions"] = before.map_or(0, |count| count.saturating_add(1)).into();
             spec["acquireTime"] = json!(now);
         }
-        match current {
-            Some(current) => {
-                drop(self.mirror.patch(&self.name, &current.version, json!({"spec": spec})).await?)
-            }
-            None => self.mirror.create(&self.name, json!({"spec": spec})).await?,
-        }
+        let version = current.as_ref().map(|current| &*current.version);
+        self.mirror.upsert(&self.name, version, json!({"spec": spec})).await?;
         self.renewed = sent;
         Ok(())
     }

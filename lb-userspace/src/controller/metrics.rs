@@ -36,12 +36,10 @@ impl Meters {
             self.services.get_or_create(&vec![("reason", reason.into())]).set(count);
         }
         for (&pool, &Usage { used, free }) in pools {
-            for (state, count) in
-                [("used", used)].into_iter().chain(free.map(|free| ("free", free)))
-            {
-                self.addresses
-                    .get_or_create(&vec![("pool", pool.into()), ("state", state.into())])
-                    .set(count as i64);
+            for (state, count) in [("used", Some(used)), ("free", free)] {
+                let Some(count) = count else { continue };
+                let labels = vec![("pool", pool.into()), ("state", state.into())];
+                self.addresses.get_or_create(&labels).set(count as i64);
             }
         }
     }
@@ -49,11 +47,8 @@ impl Meters {
     pub fn render(&self) -> String {
         let mut registry = Registry::with_prefix("penstock_controller");
         registry.register("leader", "Whether this replica holds the Lease", self.leader.clone());
-        registry.register(
-            "services",
-            "Services, by the reason of their condition",
-            self.services.clone(),
-        );
+        let help = "Services, by the reason of their condition";
+        registry.register("services", help, self.services.clone());
         registry.register("pool_addresses", "Addresses of each pool", self.addresses.clone());
         let mut text = String::new();
         let _ = encode(&mut text, &registry);

@@ -37,6 +37,7 @@ mod webhook;
 use std::{collections::BTreeSet, future::ready, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use k8s_openapi::api::core::v1::Service;
 use kube::Client;
 use tokio::{sync::watch, time::sleep};
@@ -142,11 +143,7 @@ pub async fn run(options: Options) -> Result<()> {
                     symptoms::follow(view.clone(), keys(), publisher),
                     gates::run(&client, view.clone(), keys(), &options),
                     key.clone().provide(),
-                    async {
-                        if let Some(certificate) = certificate.clone() {
-                            certificate.maintain().await;
-                        }
-                    },
+                    OptionFuture::from(certificate.clone().map(Certificate::maintain)),
                 )
             };
             tokio::select! {

@@ -23,7 +23,7 @@ pub const CONDITION: &str = "penstock.dev/Served";
 pub const DEGRADED: &str = "penstock.dev/Degraded";
 pub const ADDRESS_NOTE: &str = "loadbalancer.openstack.org/load-balancer-address";
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Observed {
     pub metadata: ObjectMeta,
     pub spec: api::ServiceSpec,

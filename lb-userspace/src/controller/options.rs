@@ -57,13 +57,8 @@ pub struct Options {
     #[arg(long, env = "PENSTOCK_WEBHOOK_ADDR", value_name = "IP:PORT")]
     pub webhook_addr: Option<SocketAddr>,
     /// How long the webhook's certificate is valid; it is renewed after half of that
-    #[arg(
-        long,
-        env = "PENSTOCK_CERTIFICATE_LIFETIME",
-        value_name = "TIME",
-        default_value = "90days"
-    )]
-    #[arg(value_parser = lifetime)]
+    #[arg(long, env = "PENSTOCK_CERTIFICATE_LIFETIME", value_name = "TIME")]
+    #[arg(default_value = "90days", value_parser = lifetime)]
     pub certificate_lifetime: Duration,
     #[command(flatten)]
     pub log: Log,

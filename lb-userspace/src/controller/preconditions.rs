@@ -60,7 +60,7 @@ impl Preconditions<'_> {
     async fn confirm_service(&self, name: &Name) -> Result<(), Failure> {
         self.desk.services.refresh(name).await?;
         let now = self.desk.services.get(name).map(|latest| latest.version);
-        let is_unchanged = now.as_deref() == self.cases.get(name).map(ServiceState::version);
+        let is_unchanged = now.as_ref() == self.cases.get(name).map(|case| &case.version);
         if is_unchanged { Ok(()) } else { Err(Failure::Stale(format!("Service {name}"))) }
     }
 

@@ -123,7 +123,7 @@ impl<'a> Reconciler<'a> {
                 .map(|pool| (&*pool.name, Usage::of(pool, &ledger, &self.rules)))
                 .collect();
             failures.extend(pools::update(&self.pools, &usage, &rejected).await);
-            self.meters.count(self.cases.values().filter_map(ServiceState::reason), &usage);
+            self.meters.count(self.cases.values().filter_map(|it| it.reason.as_deref()), &usage);
         }
         failures.extend(shortfall.failures);
         failures
@@ -135,7 +135,7 @@ impl<'a> Reconciler<'a> {
         let open = |(name, latest): (Name, Versioned<Arc<Observed>>)| {
             let earlier =
                 before.remove(&name).filter(|case| case.observed.uid() == latest.value.uid());
-            let mut case = earlier.unwrap_or_else(|| ServiceState::new(latest.value.clone()));
+            let mut case = earlier.unwrap_or_default();
             case.update(latest, self.classes, &self.rules, has_new_rules);
             (name, case)
         };

@@ -58,11 +58,8 @@ impl<'a> Recorded<'a> {
         self.mirror.refresh(&name).await?;
         let now = self.mirror.get(&name).filter(|latest| latest.value.is_ok());
         let is_unchanged = now.map(|latest| latest.version).as_ref() == self.versions.get(place);
-        if is_unchanged {
-            Ok(())
-        } else {
-            Err(Failure::Stale(format!("AddressReservation {name}")))
-        }
+        let stale = Failure::Stale(format!("AddressReservation {name}"));
+        if is_unchanged { Ok(()) } else { Err(stale) }
     }
 
     /// Gives a reservation a new version, so that no write that was decided on before gets through.
@@ -102,10 +99,9 @@ impl<'a> Recorded<'a> {
     async fn write(&self, place: &Subject, wanted: &Reservations) -> Result<(), Failure> {
         let name = Name::new("", &place.name());
         match (self.versions.get(place), wanted.get(place)) {
-            (None, terms) => self.mirror.create(&name, json!({"spec": terms})).await,
             (Some(version), None) => self.mirror.delete(&name, version).await,
-            (Some(version), terms) => {
-                self.mirror.patch(&name, version, json!({"spec": terms})).await.map(drop)
+            (version, terms) => {
+                self.mirror.upsert(&name, version.map(String::as_str), json!({"spec": terms})).await
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Paces a job whose last pass left something undone, and logs why.
 
-use std::{collections::BTreeSet, future::pending, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use crate::{backoff::Backoff, source::kubernetes::Failure};
@@ -18,11 +18,8 @@ pub struct Retry {
 
 impl Default for Retry {
     fn default() -> Self {
-        Self {
-            backoff: Backoff::new(MIN_BACKOFF, MAX_BACKOFF),
-            logged: BTreeSet::new(),
-            next: None,
-        }
+        let backoff = Backoff::new(MIN_BACKOFF, MAX_BACKOFF);
+        Self { backoff, logged: BTreeSet::new(), next: None }
     }
 }
 
@@ -55,16 +52,9 @@ impl Retry {
 
     /// Waits for `news`, or until a pass is due without any.
     pub async fn or(&mut self, news: impl Future<Output = ()>) {
-        let next = self.next.take();
-        let due = async {
-            match next {
-                Some(time) => sleep_until(time).await,
-                None => pending().await,
-            }
-        };
-        tokio::select! {
-            () = news => {}
-            () = due => {}
+        match self.next.take() {
+            Some(deadline) => drop(timeout_at(deadline, news).await),
+            None => news.await,
         }
     }
 }

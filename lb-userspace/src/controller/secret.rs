@@ -50,9 +50,6 @@ impl Contents<'_> {
         let data: Value =
             entries.iter().map(|&(key, value)| (key, BASE64_STANDARD.encode(value))).collect();
         let Secret { mirror, name } = self.secret;
-        match &self.version {
-            Some(version) => mirror.patch(name, version, json!({"data": data})).await.map(drop),
-            None => mirror.create(name, json!({"data": data})).await,
-        }
+        mirror.upsert(name, self.version.as_deref(), json!({"data": data})).await
     }
 }

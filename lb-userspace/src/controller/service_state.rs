@@ -32,36 +32,24 @@ pub struct Desk {
 /// What the allocation and the agents say of a Service.
 pub type Prospect = (Outcome, Option<Symptom>);
 
+/// The default is of use after its first [`Self::update`].
+#[derive(Default)]
 pub struct ServiceState {
     pub observed: Arc<Observed>,
-    version: String,
+    pub version: String,
     stance: Stance,
     shown: Vec<IpAddr>,
     request: Request,
     /// What it was last found or made to be right for. While that stands, there is nothing to do.
     settled: Option<Prospect>,
-    reason: Option<String>,
+    /// The reason in its `Served` condition.
+    pub reason: Option<String>,
     /// `None` until its first turn.
     told: Option<BTreeSet<Notice>>,
     rivalry: StatusConflicts<Vec<LoadBalancerIngress>>,
 }
 
 impl ServiceState {
-    /// It is of use after its first [`Self::update`].
-    pub fn new(observed: Arc<Observed>) -> Self {
-        Self {
-            observed,
-            version: String::new(),
-            stance: Stance::Foreign,
-            shown: Vec::new(),
-            request: Request::default(),
-            settled: None,
-            reason: None,
-            told: None,
-            rivalry: StatusConflicts::default(),
-        }
-    }
-
     pub fn update(
         &mut self,
         latest: Versioned<Arc<Observed>>,
@@ -90,11 +78,8 @@ impl ServiceState {
                 let finding = Finding::new(&invalid.field, Effect::Refused, &invalid.problem);
                 // Whatever else is wrong with it, it may ask to be internal.
                 let annotations = self.observed.metadata.annotations.clone().unwrap_or_default();
-                let Resolution { request, .. } = policy::resolve(
-                    &Service { annotations, ..Service::default() },
-                    Some(grant),
-                    rules,
-                );
+                let service = Service { annotations, ..Service::default() };
+                let Resolution { request, .. } = policy::resolve(&service, Some(grant), rules);
                 Resolution { request, findings: vec![finding], ..Resolution::default() }
             }
             None => Resolution::default(),
@@ -114,15 +99,6 @@ impl ServiceState {
     /// It asks for an address, and its status has none yet.
     pub fn shows_nothing(&self) -> bool {
         self.stance == Stance::Asks && self.observed.ingress.is_empty()
-    }
-
-    pub fn version(&self) -> &str {
-        &self.version
-    }
-
-    /// That of its condition.
-    pub fn reason(&self) -> Option<&str> {
-        self.reason.as_deref()
     }
 
     /// Returns when to come back, if it has put something off.
@@ -165,12 +141,8 @@ impl ServiceState {
     ) -> Result<Option<Instant>, Failure> {
         let observed = self.observed.clone();
         let status = face.status_patch(&observed);
-        let put_off = self.rivalry.observe(
-            &observed.ingress,
-            &face.ingress,
-            observed.writer.as_deref(),
-            Instant::now(),
-        );
+        let (writer, now) = (observed.writer.as_deref(), Instant::now());
+        let put_off = self.rivalry.observe(&observed.ingress, &face.ingress, writer, now);
         self.reason = face.summary.as_ref().map(|summary| summary.reason_name());
 
         let mut notices: BTreeSet<_> = face.summary.iter().flat_map(Notice::all_of).collect();

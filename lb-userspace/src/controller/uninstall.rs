@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use backon::{ConstantBuilder, Retryable};
 use clap::Args;
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Service};
@@ -28,7 +29,7 @@ use crate::{
 const CLEANERS: &str = "penstock-cleanup";
 /// Long enough for a killed controller's Lease to lapse.
 const LEASE_WAIT: Duration = Duration::from_secs(60);
-const ATTEMPTS: usize = 10;
+const RETRIES: usize = 9;
 const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Args)]
@@ -49,8 +50,11 @@ pub async fn run(options: Options) -> Result<()> {
     timeout(LEASE_WAIT, lease.acquire()).await.ok().with_context(|| {
         format!("cannot take the Lease in namespace {namespace}; if a controller is still running, stop it first")
     })?;
+    // Others may be changing the same objects.
+    let schedule = ConstantBuilder::new().with_delay(PAUSE).with_max_times(RETRIES);
+    let retries = (|| round(&client, options.classes)).retry(schedule).sleep(sleep);
     tokio::select! {
-        outcome = tidy(&client, options.classes) => outcome?,
+        outcome = retries => outcome?,
         () = lease.hold() => anyhow::bail!("the Lease is lost; try again"),
     }
     lease.delete().await?;
@@ -67,19 +71,6 @@ pub async fn run(options: Options) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Others may be changing the same objects, so it goes on until a round has no failure.
-async fn tidy(client: &Client, classes: Classes) -> Result<(), Failure> {
-    let mut outcome = Ok(());
-    for _ in 0..ATTEMPTS {
-        outcome = round(client, classes).await;
-        if outcome.is_ok() {
-            break;
-        }
-        sleep(PAUSE).await;
-    }
-    outcome
 }
 
 async fn round(client: &Client, classes: Classes) -> Result<(), Failure> {

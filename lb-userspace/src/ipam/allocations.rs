@@ -73,10 +73,7 @@ impl<'a> Allocations<'a> {
     }
 
     pub fn address_of(&self, service: &Name, family: Family) -> Option<IpAddr> {
-        self.held
-            .get(service)?
-            .iter()
-            .find_map(|place| place.address().filter(|&address| Family::of(address) == family))
+        self.held.get(service)?.iter().find(|place| place.family() == Some(family))?.address()
     }
 
     pub fn pools_at(&self, place: &Subject) -> Vec<&'a AddressPool> {
@@ -161,12 +158,8 @@ impl<'a> Allocations<'a> {
             let is_shown = place.address().is_some_and(|address| claim.shown.contains(&address));
             // The note is written just before the status.
             let is_noted = request.former.is_some() && request.former == place.address();
-            Reverse((
-                is_named,
-                self.holder(place, name).is_some_and(is_as_asked),
-                is_shown,
-                is_noted,
-            ))
+            let is_as_asked = self.holder(place, name).is_some_and(is_as_asked);
+            Reverse((is_named, is_as_asked, is_shown, is_noted))
         });
         let mut kept: Vec<Subject> = Vec::new();
         for place in places {
@@ -181,17 +174,16 @@ impl<'a> Allocations<'a> {
             }
             holder.internal |= request.internal && is_internal;
             let is_exposed = request.internal && !holder.internal;
-            let family = |place: &Subject| place.address().map(Family::of);
             let is_wanted = match stance {
                 Stance::Leaves | Stance::Foreign => false,
                 Stance::Refused => true,
                 Stance::Asks => {
                     holder.ports.retain(|port| request.ports.contains(port));
-                    family(&place).is_none_or(|family| request.families.contains(&family))
+                    place.family().is_none_or(|family| request.families.contains(&family))
                 }
             };
             let is_second =
-                |first: &Subject| family(first).zip(family(&place)).is_none_or(|(a, b)| a == b);
+                |first: &Subject| first.family().zip(place.family()).is_none_or(|(a, b)| a == b);
             if is_wanted && !is_exposed && !kept.iter().any(is_second) {
                 kept.push(place);
             } else {

@@ -36,7 +36,7 @@ pub struct ServiceRequest<'a> {
     pub is_inherited: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stance {
     Asks,
     /// It keeps what it has, for its last good version, and gets nothing more.
@@ -44,6 +44,7 @@ pub enum Stance {
     /// It is deleted, or no longer ours.
     Leaves,
     /// It is another balancer's.
+    #[default]
     Foreign,
 }
 

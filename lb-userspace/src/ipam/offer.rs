@@ -87,12 +87,9 @@ impl<'a> Allocations<'a> {
             .map_err(|problem| Reason::AddressNotAllowed.because(problem))?;
         self.check_holders(claim, address)
             .map_err(|problem| Reason::AddressTaken.because(problem))?;
-        let place = Subject::Address(address);
-        claim
-            .request
-            .ports
-            .iter()
-            .try_for_each(|&port| self.check_port(claim, &place, port, None))?;
+        for &port in &claim.request.ports {
+            self.check_port(claim, &Subject::Address(address), port, None)?;
+        }
         Ok(address)
     }
 
@@ -144,24 +141,15 @@ impl<'a> Allocations<'a> {
             let came_together = claim.shown.contains(&address) && other.stance != Stance::Foreign;
             other.name != claim.name && !holders.contains(other.name) && !came_together
         };
-        if let Some(other) = self
-            .showing
-            .get(&address)
-            .into_iter()
-            .flatten()
-            .find(blocks)
-            .filter(|_| holders.is_empty())
-        {
-            return Err(format!(
-                "{address} is in the status of Service {}; choose another",
-                other.name
-            ));
+        let mut others = self.showing.get(&address).into_iter().flatten();
+        if let Some(other) = others.find(blocks).filter(|_| holders.is_empty()) {
+            let other = other.name;
+            return Err(format!("{address} is in the status of Service {other}; choose another"));
         }
         if self.released.contains(&place) {
-            Err(format!("{address} is just being released"))
-        } else {
-            Ok(())
+            return Err(format!("{address} is just being released"));
         }
+        Ok(())
     }
 
     /// The pools that it may take an address from without naming one, or why there is none.
@@ -176,41 +164,31 @@ impl<'a> Allocations<'a> {
             Pools::Missing(problem) => narrow(&|_| false, problem)?,
             Pools::Named(names) => {
                 let named = Vec::from_iter(names.clone()).join(" and ");
+                let public = format!(
+                    "the Service is to be internal, but AddressPool {named} is public; name an internal one"
+                );
+                let closed = format!(
+                    "AddressPool {named} is closed to namespace {namespace}; add that to its spec.namespaces"
+                );
                 narrow(
-                    &|pool| names.contains(&pool.name) && (pool.internal || !request.internal),
-                    &format!(
-                        "the Service is to be internal, but AddressPool {named} is public; name an internal one"
-                    ),
+                    &|it| names.contains(&it.name) && (it.internal || !request.internal),
+                    &public,
                 )?;
-                narrow(
-                    &|pool| pool.is_open_to(namespace),
-                    &format!(
-                        "AddressPool {named} is closed to namespace {namespace}; add that to its spec.namespaces"
-                    ),
-                )?;
+                narrow(&|pool| pool.is_open_to(namespace), &closed)?;
             }
             Pools::Automatic => {
-                let (kind, how) = if request.internal {
-                    ("internal", " with `internal: true`")
-                } else {
-                    ("public", "")
-                };
-                narrow(
-                    &|pool| pool.internal == request.internal,
-                    &format!("there is no {kind} AddressPool; create one{how}"),
-                )?;
-                narrow(
-                    &|pool| pool.is_open_to(namespace),
-                    &format!(
-                        "no {kind} AddressPool is open to namespace {namespace}; add that to the spec.namespaces of one"
-                    ),
-                )?;
-                narrow(
-                    &|pool| pool.automatic,
-                    &format!(
-                        "no {kind} AddressPool is automatic; name one in the annotation penstock.dev/pool"
-                    ),
-                )?;
+                let kind = if request.internal { "internal" } else { "public" };
+                let how = if request.internal { " with `internal: true`" } else { "" };
+                let none = format!("there is no {kind} AddressPool; create one{how}");
+                let closed = format!(
+                    "no {kind} AddressPool is open to namespace {namespace}; add that to the spec.namespaces of one"
+                );
+                let manual = format!(
+                    "no {kind} AddressPool is automatic; name one in the annotation penstock.dev/pool"
+                );
+                narrow(&|pool| pool.internal == request.internal, &none)?;
+                narrow(&|pool| pool.is_open_to(namespace), &closed)?;
+                narrow(&|pool| pool.automatic, &manual)?;
             }
         }
         Ok(pools)
@@ -249,11 +227,8 @@ impl<'a> Allocations<'a> {
             }
         }
         let version = if family == Family::V4 { "IPv4" } else { "IPv6" };
-        let full: Vec<_> = eligible
-            .iter()
-            .filter(|pool| in_family(pool).next().is_some())
-            .map(|pool| pool.name.as_str())
-            .collect();
+        let full = eligible.iter().filter(|pool| in_family(pool).next().is_some());
+        let full: Vec<_> = full.map(|pool| pool.name.as_str()).collect();
         Err(if full.is_empty() {
             Reason::NoPool.because(format!(
                 "no AddressPool that the Service may use has {version} addresses; add some to one"

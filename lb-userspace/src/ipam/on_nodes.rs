@@ -12,11 +12,9 @@ impl Allocations<'_> {
         pool: &AddressPool,
     ) -> Result<(), Failure> {
         let place = Subject::Nodes(claim.name.clone());
-        claim
-            .request
-            .ports
-            .iter()
-            .try_for_each(|&port| self.check_port(claim, &place, port, Some(pool)))?;
+        for &port in &claim.request.ports {
+            self.check_port(claim, &place, port, Some(pool))?;
+        }
         self.places_of(claim.name).iter().for_each(|old| self.release(old, claim.name));
         self.take(&place, claim).pool.clone_from(&pool.name);
         Ok(())

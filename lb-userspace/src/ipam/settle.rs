@@ -29,9 +29,7 @@ impl Allocations<'_> {
         let held = self.places_of(name);
         let suiting: Vec<_> = held.iter().filter(|place| self.confirm(claim, place)).collect();
         let is_met = |family: &Family| {
-            suiting
-                .iter()
-                .any(|place| place.address().is_none_or(|address| Family::of(address) == *family))
+            suiting.iter().any(|place| place.family().is_none_or(|own| own == *family))
         };
         let lacking: Vec<_> =
             request.families.iter().copied().filter(|family| !is_met(family)).collect();
@@ -59,19 +57,15 @@ impl Allocations<'_> {
         }
         // PreferDualStack takes what there is.
         if !has_nothing && !request.needs_all_families {
-            warnings.extend(
-                troubles
-                    .extract_if(.., |trouble| is_shortage(trouble))
-                    .map(|trouble| trouble.message),
-            );
+            let shortages = troubles.extract_if(.., |trouble| is_shortage(trouble));
+            warnings.extend(shortages.map(|trouble| trouble.message));
         }
 
         // A Service begins whole or not at all. One that is serving takes what it can.
         if troubles.is_empty() || held.iter().any(|place| place.address().is_some()) {
             for address in offers {
-                let is_replaced = |old: &&Subject| {
-                    old.address().is_none_or(|old| Family::of(old) == Family::of(address))
-                };
+                let is_replaced =
+                    |old: &&Subject| old.family().is_none_or(|old| old == Family::of(address));
                 held.iter().filter(is_replaced).for_each(|old| self.release(old, name));
                 self.take(&Subject::Address(address), claim);
             }
@@ -84,8 +78,8 @@ impl Allocations<'_> {
         let request = claim.request;
         let (is_as_named, is_internal) = (self.is_as_named(claim, place), self.is_internal(place));
         let Some(holder) = self.holder(place, claim.name) else { return false };
-        let asked = match place.address() {
-            Some(address) => request.addresses.get(&Family::of(address)),
+        let asked = match place.family() {
+            Some(family) => request.addresses.get(&family),
             None => request.addresses.values().next(),
         };
         let has_gone_public = holder.internal && !request.internal;

@@ -26,19 +26,14 @@ impl Usage {
                 .filter(|(place, terms)| place.address().is_none() && terms.pool == pool.name);
             return Self { used: users.count() as u64, free: None };
         }
-        let used: BTreeSet<_> = ledger
-            .keys()
-            .filter_map(Subject::address)
-            .filter(|&address| pool.contains(address))
-            .collect();
+        let reserved = ledger.keys().filter_map(Subject::address);
+        let used: BTreeSet<_> = reserved.filter(|&address| pool.contains(address)).collect();
         let edges = rules.pools.iter().flat_map(|pool| &pool.edges);
         let unusable =
             edges.chain(rules.reserved.keys()).filter(|&&address| pool.contains(address));
         let gone = unusable.chain(&used).collect::<BTreeSet<_>>().len();
-        Self {
-            used: used.len() as u64,
-            free: Some(size(pool).saturating_sub(gone as u128).min(MOST) as u64),
-        }
+        let free = size(pool).saturating_sub(gone as u128).min(MOST);
+        Self { used: used.len() as u64, free: Some(free as u64) }
     }
 }
 

@@ -49,10 +49,8 @@ impl EndpointSlice {
             "IPv4" => Family::V4,
             "IPv6" => Family::V6,
             other => {
-                return Err(Invalid::new(
-                    "addressType",
-                    format!("is {other:?}; write IPv4 or IPv6"),
-                ));
+                let problem = format!("is {other:?}; write IPv4 or IPv6");
+                return Err(Invalid::new("addressType", problem));
             }
         };
         let is_known = |field: &&String| {
@@ -63,10 +61,8 @@ impl EndpointSlice {
             document.as_object().and_then(|fields| fields.keys().find(|field| !is_known(field)))
             && (document.get("endpoints").is_none() || document.get("ports").is_none())
         {
-            return Err(Invalid::new(
-                stray,
-                "is no field of an EndpointSlice; write `endpoints` or `ports`",
-            ));
+            let problem = "is no field of an EndpointSlice; write `endpoints` or `ports`";
+            return Err(Invalid::new(stray, problem));
         }
         let ports = parse_each("ports", slice.ports.into_iter().flatten(), |port| {
             port.port
@@ -76,14 +72,8 @@ impl EndpointSlice {
         let mut ports: Vec<_> = ports.into_iter().flatten().collect();
         ports.sort_by(|a, b| a.key().cmp(&b.key()));
         let endpoints = Option::<Vec<api::Endpoint>>::from(slice.endpoints).unwrap_or_default();
-        Ok(Self {
-            service: Name::new(&name.namespace, &service),
-            family,
-            ports,
-            endpoints: parse_each("endpoints", endpoints, |endpoint| {
-                Endpoint::read(endpoint, family)
-            })?,
-        })
+        let endpoints = parse_each("endpoints", endpoints, |it| Endpoint::read(it, family))?;
+        Ok(Self { service: Name::new(&name.namespace, &service), family, ports, endpoints })
     }
 }
 
@@ -106,14 +96,8 @@ impl Endpoint {
         // Unset means true to the API. But who writes only `ready: false` means "not serving".
         let serving = conditions.serving.unwrap_or(ready || terminating);
         let name = endpoint.target_ref.and_then(|target| target.name).or(endpoint.hostname);
-        Ok(Self {
-            address,
-            node: endpoint.node_name.map(SmolStr::from),
-            name,
-            ready,
-            serving,
-            terminating,
-        })
+        let node = endpoint.node_name.map(SmolStr::from);
+        Ok(Self { address, node, name, ready, serving, terminating })
     }
 }
 

@@ -118,19 +118,13 @@ fn is_ours(kind: Kind, document: &Value) -> bool {
     let spec = &document["spec"];
     match kind {
         // Anything but a valid other type is ours to complain about.
-        Kind::Service if spec.is_object() => {
-            let misspelt = spec
-                .as_object()
-                .is_some_and(|spec| spec.values().any(|value| value == "LoadBalancer"));
+        Kind::Service if let Value::Object(fields) = spec => {
+            let misspelt = fields.values().any(|value| value == "LoadBalancer");
             let other_type = (spec["type"].is_null() && !misspelt)
-                || matches!(
-                    spec["type"].as_str(),
-                    Some("ClusterIP" | "NodePort" | "ExternalName" | "")
-                );
-            !other_type
-                && spec["loadBalancerClass"]
-                    .as_str()
-                    .is_none_or(|class| class == CLASS || class.is_empty())
+                || ["ClusterIP", "NodePort", "ExternalName", ""]
+                    .iter()
+                    .any(|&it| spec["type"] == it);
+            !other_type && matches!(spec["loadBalancerClass"].as_str(), None | Some(CLASS | ""))
         }
         Kind::EndpointSlice => document["addressType"] != "FQDN",
         _ => true,
@@ -176,21 +170,16 @@ fn check_indentation(document: &Value) -> Result<(), Invalid> {
     for (parent, fields) in [("", document), ("metadata.", &document["metadata"])] {
         for field in fields.as_object().into_iter().flat_map(Map::keys) {
             let (path, lower) = (format!("{parent}{field}"), field.to_lowercase());
-            if lower.starts_with("annot") && path != "metadata.annotations" {
-                return Err(Invalid::new(
-                    path,
-                    "is misspelt or misplaced; write `annotations` under `metadata`",
-                ));
-            }
-            if !parent.is_empty() && field.contains('/') {
-                return Err(Invalid::new(
-                    path,
-                    "is misplaced; indent it under `annotations` or `labels`",
-                ));
-            }
-            if lower.starts_with("loadbalancer") || lower.starts_with("externaltraffic") {
-                return Err(Invalid::new(path, "is misplaced; indent it under `spec`"));
-            }
+            let problem = if lower.starts_with("annot") && path != "metadata.annotations" {
+                "is misspelt or misplaced; write `annotations` under `metadata`"
+            } else if !parent.is_empty() && field.contains('/') {
+                "is misplaced; indent it under `annotations` or `labels`"
+            } else if lower.starts_with("loadbalancer") || lower.starts_with("externaltraffic") {
+                "is misplaced; indent it under `spec`"
+            } else {
+                continue;
+            };
+            return Err(Invalid::new(path, problem));
         }
     }
     Ok(())
@@ -211,10 +200,8 @@ fn tidy(id: &Id, document: &mut Value) -> Result<(), Invalid> {
             Value::Null => continue,
             Value::Object(entries) => entries,
             _ => {
-                return Err(Invalid::new(
-                    format!("metadata.{field}"),
-                    "is not a map; write `key: value` lines",
-                ));
+                let problem = "is not a map; write `key: value` lines";
+                return Err(Invalid::new(format!("metadata.{field}"), problem));
             }
         };
         let mut texts = Map::new();

@@ -152,10 +152,7 @@ fn parse_each<T, U>(
         let dot = if inner.field.is_empty() { "" } else { "." };
         Invalid::new(format!("{field}[{index}]{dot}{}", inner.field), inner.problem)
     };
-    let parsed = items
-        .into_iter()
-        .enumerate()
-        .map(|(index, item)| parse(item).map_err(|e| within(index, e)));
+    let parsed = (0..).zip(items).map(|(index, item)| parse(item).map_err(|e| within(index, e)));
     // Collected in place, they would keep all the room that the API's far larger items took.
     parsed.collect::<Result<Box<[U]>, _>>().map(Vec::from)
 }

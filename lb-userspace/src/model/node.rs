@@ -48,12 +48,9 @@ impl Node {
             return Err(Invalid::new("status.addresses", problem));
         }
         let spec = spec.unwrap_or_default();
+        let mut taints = spec.taints.iter().flatten();
         node.is_leaving = metadata.deletion_timestamp.is_some()
-            || spec
-                .taints
-                .iter()
-                .flatten()
-                .any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
+            || taints.any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
         let ranges = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
         node.pod_ranges =
             parse_each("spec.podCIDRs", &ranges, |range| parse_range(range).map_err(at("")))?;
@@ -63,13 +60,9 @@ impl Node {
     /// As Kubernetes' service controller has it. Of the label's values, only one that parses as
     /// false does not exclude.
     pub fn is_excluded(&self) -> bool {
-        self.is_leaving
-            || self
-                .labels
-                .get("node.kubernetes.io/exclude-from-external-load-balancers")
-                .is_some_and(|value| {
-                    !["0", "f", "F", "false", "FALSE", "False"].contains(&value.as_str())
-                })
+        let label = self.labels.get("node.kubernetes.io/exclude-from-external-load-balancers");
+        let falses = ["0", "f", "F", "false", "FALSE", "False"];
+        self.is_leaving || label.is_some_and(|value| !falses.contains(&value.as_str()))
     }
 
     pub fn internal_address(&self, family: Family) -> Option<IpAddr> {

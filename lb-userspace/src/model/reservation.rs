@@ -6,6 +6,7 @@
 use std::{collections::BTreeSet, fmt, net::IpAddr};
 
 use kube::CustomResource;
+use lb_common::net::Family;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,10 +33,6 @@ pub struct Reservation {
     pub terms: ReservationSpec,
 }
 
-const NAME_RULE: &str = "self.metadata.name.startsWith('nodes.') \
-    || (isIP(self.metadata.name.replace('-', ':')) && (self.metadata.name.endsWith('--0') \
-    || ip.isCanonical(self.metadata.name.replace('-', ':'))))";
-
 // Releases share it: a field may be added, and unknown or missing ones are no error to the reader.
 #[derive(
     Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, CustomResource,
@@ -45,7 +42,9 @@ const NAME_RULE: &str = "self.metadata.name.startsWith('nodes.') \
 #[kube(shortname = "reservation", shortname = "reservations")]
 #[kube(doc = "An address that belongs to a namespace. The controller makes one for each address \
     that it gives out. Make one yourself to hold an address before its Service exists.")]
-#[kube(validation = Rule::new(NAME_RULE).message(
+#[kube(validation = Rule::new("self.metadata.name.startsWith('nodes.') \
+    || (isIP(self.metadata.name.replace('-', ':')) && (self.metadata.name.endsWith('--0') \
+    || ip.isCanonical(self.metadata.name.replace('-', ':'))))").message(
     "name it by its address in the shortest form, such as 192.0.2.200, or 2001-db8--200 for 2001:db8::200"
 ))]
 #[kube(printcolumn(name = "Namespace", type_ = "string", json_path = ".spec.namespace"))]
@@ -138,6 +137,10 @@ impl Subject {
         if let Self::Address(address) = self { Some(*address) } else { None }
     }
 
+    pub fn family(&self) -> Option<Family> {
+        self.address().map(Family::of)
+    }
+
     /// Its reservation's. A name has no colons, and ends in a letter or a digit.
     pub fn name(&self) -> String {
         match self {
@@ -204,10 +207,8 @@ impl TryFrom<String> for Port {
 
     fn try_from(text: String) -> Result<Self, String> {
         let parse = |(number, protocol): (&str, &str)| {
-            Some(Self {
-                number: number.parse().ok()?,
-                protocol: Protocol::parse(Some(protocol)).ok()?,
-            })
+            let protocol = Protocol::parse(Some(protocol)).ok()?;
+            Some(Self { number: number.parse().ok()?, protocol })
         };
         text.split_once('/').and_then(parse).ok_or_else(|| format!("{text:?} is not like 80/TCP"))
     }

@@ -123,16 +123,11 @@ impl Service {
         let spec = spec.ok_or_else(|| {
             Invalid::new("spec", "is missing; it belongs beside `metadata`, not under it")
         })?;
-        let unknown_fields = unknown_fields(
-            "spec",
-            &document["spec"],
-            &serde_json::to_value(&spec).unwrap_or_default(),
-        );
+        let known = serde_json::to_value(&spec).unwrap_or_default();
+        let unknown_fields = unknown_fields("spec", &document["spec"], &known);
         if !either("spec.type", spec.type_.as_deref(), "ClusterIP", "LoadBalancer")? {
-            return Err(Invalid::new(
-                "spec.type",
-                "is missing or misspelt; write `type: LoadBalancer`",
-            ));
+            let problem = "is missing or misspelt; write `type: LoadBalancer`";
+            return Err(Invalid::new("spec.type", problem));
         }
 
         let is_defaulted = spec.cluster_ips.is_some();
@@ -143,23 +138,18 @@ impl Service {
         })?;
         check_ports(&ports)?;
         let requested = spec.load_balancer_ip.filter(|text| !text.trim().is_empty());
+        let requested = requested.as_deref().map(parse_address);
         let ingress = status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let ranges = spec.load_balancer_source_ranges.iter().flatten();
+        let (traffic, affinity) = (spec.external_traffic_policy, spec.session_affinity);
         Ok(Self {
             namespace: metadata.namespace.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             valueless,
             ports,
             target_ports,
-            load_balancer_ip: requested
-                .as_deref()
-                .map(parse_address)
-                .transpose()
-                .map_err(at("spec.loadBalancerIP"))?,
-            ingress: ingress
-                .iter()
-                .filter_map(|entry| parse_address(entry.ip.as_ref()?).ok())
-                .collect(),
+            load_balancer_ip: requested.transpose().map_err(at("spec.loadBalancerIP"))?,
+            ingress: ingress.iter().filter_map(|it| parse_address(it.ip.as_ref()?).ok()).collect(),
             families: parse_each("spec.ipFamilies", spec.ip_families.iter().flatten(), |family| {
                 Ok(if either("", Some(family), "IPv4", "IPv6")? { Family::V6 } else { Family::V4 })
             })?,
@@ -167,18 +157,8 @@ impl Service {
             source_ranges: parse_each("spec.loadBalancerSourceRanges", ranges, |range| {
                 parse_range(range).map_err(at(""))
             })?,
-            local: either(
-                "spec.externalTrafficPolicy",
-                spec.external_traffic_policy.as_deref(),
-                "Cluster",
-                "Local",
-            )?,
-            affinity: either(
-                "spec.sessionAffinity",
-                spec.session_affinity.as_deref(),
-                "None",
-                "ClientIP",
-            )?,
+            local: either("spec.externalTrafficPolicy", traffic.as_deref(), "Cluster", "Local")?,
+            affinity: either("spec.sessionAffinity", affinity.as_deref(), "None", "ClientIP")?,
             affinity_seconds: spec
                 .session_affinity_config
                 .and_then(|config| config.client_ip?.timeout_seconds),
@@ -216,10 +196,8 @@ fn check_ports(ports: &[ServicePort]) -> Result<(), Invalid> {
     for (index, ServicePort { name, protocol, port }) in ports.iter().enumerate() {
         let field = format!("spec.ports[{index}]");
         if let Some(first) = numbers.insert((protocol, port), index) {
-            return Err(Invalid::new(
-                field,
-                format!("{port}/{protocol} is also ports[{first}]; remove one"),
-            ));
+            let problem = format!("{port}/{protocol} is also ports[{first}]; remove one");
+            return Err(Invalid::new(field, problem));
         }
         if let Some(first) = names.insert((protocol, name), index) {
             let problem =

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Effect, Finding, Policy};
-use crate::model::Frontend;
-use crate::model::Name;
+use crate::model::{Frontend, Name};
 
 pub struct Candidate<'a> {
     pub name: &'a Name,

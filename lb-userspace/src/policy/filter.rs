@@ -13,8 +13,7 @@ use ipnet::IpNet;
 use lb_common::net::{Addr, Family};
 
 use super::{Policy, limits, service::intersection};
-use crate::model::Frontend;
-use crate::model::Protocol;
+use crate::model::{Frontend, Protocol};
 
 /// The clients that a frontend admits. It is compared by its digest, in constant time.
 #[derive(Clone, Debug)]

@@ -114,10 +114,9 @@ pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resol
     if policy.addresses.iter().any(|&address| rules.is_node_address(address)) {
         // Under IPVS, kube-proxy would put the address on every node.
         policy.ip_mode = IpMode::Proxy;
-        draft
-            .overrule_ip_mode("what a node's address needs")
-            .into_iter()
-            .for_each(|finding| revise(&mut findings, finding));
+        if let Some(finding) = draft.overrule_ip_mode("what a node's address needs") {
+            revise(&mut findings, finding);
+        }
     }
     if let Some((key, true)) = draft.internal.entry()
         && let Some(problem) = addresses::exposure(&policy.addresses, grant, rules)

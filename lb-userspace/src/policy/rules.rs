@@ -28,20 +28,16 @@ pub struct Rules {
 
 impl Rules {
     pub fn new(catalog: &Store, address_required: bool) -> Self {
-        let nodes = catalog.nodes.iter();
-        let reserved = nodes.flat_map(|(name, node)| {
-            node.addresses
-                .iter()
-                .map(move |&address| (address, format!("an address of node {name}")))
+        let reserved = catalog.nodes.iter().flat_map(|(name, node)| {
+            node.addresses.iter().map(move |&it| (it, format!("an address of node {name}")))
         });
         Self {
             pools: catalog.pools.clone(),
             groups: catalog.groups.values().cloned().collect(),
             nodes: catalog.nodes.values().cloned().collect(),
             reserved: reserved.collect(),
-            own_ports: BTreeSet::new(),
             address_required,
-            is_lenient: false,
+            ..Self::default()
         }
     }
 

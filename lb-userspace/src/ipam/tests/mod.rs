@@ -130,12 +130,8 @@ impl World {
 
         self.services.retain(|member| !member.is_deleted);
         for member in &mut self.services {
-            let grant = self
-                .allocation
-                .outcomes
-                .get(&member.name)
-                .map(|outcome| outcome.grant.clone())
-                .unwrap_or_default();
+            let Outcome { grant, .. } =
+                self.allocation.outcomes.get(&member.name).cloned().unwrap_or_default();
             let addresses: Vec<_> =
                 grant.addresses.into_iter().chain(grant.node_addresses).collect();
             if !(addresses.is_empty() && member.is_inherited) {
@@ -159,10 +155,7 @@ impl World {
         let Outcome { grant, trouble, .. } = self.outcome(service);
         let addresses =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string);
-        addresses
-            .chain(trouble.map(|trouble| format!("{:?}", trouble.reason)))
-            .collect::<Vec<_>>()
-            .join(" ")
+        Vec::from_iter(addresses.chain(trouble.map(|it| format!("{:?}", it.reason)))).join(" ")
     }
 
     fn message(&mut self, service: &str) -> String {

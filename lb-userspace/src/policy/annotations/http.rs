@@ -45,11 +45,8 @@ fn pass(draft: &mut Draft, given: Annotation, protocol: Protocol) -> Reading {
 /// A version that the Service names outright counts before Octavia's.
 fn prefix(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
     let _ = draft.reads_http.claim(given.key, false);
-    proxy::send(
-        draft,
-        given,
-        draft.proxy.get().filter(|&it| it != Version::NONE).unwrap_or(version),
-    )
+    let named = draft.proxy.get().filter(|&it| it != Version::NONE);
+    proxy::send(draft, given, named.unwrap_or(version))
 }
 
 fn read(draft: &mut Draft, given: Annotation) -> Reading {

@@ -20,11 +20,8 @@ pub fn boolean(value: &str) -> Result<bool, String> {
 
 pub fn number(value: &str, range: RangeInclusive<u32>, unit: &str) -> Result<u32, String> {
     value.trim().parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
-        format!(
-            "{value:?} is not valid; write a whole number of {unit} from {} to {}",
-            range.start(),
-            range.end()
-        )
+        let (min, max) = (range.start(), range.end());
+        format!("{value:?} is not valid; write a whole number of {unit} from {min} to {max}")
     })
 }
 
@@ -64,11 +61,8 @@ pub fn counted_lifetime(
 }
 
 fn invalid_time(value: &str, range: &RangeInclusive<Duration>) -> String {
-    format!(
-        "{value:?} is not valid; write a time with its unit, such as 30s, from {} to {}",
-        show(*range.start()),
-        show(*range.end())
-    )
+    let (min, max) = (show(*range.start()), show(*range.end()));
+    format!("{value:?} is not valid; write a time with its unit, such as 30s, from {min} to {max}")
 }
 
 /// `humantime` would count long times in months of 30.44 days.

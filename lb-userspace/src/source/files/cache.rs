@@ -26,23 +26,12 @@ struct File {
     invalid: Vec<(Name, Invalid)>,
 }
 
-/// Changes whenever a file's contents may have.
-#[derive(PartialEq)]
-struct Stamp {
-    inode: (u64, u64),
-    size: u64,
-    changed: (i64, i64),
-}
+/// A file's inode, size and ctime. One of them changes whenever its contents may have.
+type Stamp = ((u64, u64), u64, (i64, i64));
 
-impl Stamp {
-    fn of(path: &Path) -> Option<Self> {
-        let file = fs::metadata(path).ok()?;
-        Some(Self {
-            inode: (file.dev(), file.ino()),
-            size: file.len(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        })
-    }
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = fs::metadata(path).ok()?;
+    Some(((file.dev(), file.ino()), file.len(), (file.ctime(), file.ctime_nsec())))
 }
 
 impl FileCache {
@@ -62,14 +51,12 @@ impl FileCache {
 
         let mut problems = Vec::new();
         for (path, failure) in &listing.failures {
-            problems.push(format!(
-                "{} {failure}; what was last read from it is still in use",
-                path.display()
-            ));
+            let path = path.display();
+            problems.push(format!("{path} {failure}; what was last read from it is still in use"));
         }
         for path in &listing.files {
             let file = self.files.entry(path.clone()).or_default();
-            let stamp = Stamp::of(path);
+            let stamp = stamp(path);
             if !open.is_empty() && fs::canonicalize(path).is_ok_and(|real| open.contains(&real)) {
                 problems.push(format!("{} is being written; {KEPT}", path.display()));
             } else if stamp.is_none() || stamp != file.stamp {
@@ -107,11 +94,7 @@ impl FileCache {
         let chosen = chosen.into_iter().map(|(id, (_, manifest))| (id.clone(), manifest.clone()));
         Snapshot {
             catalog: self.cataloguer.follow(chosen.collect()),
-            files: self
-                .files
-                .iter()
-                .map(|(path, file)| (path.clone(), file.good.clone()))
-                .collect(),
+            files: self.files.iter().map(|(path, it)| (path.clone(), it.good.clone())).collect(),
             problems,
             invalid: self.files.values().flat_map(|file| file.invalid.iter().cloned()).collect(),
             ..Snapshot::default()
@@ -122,6 +105,7 @@ impl FileCache {
 impl File {
     fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
         let path = path.display();
+        let kept = |is_kept| if is_kept { format!(" ({KEPT})") } else { String::new() };
         self.invalid.clear();
         let contents = match contents {
             // A redirection empties its file even when the command then fails.
@@ -133,11 +117,7 @@ impl File {
             }
             Ok(contents) => contents,
             Err(problem) => {
-                let kept = if self.good.manifests.is_empty() {
-                    String::new()
-                } else {
-                    format!(" ({KEPT})")
-                };
+                let kept = kept(!self.good.manifests.is_empty());
                 self.problems = vec![format!("{path} {problem}{kept}")];
                 return;
             }
@@ -159,8 +139,7 @@ impl File {
                 }
                 Err(rejected) => {
                     let old = before.remove(&rejected.id);
-                    let kept = if old.is_some() { format!(" ({KEPT})") } else { String::new() };
-                    self.problems.push(format!("{path}: {rejected}{kept}"));
+                    self.problems.push(format!("{path}: {rejected}{}", kept(old.is_some())));
                     self.invalid.extend(rejected.as_service());
                     manifests.extend(old.cloned());
                 }

@@ -75,10 +75,8 @@ fn parse_yaml(text: &str, warning: &mut Option<String>) -> Result<Vec<Value>, St
                 |key: &str| matches!(key, "apiVersion" | "kind" | "metadata" | "spec");
             if matches!(&error, DuplicateMappingKey { key: Some(key), .. } if starts_an_object(key))
             {
-                return Err(format!(
-                    "{}; put a line with `---` between two objects",
-                    describe(&error)
-                ));
+                let error = describe(&error);
+                return Err(format!("{error}; put a line with `---` between two objects"));
             }
             // Helm charts repeat labels, and kubectl takes the last.
             *warning = Some(format!("{}; the last one counts", describe(&error)));

@@ -101,10 +101,8 @@ impl Follower {
             }
             for folder in listing.folders.difference(&self.watched) {
                 if let Err(error) = watcher.watch(folder, RecursiveMode::NonRecursive) {
-                    warn!(
-                        "cannot watch {} ({error}); edits there take up to {RESCAN:?}",
-                        folder.display()
-                    );
+                    let folder = folder.display();
+                    warn!("cannot watch {folder} ({error}); edits there take up to {RESCAN:?}");
                 }
             }
             self.watched = listing.folders;

@@ -25,14 +25,11 @@ pub async fn follow(client: Client, on_silence: impl Fn(SystemTime)) {
 
 /// Any will do, a refusal too. By default everyone may ask for this path, and it is never queued.
 async fn answer(client: &Client) {
-    let request = || {
-        let mut request = Request::new(Vec::new());
-        *request.uri_mut() = hyper::Uri::from_static("/livez");
-        request
-    };
+    let mut request = Request::new(Vec::new());
+    *request.uri_mut() = hyper::Uri::from_static("/livez");
     // Only a connection whose answer has been read is used again.
     while let Err(kube::Error::Service(_) | kube::Error::HyperError(_)) =
-        client.request_text(request()).await
+        client.request_text(request.clone()).await
     {
         sleep(PACE / 5).await;
     }

@@ -141,8 +141,17 @@ impl<T: Reflected> Reflector<T> {
         Ok(())
     }
 
-    pub async fn create(&self, name: &Name, fields: Value) -> Result<(), Failure> {
-        let written = self.resource.create(name, fields).await;
+    /// Patches an object that is at `version`, or creates one that has none.
+    pub async fn upsert(
+        &self,
+        name: &Name,
+        version: Option<&str>,
+        fields: Value,
+    ) -> Result<(), Failure> {
+        let written = match version {
+            Some(_) => self.resource.patch(name, version, fields).await,
+            None => self.resource.create(name, fields).await,
+        };
         self.conclude(name, written).await.map(drop)
     }
 
@@ -251,7 +260,8 @@ async fn follow_one_list<T: Reflected>(
 ) -> watcher::Error {
     let (mut list, mut latest) = (OrdMap::new(), 0);
     let mut events = pin!(resource.events(WATCH_SPAN));
-    let watched = |document: Value, read: fn(Value) -> Option<T>| {
+    let watched = |object, read: fn(Value) -> Option<T>| {
+        let document = resource.typed(object);
         let (name, version) = identify(&document);
         let value = read(document);
         state.send_if_modified(|state| {
@@ -262,22 +272,19 @@ async fn follow_one_list<T: Reflected>(
     loop {
         match events.next().await.unwrap_or(Err(watcher::Error::NoResourceVersion)) {
             Ok(Event::Init) => (list, latest) = (OrdMap::new(), 0),
-            Ok(Event::InitApply(document)) => {
+            Ok(Event::InitApply(object)) => {
+                let document = resource.typed(object);
                 let (name, version) = identify(&document);
                 latest = latest.max(order(&version));
                 list.extend(T::read(document).map(|value| (name, Versioned { version, value })));
             }
             Ok(Event::InitDone) => {
                 let objects = std::mem::take(&mut list);
-                state.send_replace(State {
-                    objects,
-                    watched_to: latest,
-                    is_listed: true,
-                    lapse: None,
-                });
+                let new = State { objects, watched_to: latest, is_listed: true, lapse: None };
+                state.send_replace(new);
             }
-            Ok(Event::Apply(document)) => watched(document, T::read),
-            Ok(Event::Delete(document)) => watched(document, |_| None),
+            Ok(Event::Apply(object)) => watched(object, T::read),
+            Ok(Event::Delete(object)) => watched(object, |_| None),
             Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
                 sleep(MIN_BACKOFF).await
             }

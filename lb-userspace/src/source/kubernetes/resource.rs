@@ -2,7 +2,7 @@
 
 use std::{error::Error, iter, time::Duration};
 
-use futures_util::{Stream, StreamExt};
+use futures_util::Stream;
 use kube::{
     Api, Client,
     api::{
@@ -57,12 +57,7 @@ impl Resource {
     }
 
     fn new(client: &Client, kind: ApiResource) -> Self {
-        Self {
-            client: client.clone(),
-            kind,
-            namespace: String::new(),
-            selection: watcher::Config::default(),
-        }
+        Self { client: client.clone(), kind, namespace: String::new(), selection: <_>::default() }
     }
 
     /// Lists and watches only this one, which takes permission for no other.
@@ -100,24 +95,14 @@ impl Resource {
     pub(super) fn events(
         &self,
         span: Duration,
-    ) -> impl Stream<Item = watcher::Result<Event<Value>>> {
+    ) -> impl Stream<Item = watcher::Result<Event<Document>>> {
         let selection = self.selection.clone().timeout(span.as_secs() as u32);
-        watcher::watcher(self.api(&self.namespace), selection).map(|event| {
-            Ok(match event? {
-                Event::Init => Event::Init,
-                Event::InitApply(object) => Event::InitApply(self.typed(object)),
-                Event::InitDone => Event::InitDone,
-                Event::Apply(object) => Event::Apply(self.typed(object)),
-                Event::Delete(object) => Event::Delete(self.typed(object)),
-            })
-        })
+        watcher::watcher(self.api(&self.namespace), selection)
     }
 
     pub async fn list(&self) -> Result<Vec<Value>, Failure> {
-        let selection = ListParams {
-            label_selector: self.selection.label_selector.clone(),
-            ..ListParams::default()
-        };
+        let label_selector = self.selection.label_selector.clone();
+        let selection = ListParams { label_selector, ..ListParams::default() };
         let list =
             self.send("list", &Name::default(), self.api(&self.namespace).list(&selection)).await?;
         Ok(list.items.into_iter().map(|object| self.typed(object)).collect())
@@ -195,7 +180,7 @@ impl Resource {
     }
 
     /// The items of a list do not say what they are.
-    fn typed(&self, object: impl Into<Value>) -> Value {
+    pub(super) fn typed(&self, object: impl Into<Value>) -> Value {
         let mut document = object.into();
         document["apiVersion"] = self.kind.api_version.as_str().into();
         document["kind"] = self.kind.kind.as_str().into();
