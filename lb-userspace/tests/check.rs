@@ -53,9 +53,9 @@ fn check_path(path: &Path) -> Checked {
 }
 
 fn check(contents: impl AsRef<[u8]>) -> Checked {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("web.yaml"), contents).unwrap();
-    check_path(folder.path())
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("web.yaml"), contents).unwrap();
+    check_path(directory.path())
 }
 
 #[test]
@@ -147,9 +147,9 @@ fn every_way_of_keeping_a_file_reads_alike() {
 }
 
 #[test]
-fn a_config_maps_folder_is_read_once() {
-    let folder = tempfile::tempdir().unwrap();
-    let at = |name: &str| folder.path().join(name);
+fn a_config_maps_directory_is_read_once() {
+    let directory = tempfile::tempdir().unwrap();
+    let at = |name: &str| directory.path().join(name);
     fs::create_dir(at("..2026_01_01")).unwrap();
     for (name, text) in [
         ("..2026_01_01/web.yaml", WEB),
@@ -164,7 +164,7 @@ fn a_config_maps_folder_is_read_once() {
     {
         symlink(target, at(link)).unwrap();
     }
-    assert_eq!(check_path(folder.path()), check(WEB));
+    assert_eq!(check_path(directory.path()), check(WEB));
 }
 
 #[test]
@@ -336,7 +336,7 @@ fn a_filter_with_no_value_refuses_the_service() {
 }
 
 #[test]
-fn slips_in_a_hand_written_service_are_reported() {
+fn typos_in_a_hand_written_service_are_reported() {
     let slice = "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, ports: [{name: http, port: 8080}],
                   endpoints: [{addresses: [10.0.0.1]}], metadata: {name: a, labels: {kubernetes.io/service-name: web}}}";
     for (more, key) in [
@@ -405,16 +405,16 @@ fn a_missing_group_is_a_finding_and_the_service_is_served() {
 fn text_from_a_manifest_stays_text() {
     let hostile = "x\x1b[2J\nFORGED\t\u{9b}\u{202e}";
     let service = |port| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": hostile, "annotations": {format!("penstock.dev/{hostile}"): "1"}}, "spec": {"type": "LoadBalancer", "ports": [{"port": port}]}});
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     fs::write(
-        folder.path().join(format!("{hostile}.json")),
+        directory.path().join(format!("{hostile}.json")),
         format!("{}{}", service(80), service(0)),
     )
     .unwrap();
     for format in ["text", "json"] {
         let output = Command::new(env!("CARGO_BIN_EXE_penstock"))
             .args(["check", "--output", format])
-            .arg(folder.path())
+            .arg(directory.path())
             .env("CLICOLOR_FORCE", "1")
             .output()
             .unwrap();
@@ -423,7 +423,7 @@ fn text_from_a_manifest_stays_text() {
             assert!(text.contains(r"[2J\nFORGED\t") && !text.contains("\nFORGED"), "{text}");
         }
     }
-    assert_eq!(check_path(folder.path()).services[0]["name"], hostile);
+    assert_eq!(check_path(directory.path()).services[0]["name"], hostile);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
     plan::{Account, Spec, Usage},
-    policy::{self, Candidate, Effect, Filters, Finding, Policy, Resolution, Rules, Verdict},
+    policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, Verdict},
     source::files,
 };
 
@@ -24,7 +24,7 @@ const REFUSED: u8 = 1;
 const UNREADABLE: u8 = 2;
 
 #[derive(Serialize)]
-struct Judgement {
+struct Report {
     #[serde(flatten)]
     name: Name,
     verdict: Verdict,
@@ -35,16 +35,16 @@ type Found = (PathBuf, Result<Manifest, Rejected>);
 
 pub fn run(paths: &[PathBuf], format: Format) -> ExitCode {
     let (objects, mut code) = read(paths);
-    let judgements = judge(&objects);
-    if judgements.iter().any(|judgement| judgement.verdict == Verdict::Refused) {
+    let reports = judge(&objects);
+    if reports.iter().any(|report| report.verdict == Verdict::Refused) {
         code = code.max(REFUSED);
     }
     match format {
-        Format::Json => drop(print_json(&judgements)),
-        Format::Text if judgements.is_empty() && code == 0 => {
+        Format::Json => drop(print_json(&reports)),
+        Format::Text if reports.is_empty() && code == 0 => {
             print("There is no Service of type LoadBalancer here.\n")
         }
-        Format::Text => print(&judgements.iter().map(describe).collect::<String>()),
+        Format::Text => print(&reports.iter().map(describe).collect::<String>()),
     }
     code.into()
 }
@@ -90,25 +90,25 @@ fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
     (objects, code)
 }
 
-fn judge(objects: &[Found]) -> Vec<Judgement> {
-    let catalog: Store = objects.iter().filter_map(|(_, object)| object.as_ref().ok()).collect();
-    let rules = Rules::new(&catalog, !catalog.pools.is_empty());
-    let resolve = |(path, object): &'_ Found| match object {
+fn judge(objects: &[Found]) -> Vec<Report> {
+    let store: Store = objects.iter().filter_map(|(_, object)| object.as_ref().ok()).collect();
+    let rules = Rules::new(&store, !store.pools.is_empty());
+    let evaluate = |(path, object): &'_ Found| match object {
         Ok(Manifest { id, object: Object::Service(service), .. }) => {
-            let mut resolution = policy::resolve(service, catalog.grant(&id.name), &rules);
-            if let Some(slices) = catalog.slices.get(&id.name) {
-                resolution.findings.extend(unmatched_ports(service, slices));
+            let mut evaluation = policy::evaluate(service, store.grant(&id.name), &rules);
+            if let Some(slices) = store.slices.get(&id.name) {
+                evaluation.findings.extend(unmatched_ports(service, slices));
             }
-            Some((id.name.clone(), resolution))
+            Some((id.name.clone(), evaluation))
         }
         Err(Rejected { id, invalid }) if id.kind == Kind::Service => {
             let detail = format!("{} (in {})", invalid.problem, path.display());
             let finding = Finding::new(&invalid.field, Effect::Refused, detail);
-            Some((id.name.clone(), Resolution { findings: vec![finding], ..Resolution::default() }))
+            Some((id.name.clone(), Evaluation { findings: vec![finding], ..Evaluation::default() }))
         }
         _ => None,
     };
-    let mut services: Vec<_> = objects.iter().filter_map(resolve).collect();
+    let mut services: Vec<_> = objects.iter().filter_map(evaluate).collect();
     // As an agent goes through them, so that the same one wins a clash.
     services.sort_by(|(a, _), (b, _)| a.cmp(b));
 
@@ -122,7 +122,7 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
         let spec = Spec {
             policy: Cow::Borrowed(policy),
             filters: Cow::Owned(Filters::of(policy, None).unwrap_or_default()),
-            slices: catalog.slices.get(name).map(Cow::from).unwrap_or_default(),
+            slices: store.slices.get(name).map(Cow::from).unwrap_or_default(),
         };
         let usage = spec.usage(&rules);
         let shortage = account.shortage(usage);
@@ -131,12 +131,12 @@ fn judge(objects: &[Found]) -> Vec<Judgement> {
         }
         shortage.map(|why| Finding::new("spec", Effect::Refused, why))
     };
-    let judgement = |((name, resolution), admission): ((Name, Resolution), policy::Admission)| {
-        let refusal = admission.clash.or_else(|| charge(&name, resolution.policy.as_ref()?));
-        let findings: Vec<_> = resolution.findings.into_iter().chain(refusal).collect();
-        Judgement { name, verdict: Verdict::of(&findings), findings }
+    let report = |((name, evaluation), admission): ((Name, Evaluation), policy::Admission)| {
+        let refusal = admission.clash.or_else(|| charge(&name, evaluation.policy.as_ref()?));
+        let findings: Vec<_> = evaluation.findings.into_iter().chain(refusal).collect();
+        Report { name, verdict: Verdict::of(&findings), findings }
     };
-    services.into_iter().zip(admissions).map(judgement).collect()
+    services.into_iter().zip(admissions).map(report).collect()
 }
 
 /// Slices are often not given at all. Where they are, a port that they do not fit is a mistake.
@@ -165,7 +165,7 @@ fn unmatched_ports(service: &Service, slices: &[Arc<EndpointSlice>]) -> Vec<Find
     findings.collect()
 }
 
-fn describe(Judgement { name, verdict, findings }: &Judgement) -> String {
+fn describe(Report { name, verdict, findings }: &Report) -> String {
     let mut text = format!("Service {}: {verdict}\n", Escaped(name));
     for finding in findings {
         let _ = writeln!(text, "  {}", Escaped(finding));

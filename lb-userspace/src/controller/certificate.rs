@@ -1,7 +1,7 @@
 //! The webhook's certificate. The leader makes and renews it, and every replica serves it from the
 //! Secret.
 //!
-//! It signs itself. The API server is told to trust a new one, beside the old, before any replica
+//! It is self-signed. The API server is told to trust a new one, beside the old, before any replica
 //! has it.
 
 use std::{
@@ -37,7 +37,7 @@ const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 /// Seconds since 1970.
 const RENEW_AT: &str = "renew-at";
-/// Those that the certificate is for, with commas between.
+/// The host names that the certificate is for, with commas between.
 const HOSTS: &str = "hosts";
 /// For an API server whose clock is behind ours.
 const SKEW: Duration = Duration::from_hours(1);
@@ -62,7 +62,7 @@ impl Certificate {
         }
     }
 
-    pub fn is_made(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.server().is_some()
     }
 
@@ -76,19 +76,19 @@ impl Certificate {
             let outcome = self.pass().await;
             retry.by(Instant::now() + LONGEST_SLEEP.min(*outcome.as_ref().unwrap_or(&LONGEST_SLEEP)));
             retry.after(outcome.err());
-            let news = async {
+            let changed = async {
                 tokio::select! {
-                    () = self.secret.mirror.changed() => {}
+                    () = self.secret.reflector.changed() => {}
                     () = self.configurations.changed() => {}
                 }
             };
-            retry.or(news).await;
+            retry.or(changed).await;
         }
     }
 
     /// Returns how long it is until the next renewal.
     async fn pass(&self) -> Result<Duration, Failure> {
-        if !(self.secret.mirror.check()? && self.configurations.check()?) {
+        if !(self.secret.reflector.check()? && self.configurations.check()?) {
             return Ok(Duration::MAX);
         }
         let missing = || {
@@ -131,12 +131,12 @@ impl Certificate {
         Ok(self.lifetime / 2)
     }
 
-    /// Has the API server trust `certificate` and, if that takes a write, `former`.
+    /// Has the API server trust `certificate` and, if that takes a write, `previous`.
     async fn trust(
         &self,
         current: &Versioned<Value>,
         certificate: &str,
-        former: &str,
+        previous: &str,
     ) -> Result<(), Failure> {
         let trusts = |webhook: &Value| {
             let bundle = webhook["clientConfig"]["caBundle"]
@@ -150,7 +150,7 @@ impl Certificate {
         }
         for webhook in &mut webhooks {
             webhook["clientConfig"]["caBundle"] =
-                BASE64_STANDARD.encode([certificate, former].concat()).into();
+                BASE64_STANDARD.encode([certificate, previous].concat()).into();
         }
         let changes = json!({"webhooks": webhooks});
         self.configurations.patch(&configuration(), &current.version, changes).await.map(drop)

@@ -1,5 +1,4 @@
-//! What a Service should show of its balancer, and the patches that make it so. Nothing here does
-//! I/O.
+//! A Service's desired status and metadata, and the patches that lead there. It does no I/O.
 
 use k8s_openapi::{
     api::core::v1::{LoadBalancerIngress, PortStatus},
@@ -9,17 +8,17 @@ use k8s_openapi::{
 use serde_json::{Value, json};
 
 use super::{
-    observed::{ADDRESS_NOTE, CONDITION, DEGRADED, FINALIZER, Observed},
-    service_state::Prospect,
+    observed::{ADDRESS_ANNOTATION, CONDITION, DEGRADED, FINALIZER, Observed},
+    service_state::SyncInput,
 };
 use crate::{
-    ipam::{Failure, Outcome, Reason},
+    ipam::{self, Outcome, Reason},
     model::{Grant, Port},
     plan::Symptom,
-    policy::{Effect, Finding, IpMode, Resolution, Rules},
+    policy::{Effect, Evaluation, Finding, IpMode, Rules},
 };
 
-/// Of an event. A condition's may be 32 times as long.
+/// The longest message of an event. A condition's may be 32 times as long.
 pub const MAX_MESSAGE: usize = 1024;
 const SERVED: &str = "Served";
 const PORT_ERROR: &str = "penstock.dev/PortTaken";
@@ -27,73 +26,74 @@ const PORT_ERROR: &str = "penstock.dev/PortTaken";
 #[derive(Default)]
 pub struct DesiredStatus {
     pub ingress: Vec<LoadBalancerIngress>,
-    address_note: Option<String>,
-    /// `None` for a Service that is leaving us.
+    address_annotation: Option<String>,
+    /// `None` for a Service that is being released.
     pub summary: Option<Summary>,
 }
 
 pub struct Summary {
-    /// `None` if it has all that it needs.
+    /// `None` if the Service is fully served.
     pub reason: Option<Reason>,
     /// Where it is served, or why not.
-    pub headline: String,
+    pub message: String,
     pub warnings: Vec<String>,
     pub findings: Vec<Finding>,
     pub symptom: Option<Symptom>,
 }
 
 impl DesiredStatus {
-    /// Of a Service that has nothing of ours. What another balancer gave it stays.
-    pub fn bare(observed: &Observed) -> Self {
+    /// The status of a Service with nothing of ours on it. What another balancer gave it stays.
+    pub fn released(observed: &Observed) -> Self {
         if observed.is_inherited() {
-            let address_note = observed.address_note().map(str::to_owned);
-            return Self { ingress: observed.ingress.clone(), address_note, summary: None };
+            let address_annotation = observed.address_annotation().map(str::to_owned);
+            return Self { ingress: observed.ingress.clone(), address_annotation, summary: None };
         }
         Self::default()
     }
 
-    /// `resolution` is of the Service with its grant.
+    /// `evaluation` is that of the Service with the addresses that it was granted.
     pub fn of(
         observed: &Observed,
-        resolution: &Resolution,
-        (outcome, symptom): &Prospect,
+        evaluation: &Evaluation,
+        (outcome, symptom): &SyncInput,
         rules: &Rules,
     ) -> Self {
-        let Outcome { grant, trouble, warnings } = outcome;
+        let Outcome { grant, error, warnings } = outcome;
         let addresses: Vec<_> =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string).collect();
         // Only the agents know its endpoints, and their own flags.
         let by_the_agents = symptom.as_ref().filter(|it| it.is_a_refusal());
         let by_the_agents = by_the_agents.map(|it| Reason::Refused.because(it.message.clone()));
-        let (reason, headline) = match refusal(resolution).or(trouble.clone()).or(by_the_agents) {
+        let (reason, message) = match refusal(evaluation).or(error.clone()).or(by_the_agents) {
             None => (None, format!("served at {}", addresses.join(", "))),
-            Some(Failure { reason, message }) => (Some(reason), message),
+            Some(ipam::Error { reason, message }) => (Some(reason), message),
         };
-        let findings = resolution.findings.iter().filter(|finding| finding.key != ADDRESS_NOTE);
+        let findings = evaluation.findings.iter().filter(|it| it.key != ADDRESS_ANNOTATION);
         let summary = Some(Summary {
             reason,
-            headline,
+            message,
             warnings: warnings.clone(),
             findings: findings.cloned().collect(),
             symptom: symptom.clone().filter(|_| !addresses.is_empty()),
         });
         if addresses.is_empty() {
-            // Until it has had an address, the note is its author's request.
+            // Until it has had an address, the annotation is its author's request.
             let is_request = observed.ingress.is_empty() || observed.is_inherited();
-            let address_note = observed.address_note().filter(|_| is_request).map(str::to_owned);
-            return Self { summary, address_note, ..Self::bare(observed) };
+            let address_annotation =
+                observed.address_annotation().filter(|_| is_request).map(str::to_owned);
+            return Self { summary, address_annotation, ..Self::released(observed) };
         }
 
         let ports = ports(observed, grant);
         // After a refusal the last good version serves, and only the status still says how.
         let before = observed.ingress.first().filter(|_| !observed.is_inherited());
-        let hostname = match resolution.policy {
-            Some(_) => resolution.request.hostname.clone(),
+        let hostname = match evaluation.policy {
+            Some(_) => evaluation.request.hostname.clone(),
             None => before.and_then(|before| before.hostname.clone()),
         };
         let was_vip = before.is_some_and(|before| before.ip_mode.as_deref() == Some("VIP"));
         let may_be_vip =
-            resolution.policy.as_ref().map_or(was_vip, |policy| policy.ip_mode == IpMode::Vip);
+            evaluation.policy.as_ref().map_or(was_vip, |policy| policy.ip_mode == IpMode::Vip);
         // Under VIP, kube-proxy gives a Service every port in its spec, granted or not.
         let is_all_its_own = grant.node_addresses.is_empty()
             && !grant.addresses.iter().any(|&address| rules.is_node_address(address))
@@ -106,18 +106,18 @@ impl DesiredStatus {
             hostname: None,
         };
         let mut ingress: Vec<_> = addresses.iter().map(at).collect();
-        // Those who read only the first entry expect the Service's first family.
+        // Clients that read only the first entry expect the Service's first family.
         let first_family = observed.spec.ip_families.iter().flatten().next();
         let starts_with_v6 = first_family.is_some_and(|family| family == "IPv6");
         ingress.sort_by_key(|entry| {
             entry.ip.as_ref().is_some_and(|ip| ip.contains(':') != starts_with_v6)
         });
-        let address_note = ingress.first().and_then(|entry| entry.ip.clone());
+        let address_annotation = ingress.first().and_then(|entry| entry.ip.clone());
         if hostname.is_some() {
             ingress =
                 vec![LoadBalancerIngress { hostname, ports, ..LoadBalancerIngress::default() }];
         }
-        Self { ingress, address_note, summary }
+        Self { ingress, address_annotation, summary }
     }
 
     pub fn metadata_patch(&self, observed: &Observed) -> Option<Value> {
@@ -127,8 +127,8 @@ impl DesiredStatus {
             changes["finalizers"] =
                 others.chain(self.summary.as_ref().map(|_| FINALIZER)).collect();
         }
-        if observed.address_note() != self.address_note.as_deref() {
-            changes["annotations"] = json!({ADDRESS_NOTE: self.address_note});
+        if observed.address_annotation() != self.address_annotation.as_deref() {
+            changes["annotations"] = json!({ADDRESS_ANNOTATION: self.address_annotation});
         }
         (changes != json!({})).then(|| json!({"metadata": changes}))
     }
@@ -140,14 +140,14 @@ impl DesiredStatus {
                 json!({"ingress": Some(&self.ingress).filter(|list| !list.is_empty())});
         }
         let condition = self.summary.as_ref().map(|summary| summary.condition(observed));
-        let degradation = self.summary.as_ref().and_then(|summary| summary.degradation(observed));
+        let degraded = self.summary.as_ref().and_then(|it| it.degraded_condition(observed));
         if observed.condition() != condition.as_ref()
-            || observed.degradation() != degradation.as_ref()
+            || observed.degraded_condition() != degraded.as_ref()
         {
             let is_ours = |it: &Condition| [CONDITION, DEGRADED].contains(&&*it.type_);
             let others = observed.conditions.iter().filter(|it| !is_ours(it));
             changes["conditions"] =
-                json!(Vec::from_iter(others.chain(&condition).chain(&degradation)));
+                json!(Vec::from_iter(others.chain(&condition).chain(&degraded)));
         }
         (changes != json!({})).then(|| json!({"status": changes}))
     }
@@ -158,9 +158,9 @@ impl Summary {
         self.reason.map_or(SERVED.into(), |reason| format!("{reason:?}"))
     }
 
-    fn degradation(&self, observed: &Observed) -> Option<Condition> {
+    fn degraded_condition(&self, observed: &Observed) -> Option<Condition> {
         let Symptom { reason, message } = self.symptom.clone()?;
-        let since = observed.degradation().map(|old| old.last_transition_time.clone());
+        let since = observed.degraded_condition().map(|old| old.last_transition_time.clone());
         Some(Condition {
             type_: DEGRADED.into(),
             status: "True".into(),
@@ -171,7 +171,7 @@ impl Summary {
         })
     }
 
-    /// Events expire, so it also lists what became of each key.
+    /// Events expire, so the message also lists which annotations were honoured or ignored.
     fn condition(&self, observed: &Observed) -> Condition {
         let keys = |effect: Effect| {
             let findings = self.findings.iter().filter(|finding| finding.effect == effect);
@@ -180,8 +180,7 @@ impl Summary {
         };
         let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));
         let rest = warnings.chain([Effect::Ignored, Effect::Honoured].into_iter().filter_map(keys));
-        let message =
-            rest.fold(self.headline.clone(), |message, more| format!("{message}. {more}"));
+        let message = rest.fold(self.message.clone(), |message, more| format!("{message}. {more}"));
 
         let status = if self.reason.is_none() { "True" } else { "False" };
         let unchanged = observed.condition().filter(|old| old.status == status);
@@ -189,7 +188,7 @@ impl Summary {
             type_: CONDITION.into(),
             status: status.into(),
             reason: self.reason_name(),
-            message: clip(&message, 16 * MAX_MESSAGE).into(),
+            message: truncate(&message, 16 * MAX_MESSAGE).into(),
             observed_generation: observed.metadata.generation.filter(|&generation| generation > 0),
             last_transition_time: unchanged
                 .map_or(Time(Timestamp::now()), |old| old.last_transition_time.clone()),
@@ -197,12 +196,12 @@ impl Summary {
     }
 }
 
-pub fn clip(message: &str, bytes: usize) -> &str {
+pub fn truncate(message: &str, bytes: usize) -> &str {
     &message[..message.floor_char_boundary(bytes)]
 }
 
-fn refusal(resolution: &Resolution) -> Option<Failure> {
-    let refused = resolution.findings.iter().filter(|finding| finding.effect == Effect::Refused);
+fn refusal(evaluation: &Evaluation) -> Option<ipam::Error> {
+    let refused = evaluation.findings.iter().filter(|finding| finding.effect == Effect::Refused);
     let causes: Vec<_> = refused.map(ToString::to_string).collect();
     (!causes.is_empty()).then(|| Reason::Refused.because(causes.join(". ")))
 }

@@ -1,4 +1,4 @@
-//! Makes the cluster key, once. A template would make another at each upgrade.
+//! Makes the cluster key, once. A Helm template would make another at each upgrade.
 
 use std::path::Path;
 
@@ -20,35 +20,35 @@ const ENTRY: &str = "key";
 #[derive(Clone)]
 pub enum ClusterKey {
     Given(Key),
-    Kept(Box<Secret>),
+    InSecret(Box<Secret>),
 }
 
 impl ClusterKey {
     pub fn start(client: &Client, namespace: &str, file: Option<&Path>) -> Result<Self> {
         Ok(match file {
             Some(file) => Self::Given(Key::read(file)?),
-            None => Self::Kept(Secret::start(client, namespace, SECRET).into()),
+            None => Self::InSecret(Secret::start(client, namespace, SECRET).into()),
         })
     }
 
     pub fn get(&self) -> Option<Key> {
         match self {
             Self::Given(key) => Some(key.clone()),
-            Self::Kept(secret) => secret.read().get(ENTRY).map(|key| Key::derive(&key)),
+            Self::InSecret(secret) => secret.read().get(ENTRY).map(|key| Key::derive(&key)),
         }
     }
 
-    pub async fn provide(self) {
-        let Self::Kept(mut secret) = self else { return };
+    pub async fn ensure(self) {
+        let Self::InSecret(mut secret) = self else { return };
         let mut retry = Retry::default();
         loop {
             retry.after(fill(&secret).await.err());
-            retry.or(secret.mirror.changed()).await;
+            retry.or(secret.reflector.changed()).await;
         }
     }
 }
 
-/// What it takes to ask an agent.
+/// The keys and the port with which to send an agent a request.
 pub struct Keychain {
     key: ClusterKey,
     port: u16,
@@ -62,7 +62,7 @@ impl Keychain {
     }
 
     /// `None` while there is no key.
-    pub fn post(&mut self, node: &Node) -> Option<AgentEndpoint> {
+    pub fn endpoint(&mut self, node: &Node) -> Option<AgentEndpoint> {
         // Agents get a new key only when their kubelets next look at the Secret.
         let is_new = |key: &Key| self.keys.as_ref().is_none_or(|old| old.sending != *key);
         if let Some(new) = self.key.get().filter(is_new) {
@@ -78,7 +78,7 @@ impl Keychain {
 }
 
 async fn fill(secret: &Secret) -> Result<(), Failure> {
-    let is_listed = secret.mirror.check()?;
+    let is_listed = secret.reflector.check()?;
     let contents = secret.read();
     if is_listed && contents.get(ENTRY).is_none() {
         let mut key = [0; KEY_LEN];

@@ -1,6 +1,6 @@
 //! Elects the one replica that writes.
 //!
-//! No replica reads another's clock: a Lease has lapsed when it has not changed for its duration.
+//! No replica reads another's clock: a Lease has expired when it has not changed for its duration.
 //! Should two lead for a moment even so, each write names the version that it was decided on, and
 //! the later one fails.
 
@@ -26,7 +26,7 @@ const DURATION: Duration = Duration::from_secs(15);
 const DEADLINE: Duration = Duration::from_secs(12);
 const RENEWAL: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(500);
-const FAREWELL: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Reflected for api::LeaseSpec {
     fn read(mut document: serde_json::Value) -> Option<Self> {
@@ -35,7 +35,7 @@ impl Reflected for api::LeaseSpec {
 }
 
 pub struct Lease {
-    mirror: Reflector<api::LeaseSpec>,
+    reflector: Reflector<api::LeaseSpec>,
     name: Name,
     identity: String,
     /// When the last renewal that succeeded was sent.
@@ -48,37 +48,37 @@ impl Lease {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let suffix = getrandom::u32().unwrap_or(std::process::id());
         let identity = format!("{}_{suffix:08x}", host.display());
-        let mirror = Reflector::start(Resource::of::<api::Lease>(client).named(&name));
-        Self { mirror, name, identity, renewed: Instant::now() }
+        let reflector = Reflector::start(Resource::of::<api::Lease>(client).named(&name));
+        Self { reflector, name, identity, renewed: Instant::now() }
     }
 
     pub async fn acquire(&mut self) {
         let (mut retry, mut seen) = (Retry::default(), (None, Instant::now()));
         loop {
-            let current = self.mirror.get(&self.name);
+            let current = self.reflector.get(&self.name);
             let version = current.as_ref().map(|current| current.version.clone());
             if seen.0 != version {
                 seen = (version, Instant::now());
             }
-            let lapses = match current.as_ref().map(|current| &current.value) {
-                Some(lease) if self.is_anothers(lease) => {
+            let expires = match current.as_ref().map(|current| &current.value) {
+                Some(lease) if self.is_held_by_other(lease) => {
                     let seconds =
                         lease.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
                     seen.1 + seconds.map_or(DURATION, Duration::from_secs)
                 }
                 _ => seen.1,
             };
-            if !self.mirror.is_listed() {
-                retry.after(self.mirror.check().err());
-            } else if Instant::now() < lapses {
-                retry.by(lapses);
+            if !self.reflector.is_listed() {
+                retry.after(self.reflector.check().err());
+            } else if Instant::now() < expires {
+                retry.by(expires);
             } else {
                 match self.write(current).await {
                     Ok(()) => return,
                     Err(failure) => retry.after([failure]),
                 }
             }
-            retry.or(self.mirror.changed()).await;
+            retry.or(self.reflector.changed()).await;
         }
     }
 
@@ -87,12 +87,12 @@ impl Lease {
         while timeout_at(self.renewed + DEADLINE, self.renew()).await == Ok(true) {}
     }
 
-    /// Returns whether it is still ours.
+    /// Returns whether the Lease is still ours.
     async fn renew(&mut self) -> bool {
         sleep_until(self.renewed + RENEWAL).await;
         loop {
-            let current = self.mirror.get(&self.name);
-            if current.as_ref().is_some_and(|current| self.is_anothers(&current.value)) {
+            let current = self.reflector.get(&self.name);
+            if current.as_ref().is_some_and(|current| self.is_held_by_other(&current.value)) {
                 return false;
             }
             if self.write(current).await.is_ok() {
@@ -106,30 +106,30 @@ impl Lease {
     pub async fn release(&self) {
         let release = async {
             // A renewal may have been under way.
-            self.mirror.refresh(&self.name).await?;
+            self.reflector.refresh(&self.name).await?;
             let Some(own) = self.own() else { return Ok(()) };
             let changes = json!({"spec": {"holderIdentity": null}});
-            self.mirror.patch(&self.name, &own.version, changes).await.map(drop)
+            self.reflector.patch(&self.name, &own.version, changes).await.map(drop)
         };
-        let outcome: Result<Result<(), Failure>, _> = timeout(FAREWELL, release).await;
+        let outcome: Result<Result<(), Failure>, _> = timeout(RELEASE_TIMEOUT, release).await;
         if outcome != Ok(Ok(())) && self.own().is_some() {
             warn!("cannot give up the Lease; a successor waits up to {DURATION:?}");
         }
     }
 
     pub async fn delete(&self) -> Result<(), Failure> {
-        self.mirror.refresh(&self.name).await?;
+        self.reflector.refresh(&self.name).await?;
         let Some(own) = self.own() else { return Ok(()) };
-        self.mirror.delete(&self.name, &own.version).await
+        self.reflector.delete(&self.name, &own.version).await
     }
 
     fn own(&self) -> Option<Versioned<api::LeaseSpec>> {
-        self.mirror
+        self.reflector
             .get(&self.name)
             .filter(|lease| lease.value.holder_identity.as_ref() == Some(&self.identity))
     }
 
-    fn is_anothers(&self, lease: &api::LeaseSpec) -> bool {
+    fn is_held_by_other(&self, lease: &api::LeaseSpec) -> bool {
         let holder = lease.holder_identity.as_deref().unwrap_or_default();
         !holder.is_empty() && holder != self.identity
     }
@@ -143,7 +143,7 @@ impl Lease {
             spec["acquireTime"] = json!(now);
         }
         let version = current.as_ref().map(|current| &*current.version);
-        self.mirror.upsert(&self.name, version, json!({"spec": spec})).await?;
+        self.reflector.upsert(&self.name, version, json!({"spec": spec})).await?;
         self.renewed = sent;
         Ok(())
     }

@@ -13,13 +13,13 @@ use crate::ipam::Usage;
 type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
 #[derive(Default)]
-pub struct Meters {
+pub struct Metrics {
     leader: Gauge,
     services: Gauges,
     addresses: Gauges,
 }
 
-impl Meters {
+impl Metrics {
     /// Only the leader counts, so that a sum over the replicas is right.
     pub fn lead(&self, leads: bool) {
         self.leader.set(leads.into());

@@ -1,12 +1,12 @@
 //! The controller: the only writer to the API. It needs no privileges, and no agent.
 //!
-//! Every replica follows the cluster, so a successor has nothing to load. The one that holds the
+//! Every replica watches the cluster, so a successor has nothing to load. The one that holds the
 //! Lease also writes, in jobs of which none waits for another:
 //!
 //! | Job | Writes |
 //! |---|---|
-//! | [`steward`] | reservations, and the finalizers, status and events of Services |
-//! | [`symptoms`] | nothing: it tells the steward what the agents find wrong |
+//! | [`reconciler`] | reservations, and the finalizers, status and events of Services |
+//! | [`symptoms`] | nothing: it tells the reconciler what the agents find wrong |
 //! | [`gates`] | pods' readiness gates |
 //! | [`key`] | the cluster key |
 //! | [`certificate`] | the webhook's certificate |
@@ -48,7 +48,7 @@ use self::{
     certificate::Certificate,
     key::{ClusterKey, Keychain},
     lease::Lease,
-    metrics::Meters,
+    metrics::Metrics,
     observed::Observed,
     reconciler::Reconciler,
 };
@@ -56,16 +56,16 @@ use crate::{
     model::Kind,
     monitoring::{self, Watchdog},
     shutdown,
-    source::kubernetes::{self, Reader, Reading, Reflector, Resource},
+    source::kubernetes::{self, Informer, ReadResult, Reflector, Resource},
 };
 
-/// What all replicas follow.
+/// The objects that all replicas watch.
 #[derive(Clone)]
 struct View {
     services: Reflector<Arc<Observed>>,
-    reservations: Reflector<Reading>,
-    /// Nodes, pools and groups.
-    surroundings: Reader,
+    reservations: Reflector<ReadResult>,
+    /// Nodes, AddressPools and SecurityGroups.
+    cluster: Informer,
 }
 
 impl View {
@@ -74,19 +74,19 @@ impl View {
         Self {
             services: Reflector::start(Resource::of::<Service>(client)),
             reservations: Reflector::start(Resource::of_kind(client, Kind::AddressReservation)),
-            surroundings: Reader::start(client, &kinds, Vec::new()),
+            cluster: Informer::start(client, &kinds, Vec::new()),
         }
     }
 
     fn is_listed(&self) -> bool {
-        self.services.is_listed() && self.reservations.is_listed() && self.surroundings.is_listed()
+        self.services.is_listed() && self.reservations.is_listed() && self.cluster.is_listed()
     }
 
     async fn changed(&mut self) {
         tokio::select! {
             () = self.services.changed() => {}
             () = self.reservations.changed() => {}
-            () = self.surroundings.changed() => {}
+            () = self.cluster.changed() => {}
         }
     }
 
@@ -96,7 +96,7 @@ impl View {
         loop {
             let own = [self.services.problem(), self.reservations.problem()];
             let problems: BTreeSet<_> =
-                own.into_iter().flatten().chain(self.surroundings.problems()).collect();
+                own.into_iter().flatten().chain(self.cluster.problems()).collect();
             problems.difference(&known).for_each(|problem| warn!("{problem}"));
             known = problems;
             self.changed().await;
@@ -119,30 +119,30 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some((address, certificate)) = options.webhook_addr.zip(certificate.clone()) {
         webhook::serve(address, certificate).await?;
     }
-    let (meters, watchdog) = (Arc::new(Meters::default()), Watchdog::default());
+    let (metrics, watchdog) = (Arc::new(Metrics::default()), Watchdog::default());
     if let Some(address) = options.metrics_addr {
         let (view, certificate) = (view.clone(), certificate.clone());
         let is_ready =
-            move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_made);
-        let meters = meters.clone();
-        monitoring::serve(address, watchdog.clone(), is_ready, move || ready(Ok(meters.render())))
+            move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_ready);
+        let metrics = metrics.clone();
+        monitoring::serve(address, watchdog.clone(), is_ready, move || ready(Ok(metrics.render())))
             .await?;
     }
 
     let mut lease = Lease::start(&client, namespace);
-    let terms = async {
+    let leadership = async {
         loop {
             lease.acquire().await;
             info!("leading");
-            meters.lead(true);
+            metrics.lead(true);
             let keys = || Keychain::new(key.clone(), options.membership_port);
             let (publisher, found) = watch::channel(None);
             let jobs = async {
                 tokio::join!(
-                    Reconciler::new(&client, view.clone(), found, options.classes, &meters).run(),
+                    Reconciler::new(&client, view.clone(), found, options.classes, &metrics).run(),
                     symptoms::follow(view.clone(), keys(), publisher),
                     gates::run(&client, view.clone(), keys(), &options),
-                    key.clone().provide(),
+                    key.clone().ensure(),
                     OptionFuture::from(certificate.clone().map(Certificate::maintain)),
                 )
             };
@@ -150,18 +150,18 @@ pub async fn run(options: Options) -> Result<()> {
                 _ = jobs => {}
                 () = lease.hold() => warn!("the Lease is lost; writing nothing until it is regained"),
             }
-            meters.lead(false);
+            metrics.lead(false);
         }
     };
     // It shares its task with the jobs, so one that never yields starves it.
-    let rounds = async {
+    let feed_watchdog = async {
         loop {
             watchdog.feed();
             sleep(Duration::from_secs(1)).await;
         }
     };
     let outcome = tokio::select! {
-        ((), ()) = async { tokio::join!(terms, rounds) } => Ok(()),
+        ((), ()) = async { tokio::join!(leadership, feed_watchdog) } => Ok(()),
         error = shutdown::failure() => Err(error),
         () = stop => Ok(()),
     };

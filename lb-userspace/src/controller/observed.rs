@@ -19,9 +19,9 @@ use crate::{
 /// The clouds' own, so that a Service which one of them has left behind can be deleted too.
 pub const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 pub const CONDITION: &str = "penstock.dev/Served";
-/// A Service has it only while it is true.
+/// A Service has this condition only while it is true.
 pub const DEGRADED: &str = "penstock.dev/Degraded";
-pub const ADDRESS_NOTE: &str = "loadbalancer.openstack.org/load-balancer-address";
+pub const ADDRESS_ANNOTATION: &str = "loadbalancer.openstack.org/load-balancer-address";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Observed {
@@ -29,9 +29,9 @@ pub struct Observed {
     pub spec: api::ServiceSpec,
     pub ingress: Vec<api::LoadBalancerIngress>,
     pub conditions: Vec<Condition>,
-    /// Who wrote `ingress`.
-    pub writer: Option<String>,
-    /// We added it, and not another balancer.
+    /// The field manager of `ingress`.
+    pub manager: Option<String>,
+    /// Penstock added the finalizer, and not another balancer.
     has_our_finalizer: bool,
     /// `None` unless it is a load balancer that could be ours.
     pub service: Option<Result<Arc<Service>, Invalid>>,
@@ -41,12 +41,12 @@ pub struct Observed {
 impl Reflected for Arc<Observed> {
     fn read(document: Value) -> Option<Self> {
         let mut whole: api::Service = serde_json::from_value(document).ok()?;
-        let writers = whole.metadata.managed_fields.take().unwrap_or_default();
-        let writer_of = |field: &str| {
+        let managers = whole.metadata.managed_fields.take().unwrap_or_default();
+        let manager_of = |field: &str| {
             let has_written = |entry: &&ManagedFieldsEntry| {
                 entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer(field).is_some())
             };
-            writers.iter().find(has_written)?.manager.clone()
+            managers.iter().find(has_written)?.manager.clone()
         };
         let finalizer = format!("/f:metadata/f:finalizers/v:{:?}", FINALIZER.replace('/', "~1"));
         whole.metadata.resource_version = None;
@@ -61,8 +61,8 @@ impl Reflected for Arc<Observed> {
             spec: whole.spec.unwrap_or_default(),
             ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
             conditions: status.conditions.unwrap_or_default(),
-            writer: writer_of("/f:status/f:loadBalancer/f:ingress"),
-            has_our_finalizer: writer_of(&finalizer).as_deref() == Some(MANAGER),
+            manager: manager_of("/f:status/f:loadBalancer/f:ingress"),
+            has_our_finalizer: manager_of(&finalizer).as_deref() == Some(MANAGER),
             service,
         };
         (observed.is_balancer() || observed.has_finalizer() || observed.condition().is_some())
@@ -84,9 +84,9 @@ impl Observed {
         self.is_balancer() && self.is_of(classes) && self.metadata.deletion_timestamp.is_none()
     }
 
-    /// Whether it falls to us to tidy it, once it is not wanted. A Service loses its class with its
-    /// type, so only what we wrote tells that it was ours.
-    pub fn is_in_our_care(&self, classes: Classes) -> bool {
+    /// Whether Penstock has to clean the Service up, once it is not wanted. A Service loses its
+    /// class with its type, so only what we wrote tells that it was ours.
+    pub fn is_managed(&self, classes: Classes) -> bool {
         let is_active = self.is_balancer() || self.metadata.deletion_timestamp.is_some();
         self.has_our_finalizer || self.condition().is_some() || (self.is_of(classes) && is_active)
     }
@@ -113,25 +113,25 @@ impl Observed {
         self.conditions.iter().find(|condition| condition.type_ == CONDITION)
     }
 
-    pub fn degradation(&self) -> Option<&Condition> {
+    pub fn degraded_condition(&self) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == DEGRADED)
     }
 
     pub fn symptom(&self) -> Option<Symptom> {
-        let Condition { reason, message, .. } = self.degradation()?.clone();
+        let Condition { reason, message, .. } = self.degraded_condition()?.clone();
         Some(Symptom { reason, message })
     }
 
-    pub fn address_note(&self) -> Option<&str> {
-        self.metadata.annotations.as_ref()?.get(ADDRESS_NOTE).map(String::as_str)
+    pub fn address_annotation(&self) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(ADDRESS_ANNOTATION).map(String::as_str)
     }
 
-    pub fn shown(&self) -> Vec<IpAddr> {
+    pub fn status_addresses(&self) -> Vec<IpAddr> {
         self.ingress.iter().filter_map(|entry| parse_address(entry.ip.as_ref()?).ok()).collect()
     }
 
-    /// Whether `ingress` is there, and another's work.
+    /// Whether another balancer wrote `ingress`.
     pub fn is_inherited(&self) -> bool {
-        !self.ingress.is_empty() && self.writer.as_deref() != Some(MANAGER)
+        !self.ingress.is_empty() && self.manager.as_deref() != Some(MANAGER)
     }
 }

@@ -1,5 +1,5 @@
-//! One pass from the Services to their reservations and back. It compares what should be with what
-//! is, so it may run at any time, and writes nothing while all is well.
+//! Reconciles the Services with their reservations. A pass compares the desired state with the
+//! observed one, so it may run at any time, and writes nothing while the two agree.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,37 +15,37 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{
     View,
-    metrics::Meters,
+    metrics::Metrics,
     observed::Observed,
     options::Classes,
     pools,
     preconditions::Preconditions,
-    reservations::Recorded,
+    reservations::Stored,
     retry::Retry,
-    service_state::{Desk, ServiceState},
+    service_state::{Clients, ServiceState},
     symptoms::Symptoms,
 };
 use crate::{
-    ipam::{self, Allocation, ServiceRequest, Stance, Usage},
+    ipam::{self, Allocation, Phase, ServiceRequest, Usage},
     model::{Kind, Name},
-    policy::{Request, Rules},
+    policy::{AddressRequest, Rules},
     source::kubernetes::{Failure, Reflector, Resource, Versioned},
 };
 
 /// How many objects are written at once.
 pub const CONCURRENCY: usize = 16;
-/// A deletion waits this long for its reservations. After that they are tidied when they can be.
+/// A deletion waits this long for its reservations. After that they are deleted when they can be.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub struct Reconciler<'a> {
     view: View,
     pools: Reflector<Value>,
     symptoms: watch::Receiver<Symptoms>,
-    desk: Desk,
+    clients: Clients,
     classes: Classes,
-    meters: &'a Meters,
+    metrics: &'a Metrics,
     rules: Rules,
-    cases: BTreeMap<Name, ServiceState>,
+    states: BTreeMap<Name, ServiceState>,
     retry: Retry,
 }
 
@@ -55,17 +55,18 @@ impl<'a> Reconciler<'a> {
         view: View,
         symptoms: watch::Receiver<Symptoms>,
         classes: Classes,
-        meters: &'a Meters,
+        metrics: &'a Metrics,
     ) -> Self {
+        let events = Resource::of::<Event>(client);
         Self {
-            desk: Desk { services: view.services.clone(), events: Resource::of::<Event>(client) },
+            clients: Clients { services: view.services.clone(), events },
             pools: Reflector::start(Resource::of_kind(client, Kind::AddressPool)),
             view,
             symptoms,
             classes,
-            meters,
+            metrics,
             rules: Rules::default(),
-            cases: BTreeMap::new(),
+            states: BTreeMap::new(),
             retry: Retry::default(),
         }
     }
@@ -74,85 +75,82 @@ impl<'a> Reconciler<'a> {
         loop {
             let failures = self.pass().await;
             self.retry.after(failures);
-            let news = async {
+            let changed = async {
                 tokio::select! {
                     () = self.view.changed() => {}
                     () = self.pools.changed() => {}
                     Ok(()) = self.symptoms.changed() => {}
                 }
             };
-            self.retry.or(news).await;
+            self.retry.or(changed).await;
         }
     }
 
     async fn pass(&mut self) -> Vec<Failure> {
         if !self.view.is_listed() {
-            self.open_cases(Rules::default());
-            let everyone = self.cases.keys().cloned().collect();
-            return self.attend(Allocation::default(), &everyone).await;
+            self.update_states(Rules::default());
+            let everyone = self.states.keys().cloned().collect();
+            return self.sync(Allocation::default(), &everyone).await;
         }
         let reservations = self.view.reservations.clone();
-        let recorded = Recorded::read(&reservations);
-        let (manifests, rejected) = self.view.surroundings.read();
+        let stored = Stored::read(&reservations);
+        let (manifests, rejected) = self.view.cluster.read();
         let rules = Rules::new(&manifests.values().collect(), false);
-        self.open_cases(rules);
+        self.update_states(rules);
 
-        let nothing = Request::default();
+        let nothing = AddressRequest::default();
         let gone = |name| ServiceRequest {
             name,
-            stance: Stance::Leaves,
+            phase: Phase::Releasing,
             request: &nothing,
-            shown: &[],
+            in_status: &[],
             is_inherited: false,
         };
-        let mut cases: Vec<_> = self.cases.iter().collect();
-        cases.sort_by_key(|(_, case)| &case.observed.metadata.creation_timestamp);
-        let present = cases.into_iter().map(|(name, case)| case.claim(name));
+        let mut states: Vec<_> = self.states.iter().collect();
+        states.sort_by_key(|(_, state)| &state.observed.metadata.creation_timestamp);
+        let present = states.into_iter().map(|(name, state)| state.service_request(name));
         let vanished: BTreeSet<_> =
-            recorded.holders().filter(|name| !self.cases.contains_key(name)).collect();
-        let claims: Vec<_> = present.chain(vanished.iter().map(gone)).collect();
-        let mut allocation = ipam::allocate(&claims, &recorded.ledger, &self.rules);
+            stored.holders().filter(|name| !self.states.contains_key(name)).collect();
+        let requests: Vec<_> = present.chain(vanished.iter().map(gone)).collect();
+        let mut allocation = ipam::allocate(&requests, &stored.reservations, &self.rules);
 
-        let doubts = Preconditions { cases: &self.cases, recorded: &recorded, desk: &self.desk };
-        let mut shortfall = doubts.settle(&mut allocation).await;
-        recorded.update(&allocation.ledger, &mut shortfall).await;
-        let ledger = std::mem::take(&mut allocation.ledger);
-        let mut failures = self.attend(allocation, &shortfall.services).await;
-        if shortfall.failures.is_empty() {
+        let preconditions =
+            Preconditions { states: &self.states, stored: &stored, clients: &self.clients };
+        let mut blocked = preconditions.check(&mut allocation).await;
+        stored.update(&allocation.reservations, &mut blocked).await;
+        let reservations = std::mem::take(&mut allocation.reservations);
+        let mut failures = self.sync(allocation, &blocked.services).await;
+        if blocked.failures.is_empty() {
             let usage = (self.rules.pools.iter())
-                .map(|pool| (&*pool.name, Usage::of(pool, &ledger, &self.rules)))
+                .map(|pool| (&*pool.name, Usage::of(pool, &reservations, &self.rules)))
                 .collect();
             failures.extend(pools::update(&self.pools, &usage, &rejected).await);
-            self.meters.count(self.cases.values().filter_map(|it| it.reason.as_deref()), &usage);
+            self.metrics.count(self.states.values().filter_map(|it| it.reason.as_deref()), &usage);
         }
-        failures.extend(shortfall.failures);
+        failures.extend(blocked.failures);
         failures
     }
 
-    fn open_cases(&mut self, rules: Rules) {
+    fn update_states(&mut self, rules: Rules) {
         let has_new_rules = std::mem::replace(&mut self.rules, rules) != self.rules;
-        let mut before = std::mem::take(&mut self.cases);
-        let open = |(name, latest): (Name, Versioned<Arc<Observed>>)| {
+        let mut before = std::mem::take(&mut self.states);
+        let update = |(name, latest): (Name, Versioned<Arc<Observed>>)| {
             let earlier =
-                before.remove(&name).filter(|case| case.observed.uid() == latest.value.uid());
-            let mut case = earlier.unwrap_or_default();
-            case.update(latest, self.classes, &self.rules, has_new_rules);
-            (name, case)
+                before.remove(&name).filter(|state| state.observed.uid() == latest.value.uid());
+            let mut state = earlier.unwrap_or_default();
+            state.update(latest, self.classes, &self.rules, has_new_rules);
+            (name, state)
         };
-        self.cases = self.view.services.all().into_iter().map(open).collect();
+        self.states = self.view.services.all().into_iter().map(update).collect();
     }
 
-    /// Brings the Services themselves up to date, but for the `unsettled`, whose reservations are not.
-    async fn attend(
-        &mut self,
-        mut allocation: Allocation,
-        unsettled: &BTreeSet<Name>,
-    ) -> Vec<Failure> {
-        let (desk, rules, mut jobs) = (&self.desk, &self.rules, Vec::new());
+    /// Brings the Services up to date, except those that are `blocked` by their reservations.
+    async fn sync(&mut self, mut allocation: Allocation, blocked: &BTreeSet<Name>) -> Vec<Failure> {
+        let (clients, rules, mut jobs) = (&self.clients, &self.rules, Vec::new());
         let symptoms = self.symptoms.borrow_and_update().clone();
-        for (name, case) in &mut self.cases {
-            if unsettled.contains(name) {
-                let Some(waited) = case.observed.deleted_for() else { continue };
+        for (name, state) in &mut self.states {
+            if blocked.contains(name) {
+                let Some(waited) = state.observed.deleted_for() else { continue };
                 if waited < GRACE {
                     self.retry.by(Instant::now() + (GRACE - waited));
                     continue;
@@ -160,15 +158,15 @@ impl<'a> Reconciler<'a> {
             }
             let symptom = match &symptoms {
                 Some(symptoms) => symptoms.get(name).cloned(),
-                None => case.observed.symptom(),
+                None => state.observed.symptom(),
             };
             let outcome = allocation.outcomes.remove(name).unwrap_or_default();
-            jobs.push(case.attend(name, (outcome, symptom), rules, desk));
+            jobs.push(state.sync(name, (outcome, symptom), rules, clients));
         }
         let mut failures = Vec::new();
         for outcome in stream::iter(jobs).buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
             match outcome {
-                Ok(again) => again.into_iter().for_each(|time| self.retry.by(time)),
+                Ok(requeue) => requeue.into_iter().for_each(|time| self.retry.by(time)),
                 Err(failure) => failures.push(failure),
             }
         }

@@ -8,105 +8,107 @@ use serde_json::json;
 use super::reconciler::CONCURRENCY;
 use crate::{
     ipam::Reservations,
-    model::{Manifest, Name, Object, Subject},
-    source::kubernetes::{Failure, Reading, Reflector, Versioned},
+    model::{Manifest, Name, Object, ReservationSpec, Subject},
+    source::kubernetes::{Failure, ReadResult, Reflector, Versioned},
 };
 
-/// The UID of the last Service that found a reservation ready-made.
+/// The UID of the last Service that adopted an existing reservation.
 const RENEWED_FOR: &str = "penstock.dev/renewed-for";
 
-/// The ledger as the API server has it.
-pub struct Recorded<'a> {
-    pub ledger: Reservations,
+type Change<'a> = (&'a Subject, BTreeSet<Name>, BTreeSet<Name>);
+
+/// The reservations as the API server has them.
+pub struct Stored<'a> {
+    pub reservations: Reservations,
     versions: BTreeMap<Subject, String>,
-    mirror: &'a Reflector<Reading>,
+    reflector: &'a Reflector<ReadResult>,
 }
 
-/// What is not on record as the allocator would have it.
-pub struct Shortfall {
+/// The Services whose reservations could not be brought up to date, and why.
+pub struct Blocked {
     pub services: BTreeSet<Name>,
     pub failures: Vec<Failure>,
 }
 
-impl<'a> Recorded<'a> {
-    pub fn read(mirror: &'a Reflector<Reading>) -> Self {
-        let mut recorded = Self { ledger: Reservations::new(), versions: BTreeMap::new(), mirror };
-        for (_, Versioned { version, value }) in mirror.all() {
+impl<'a> Stored<'a> {
+    pub fn read(reflector: &'a Reflector<ReadResult>) -> Self {
+        let mut stored =
+            Self { reservations: Reservations::new(), versions: BTreeMap::new(), reflector };
+        for (_, Versioned { version, value }) in reflector.all() {
             if let Ok(Manifest { object: Object::AddressReservation(reservation), .. }) = value {
-                recorded.ledger.insert(reservation.place.clone(), reservation.terms.clone());
-                recorded.versions.insert(reservation.place.clone(), version);
+                stored.reservations.insert(reservation.subject.clone(), reservation.spec.clone());
+                stored.versions.insert(reservation.subject.clone(), version);
             }
         }
-        recorded
+        stored
     }
 
     pub fn holders(&self) -> impl Iterator<Item = Name> {
-        self.ledger.values().flat_map(|terms| terms.holders()).map(|(name, _)| name)
+        self.reservations.values().flat_map(ReservationSpec::holder_names)
     }
 
-    /// The Services that have a place which they are not to have.
+    /// Each reservation that is to change, with the Services that hold it before and after.
+    fn changes<'b>(&'b self, wanted: &'b Reservations) -> impl Iterator<Item = Change<'b>> {
+        let change = |subject| {
+            let (before, after) = (self.reservations.get(subject), wanted.get(subject));
+            (before != after).then(|| (subject, holders(before), holders(after)))
+        };
+        let subjects: BTreeSet<_> = self.reservations.keys().chain(wanted.keys()).collect();
+        subjects.into_iter().filter_map(change)
+    }
+
+    /// The Services that are to lose a reservation.
     pub fn losers(&self, wanted: &Reservations) -> BTreeSet<Name> {
-        let changed = self.ledger.iter().filter(|&(place, terms)| wanted.get(place) != Some(terms));
-        changed
-            .flat_map(|(place, _)| &holders(&self.ledger, place) - &holders(wanted, place))
-            .collect()
+        self.changes(wanted).flat_map(|(_, before, after)| &before - &after).collect()
     }
 
-    /// Fails unless the API server has a reservation as we do, or lacks it too.
-    pub async fn confirm(&self, place: &Subject) -> Result<(), Failure> {
-        let name = Name::new("", &place.name());
-        self.mirror.refresh(&name).await?;
-        let now = self.mirror.get(&name).filter(|latest| latest.value.is_ok());
-        let is_unchanged = now.map(|latest| latest.version).as_ref() == self.versions.get(place);
+    /// Fails unless the API server has the same version of a reservation, or lacks it too.
+    pub async fn confirm(&self, subject: &Subject) -> Result<(), Failure> {
+        let name = Name::new("", &subject.name());
+        self.reflector.refresh(&name).await?;
+        let now = self.reflector.get(&name).filter(|latest| latest.value.is_ok());
+        let is_unchanged = now.map(|latest| latest.version).as_ref() == self.versions.get(subject);
         let stale = Failure::Stale(format!("AddressReservation {name}"));
         if is_unchanged { Ok(()) } else { Err(stale) }
     }
 
     /// Gives a reservation a new version, so that no write that was decided on before gets through.
-    pub async fn renew(&self, place: &Subject, uid: &str) -> Result<(), Failure> {
-        let Some(version) = self.versions.get(place) else { return Ok(()) };
+    pub async fn renew(&self, subject: &Subject, uid: &str) -> Result<(), Failure> {
+        let Some(version) = self.versions.get(subject) else { return Ok(()) };
         let changes = json!({"metadata": {"annotations": {RENEWED_FOR: uid}}});
-        self.mirror.patch(&Name::new("", &place.name()), version, changes).await.map(drop)
+        self.reflector.patch(&Name::new("", &subject.name()), version, changes).await.map(drop)
     }
 
-    /// Touches no reservation of a Service that is in the `shortfall`, and adds to that. So one that
-    /// moves loses its old address only once it has the new.
-    pub async fn update(&self, wanted: &Reservations, shortfall: &mut Shortfall) {
-        let places: BTreeSet<_> = self.ledger.keys().chain(wanted.keys()).collect();
-        let changed =
-            places.into_iter().filter(|place| self.ledger.get(place) != wanted.get(place));
-        let (gains, others): (Vec<_>, Vec<_>) = changed
-            .partition(|place| !holders(wanted, place).is_subset(&holders(&self.ledger, place)));
-
-        for mut places in [gains, others] {
-            let affected =
-                |place: &Subject| &holders(&self.ledger, place) | &holders(wanted, place);
-            let waiting: Vec<_> = places
-                .extract_if(.., |place| !affected(place).is_disjoint(&shortfall.services))
-                .collect();
-            shortfall.services.extend(waiting.into_iter().flat_map(affected));
-            let writes = stream::iter(places)
-                .map(|place| async move { (place, self.write(place, wanted).await) });
-            for (place, outcome) in writes.buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
+    /// Skips the reservations of the `blocked` Services, and adds those whose writes fail. So a
+    /// Service that moves loses its old address only once it has the new.
+    pub async fn update(&self, wanted: &Reservations, blocked: &mut Blocked) {
+        let (others, gains): (Vec<_>, Vec<_>) =
+            self.changes(wanted).partition(|(_, before, after)| after.is_subset(before));
+        for changes in [gains, others] {
+            let (ready, waiting): (Vec<_>, Vec<_>) = (changes.into_iter())
+                .map(|(subject, before, after)| (subject, &before | &after))
+                .partition(|(_, affected)| affected.is_disjoint(&blocked.services));
+            blocked.services.extend(waiting.into_iter().flat_map(|(_, affected)| affected));
+            let write = async |(subject, affected)| (affected, self.write(subject, wanted).await);
+            let writes = stream::iter(ready).map(write).buffer_unordered(CONCURRENCY);
+            for (affected, outcome) in writes.collect::<Vec<_>>().await {
                 if let Err(failure) = outcome {
-                    shortfall.services.extend(affected(place));
-                    shortfall.failures.push(failure);
+                    blocked.services.extend(affected);
+                    blocked.failures.push(failure);
                 }
             }
         }
     }
 
-    async fn write(&self, place: &Subject, wanted: &Reservations) -> Result<(), Failure> {
-        let name = Name::new("", &place.name());
-        match (self.versions.get(place), wanted.get(place)) {
-            (Some(version), None) => self.mirror.delete(&name, version).await,
-            (version, terms) => {
-                self.mirror.upsert(&name, version.map(String::as_str), json!({"spec": terms})).await
-            }
+    async fn write(&self, subject: &Subject, wanted: &Reservations) -> Result<(), Failure> {
+        let name = Name::new("", &subject.name());
+        match (self.versions.get(subject).map(String::as_str), wanted.get(subject)) {
+            (Some(version), None) => self.reflector.delete(&name, version).await,
+            (version, spec) => self.reflector.upsert(&name, version, json!({"spec": spec})).await,
         }
     }
 }
 
-fn holders(ledger: &Reservations, place: &Subject) -> BTreeSet<Name> {
-    ledger.get(place).into_iter().flat_map(|terms| terms.holders()).map(|(name, _)| name).collect()
+fn holders(spec: Option<&ReservationSpec>) -> BTreeSet<Name> {
+    spec.into_iter().flat_map(ReservationSpec::holder_names).collect()
 }

@@ -1,4 +1,4 @@
-//! Paces a job whose last pass left something undone, and logs why.
+//! Requeues a job whose last pass failed, with back-off, and logs the failures.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -50,11 +50,11 @@ impl Retry {
         self.next = Some(self.next.map_or(time, |next| next.min(time)));
     }
 
-    /// Waits for `news`, or until a pass is due without any.
-    pub async fn or(&mut self, news: impl Future<Output = ()>) {
+    /// Waits for `changed`, or until a pass is due without any.
+    pub async fn or(&mut self, changed: impl Future<Output = ()>) {
         match self.next.take() {
-            Some(deadline) => drop(timeout_at(deadline, news).await),
-            None => news.await,
+            Some(deadline) => drop(timeout_at(deadline, changed).await),
+            None => changed.await,
         }
     }
 }

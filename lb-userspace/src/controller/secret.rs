@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 
 use crate::{
     model::Name,
-    source::kubernetes::{Failure, Reflector, Resource},
+    source::kubernetes::{Failure, Reflector, Resource, Versioned},
 };
 
 #[derive(Clone)]
 pub struct Secret {
-    pub mirror: Reflector<Value>,
+    pub reflector: Reflector<Value>,
     name: Name,
 }
 
@@ -22,34 +22,31 @@ pub struct Secret {
 pub struct Contents<'a> {
     secret: &'a Secret,
     /// `None` if it does not exist.
-    version: Option<String>,
-    data: Value,
+    current: Option<Versioned<Value>>,
 }
 
 impl Secret {
     pub fn start(client: &Client, namespace: &str, name: &str) -> Self {
         let name = Name::new(namespace, name);
-        Self { mirror: Reflector::start(Resource::of::<api::Secret>(client).named(&name)), name }
+        Self { reflector: Reflector::start(Resource::of::<api::Secret>(client).named(&name)), name }
     }
 
     pub fn read(&self) -> Contents<'_> {
-        let current = self.mirror.get(&self.name);
-        let (version, mut document) =
-            current.map_or((None, Value::Null), |current| (Some(current.version), current.value));
-        Contents { secret: self, version, data: document["data"].take() }
+        Contents { secret: self, current: self.reflector.get(&self.name) }
     }
 }
 
 impl Contents<'_> {
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
-        BASE64_STANDARD.decode(self.data[key].as_str()?).ok()
+        BASE64_STANDARD.decode(self.current.as_ref()?.value["data"][key].as_str()?).ok()
     }
 
     /// Fails if the Secret has changed since it was read.
     pub async fn write(&self, entries: &[(&str, &[u8])]) -> Result<(), Failure> {
         let data: Value =
             entries.iter().map(|&(key, value)| (key, BASE64_STANDARD.encode(value))).collect();
-        let Secret { mirror, name } = self.secret;
-        mirror.upsert(name, self.version.as_deref(), json!({"data": data})).await
+        let Secret { reflector, name } = self.secret;
+        let version = self.current.as_ref().map(|current| &*current.version);
+        reflector.upsert(name, version, json!({"data": data})).await
     }
 }

@@ -1,5 +1,4 @@
-//! One Service in the leader's care: what has been worked out for it and told of it, and the writes
-//! that bring it up to date.
+//! The leader's state for one Service, and the writes that bring the Service up to date.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
@@ -10,43 +9,43 @@ use tracing::{info, warn};
 
 use super::{
     desired_status::DesiredStatus,
-    events::Notice,
+    events::ServiceEvent,
     observed::{FINALIZER, Observed},
     options::Classes,
     status_conflicts::StatusConflicts,
 };
 use crate::{
-    ipam::{Outcome, ServiceRequest, Stance},
+    ipam::{Outcome, Phase, ServiceRequest},
     model::{Grant, Name, Service},
     plan::Symptom,
-    policy::{self, Effect, Finding, Request, Resolution, Rules},
+    policy::{self, AddressRequest, Effect, Evaluation, Finding, Rules},
     source::kubernetes::{Failure, Reflector, Resource, Versioned, identify},
 };
 
-/// Where a case's writes go.
-pub struct Desk {
+/// The API clients through which a Service's status and events are written.
+pub struct Clients {
     pub services: Reflector<Arc<Observed>>,
     pub events: Resource,
 }
 
 /// What the allocation and the agents say of a Service.
-pub type Prospect = (Outcome, Option<Symptom>);
+pub type SyncInput = (Outcome, Option<Symptom>);
 
 /// The default is of use after its first [`Self::update`].
 #[derive(Default)]
 pub struct ServiceState {
     pub observed: Arc<Observed>,
     pub version: String,
-    stance: Stance,
-    shown: Vec<IpAddr>,
-    request: Request,
-    /// What it was last found or made to be right for. While that stands, there is nothing to do.
-    settled: Option<Prospect>,
+    phase: Phase,
+    in_status: Vec<IpAddr>,
+    request: AddressRequest,
+    /// The inputs that the Service is up to date with. While they stand, there is nothing to do.
+    synced: Option<SyncInput>,
     /// The reason in its `Served` condition.
     pub reason: Option<String>,
-    /// `None` until its first turn.
-    told: Option<BTreeSet<Notice>>,
-    rivalry: StatusConflicts<Vec<LoadBalancerIngress>>,
+    /// The events that are published already. `None` until the first sync.
+    published: Option<BTreeSet<ServiceEvent>>,
+    conflicts: StatusConflicts<Vec<LoadBalancerIngress>>,
 }
 
 impl ServiceState {
@@ -60,128 +59,130 @@ impl ServiceState {
         if self.version == latest.version && !has_new_rules {
             return;
         }
-        (self.observed, self.version, self.settled) = (latest.value, latest.version, None);
-        let resolution = self.resolve(&Grant::default(), rules);
-        self.stance = match self.observed.is_wanted(classes) {
-            true if resolution.policy.is_some() => Stance::Asks,
-            true => Stance::Refused,
-            false if self.observed.is_in_our_care(classes) => Stance::Leaves,
-            false => Stance::Foreign,
+        (self.observed, self.version, self.synced) = (latest.value, latest.version, None);
+        let evaluation = self.evaluate(&Grant::default(), rules);
+        self.phase = match self.observed.is_wanted(classes) {
+            true if evaluation.policy.is_some() => Phase::Active,
+            true => Phase::Refused,
+            false if self.observed.is_managed(classes) => Phase::Releasing,
+            false => Phase::Unmanaged,
         };
-        (self.shown, self.request) = (self.observed.shown(), resolution.request);
+        (self.in_status, self.request) = (self.observed.status_addresses(), evaluation.request);
     }
 
-    fn resolve(&self, grant: &Grant, rules: &Rules) -> Resolution {
+    fn evaluate(&self, grant: &Grant, rules: &Rules) -> Evaluation {
         match &self.observed.service {
-            Some(Ok(service)) => policy::resolve(service, Some(grant), rules),
+            Some(Ok(service)) => policy::evaluate(service, Some(grant), rules),
             Some(Err(invalid)) => {
                 let finding = Finding::new(&invalid.field, Effect::Refused, &invalid.problem);
                 // Whatever else is wrong with it, it may ask to be internal.
                 let annotations = self.observed.metadata.annotations.clone().unwrap_or_default();
                 let service = Service { annotations, ..Service::default() };
-                let Resolution { request, .. } = policy::resolve(&service, Some(grant), rules);
-                Resolution { request, findings: vec![finding], ..Resolution::default() }
+                let Evaluation { request, .. } = policy::evaluate(&service, Some(grant), rules);
+                Evaluation { request, findings: vec![finding], ..Evaluation::default() }
             }
-            None => Resolution::default(),
+            None => Evaluation::default(),
         }
     }
 
-    pub fn claim<'a>(&'a self, name: &'a Name) -> ServiceRequest<'a> {
+    pub fn service_request<'a>(&'a self, name: &'a Name) -> ServiceRequest<'a> {
         ServiceRequest {
             name,
-            stance: self.stance,
+            phase: self.phase,
             request: &self.request,
-            shown: &self.shown,
+            in_status: &self.in_status,
             is_inherited: self.observed.is_inherited(),
         }
     }
 
     /// It asks for an address, and its status has none yet.
-    pub fn shows_nothing(&self) -> bool {
-        self.stance == Stance::Asks && self.observed.ingress.is_empty()
+    pub fn awaits_address(&self) -> bool {
+        self.phase == Phase::Active && self.observed.ingress.is_empty()
     }
 
-    /// Returns when to come back, if it has put something off.
-    pub async fn attend(
+    /// Returns when to requeue the Service, if a write was deferred.
+    pub async fn sync(
         &mut self,
         name: &Name,
-        prospect: Prospect,
+        input: SyncInput,
         rules: &Rules,
-        desk: &Desk,
+        clients: &Clients,
     ) -> Result<Option<Instant>, Failure> {
-        if self.settled.as_ref() == Some(&prospect) {
+        if self.synced.as_ref() == Some(&input) {
             return Ok(None);
         }
-        let mut again = None;
-        match self.stance {
-            Stance::Foreign => self.reason = None,
-            Stance::Leaves => {
-                (self.reason, self.told, self.rivalry) = Default::default();
-                let dismissal =
-                    dismiss(name, &self.observed, &self.version, &desk.services.resource).await;
-                desk.services.refresh(name).await.and(dismissal)?;
+        let mut requeue = None;
+        match self.phase {
+            Phase::Unmanaged => self.reason = None,
+            Phase::Releasing => {
+                (self.reason, self.published, self.conflicts) = Default::default();
+                let released =
+                    release(name, &self.observed, &self.version, &clients.services.resource).await;
+                clients.services.refresh(name).await.and(released)?;
             }
-            Stance::Asks | Stance::Refused => {
-                let resolution = self.resolve(&prospect.0.grant, rules);
-                let face = DesiredStatus::of(&self.observed, &resolution, &prospect, rules);
-                again = self.show(name, &face, desk).await?;
+            Phase::Active | Phase::Refused => {
+                let evaluation = self.evaluate(&input.0.grant, rules);
+                let desired = DesiredStatus::of(&self.observed, &evaluation, &input, rules);
+                requeue = self.write(name, &desired, clients).await?;
             }
         }
-        self.settled = again.is_none().then_some(prospect);
-        Ok(again)
+        self.synced = requeue.is_none().then_some(input);
+        Ok(requeue)
     }
 
     /// The status comes last: whoever waits for it finds all else in place, and a successor that
-    /// finds it right knows that all has been told.
-    async fn show(
+    /// finds it right knows that all events are published.
+    async fn write(
         &mut self,
         name: &Name,
-        face: &DesiredStatus,
-        desk: &Desk,
+        desired: &DesiredStatus,
+        clients: &Clients,
     ) -> Result<Option<Instant>, Failure> {
         let observed = self.observed.clone();
-        let status = face.status_patch(&observed);
-        let (writer, now) = (observed.writer.as_deref(), Instant::now());
-        let put_off = self.rivalry.observe(&observed.ingress, &face.ingress, writer, now);
-        self.reason = face.summary.as_ref().map(|summary| summary.reason_name());
+        let status = desired.status_patch(&observed);
+        let (manager, now) = (observed.manager.as_deref(), Instant::now());
+        let deferred = self.conflicts.observe(&observed.ingress, &desired.ingress, manager, now);
+        self.reason = desired.summary.as_ref().map(|summary| summary.reason_name());
 
-        let mut notices: BTreeSet<_> = face.summary.iter().flat_map(Notice::all_of).collect();
-        notices.extend(self.rivalry.rival().map(Notice::of_rival));
-        if self.told.is_none() && status.is_none() {
-            self.told = Some(notices.clone());
+        let mut events: BTreeSet<_> =
+            desired.summary.iter().flat_map(ServiceEvent::all_of).collect();
+        events.extend(self.conflicts.other_manager().map(ServiceEvent::of_conflict));
+        if self.published.is_none() && status.is_none() {
+            self.published = Some(events.clone());
         }
-        let telling = self.tell(name, notices, &desk.events).await;
+        let publishing = self.publish(name, events, &clients.events).await;
 
         let mut version = self.version.clone();
-        let mut noting = Ok(());
-        if let Some(changes) = face.metadata_patch(&observed) {
-            match desk.services.patch(name, &version, changes).await {
+        let mut annotating = Ok(());
+        if let Some(changes) = desired.metadata_patch(&observed) {
+            match clients.services.patch(name, &version, changes).await {
                 Ok(new) => version = new,
                 // A policy that forbids edits of Services must not keep their addresses from them.
-                Err(refusal @ Failure::Refused(_)) => noting = Err(refusal),
+                Err(refusal @ Failure::Refused(_)) => annotating = Err(refusal),
                 Err(failure) => return Err(failure),
             }
         }
-        if let Some(changes) = status.filter(|_| put_off.is_none()) {
-            desk.services.patch(name, &version, changes).await?;
-            self.rivalry.has_written(&face.ingress);
+        if let Some(changes) = status.filter(|_| deferred.is_none()) {
+            clients.services.patch(name, &version, changes).await?;
+            self.conflicts.has_written(&desired.ingress);
         }
-        telling.and(noting).map(|()| put_off)
+        publishing.and(annotating).map(|()| deferred)
     }
 
-    async fn tell(
+    async fn publish(
         &mut self,
         name: &Name,
-        notices: BTreeSet<Notice>,
-        events: &Resource,
+        events: BTreeSet<ServiceEvent>,
+        client: &Resource,
     ) -> Result<(), Failure> {
-        let told = self.told.get_or_insert_default();
-        told.retain(|notice| notices.contains(notice));
-        let news: Vec<_> = notices.difference(told).cloned().collect();
-        let tell = |notice| Notice::tell(notice, events, name, self.observed.uid(), &self.version);
-        let outcomes = join_all(news.iter().map(tell)).await;
+        let published = self.published.get_or_insert_default();
+        published.retain(|event| events.contains(event));
+        let unpublished: Vec<_> = events.difference(published).cloned().collect();
+        let publish =
+            |event| ServiceEvent::publish(event, client, name, self.observed.uid(), &self.version);
+        let outcomes = join_all(unpublished.iter().map(publish)).await;
         let mut outcome = Ok(());
-        for (notice, written) in news.into_iter().zip(outcomes) {
+        for (event, written) in unpublished.into_iter().zip(outcomes) {
             match written {
                 Ok(()) => {}
                 Err(Failure::Refused(problem)) => warn!("{problem}"),
@@ -190,35 +191,35 @@ impl ServiceState {
                     continue;
                 }
             }
-            if notice.is_warning {
-                warn!("Service {name}: {}", notice.message);
+            if event.is_warning {
+                warn!("Service {name}: {}", event.message);
             } else {
-                info!("Service {name}: {}", notice.message);
+                info!("Service {name}: {}", event.message);
             }
-            told.insert(notice);
+            published.insert(event);
         }
         outcome
     }
 }
 
 /// Takes all that is ours off a Service.
-pub async fn dismiss(
+pub async fn release(
     name: &Name,
     observed: &Observed,
     version: &str,
     services: &Resource,
 ) -> Result<(), Failure> {
-    let face = DesiredStatus::bare(observed);
-    // The condition marks it as ours to tidy, so it goes last. But a Service that only our
+    let desired = DesiredStatus::released(observed);
+    // The condition marks it as ours to clean up, so it goes last. But a Service that only our
     // finalizer holds is gone after the first write.
     let mut version = version.to_owned();
-    if let Some(changes) = face.metadata_patch(observed) {
+    if let Some(changes) = desired.metadata_patch(observed) {
         (_, version) = identify(&services.patch(name, Some(&version), changes).await?);
         info!("Service {name} is released");
     }
     let is_gone = observed.deleted_for().is_some()
         && observed.finalizers().all(|finalizer| finalizer == FINALIZER);
-    match face.status_patch(observed).filter(|_| !is_gone) {
+    match desired.status_patch(observed).filter(|_| !is_gone) {
         Some(changes) => services.patch(name, Some(&version), changes).await.map(drop),
         None => Ok(()),
     }

@@ -65,7 +65,7 @@ impl<T: Clone + PartialEq> StatusConflicts<T> {
         self.written = Some(written.clone());
     }
 
-    pub fn rival(&self) -> Option<&str> {
+    pub fn other_manager(&self) -> Option<&str> {
         self.conflict.as_ref().map(|conflict| conflict.manager.as_str())
     }
 }
@@ -80,13 +80,13 @@ mod tests {
         assert_eq!(conflicts.observe(&"inherited", &"ours", Some("metallb"), now), None);
         conflicts.has_written(&"ours");
         assert_eq!(conflicts.observe(&"ours", &"moved", None, now), None);
-        assert_eq!(conflicts.rival(), None);
+        assert_eq!(conflicts.other_manager(), None);
 
         let mut overwrite = |now: &mut Instant| {
             conflicts.has_written(&"moved");
             let until =
                 conflicts.observe(&"theirs", &"moved", Some("metallb"), *now).unwrap_or(*now);
-            assert_eq!(conflicts.rival(), Some("metallb"));
+            assert_eq!(conflicts.other_manager(), Some("metallb"));
             assert_eq!(conflicts.observe(&"theirs", &"moved", Some("metallb"), until), None);
             (until - std::mem::replace(now, until)).as_secs()
         };

@@ -1,5 +1,5 @@
-//! `penstock uninstall`: takes what the controller wrote off Services and pods, so that none of them
-//! waits for it again. The reservations stay, and give a later install the same addresses.
+//! `penstock uninstall`: takes what the controller wrote off Services and pods, so that none of
+//! them waits for it again. The reservations stay, and give a later install the same addresses.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use super::{
     observed::Observed,
     options::{Access, Classes},
     reconciler::CONCURRENCY,
-    service_state::dismiss,
+    service_state::release,
 };
 use crate::{
     model::Name,
@@ -26,8 +26,8 @@ use crate::{
 };
 
 /// It runs `penstock cleanup` on each node, and is ready where that is done.
-const CLEANERS: &str = "penstock-cleanup";
-/// Long enough for a killed controller's Lease to lapse.
+const CLEANUP_DAEMON_SET: &str = "penstock-cleanup";
+/// Long enough for a killed controller's Lease to expire.
 const LEASE_WAIT: Duration = Duration::from_secs(60);
 const RETRIES: usize = 9;
 const PAUSE: Duration = Duration::from_millis(500);
@@ -52,7 +52,7 @@ pub async fn run(options: Options) -> Result<()> {
     })?;
     // Others may be changing the same objects.
     let schedule = ConstantBuilder::new().with_delay(PAUSE).with_max_times(RETRIES);
-    let retries = (|| round(&client, options.classes)).retry(schedule).sleep(sleep);
+    let retries = (|| release_all(&client, options.classes)).retry(schedule).sleep(sleep);
     tokio::select! {
         outcome = retries => outcome?,
         () = lease.hold() => anyhow::bail!("the Lease is lost; try again"),
@@ -60,26 +60,26 @@ pub async fn run(options: Options) -> Result<()> {
     lease.delete().await?;
     info!("no Service or pod waits for Penstock any more");
 
-    if let Some(patience) = options.await_cleanup {
-        let cleaners = Name::new(namespace, CLEANERS);
-        match timeout(patience, all_ready(&client, &cleaners)).await {
+    if let Some(wait) = options.await_cleanup {
+        let daemon_set = Name::new(namespace, CLEANUP_DAEMON_SET);
+        match timeout(wait, all_ready(&client, &daemon_set)).await {
             Ok(()) => info!("every node is clean"),
             // A node that is down must not hold up the rest for good. It is clean after a reboot.
             Err(_) => warn!(
-                "DaemonSet {cleaners} is not ready on every node; run `penstock cleanup` on the others, or reboot them"
+                "DaemonSet {daemon_set} is not ready on every node; run `penstock cleanup` on the others, or reboot them"
             ),
         }
     }
     Ok(())
 }
 
-async fn round(client: &Client, classes: Classes) -> Result<(), Failure> {
+async fn release_all(client: &Client, classes: Classes) -> Result<(), Failure> {
     let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
     let mut ours = list::<Arc<Observed>>(&services).await?;
-    ours.retain(|_, service| service.value.is_in_our_care(classes));
-    let dismissals = stream::iter(&ours)
-        .map(|(name, service)| dismiss(name, &service.value, &service.version, &services));
-    let mut outcomes: Vec<_> = dismissals.buffer_unordered(CONCURRENCY).collect().await;
+    ours.retain(|_, service| service.value.is_managed(classes));
+    let releases = stream::iter(&ours)
+        .map(|(name, service)| release(name, &service.value, &service.version, &services));
+    let mut outcomes: Vec<_> = releases.buffer_unordered(CONCURRENCY).collect().await;
 
     for (name, pod) in list::<Waiting>(&pods).await? {
         outcomes.push(pod.value.record(&name, &Ok(()), &pods).await);

@@ -1,4 +1,4 @@
-//! The ledger while it is being changed, with the indexes that keep one Service's turn short.
+//! The reservations during one allocation pass, with indexes that keep each Service's step short.
 
 use std::{
     cmp::Reverse,
@@ -8,7 +8,7 @@ use std::{
 
 use lb_common::net::Family;
 
-use super::{Reservations, ServiceRequest, Stance};
+use super::{Phase, Reservations, ServiceRequest};
 use crate::{
     model::{AddressPool, Holder, Name, Port, ReservationSpec, Subject},
     policy::Rules,
@@ -16,13 +16,13 @@ use crate::{
 
 pub struct Allocations<'a> {
     pub rules: &'a Rules,
-    pub ledger: Reservations,
-    pub claims: BTreeMap<&'a Name, &'a ServiceRequest<'a>>,
+    pub reservations: Reservations,
+    pub services: BTreeMap<&'a Name, &'a ServiceRequest<'a>>,
     /// The Services whose status has each address.
-    pub showing: BTreeMap<IpAddr, Vec<&'a ServiceRequest<'a>>>,
-    /// By namespace and key.
+    pub by_status_address: BTreeMap<IpAddr, Vec<&'a ServiceRequest<'a>>>,
+    /// The Services that may share an address, by namespace and sharing key.
     pub sharers: BTreeMap<(&'a str, &'a str), Vec<&'a Name>>,
-    /// Given up in this turn. Nobody gets one before that is on record.
+    /// Released in this pass. No Service gets one before the release has been written.
     pub released: BTreeSet<Subject>,
     /// By the start of a range: all addresses before this one are taken.
     pub cursors: BTreeMap<IpAddr, IpAddr>,
@@ -30,164 +30,167 @@ pub struct Allocations<'a> {
 }
 
 impl<'a> Allocations<'a> {
-    pub fn open(claims: &'a [ServiceRequest<'a>], ledger: &Reservations, rules: &'a Rules) -> Self {
-        let mut books = Self {
+    pub fn new(
+        services: &'a [ServiceRequest<'a>],
+        current: &Reservations,
+        rules: &'a Rules,
+    ) -> Self {
+        let mut new = Self {
             rules,
-            ledger: ledger.clone(),
-            claims: claims.iter().map(|claim| (claim.name, claim)).collect(),
-            showing: BTreeMap::new(),
+            reservations: current.clone(),
+            services: services.iter().map(|service| (service.name, service)).collect(),
+            by_status_address: BTreeMap::new(),
             sharers: BTreeMap::new(),
             released: BTreeSet::new(),
             cursors: BTreeMap::new(),
             held: BTreeMap::new(),
         };
-        for claim in claims {
-            for &address in claim.shown {
-                books.showing.entry(address).or_default().push(claim);
+        for service in services {
+            for &address in service.in_status {
+                new.by_status_address.entry(address).or_default().push(service);
             }
-            for key in &claim.request.sharing {
-                books.sharers.entry((&claim.name.namespace, key)).or_default().push(claim.name);
-            }
-        }
-        for (place, terms) in ledger {
-            for (name, _) in terms.holders() {
-                books.held.entry(name).or_default().insert(place.clone());
+            for key in &service.request.sharing {
+                new.sharers.entry((&service.name.namespace, key)).or_default().push(service.name);
             }
         }
-        books
+        for (subject, spec) in current {
+            for name in spec.holder_names() {
+                new.held.entry(name).or_default().insert(subject.clone());
+            }
+        }
+        new
     }
 
-    pub fn close(mut self) -> Reservations {
-        for (place, terms) in &mut self.ledger {
-            if let Subject::Address(address) = place
+    pub fn finish(mut self) -> Reservations {
+        for (subject, spec) in &mut self.reservations {
+            if let Subject::Address(address) = subject
                 && let Some(pool) = self.rules.pools.iter().find(|pool| pool.contains(*address))
             {
-                terms.pool.clone_from(&pool.name);
+                spec.pool.clone_from(&pool.name);
             }
         }
-        self.ledger
+        self.reservations
     }
 
-    pub fn places_of(&self, service: &Name) -> Vec<Subject> {
-        self.held.get(service).into_iter().flatten().cloned().collect()
+    pub fn subjects_of(&self, name: &Name) -> Vec<Subject> {
+        self.held.get(name).into_iter().flatten().cloned().collect()
     }
 
-    pub fn address_of(&self, service: &Name, family: Family) -> Option<IpAddr> {
-        self.held.get(service)?.iter().find(|place| place.family() == Some(family))?.address()
+    pub fn address_of(&self, name: &Name, family: Family) -> Option<IpAddr> {
+        self.held.get(name)?.iter().find(|subject| subject.family() == Some(family))?.address()
     }
 
-    pub fn pools_at(&self, place: &Subject) -> Vec<&'a AddressPool> {
-        let is_at = |pool: &&AddressPool| match place {
+    pub fn pools_at(&self, subject: &Subject) -> Vec<&'a AddressPool> {
+        let is_at = |pool: &&AddressPool| match subject {
             Subject::Address(address) => pool.contains(*address),
             Subject::Nodes(_) => {
                 pool.is_of_nodes()
-                    && self.ledger.get(place).is_some_and(|terms| terms.pool == pool.name)
+                    && self.reservations.get(subject).is_some_and(|spec| spec.pool == pool.name)
             }
         };
         self.rules.pools.iter().map(|pool| &**pool).filter(is_at).collect()
     }
 
-    pub fn is_internal(&self, place: &Subject) -> bool {
-        let pools = self.pools_at(place);
+    pub fn is_internal(&self, subject: &Subject) -> bool {
+        let pools = self.pools_at(subject);
         !pools.is_empty() && pools.iter().all(|pool| pool.internal)
     }
 
-    pub fn holder(&mut self, place: &Subject, service: &Name) -> Option<&mut Holder> {
-        self.ledger.get_mut(place)?.services.iter_mut().find(|holder| holder.name == service.name)
+    pub fn holder(&mut self, subject: &Subject, name: &Name) -> Option<&mut Holder> {
+        let spec = self.reservations.get_mut(subject)?;
+        spec.services.iter_mut().find(|holder| holder.name == name.name)
     }
 
-    /// Who else has a port there. All Services on the nodes' addresses count as sharing one.
-    pub fn rival_for(&self, port: Port, place: &Subject, service: &Name) -> Option<Name> {
+    /// Another Service that has the port there. The nodes' addresses count as one.
+    pub fn port_holder(&self, port: Port, subject: &Subject, name: &Name) -> Option<Name> {
         let all_on_nodes =
-            self.ledger.range(Subject::Nodes(Name::default())..).map(|(_, terms)| terms);
-        let neighbours: Vec<_> = match place {
-            Subject::Address(_) => self.ledger.get(place).into_iter().collect(),
+            self.reservations.range(Subject::Nodes(Name::default())..).map(|(_, spec)| spec);
+        let neighbours: Vec<_> = match subject {
+            Subject::Address(_) => self.reservations.get(subject).into_iter().collect(),
             Subject::Nodes(_) => all_on_nodes.collect(),
         };
-        let mut holders = neighbours.into_iter().flat_map(ReservationSpec::holders);
-        holders
-            .find(|(name, holder)| name != service && holder.ports.contains(&port))
-            .map(|(name, _)| name)
+        let holders = neighbours.into_iter().flat_map(ReservationSpec::holders);
+        holders.filter(|(_, it)| it.ports.contains(&port)).map(|it| it.0).find(|it| it != name)
     }
 
-    pub fn take(&mut self, place: &Subject, claim: &ServiceRequest) -> &mut ReservationSpec {
-        let ServiceRequest { name, request, .. } = *claim;
-        self.held.entry(name.clone()).or_default().insert(place.clone());
-        let terms = self.ledger.entry(place.clone()).or_default();
-        terms.namespace = name.namespace.to_string();
-        terms.permanent &= request.keep != Some(false);
-        terms.services.retain(|holder| holder.name != name.name);
-        terms.services.push(Holder {
+    pub fn take(&mut self, subject: &Subject, service: &ServiceRequest) -> &mut ReservationSpec {
+        let ServiceRequest { name, request, .. } = *service;
+        self.held.entry(name.clone()).or_default().insert(subject.clone());
+        let spec = self.reservations.entry(subject.clone()).or_default();
+        spec.namespace = name.namespace.to_string();
+        spec.permanent &= request.keep != Some(false);
+        spec.services.retain(|holder| holder.name != name.name);
+        spec.services.push(Holder {
             name: name.name.to_string(),
             ports: request.ports.clone(),
             keep: request.keep == Some(true),
             internal: request.internal,
             asked: request.asked.clone(),
         });
-        terms
+        spec
     }
 
     /// The reservation goes with its last Service, unless it is to be kept.
-    pub fn release(&mut self, place: &Subject, service: &Name) {
-        let is_kept = self.holder(place, service).is_some_and(|holder| holder.keep);
-        self.held.entry(service.clone()).or_default().remove(place);
-        let Some(terms) = self.ledger.get_mut(place) else { return };
-        terms.services.retain(|holder| holder.name != service.name);
-        if terms.services.is_empty() {
-            self.released.insert(place.clone());
-            if !(is_kept || terms.permanent) || place.address().is_none() {
-                self.ledger.remove(place);
+    pub fn release(&mut self, subject: &Subject, name: &Name) {
+        let is_kept = self.holder(subject, name).is_some_and(|holder| holder.keep);
+        self.held.entry(name.clone()).or_default().remove(subject);
+        let Some(spec) = self.reservations.get_mut(subject) else { return };
+        spec.services.retain(|holder| holder.name != name.name);
+        if spec.services.is_empty() {
+            self.released.insert(subject.clone());
+            if !(is_kept || spec.permanent) || subject.address().is_none() {
+                self.reservations.remove(subject);
             }
         } else {
-            // The wish must outlive the sharers too.
-            terms.permanent |= is_kept;
+            // The request to keep the address must outlive the other sharers too.
+            spec.permanent |= is_kept;
         }
     }
 
-    /// Gives up all that a Service may no longer have, whether or not it will get something else.
-    pub fn shed(&mut self, claim: &ServiceRequest) {
-        let ServiceRequest { name, stance, request, .. } = *claim;
-        let mut places = self.places_of(name);
+    /// Releases all that a Service may no longer have, whether or not it will get something else.
+    pub fn release_unwanted(&mut self, service: &ServiceRequest) {
+        let ServiceRequest { name, phase, request, .. } = *service;
+        let mut subjects = self.subjects_of(name);
         // A move may have been cut short, or two leaders may each have given it one.
-        places.sort_by_cached_key(|place| {
+        subjects.sort_by_cached_key(|subject| {
             let is_as_asked = |holder: &mut Holder| {
                 holder.asked == request.asked && holder.internal == request.internal
             };
             let is_named =
-                request.addresses.values().any(|&(_, named)| place.address() == Some(named));
-            let is_shown = place.address().is_some_and(|address| claim.shown.contains(&address));
-            // The note is written just before the status.
-            let is_noted = request.former.is_some() && request.former == place.address();
-            let is_as_asked = self.holder(place, name).is_some_and(is_as_asked);
-            Reverse((is_named, is_as_asked, is_shown, is_noted))
+                request.addresses.values().any(|&(_, named)| subject.address() == Some(named));
+            let is_in_status = subject.address().is_some_and(|it| service.in_status.contains(&it));
+            // The address annotation is written just before the status.
+            let is_annotated = request.previous.is_some() && request.previous == subject.address();
+            let is_as_asked = self.holder(subject, name).is_some_and(is_as_asked);
+            Reverse((is_named, is_as_asked, is_in_status, is_annotated))
         });
         let mut kept: Vec<Subject> = Vec::new();
-        for place in places {
-            let is_internal = self.is_internal(&place);
-            if let Some(terms) = self.ledger.get_mut(&place) {
-                terms.permanent &= request.keep != Some(false);
+        for subject in subjects {
+            let is_internal = self.is_internal(&subject);
+            if let Some(spec) = self.reservations.get_mut(&subject) {
+                spec.permanent &= request.keep != Some(false);
             }
-            let Some(holder) = self.holder(&place, name) else { continue };
-            // One that has vanished or cannot be read says nothing, and its last word stands.
+            let Some(holder) = self.holder(&subject, name) else { continue };
+            // A Service that has vanished or cannot be read keeps its last setting.
             if !request.ports.is_empty() {
                 holder.keep = request.keep == Some(true);
             }
             holder.internal |= request.internal && is_internal;
             let is_exposed = request.internal && !holder.internal;
-            let is_wanted = match stance {
-                Stance::Leaves | Stance::Foreign => false,
-                Stance::Refused => true,
-                Stance::Asks => {
+            let is_wanted = match phase {
+                Phase::Releasing | Phase::Unmanaged => false,
+                Phase::Refused => true,
+                Phase::Active => {
                     holder.ports.retain(|port| request.ports.contains(port));
-                    place.family().is_none_or(|family| request.families.contains(&family))
+                    subject.family().is_none_or(|family| request.families.contains(&family))
                 }
             };
             let is_second =
-                |first: &Subject| first.family().zip(place.family()).is_none_or(|(a, b)| a == b);
+                |first: &Subject| first.family().zip(subject.family()).is_none_or(|(a, b)| a == b);
             if is_wanted && !is_exposed && !kept.iter().any(is_second) {
-                kept.push(place);
+                kept.push(subject);
             } else {
-                self.release(&place, name);
+                self.release(&subject, name);
             }
         }
     }

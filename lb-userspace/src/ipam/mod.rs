@@ -1,12 +1,12 @@
 //! Decides which Service has which address. Nothing here does I/O.
 //!
-//! The reservations are its whole memory: given its own result, it changes nothing. A Service loses
+//! The reservations are its only state: given its own result, it changes nothing. A Service loses
 //! an address only by an edit of its own, and gets the new one before it gives up the old.
 
 mod allocations;
-mod offer;
-mod on_nodes;
-mod settle;
+mod assign;
+mod node_addresses;
+mod select;
 #[cfg(test)]
 mod tests;
 mod usable;
@@ -18,7 +18,7 @@ use self::allocations::Allocations;
 pub use self::usage::Usage;
 use crate::{
     model::{Grant, Name, ReservationSpec, Subject},
-    policy::{Request, Rules},
+    policy::{AddressRequest, Rules},
 };
 
 /// All the reservations.
@@ -28,88 +28,90 @@ pub type Reservations = BTreeMap<Subject, ReservationSpec>;
 #[derive(Clone, Copy)]
 pub struct ServiceRequest<'a> {
     pub name: &'a Name,
-    pub stance: Stance,
-    pub request: &'a Request,
+    pub phase: Phase,
+    pub request: &'a AddressRequest,
     /// The addresses in its status.
-    pub shown: &'a [IpAddr],
+    pub in_status: &'a [IpAddr],
     /// Another balancer put them there.
     pub is_inherited: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stance {
-    Asks,
-    /// It keeps what it has, for its last good version, and gets nothing more.
+pub enum Phase {
+    Active,
+    /// Its manifest is refused. It keeps what its last good version has, and gets nothing more.
     Refused,
     /// It is deleted, or no longer ours.
-    Leaves,
+    Releasing,
     /// It is another balancer's.
     #[default]
-    Foreign,
+    Unmanaged,
 }
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Allocation {
-    pub ledger: Reservations,
+    pub reservations: Reservations,
     pub outcomes: BTreeMap<Name, Outcome>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outcome {
     pub grant: Grant,
-    /// Why it lacks something that it needs.
-    pub trouble: Option<Failure>,
+    /// Why the Service lacks an address or a port.
+    pub error: Option<Error>,
     pub warnings: Vec<String>,
 }
 
 /// The `message` says what to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct Error {
     pub reason: Reason,
     pub message: String,
 }
 
+type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Scripts read these names in a Service's condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    /// A key of its manifest is.
+    /// An annotation or a field of the Service is refused.
     Refused,
     NoPool,
     PoolFull,
-    /// It lies outside the pools that the Service may use, or is a node's.
+    /// The address lies outside the pools that the Service may use, or is a node's.
     AddressNotAllowed,
     AddressTaken,
     PortTaken,
-    /// Another balancer gave it an address that it cannot keep.
+    /// Another balancer gave the Service an address that it cannot keep.
     InheritedAddress,
     NoNodes,
 }
 
 impl Reason {
-    pub fn because(self, message: impl Into<String>) -> Failure {
-        Failure { reason: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error { reason: self, message: message.into() }
     }
 }
 
-/// `claims` come oldest first. A holder that has none is left as it is.
-pub fn allocate(claims: &[ServiceRequest], ledger: &Reservations, rules: &Rules) -> Allocation {
-    let mut books = Allocations::open(claims, ledger, rules);
-    // All give up before any takes, so that two Services can swap ports.
-    claims.iter().for_each(|claim| books.shed(claim));
+/// `services` come oldest first. A holder that is not among them is left as it is.
+pub fn allocate(services: &[ServiceRequest], current: &Reservations, rules: &Rules) -> Allocation {
+    let mut allocations = Allocations::new(services, current, rules);
+    // All release before any allocates, so that two Services can swap ports.
+    services.iter().for_each(|service| allocations.release_unwanted(service));
 
-    // What is spoken for must not go to a Service that would take anything.
-    let mut asking: Vec<_> = claims.iter().filter(|claim| claim.stance == Stance::Asks).collect();
-    asking.sort_by_key(|claim| {
-        (claim.shown.is_empty(), claim.request.addresses.is_empty(), claim.request.former.is_none())
+    // An address that is in use or asked for must not go to a Service that would take anything.
+    let mut active = Vec::from_iter(services.iter().filter(|it| it.phase == Phase::Active));
+    active.sort_by_key(|ServiceRequest { in_status, request, .. }| {
+        (in_status.is_empty(), request.addresses.is_empty(), request.previous.is_none())
     });
-    let mut outcomes: BTreeMap<_, _> =
-        asking.into_iter().map(|claim| (claim.name.clone(), books.settle(claim))).collect();
+    let outcomes = active.into_iter().map(|it| (it.name.clone(), allocations.assign(it)));
+    let mut outcomes = BTreeMap::from_iter(outcomes);
 
-    let ledger = books.close();
-    for (place, terms) in &ledger {
-        for (name, holder) in terms.holders() {
-            outcomes.entry(name).or_default().grant.add(place, terms, holder);
+    let reservations = allocations.finish();
+    for (subject, spec) in &reservations {
+        for (name, holder) in spec.holders() {
+            outcomes.entry(name).or_default().grant.add(subject, spec, holder);
         }
     }
-    Allocation { ledger, outcomes }
+    Allocation { reservations, outcomes }
 }

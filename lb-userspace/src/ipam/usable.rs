@@ -7,8 +7,8 @@ use std::{
 
 use crate::policy::Rules;
 
-/// Loopback, link-local, multicast and the like, which a wide CIDR may take in.
-pub const NO_HOSTS: [RangeInclusive<IpAddr>; 7] = [
+/// Loopback, link-local, multicast and the like, which a wide CIDR may include.
+pub const NON_HOST_RANGES: [RangeInclusive<IpAddr>; 7] = [
     v4(0x0000_0000, 8),
     v4(0x7f00_0000, 8),
     v4(0xa9fe_0000, 16),
@@ -39,5 +39,5 @@ pub fn after(address: IpAddr) -> Option<IpAddr> {
 /// Whether an address of a pool may go to a Service that did not ask for it.
 pub fn is_usable(address: IpAddr, rules: &Rules) -> bool {
     !rules.reserved.contains_key(&address)
-        && !rules.pools.iter().any(|pool| pool.edges.contains(&address))
+        && !rules.pools.iter().any(|pool| pool.subnet_addresses.contains(&address))
 }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The most that every reader of JSON can hold exactly.
-const MOST: u128 = 1 << 53;
+const MAX_JSON_INTEGER: u128 = 1 << 53;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
@@ -19,25 +19,26 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn of(pool: &AddressPool, ledger: &Reservations, rules: &Rules) -> Self {
+    pub fn of(pool: &AddressPool, reservations: &Reservations, rules: &Rules) -> Self {
         if pool.is_of_nodes() {
-            let users = ledger
+            let users = reservations
                 .iter()
-                .filter(|(place, terms)| place.address().is_none() && terms.pool == pool.name);
+                .filter(|(subject, spec)| subject.address().is_none() && spec.pool == pool.name);
             return Self { used: users.count() as u64, free: None };
         }
-        let reserved = ledger.keys().filter_map(Subject::address);
+        let reserved = reservations.keys().filter_map(Subject::address);
         let used: BTreeSet<_> = reserved.filter(|&address| pool.contains(address)).collect();
-        let edges = rules.pools.iter().flat_map(|pool| &pool.edges);
-        let unusable =
-            edges.chain(rules.reserved.keys()).filter(|&&address| pool.contains(address));
+        let subnet_addresses = rules.pools.iter().flat_map(|pool| &pool.subnet_addresses);
+        let unusable = subnet_addresses
+            .chain(rules.reserved.keys())
+            .filter(|&&address| pool.contains(address));
         let gone = unusable.chain(&used).collect::<BTreeSet<_>>().len();
-        let free = size(pool).saturating_sub(gone as u128).min(MOST);
+        let free = size(pool).saturating_sub(gone as u128).min(MAX_JSON_INTEGER);
         Self { used: used.len() as u64, free: Some(free as u64) }
     }
 }
 
-/// Its ranges may overlap.
+/// A pool's ranges may overlap.
 fn size(pool: &AddressPool) -> u128 {
     let mut ranges: Vec<_> =
         pool.ranges.iter().map(|range| (*range.start(), *range.end())).collect();

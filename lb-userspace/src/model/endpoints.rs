@@ -34,8 +34,8 @@ pub struct Endpoint {
 impl EndpointSlice {
     /// Where its endpoints serve one of the Service's ports.
     pub fn target_port(&self, port: &ServicePort) -> Option<u16> {
-        let place = self.ports.partition_point(|own| own.key() < port.key());
-        self.ports.get(place).filter(|own| own.key() == port.key()).map(|own| own.port)
+        let index = self.ports.partition_point(|own| own.key() < port.key());
+        self.ports.get(index).filter(|own| own.key() == port.key()).map(|own| own.port)
     }
 
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {

@@ -145,7 +145,7 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<[u8]>), Invalid
     if id.kind == Kind::Service {
         check_indentation(document)?;
     }
-    tidy(id, document)?;
+    normalise(id, document)?;
     let object = match id.kind {
         Kind::Service => Object::Service(Arc::new(Service::read(document)?)),
         Kind::EndpointSlice => {
@@ -164,7 +164,7 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<[u8]>), Invalid
     Ok((object, lz4_flex::compress_prepend_size(&json).into()))
 }
 
-/// Passed over, a field that has slipped out of its place could open a Service that is meant to be
+/// If it were ignored, a field with the wrong indentation could open a Service that is meant to be
 /// closed. Other stray keys are left alone: people keep anchors under them.
 fn check_indentation(document: &Value) -> Result<(), Invalid> {
     for (parent, fields) in [("", document), ("metadata.", &document["metadata"])] {
@@ -186,7 +186,7 @@ fn check_indentation(document: &Value) -> Result<(), Invalid> {
 }
 
 /// Drops what a cluster added and we never read, and takes unquoted annotations and labels as text.
-fn tidy(id: &Id, document: &mut Value) -> Result<(), Invalid> {
+fn normalise(id: &Id, document: &mut Value) -> Result<(), Invalid> {
     let mut metadata = Map::new();
     metadata.insert("name".into(), id.name.name.as_str().into());
     metadata.insert("namespace".into(), id.name.namespace.as_str().into());

@@ -13,22 +13,14 @@ use super::{
     parse_each, parse_ports, parse_range, present,
 };
 
-/// Penstock's own, which no list of a pool's frees.
+/// Penstock's own ports, which no pool's `reservedPorts` can free.
 const OWN_PORTS: RangeInclusive<u16> = 7680..=7684;
 /// What a node itself needs: SSH, DHCP, BGP, etcd, overlays, the API server, the kubelet and its
 /// companions, and from 30000 on the node ports and the ports that its own connections start from.
-const HOSTS_PORTS: [RangeInclusive<u16>; 11] = [
-    22..=22,
-    68..=68,
-    179..=179,
-    546..=546,
-    2379..=2381,
-    4789..=4789,
-    6081..=6081,
-    6443..=6443,
-    8472..=8472,
-    10248..=10260,
-    30000..=u16::MAX,
+#[rustfmt::skip]
+const HOST_PORTS: [RangeInclusive<u16>; 11] = [
+    22..=22, 68..=68, 179..=179, 546..=546, 2379..=2381, 4789..=4789, 6081..=6081, 6443..=6443,
+    8472..=8472, 10248..=10260, 30000..=u16::MAX,
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,10 +31,10 @@ pub struct AddressPool {
     pub automatic: bool,
     pub announce: Announce,
     pub replies: Replies,
-    /// Empty if it lends the nodes' addresses.
+    /// Empty for a pool of the nodes' addresses.
     pub ranges: Vec<RangeInclusive<IpAddr>>,
-    /// Those addresses of a whole subnet that no host has.
-    pub edges: Vec<IpAddr>,
+    /// The network and broadcast addresses of its whole subnets, which no host has.
+    pub subnet_addresses: Vec<IpAddr>,
     node_addresses: Option<NodeAddresses>,
     reserved_ports: Vec<RangeInclusive<u16>>,
     /// `None` for all.
@@ -165,7 +157,7 @@ impl AddressPool {
             return Err(Invalid::new("spec.namespaces", problem));
         }
         let reserved_ports = match spec.reserved_ports {
-            None => HOSTS_PORTS.into(),
+            None => HOST_PORTS.into(),
             Some(list) => {
                 parse_each("spec.reservedPorts", &list, |ports| parse_ports(ports).map_err(at("")))?
             }
@@ -177,7 +169,11 @@ impl AddressPool {
             announce: spec.announce.unwrap_or_default(),
             replies: spec.replies.unwrap_or_default(),
             ranges: parse_each("spec.addresses", &addresses, |text| parse(text).map_err(at("")))?,
-            edges: addresses.iter().flat_map(|text| parse_range(text)).flat_map(edges).collect(),
+            subnet_addresses: addresses
+                .iter()
+                .flat_map(|text| parse_range(text))
+                .flat_map(subnet_addresses)
+                .collect(),
             node_addresses: spec.node_addresses,
             reserved_ports,
             namespaces: spec.namespaces,
@@ -189,7 +185,7 @@ impl AddressPool {
         self.ranges.iter().any(|range| range.contains(&address))
     }
 
-    pub fn answers_to(&self, name: &str) -> bool {
+    pub fn has_name(&self, name: &str) -> bool {
         self.name == name || self.aliases.iter().any(|alias| alias == name)
     }
 
@@ -201,8 +197,8 @@ impl AddressPool {
         self.node_addresses.is_some()
     }
 
-    /// Those of a node's addresses that it makes VIPs of.
-    pub fn lends<'a>(&self, node: &'a Node) -> &'a [IpAddr] {
+    /// Those of a node's addresses that the pool makes VIPs of.
+    pub fn vips_of<'a>(&self, node: &'a Node) -> &'a [IpAddr] {
         match self.node_addresses {
             Some(NodeAddresses::Internal) => &node.internal,
             Some(NodeAddresses::External) => &node.external,
@@ -236,7 +232,7 @@ fn parse(text: &str) -> Result<RangeInclusive<IpAddr>, String> {
 }
 
 /// A smaller CIDR is most likely a slice of a subnet, and all of it is of use.
-fn edges(range: IpNet) -> Vec<IpAddr> {
+fn subnet_addresses(range: IpNet) -> Vec<IpAddr> {
     match range {
         IpNet::V4(_) if range.prefix_len() <= 24 => vec![range.network(), range.broadcast()],
         // The subnet's routers answer at it (RFC 4291, 2.6.1).

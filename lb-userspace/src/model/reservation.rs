@@ -1,4 +1,4 @@
-//! An AddressReservation: the record of whose an address is.
+//! An AddressReservation: which namespace and Services an address belongs to.
 //!
 //! It is named by its address, so the API server itself lets no address be given twice. It belongs
 //! to no namespace, so a Service's author cannot write it.
@@ -29,8 +29,8 @@ pub enum Subject {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
-    pub place: Subject,
-    pub terms: ReservationSpec,
+    pub subject: Subject,
+    pub spec: ReservationSpec,
 }
 
 // Releases share it: a field may be added, and unknown or missing ones are no error to the reader.
@@ -108,29 +108,29 @@ pub struct Port {
 pub struct Grant {
     pub addresses: BTreeSet<IpAddr>,
     pub node_addresses: BTreeSet<IpAddr>,
-    /// Those that it may not use, for want of them at one of its addresses, are not here.
+    /// The ports that the Service holds at every one of its addresses.
     pub ports: Option<BTreeSet<Port>>,
-    /// It got one of them without asking for an internal address.
+    /// The Service got an address without asking for an internal one.
     pub is_public: bool,
 }
 
 impl Reservation {
     pub(super) fn read(name: &Name, document: &Value) -> Result<Self, Invalid> {
         let spec = typed_spec(document)?;
-        let place = Subject::named(&name.name).map_err(at("metadata.name"))?;
-        Ok(Self { place, terms: spec })
+        let subject = Subject::named(&name.name).map_err(at("metadata.name"))?;
+        Ok(Self { subject, spec })
     }
 }
 
 impl Subject {
     fn named(name: &str) -> Result<Self, String> {
         let service = name.strip_prefix(NODES).and_then(|service| service.split_once('.'));
-        let place = match service {
+        let subject = match service {
             Some((namespace, name)) => Self::Nodes(Name::new(namespace, name)),
             None => Self::Address(parse_address(&name.replace('-', ":"))?),
         };
-        let own = place.name();
-        if own == name { Ok(place) } else { Err(format!("is {name}; write {own}")) }
+        let own = subject.name();
+        if own == name { Ok(subject) } else { Err(format!("is {name}; write {own}")) }
     }
 
     pub fn address(&self) -> Option<IpAddr> {
@@ -141,7 +141,7 @@ impl Subject {
         self.address().map(Family::of)
     }
 
-    /// Its reservation's. A name has no colons, and ends in a letter or a digit.
+    /// The name of its reservation. A name has no colons, and ends in a letter or a digit.
     pub fn name(&self) -> String {
         match self {
             Self::Nodes(service) => format!("{NODES}{}.{}", service.namespace, service.name),
@@ -163,16 +163,20 @@ impl fmt::Display for Subject {
 }
 
 impl ReservationSpec {
+    pub fn holder_names(&self) -> impl Iterator<Item = Name> {
+        self.holders().map(|(name, _)| name)
+    }
+
     pub fn holders(&self) -> impl Iterator<Item = (Name, &Holder)> {
         self.services.iter().map(|holder| (Name::new(&self.namespace, &holder.name), holder))
     }
 }
 
 impl Grant {
-    pub fn add(&mut self, place: &Subject, terms: &ReservationSpec, holder: &Holder) {
-        match place {
+    pub fn add(&mut self, subject: &Subject, spec: &ReservationSpec, holder: &Holder) {
+        match subject {
             Subject::Address(address) => drop(self.addresses.insert(*address)),
-            Subject::Nodes(_) => self.node_addresses.extend(&terms.node_addresses),
+            Subject::Nodes(_) => self.node_addresses.extend(&spec.node_addresses),
         }
         self.ports =
             Some(self.ports.as_ref().map_or(holder.ports.clone(), |so_far| so_far & &holder.ports));
@@ -239,7 +243,7 @@ mod tests {
                 {"name": "dns", "ports": ["53/TCP", "53/UDP"], "keep": true, "internal": false, "asked": "nodes"},
             ],
         });
-        let terms: ReservationSpec = serde_json::from_value(spec.clone()).unwrap();
-        assert_eq!(serde_json::to_value(terms).unwrap(), spec);
+        let read: ReservationSpec = serde_json::from_value(spec.clone()).unwrap();
+        assert_eq!(serde_json::to_value(read).unwrap(), spec);
     }
 }

@@ -88,8 +88,8 @@ pub struct Service {
     /// Those annotations that have nothing after their colon, and so are blank.
     pub valueless: Vec<String>,
     pub ports: Vec<ServicePort>,
-    /// For each of the `ports`, the number that its author gave as `targetPort`. Traffic goes by the
-    /// EndpointSlices alone.
+    /// For each of the `ports`, the number that its author gave as `targetPort`. Traffic goes by
+    /// the EndpointSlices alone.
     pub target_ports: Vec<Option<i32>>,
     pub load_balancer_ip: Option<IpAddr>,
     /// The addresses that a cluster gave it.

@@ -5,12 +5,14 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use lb_common::net::Family;
 
-use super::{Effect, Finding, Policy, Pools, Request, Rules, limits, request::FIELD, revise};
+use super::{
+    AddressRequest, Effect, Finding, Policy, PoolChoice, Rules, limits, request::FIELD, revise,
+};
 use crate::model::{AddressPool, Grant, Port, Service};
 
 pub fn asked(
     service: &Service,
-    request: &Request,
+    request: &AddressRequest,
     rules: &Rules,
     findings: &mut Vec<Finding>,
 ) -> Vec<IpAddr> {
@@ -21,13 +23,13 @@ pub fn asked(
             .entry(Family::of(address))
             .or_insert(("status.loadBalancer.ingress".into(), address));
     }
-    let is_picked = |pool: &AddressPool| matches!(&request.pools, Pools::Named(names) if names.contains(&pool.name));
+    let is_picked = |pool: &AddressPool| matches!(&request.pools, PoolChoice::Named(names) if names.contains(&pool.name));
     let mut addresses: Vec<_> = chosen.into_values().collect();
     if request.addresses.is_empty()
         && let Some(pool) = rules.pools.iter().find(|pool| pool.is_of_nodes() && is_picked(pool))
     {
-        let lent = rules.lent_by(pool, &request.nodes, &service.families);
-        addresses = lent.into_iter().map(|address| (FIELD.into(), address)).collect();
+        let vips = rules.node_vips(pool, &request.nodes, &service.families);
+        addresses = vips.into_iter().map(|address| (FIELD.into(), address)).collect();
     }
     for (key, address) in &addresses {
         if let Err(problem) = check(*address, service, rules) {
@@ -57,7 +59,7 @@ fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String
     }
     for pool in &pools {
         if let Some(port) = service.ports.iter().find(|port| pool.reserves(port.port)) {
-            return Err(hosts_port(port.into(), pool));
+            return Err(host_port_problem(port.into(), pool));
         }
     }
     // Outside the pools, it may be that of a machine whose Node has gone, and which still runs.
@@ -66,15 +68,15 @@ fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String
         return Ok(());
     }
     if let Some(closed) = pools.iter().find(|pool| !pool.is_open_to(&service.namespace)) {
-        return Err(closed_pool(address, closed, &service.namespace));
+        return Err(closed_pool_problem(address, closed, &service.namespace));
     }
     if pools.is_empty() && !rules.pools.is_empty() {
-        return Err(outside_the_pools(address, rules));
+        return Err(no_pool_problem(address, rules));
     }
     Ok(())
 }
 
-pub fn hosts_port(port: Port, pool: &AddressPool) -> String {
+pub fn host_port_problem(port: Port, pool: &AddressPool) -> String {
     if AddressPool::is_own_port(port.number) {
         return limits::own_port_problem(port);
     }
@@ -84,14 +86,14 @@ pub fn hosts_port(port: Port, pool: &AddressPool) -> String {
     )
 }
 
-pub fn closed_pool(address: IpAddr, pool: &AddressPool, namespace: &str) -> String {
+pub fn closed_pool_problem(address: IpAddr, pool: &AddressPool, namespace: &str) -> String {
     format!(
         "{address} lies in AddressPool {}, which is closed to namespace {namespace}; add that to its spec.namespaces",
         pool.name
     )
 }
 
-pub fn outside_the_pools(address: IpAddr, rules: &Rules) -> String {
+pub fn no_pool_problem(address: IpAddr, rules: &Rules) -> String {
     let names: Vec<_> = rules.pools.iter().map(|pool| pool.name.as_str()).collect();
     if names.is_empty() {
         return format!(

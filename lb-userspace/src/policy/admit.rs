@@ -1,4 +1,4 @@
-//! Settles which Services get to serve when several ask for the same frontend.
+//! Decides which Services get to serve when several ask for the same frontend.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,7 +44,7 @@ pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
 
     let mut admissions = Vec::new();
     for &Candidate { name, wanted, current } in candidates {
-        let mut claim = |policy: &Policy| {
+        let mut acquire = |policy: &Policy| {
             let wanted = frontends(policy);
             for frontend in &wanted {
                 if let Some(holder) = holders.get(frontend).filter(|&&holder| holder != name) {
@@ -57,10 +57,10 @@ pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
             holders.extend(wanted.into_iter().map(|frontend| (frontend, name)));
             Ok(())
         };
-        admissions.push(match wanted.map(&mut claim) {
+        admissions.push(match wanted.map(&mut acquire) {
             Some(Ok(())) => Admission { clash: None, outcome: Outcome::Wanted },
             refused => {
-                let keeps = current.is_some_and(|current| claim(current).is_ok());
+                let keeps = current.is_some_and(|current| acquire(current).is_ok());
                 let outcome = if keeps { Outcome::Current } else { Outcome::Nothing };
                 Admission { clash: refused.and_then(Result::err), outcome }
             }

@@ -82,8 +82,8 @@ pub(super) fn lies_in(ranges: &BTreeSet<IpNet>, range: IpNet) -> bool {
 pub struct Filters(BTreeMap<(Family, Protocol, u16), Filter>);
 
 impl Filters {
-    /// Those of `policy`, narrowed to the clients that a `later` version admits too. `None` if they
-    /// are past a limit.
+    /// The filters of `policy`, narrowed to the clients that a `later` version admits too. `None`
+    /// if they are past a limit.
     pub fn of(policy: &Policy, later: Option<&Policy>) -> Option<Self> {
         let versions = || iter::once(policy).chain(later).filter(|it| it.is_filtered());
         if versions().next().is_none() {
@@ -111,7 +111,7 @@ impl Filters {
         Some(Self(filters))
     }
 
-    /// Those that admit nobody to any port of `policy`.
+    /// Filters that admit nobody to any port of `policy`.
     pub fn closing(policy: &Policy) -> Self {
         let closed = Filter::closed();
         Self(policy.frontends().map(|(frontend, _)| (key(frontend), closed.clone())).collect())

@@ -1,7 +1,7 @@
 //! Finds the security groups that a Service names.
 //!
-//! A group that is missing closes the Service rather than refusing it, so that the Service keeps its
-//! address and opens as soon as the group is there.
+//! A group that is missing closes the Service rather than refusing it, so that the Service keeps
+//! its address and opens as soon as the group is there.
 
 use std::sync::Arc;
 
@@ -67,8 +67,8 @@ fn within_limits(policy: &Policy) -> Result<Filters, String> {
 }
 
 fn find(name: &str, rules: &Rules) -> Result<Arc<SecurityGroup>, String> {
-    let mut answering = rules.groups.iter().filter(|group| group.answers_to(name));
-    match (answering.next(), answering.next()) {
+    let mut matching = rules.groups.iter().filter(|group| group.has_name(name));
+    match (matching.next(), matching.next()) {
         (Some(group), None) => Ok(group.clone()),
         (Some(first), Some(second)) => Err(format!(
             "{name} stands for both SecurityGroup {} and {}; remove it from the aliases of one",

@@ -1,4 +1,4 @@
-//! What a Service asks for whose requests are to be read.
+//! The settings of a Service that goes through the HTTP proxy.
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Http {
@@ -10,6 +10,6 @@ pub struct Http {
 pub enum Cookie {
     /// Penstock sets it. Each of its attributes starts with a semicolon.
     Inserted { name: Option<String>, attributes: String },
-    /// The application does.
+    /// The application sets it.
     Learnt { name: String },
 }

@@ -4,13 +4,13 @@
 use super::{Effect, Finding, Policy, Rules};
 use crate::model::Port;
 
-/// Its ports times its addresses.
+/// A Service's ports times its addresses.
 pub const FRONTENDS: usize = 1 << 15;
-/// Of all its frontends together.
+/// The backends of all its frontends together.
 pub const BACKENDS: usize = 1 << 17;
-/// In its list of source ranges, and again in its security groups.
+/// The CIDRs in its list of source ranges, and again in its security groups.
 pub const SOURCE_RANGES: usize = 1 << 14;
-/// In the filters of all its ports together. Ports that admit the same clients count once.
+/// The CIDRs in all its ports' filters together. Ports that admit the same clients count once.
 pub const FILTER_RANGES: usize = 1 << 16;
 
 pub(super) fn frontend_count(policy: &Policy) -> Option<Finding> {

@@ -4,12 +4,12 @@
 mod addresses;
 mod admit;
 mod annotations;
+mod backend_pool;
 mod filter;
 mod groups;
+mod health_check;
 mod http;
 pub mod limits;
-mod pool;
-mod probe;
 mod request;
 mod rules;
 mod selector;
@@ -20,13 +20,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    addresses::{closed_pool, hosts_port, outside_the_pools},
+    addresses::{closed_pool_problem, host_port_problem, no_pool_problem},
     admit::{Admission, Candidate, Outcome, admit},
+    backend_pool::BackendPool,
     filter::{Filter, Filters},
+    health_check::{Exchange, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck},
     http::{Cookie, Http},
-    pool::PoolOptions,
-    probe::{Exchange, HttpCheck, Probe, ProbeKind, Probing},
-    request::{Pools, Request},
+    request::{AddressRequest, PoolChoice},
     rules::Rules,
     selector::NodeSelector,
     service::{Balancing, IpMode, Policy, Timeouts},
@@ -83,22 +83,22 @@ impl fmt::Display for Verdict {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Resolution {
+pub struct Evaluation {
     /// `None` if any finding is a refusal.
     pub policy: Option<Policy>,
     /// In that case, as much of it as could be read. Its filters narrow the last good version.
     pub refused: Option<Box<Policy>>,
-    /// Why its filters admit nobody, where that is not for want of a rule.
+    /// Why its filters admit nobody, unless that is only because no rule matches.
     pub closure: Option<String>,
-    pub request: Request,
+    pub request: AddressRequest,
     pub findings: Vec<Finding>,
 }
 
 /// With no `grant`, as from files, the Service has the addresses that it asks for.
-pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resolution {
+pub fn evaluate(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Evaluation {
     let (draft, mut findings) = annotations::read(service);
     if rules.is_lenient {
-        findings.retain(|finding| !was_passed_over(&finding.key, service));
+        findings.retain(|finding| !was_ignored_by_release(&finding.key, service));
     }
     findings.extend(service.unknown_fields.iter().map(|field| unknown_field(field)));
 
@@ -106,7 +106,7 @@ pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resol
     let count = policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len()));
     let mut closure = count.as_ref().map(|finding| format!("{}: {}", finding.key, finding.detail));
     findings.extend(count);
-    let request = Request::of(service, &draft, rules, &mut findings);
+    let request = AddressRequest::of(service, &draft, rules, &mut findings);
     match grant {
         Some(grant) => addresses::granted(&mut policy, grant, rules, &mut findings),
         None => policy.addresses = addresses::asked(service, &request, rules, &mut findings),
@@ -136,22 +136,22 @@ pub fn resolve(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Resol
         Verdict::Served => (Some(policy), None),
         Verdict::Refused => (None, Some(policy.into())),
     };
-    Resolution { policy, refused, closure, request, findings }
+    Evaluation { policy, refused, closure, request, findings }
 }
 
-impl Resolution {
-    /// Whether the Service is to be internal, while an earlier version's policy has a public address.
+impl Evaluation {
+    /// Whether the Service is to be internal, while an earlier version has a public address.
     pub fn is_exposed_by(&self, earlier: &Policy, grant: Option<&Grant>, rules: &Rules) -> bool {
         self.request.internal && addresses::exposure(&earlier.addresses, grant, rules).is_some()
     }
 }
 
-/// Whether release 0.1.0 may have served a Service in spite of an annotation that is refused now. An
-/// upgrade must not stop a version that it has saved.
-fn was_passed_over(key: &str, service: &Service) -> bool {
+/// Whether release 0.1.0 may have served a Service in spite of an annotation that is refused now.
+/// An upgrade must not stop a version that it has saved.
+fn was_ignored_by_release(key: &str, service: &Service) -> bool {
     let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
     let is_anothers = ["cilium", "kube-vip", "projectcalico"].iter().any(|it| prefix.contains(it));
-    // Passing over this one would admit the clients that it is to keep out.
+    // Ignoring this one would admit the clients that it is to keep out.
     !key.ends_with(annotations::RANGES_POLICY)
         && service.annotations.get(key).is_some_and(|value| is_anothers || value.trim().is_empty())
 }
@@ -174,7 +174,7 @@ fn range_count(count: usize) -> Option<Finding> {
 }
 
 fn unknown_field(field: &str) -> Finding {
-    // A slip of the pen must not open a Service that was meant to be closed.
+    // A typo must not open a Service that was meant to be closed.
     let lower = field.to_lowercase();
     let (effect, fix) = if lower.contains("source") || lower.contains("range") {
         (Effect::Refused, "write spec.loadBalancerSourceRanges")

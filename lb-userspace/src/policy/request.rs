@@ -1,4 +1,4 @@
-//! What a Service asks of the pools.
+//! What a Service asks of the address pools.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,21 +17,21 @@ use crate::model::{Port, Service};
 pub const FIELD: &str = "spec.loadBalancerIP";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Request {
+pub struct AddressRequest {
     /// Each with the key that asks for it.
     pub addresses: BTreeMap<Family, (String, IpAddr)>,
-    pub pools: Pools,
+    pub pools: PoolChoice,
     /// The names by which it asked for those, whether or not any pool has them.
     pub asked: String,
     /// It names a pool by Penstock's own key, and so is not just as another balancer left it.
-    pub is_deliberate: bool,
+    pub has_own_pool_key: bool,
     pub internal: bool,
     /// Whether its addresses are to outlive it, if it says.
     pub keep: Option<bool>,
     /// It shares its addresses with the Services of its namespace that have one of these keys too.
     pub sharing: BTreeSet<String>,
-    /// What it last had, by its own account.
-    pub former: Option<IpAddr>,
+    /// The address that it last had, according to its annotation.
+    pub previous: Option<IpAddr>,
     /// What its status shows in place of the addresses.
     pub hostname: Option<String>,
     pub ports: BTreeSet<Port>,
@@ -41,11 +41,11 @@ pub struct Request {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Pools {
+pub enum PoolChoice {
     #[default]
     Automatic,
     Named(BTreeSet<String>),
-    /// It insists on one that is not there. This says which, and what to do.
+    /// It requires a pool that does not exist. This says which, and what to do.
     Missing(String),
 }
 
@@ -55,10 +55,10 @@ pub struct PoolSelector {
     /// Names or aliases.
     pub names: Vec<String>,
     /// It names a pool, rather than a cloud's network that a pool may stand in for.
-    pub insists: bool,
+    pub is_required: bool,
 }
 
-impl Request {
+impl AddressRequest {
     pub(super) fn of(
         service: &Service,
         draft: &Draft,
@@ -66,29 +66,29 @@ impl Request {
         findings: &mut Vec<Finding>,
     ) -> Self {
         let internal = draft.internal.get() == Some(true);
-        let names: Vec<_> = draft.picks.iter().flat_map(|pick| pick.names.clone()).collect();
+        let names: Vec<_> = draft.pool_selectors.iter().flat_map(|it| it.names.clone()).collect();
         let addresses = addresses(service, draft, findings);
-        let pools = pools(&draft.picks, internal, rules, findings);
-        if let Pools::Named(named) = &pools
+        let pools = pools(&draft.pool_selectors, internal, rules, findings);
+        if let PoolChoice::Named(named) = &pools
             && let Some((key, address)) = (addresses.values()).find(|(_, address)| {
                 !rules.pools_of(*address).any(|pool| named.contains(&pool.name))
             })
         {
-            for pick in &draft.picks {
+            for selector in &draft.pool_selectors {
                 let detail =
                     format!("{key} asks for {address}, which lies elsewhere and takes precedence");
-                revise(findings, Finding::new(&pick.key, Effect::Ignored, detail));
+                revise(findings, Finding::new(&selector.key, Effect::Ignored, detail));
             }
         }
         Self {
             addresses,
             pools,
             asked: names.join(","),
-            is_deliberate: draft.picks.iter().any(|pick| pick.key.starts_with(PENSTOCK)),
+            has_own_pool_key: draft.pool_selectors.iter().any(|it| it.key.starts_with(PENSTOCK)),
             internal,
             keep: draft.keep.get(),
             sharing: draft.sharing.clone(),
-            former: draft.former,
+            previous: draft.previous,
             hostname: draft.hostname.get(),
             ports: service.ports.iter().map(Port::from).collect(),
             families: service.families.clone(),
@@ -118,17 +118,17 @@ fn addresses(
 
 /// The first key that picks any pool decides.
 fn pools(
-    picks: &[PoolSelector],
+    pool_selectors: &[PoolSelector],
     internal: bool,
     rules: &Rules,
     findings: &mut Vec<Finding>,
-) -> Pools {
-    let mut decided: Option<(&str, Pools)> = None;
-    for PoolSelector { key, names, insists } in picks {
+) -> PoolChoice {
+    let mut decided: Option<(&str, PoolChoice)> = None;
+    for PoolSelector { key, names, is_required } in pool_selectors {
         // A public Service in OpenStack names the private network behind its address too.
         let found: BTreeSet<_> = (rules.pools.iter())
-            .filter(|pool| *insists || pool.internal == internal)
-            .filter(|pool| names.iter().any(|name| pool.answers_to(name)))
+            .filter(|pool| *is_required || pool.internal == internal)
+            .filter(|pool| names.iter().any(|name| pool.has_name(name)))
             .map(|pool| pool.name.clone())
             .collect();
         let names = names.join(" or ");
@@ -137,14 +137,14 @@ fn pools(
             None if !found.is_empty() => {
                 let detail =
                     format!("it picks AddressPool {}", Vec::from_iter(found.clone()).join(" and "));
-                decided = Some((key, Pools::Named(found)));
+                decided = Some((key, PoolChoice::Named(found)));
                 (Effect::Honoured, detail)
             }
-            None if *insists => {
+            None if *is_required => {
                 let detail = format!(
                     "there is no AddressPool {names}; add one with that as its name or among its spec.aliases"
                 );
-                decided = Some((key, Pools::Missing(detail.clone())));
+                decided = Some((key, PoolChoice::Missing(detail.clone())));
                 (Effect::Ignored, detail)
             }
             None => {

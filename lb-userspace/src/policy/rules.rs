@@ -23,18 +23,19 @@ pub struct Rules {
     pub own_ports: BTreeSet<u16>,
     /// Whether to refuse a Service that asks for no address, rather than judge the rest of it.
     pub address_required: bool,
+    /// See [`Self::lenient`].
     pub is_lenient: bool,
 }
 
 impl Rules {
-    pub fn new(catalog: &Store, address_required: bool) -> Self {
-        let reserved = catalog.nodes.iter().flat_map(|(name, node)| {
+    pub fn new(store: &Store, address_required: bool) -> Self {
+        let reserved = store.nodes.iter().flat_map(|(name, node)| {
             node.addresses.iter().map(move |&it| (it, format!("an address of node {name}")))
         });
         Self {
-            pools: catalog.pools.clone(),
-            groups: catalog.groups.values().cloned().collect(),
-            nodes: catalog.nodes.values().cloned().collect(),
+            pools: store.pools.clone(),
+            groups: store.groups.values().cloned().collect(),
+            nodes: store.nodes.values().cloned().collect(),
             reserved: reserved.collect(),
             address_required,
             ..Self::default()
@@ -61,17 +62,17 @@ impl Rules {
             && self.nodes.iter().any(|node| node.addresses.contains(&address))
     }
 
-    /// Those that hold an address, or lend it.
+    /// The pools that have an address in their ranges, or as a node's.
     pub fn pools_of(&self, address: IpAddr) -> impl Iterator<Item = &AddressPool> {
         let has = move |pool: &&AddressPool| {
-            let lends = |node: &Arc<Node>| pool.lends(node).contains(&address);
-            pool.contains(address) || (pool.is_of_nodes() && self.nodes.iter().any(lends))
+            let vips_of = |node: &Arc<Node>| pool.vips_of(node).contains(&address);
+            pool.contains(address) || (pool.is_of_nodes() && self.nodes.iter().any(vips_of))
         };
         self.pools.iter().map(|pool| &**pool).filter(has)
     }
 
     /// The addresses in a pool of the nodes that take a Service's traffic. No `families` means all.
-    pub fn lent_by(
+    pub fn node_vips(
         &self,
         pool: &AddressPool,
         nodes: &NodeSelector,
@@ -79,10 +80,10 @@ impl Rules {
     ) -> Vec<IpAddr> {
         let able =
             self.nodes.iter().filter(|node| !node.is_excluded() && nodes.matches(&node.labels));
-        let mut lent: Vec<_> = able.flat_map(|node| pool.lends(node)).copied().collect();
-        lent.retain(|&address| families.is_empty() || families.contains(&Family::of(address)));
-        lent.sort();
-        lent.dedup();
-        lent
+        let mut vips: Vec<_> = able.flat_map(|node| pool.vips_of(node)).copied().collect();
+        vips.retain(|&address| families.is_empty() || families.contains(&Family::of(address)));
+        vips.sort();
+        vips.dedup();
+        vips
     }
 }

@@ -9,7 +9,7 @@ use lb_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Http, NodeSelector, PoolOptions, Probing, filter::lies_in};
+use super::{BackendPool, HealthChecks, Http, NodeSelector, filter::lies_in};
 use crate::model::{Frontend, SecurityGroup, ServicePort};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Policy {
     pub balancing: Balancing,
     /// How long after its last new flow a client still returns to its backend.
     pub affinity: Option<Duration>,
-    pub pool: PoolOptions,
+    pub backend_pool: BackendPool,
     /// `None` admits everyone. Otherwise it closes a family that it does not mention.
     pub source_ranges: Option<BTreeSet<IpNet>>,
     /// If it names any, a client must also be admitted by one of these.
@@ -31,15 +31,15 @@ pub struct Policy {
     /// Unset, the source is kept for all but plain servers.
     pub preserve_source: Option<bool>,
     pub preserve_destination: bool,
-    /// For its TCP ports.
+    /// The PROXY protocol version, for its TCP ports.
     pub proxy: proxy::Version,
-    /// So is this.
+    /// Set if its TCP ports go through the HTTP proxy.
     pub http: Option<Arc<Http>>,
     pub timeouts: Timeouts,
-    /// Of each frontend, in the whole cluster.
+    /// The limit for each frontend, in the whole cluster.
     pub connection_limit: Option<u32>,
     pub ip_mode: IpMode,
-    pub probing: Probing,
+    pub health_checks: HealthChecks,
 }
 
 impl Policy {

@@ -1,4 +1,4 @@
-//! The way from one controller to the store: HTTP without sockets, and with all that can go wrong.
+//! One controller's connection to the store: HTTP without sockets, with injected faults.
 
 use std::{
     convert::Infallible,
@@ -24,8 +24,8 @@ use tokio::{
 
 use super::store::{Answer, Change, Store};
 
-/// In rough weather, one request in this many meets each mishap.
-const ODDS: u32 = 25;
+/// While the link is faulty, one request in this many meets each kind of fault.
+const FAULT_ODDS: u32 = 25;
 /// Longer than a controller waits for an answer.
 const LONGEST_DELAY: Duration = Duration::from_secs(25);
 
@@ -37,16 +37,16 @@ pub struct Link {
 
 pub struct Conditions {
     rng: Rng,
-    pub is_rough: bool,
+    pub is_faulty: bool,
     /// Nothing crosses until then.
     pub cut_until: Instant,
-    /// How many have been tried, events aside.
+    /// How many writes have been tried, events aside.
     pub writes: usize,
 }
 
 impl Link {
     pub fn new(store: &watch::Sender<Store>, rng: Rng) -> Self {
-        let conditions = Conditions { rng, is_rough: true, cut_until: Instant::now(), writes: 0 };
+        let conditions = Conditions { rng, is_faulty: true, cut_until: Instant::now(), writes: 0 };
         Self { store: store.clone(), conditions: Arc::new(conditions.into()) }
     }
 
@@ -58,13 +58,13 @@ impl Link {
         Client::new(Router::new().fallback(serve).with_state(self.clone()), "default")
     }
 
-    fn has_mishap(&self) -> bool {
-        let Conditions { rng, is_rough, .. } = &mut *self.conditions();
-        *is_rough && rng.u32(..ODDS) == 0
+    fn has_fault(&self) -> bool {
+        let Conditions { rng, is_faulty, .. } = &mut *self.conditions();
+        *is_faulty && rng.u32(..FAULT_ODDS) == 0
     }
 
     async fn cross(&self) {
-        let most = if self.has_mishap() { LONGEST_DELAY } else { Duration::from_millis(50) };
+        let most = if self.has_fault() { LONGEST_DELAY } else { Duration::from_millis(50) };
         let delay = most.mul_f64(self.conditions().rng.f64().powi(3));
         sleep(delay).await;
         let healed = self.conditions().cut_until;
@@ -102,20 +102,21 @@ impl Link {
         let next = move |(link, mut seen): (Self, usize)| {
             let plural = plural.clone();
             async move {
-                let is_news = |change: &&Change| change.key.0 == plural;
-                let has_news = |store: &Store| store.changes[seen..].iter().any(|it| is_news(&it));
-                timeout_at(ends, link.store.subscribe().wait_for(has_news)).await.ok()?.ok()?;
+                let is_relevant = |change: &&Change| change.key.0 == plural;
+                let has_changes =
+                    |store: &Store| store.changes[seen..].iter().any(|it| is_relevant(&it));
+                timeout_at(ends, link.store.subscribe().wait_for(has_changes)).await.ok()?.ok()?;
                 let events: String = {
                     let changes = &link.store.borrow().changes;
-                    let news = &changes[std::mem::replace(&mut seen, changes.len())..];
+                    let new = &changes[std::mem::replace(&mut seen, changes.len())..];
                     let event = |it: &Change| json!({"type": it.verb, "object": it.object});
-                    news.iter().filter(is_news).map(|it| format!("{}\n", event(it))).collect()
+                    new.iter().filter(is_relevant).map(|it| format!("{}\n", event(it))).collect()
                 };
                 link.cross().await;
                 let expired = || {
                     format!("{}\n", json!({"type": "ERROR", "object": status(StatusCode::GONE)}))
                 };
-                let text = if link.has_mishap() { expired() } else { events };
+                let text = if link.has_fault() { expired() } else { events };
                 Some((Ok::<_, Infallible>(text), (link, seen)))
             }
         };
@@ -140,15 +141,15 @@ async fn serve(
         return (StatusCode::OK, link.watch(plural, since, ends));
     }
 
-    // A request goes on when its sender has given up, or is no more.
+    // A request goes on when its sender has given up, or has been killed.
     let request = tokio::spawn(async move {
         link.cross().await;
-        if link.has_mishap() {
+        if link.has_fault() {
             return Err(StatusCode::SERVICE_UNAVAILABLE);
         }
         let body = serde_json::from_slice(&body).unwrap_or_default();
         let answer = link.act(&method, &plural, name.as_deref(), body);
-        if method != Method::GET && link.has_mishap() {
+        if method != Method::GET && link.has_fault() {
             return pending().await;
         }
         link.cross().await;

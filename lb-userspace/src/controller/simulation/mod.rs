@@ -1,7 +1,7 @@
-//! Two stewards that both lead, under a fake clock, each with a bad link to the API server, while
-//! Services come and go.
+//! Two reconcilers that both lead, under a fake clock, each with a bad link to the API server,
+//! while Services come and go.
 //!
-//! The seed decides the edits and the mishaps. The order of tasks that wake together, and the pauses
+//! The seed decides the edits and the faults. The order of tasks that wake together, and the pauses
 //! before a new list, are not its to decide. `SIMULATION_SEEDS` sets how many are tried.
 
 mod link;
@@ -26,7 +26,7 @@ use self::{
     link::Link,
     store::{Change, Store},
 };
-use super::{Meters, Reconciler, View, options::Classes};
+use super::{Metrics, Reconciler, View, options::Classes};
 use crate::source::kubernetes::MANAGER;
 
 const SERVICES: &str = "services";
@@ -35,7 +35,7 @@ const RESERVATIONS: &str = "addressreservations";
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 /// Longer than any delay, partition and pause together.
 const SETTLING: Duration = Duration::from_secs(120);
-/// One leader in fair weather takes up to four. The worst of 250 seeds took eleven.
+/// One leader with a sound link takes up to four. The worst of 250 seeds took eleven.
 const WRITES_PER_EDIT: usize = 20;
 
 #[derive(Parser)]
@@ -58,9 +58,9 @@ fn address(number: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + number)
 }
 
-/// The pool takes in the nodes' addresses, and has few to spare, so that a released one is soon
+/// The pool includes the nodes' addresses, and has few to spare, so that a released one is soon
 /// given again.
-fn surroundings(size: Size) -> Store {
+fn initial_store(size: Size) -> Store {
     let mut store = Store::default();
     for number in 0..size.nodes {
         let addresses = [json!({"type": "InternalIP", "address": address(number)})];
@@ -87,21 +87,21 @@ fn edit(store: &mut Store, name: String, rng: &mut Rng) {
     }
 }
 
-/// Now and then it is killed, and starts again knowing nothing.
+/// Runs a reconciler. Now and then it is killed, and starts again knowing nothing.
 async fn lead(link: &Link, mut rng: Rng) {
-    let (client, meters) = (link.client(), Meters::default());
+    let (client, metrics) = (link.client(), Metrics::default());
     loop {
         let Flags { classes } = Flags::parse_from(["controller"]);
         let no_agent = watch::channel(None).1;
-        let steward =
-            Reconciler::new(&client, View::start(&client), no_agent, classes, &meters).run();
-        let is_rough = link.conditions().is_rough;
-        let life = if is_rough { Duration::from_secs(rng.u64(5..90)) } else { Duration::MAX };
-        let _ = timeout(life, steward).await;
+        let reconciler =
+            Reconciler::new(&client, View::start(&client), no_agent, classes, &metrics).run();
+        let is_faulty = link.conditions().is_faulty;
+        let life = if is_faulty { Duration::from_secs(rng.u64(5..90)) } else { Duration::MAX };
+        let _ = timeout(life, reconciler).await;
     }
 }
 
-fn shown(service: &Value) -> Option<&str> {
+fn ingress_ip(service: &Value) -> Option<&str> {
     service["status"]["loadBalancer"]["ingress"][0]["ip"].as_str()
 }
 
@@ -128,7 +128,7 @@ fn check_history(changes: &[Change], size: Size) -> Result<(), String> {
         } else if plural == SERVICES && is_gone {
             addresses.remove(&**name);
         } else if plural == SERVICES {
-            match (addresses.get(&**name).copied(), shown(object)) {
+            match (addresses.get(&**name).copied(), ingress_ip(object)) {
                 (None, Some(new)) => match user_of(new) {
                     Some(user) => return Err(format!("{new} is given to {user} and to {name}")),
                     None => drop(addresses.insert(name, new)),
@@ -141,17 +141,17 @@ fn check_history(changes: &[Change], size: Size) -> Result<(), String> {
     Ok(())
 }
 
-fn tell(changes: &[Change]) -> String {
+fn describe(changes: &[Change]) -> String {
     let line = |Change { key: (_, name), verb, object }: &Change| {
         let is_going = object["metadata"]["deletionTimestamp"].is_string();
-        let (shown, holders) = (shown(object), holders(object));
-        format!("{verb} {name}: shows {shown:?}, held by {holders:?}, deleted: {is_going}\n")
+        let (ip, holders) = (ingress_ip(object), holders(object));
+        format!("{verb} {name}: shows {ip:?}, held by {holders:?}, deleted: {is_going}\n")
     };
     changes.iter().filter(|it| [SERVICES, RESERVATIONS].contains(&&*it.key.0)).map(line).collect()
 }
 
 async fn simulate(seed: u64, size: Size) {
-    let (mut rng, store) = (Rng::with_seed(seed), watch::Sender::new(surroundings(size)));
+    let (mut rng, store) = (Rng::with_seed(seed), watch::Sender::new(initial_store(size)));
     let links = [(); 2].map(|()| Link::new(&store, rng.fork()));
     let writes = || links.iter().map(|link| link.conditions().writes).sum::<usize>();
     let leaders = async {
@@ -159,7 +159,7 @@ async fn simulate(seed: u64, size: Size) {
             [0, 1].map(|index| lead(&links[index], Rng::with_seed(seed ^ index as u64)));
         tokio::join!(first, second)
     };
-    let story = async {
+    let edit_services = async {
         let mut edits = 0;
         for round in 0..size.rounds {
             let share = if round == 0 { 0.9 } else { size.churn };
@@ -175,7 +175,7 @@ async fn simulate(seed: u64, size: Size) {
             }
             sleep(Duration::from_secs(20).mul_f64(rng.f64().powi(2))).await;
         }
-        links.iter().for_each(|link| link.conditions().is_rough = false);
+        links.iter().for_each(|link| link.conditions().is_faulty = false);
         sleep(SETTLING).await;
         // Every name is taken in the end, so the pool cannot afford a leak.
         for name in (0..size.services).map(|number| format!("s{number}")) {
@@ -192,16 +192,18 @@ async fn simulate(seed: u64, size: Size) {
     };
     tokio::select! {
         _ = leaders => {}
-        () = story => {}
+        () = edit_services => {}
     }
 
     let store = store.borrow();
     if let Err(fault) = check_history(&store.changes, size) {
-        panic!("seed {seed}: {fault}\n{}", tell(&store.changes));
+        panic!("seed {seed}: {fault}\n{}", describe(&store.changes));
     }
     let name = |object: &Value| object["metadata"]["name"].as_str().unwrap().to_owned();
-    let served: BTreeSet<_> =
-        store.list(SERVICES).map(|it| (name(it), shown(it).unwrap_or("none").to_owned())).collect();
+    let served: BTreeSet<_> = store
+        .list(SERVICES)
+        .map(|it| (name(it), ingress_ip(it).unwrap_or("none").to_owned()))
+        .collect();
     let reserved = store.list(RESERVATIONS).map(|it| (holders(it).concat(), name(it))).collect();
     assert_eq!(served, reserved, "seed {seed}");
     assert_eq!(served.len(), size.services as usize, "seed {seed}");
@@ -215,14 +217,14 @@ async fn two_leaders_give_no_address_twice_and_change_none() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn so_it_is_with_500_nodes_and_300_services() {
+async fn two_leaders_agree_with_500_nodes_and_300_services() {
     simulate(1, Size { nodes: 500, services: 300, rounds: 6, churn: 0.15 }).await;
 }
 
 /// Chance seldom brings a late deletion and another leader's status close enough together.
 #[tokio::test(start_paused = true)]
 async fn of_two_reservations_one_is_renewed_and_shown_before_the_other_goes() {
-    let mut store = surroundings(Size { nodes: 0, services: 2, rounds: 0, churn: 0.0 });
+    let mut store = initial_store(Size { nodes: 0, services: 2, rounds: 0, churn: 0.0 });
     let mut rng = Rng::with_seed(0);
     edit(&mut store, "web".into(), &mut rng);
     for number in 0..2 {
@@ -233,11 +235,12 @@ async fn of_two_reservations_one_is_renewed_and_shown_before_the_other_goes() {
     }
     let (before, store) = (store.changes.len(), watch::Sender::new(store));
     let link = Link::new(&store, rng.fork());
-    link.conditions().is_rough = false;
+    link.conditions().is_faulty = false;
     let _ = timeout(SETTLING, lead(&link, rng)).await;
 
     let changes = &store.borrow().changes[before..];
-    let steps = changes.iter().filter(|it| it.key.0 == RESERVATIONS || shown(&it.object).is_some());
+    let steps =
+        changes.iter().filter(|it| it.key.0 == RESERVATIONS || ingress_ip(&it.object).is_some());
     assert_eq!(
         Vec::from_iter(steps.map(|it| (it.verb, &*it.key.1))),
         [("MODIFIED", "10.0.0.1"), ("MODIFIED", "web"), ("DELETED", "10.0.0.2")]

@@ -1,5 +1,5 @@
-//! As much of an API server's storage as the steward relies on: versions, preconditions, finalizers
-//! and a log of changes.
+//! As much of an API server's storage as the reconciler relies on: versions, preconditions,
+//! finalizers and a log of changes.
 
 use std::collections::BTreeMap;
 

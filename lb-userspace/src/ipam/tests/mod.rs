@@ -1,14 +1,14 @@
-//! From manifests to addresses, as the controller goes: turn after turn, until nothing changes.
+//! From manifests to addresses, as the controller goes: pass after pass, until nothing changes.
 
+mod examples;
 mod properties;
-mod stories;
 
 use serde_json::{Value, json};
 
 use super::*;
 use crate::{
     model::{Manifest, Object, Service, Store},
-    policy::resolve,
+    policy::evaluate,
 };
 
 #[derive(Clone, Default)]
@@ -16,16 +16,16 @@ struct World {
     /// Pools and nodes, by name.
     others: BTreeMap<String, Manifest>,
     /// Oldest first.
-    services: Vec<Member>,
+    services: Vec<TestService>,
     allocation: Allocation,
 }
 
 #[derive(Clone)]
-struct Member {
+struct TestService {
     name: Name,
     service: Service,
     is_deleted: bool,
-    shown: Vec<IpAddr>,
+    in_status: Vec<IpAddr>,
     is_inherited: bool,
 }
 
@@ -58,7 +58,7 @@ impl World {
     }
 
     /// `settings` are fields of the spec or, with a slash, annotations. `port` is short for one.
-    fn put(&mut self, service: &str, settings: Value) -> &mut Member {
+    fn put(&mut self, service: &str, settings: Value) -> &mut TestService {
         let name = name(service);
         let mut document = json!({
             "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": name.namespace, "name": name.name},
@@ -73,12 +73,12 @@ impl World {
         }
         let Object::Service(service) = read(document).object else { panic!() };
         let service = (*service).clone();
-        let Some(index) = self.services.iter().position(|member| member.name == name) else {
-            return self.services.push_mut(Member {
+        let Some(index) = self.services.iter().position(|entry| entry.name == name) else {
+            return self.services.push_mut(TestService {
                 name,
                 service,
                 is_deleted: false,
-                shown: Vec::new(),
+                in_status: Vec::new(),
                 is_inherited: false,
             });
         };
@@ -86,7 +86,7 @@ impl World {
         &mut self.services[index]
     }
 
-    /// Returns the Service's addresses and its trouble, as [`Self::state`] does.
+    /// Returns the Service's addresses and its error, as [`Self::state`] does.
     fn apply(&mut self, service: &str, settings: Value) -> String {
         self.put(service, settings);
         self.state(service)
@@ -95,8 +95,8 @@ impl World {
     fn delete(&mut self, service: &str) {
         self.services
             .iter_mut()
-            .filter(|member| member.name == name(service))
-            .for_each(|member| member.is_deleted = true);
+            .filter(|entry| entry.name == name(service))
+            .for_each(|entry| entry.is_deleted = true);
         self.settle();
     }
 
@@ -105,44 +105,44 @@ impl World {
     }
 
     /// Returns whether it changed anything.
-    fn turn(&mut self) -> bool {
+    fn pass(&mut self) -> bool {
         let rules = self.rules();
-        let resolved: Vec<_> = self
+        let evaluated: Vec<_> = self
             .services
             .iter()
-            .map(|member| resolve(&member.service, Some(&Grant::default()), &rules))
+            .map(|entry| evaluate(&entry.service, Some(&Grant::default()), &rules))
             .collect();
-        let claims: Vec<_> = (self.services.iter().zip(&resolved))
-            .map(|(member, resolution)| ServiceRequest {
-                name: &member.name,
-                stance: match resolution.policy {
-                    _ if member.is_deleted => Stance::Leaves,
-                    Some(_) => Stance::Asks,
-                    None => Stance::Refused,
+        let services: Vec<_> = (self.services.iter().zip(&evaluated))
+            .map(|(entry, evaluation)| ServiceRequest {
+                name: &entry.name,
+                phase: match evaluation.policy {
+                    _ if entry.is_deleted => Phase::Releasing,
+                    Some(_) => Phase::Active,
+                    None => Phase::Refused,
                 },
-                request: &resolution.request,
-                shown: &member.shown,
-                is_inherited: member.is_inherited,
+                request: &evaluation.request,
+                in_status: &entry.in_status,
+                is_inherited: entry.is_inherited,
             })
             .collect();
-        let next = allocate(&claims, &self.allocation.ledger, &rules);
+        let next = allocate(&services, &self.allocation.reservations, &rules);
         let has_changed = std::mem::replace(&mut self.allocation, next) != self.allocation;
 
-        self.services.retain(|member| !member.is_deleted);
-        for member in &mut self.services {
+        self.services.retain(|entry| !entry.is_deleted);
+        for entry in &mut self.services {
             let Outcome { grant, .. } =
-                self.allocation.outcomes.get(&member.name).cloned().unwrap_or_default();
+                self.allocation.outcomes.get(&entry.name).cloned().unwrap_or_default();
             let addresses: Vec<_> =
                 grant.addresses.into_iter().chain(grant.node_addresses).collect();
-            if !(addresses.is_empty() && member.is_inherited) {
-                (member.shown, member.is_inherited) = (addresses, false);
+            if !(addresses.is_empty() && entry.is_inherited) {
+                (entry.in_status, entry.is_inherited) = (addresses, false);
             }
         }
         has_changed
     }
 
     fn settle(&mut self) {
-        assert!((0..20).any(|_| !self.turn() && !self.turn()), "it does not settle");
+        assert!((0..20).any(|_| !self.pass() && !self.pass()), "it does not settle");
     }
 
     fn outcome(&mut self, service: &str) -> Outcome {
@@ -152,17 +152,17 @@ impl World {
 
     /// Such as `10.0.0.1 fd00::1`, `PoolFull` or `10.0.0.1 PortTaken`.
     fn state(&mut self, service: &str) -> String {
-        let Outcome { grant, trouble, .. } = self.outcome(service);
+        let Outcome { grant, error, .. } = self.outcome(service);
         let addresses =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string);
-        Vec::from_iter(addresses.chain(trouble.map(|it| format!("{:?}", it.reason)))).join(" ")
+        Vec::from_iter(addresses.chain(error.map(|it| format!("{:?}", it.reason)))).join(" ")
     }
 
     fn message(&mut self, service: &str) -> String {
-        self.outcome(service).trouble.unwrap().message
+        self.outcome(service).error.unwrap().message
     }
 
     fn reserved(&self) -> Vec<String> {
-        self.allocation.ledger.keys().map(Subject::name).collect()
+        self.allocation.reservations.keys().map(Subject::name).collect()
     }
 }

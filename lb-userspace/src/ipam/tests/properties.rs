@@ -37,7 +37,7 @@ fn edit() -> impl Strategy<Value = Edit> {
         ("penstock.dev/keep-address", vec![json!("true"), json!("false")]),
         ("penstock.dev/method", vec![json!("two-tuple"), json!("refused")]),
     ]);
-    let terms = fields(vec![
+    let options = fields(vec![
         ("internal", vec![json!(true)]),
         ("automatic", vec![json!(false)]),
         ("namespaces", vec![json!(["x"])]),
@@ -51,7 +51,7 @@ fn edit() -> impl Strategy<Value = Edit> {
     prop_oneof![
         6 => (service(), settings).prop_map(|(name, settings)| Edit::Apply(name, settings)),
         2 => service().prop_map(Edit::Delete),
-        3 => (pool(), terms, supply).prop_map(|(name, mut spec, (key, value))| {
+        3 => (pool(), options, supply).prop_map(|(name, mut spec, (key, value))| {
             spec[key] = value;
             Edit::Pool(name, spec)
         }),
@@ -60,10 +60,10 @@ fn edit() -> impl Strategy<Value = Edit> {
 }
 
 impl World {
-    fn places(&self) -> BTreeSet<(Name, Subject)> {
-        let places = self.allocation.ledger.iter();
-        places
-            .flat_map(|(place, terms)| terms.holders().map(|(name, _)| (name, place.clone())))
+    fn subjects(&self) -> BTreeSet<(Name, Subject)> {
+        let subjects = self.allocation.reservations.iter();
+        subjects
+            .flat_map(|(subject, spec)| spec.holders().map(|(name, _)| (name, subject.clone())))
             .collect()
     }
 
@@ -71,8 +71,8 @@ impl World {
     fn check(&self, before: &Self, edited: Option<Name>) {
         let rules = self.rules();
         let mut frontends = BTreeSet::new();
-        for member in &self.services {
-            let Some(Outcome { grant, .. }) = self.allocation.outcomes.get(&member.name) else {
+        for entry in &self.services {
+            let Some(Outcome { grant, .. }) = self.allocation.outcomes.get(&entry.name) else {
                 continue;
             };
             for &address in grant.addresses.iter().chain(&grant.node_addresses) {
@@ -84,30 +84,29 @@ impl World {
                     assert!(port.number != 22 || !rules.is_node_address(address));
                 }
             }
-            let is_internal = member.service.annotations.contains_key("penstock.dev/internal");
+            let is_internal = entry.service.annotations.contains_key("penstock.dev/internal");
             assert!(!(is_internal && grant.is_public));
             for &address in &grant.addresses {
-                if !before.places().contains(&(member.name.clone(), Subject::Address(address))) {
+                if !before.subjects().contains(&(entry.name.clone(), Subject::Address(address))) {
                     let pools: Vec<_> =
                         rules.pools.iter().filter(|pool| pool.contains(address)).collect();
                     assert!(!pools.is_empty() && !rules.is_node_address(address));
-                    assert!(pools.iter().all(|pool| pool.is_open_to(&member.name.namespace)
+                    assert!(pools.iter().all(|pool| pool.is_open_to(&entry.name.namespace)
                         && (pool.internal || !is_internal)));
                 }
             }
         }
-        for (name, place) in before.places().difference(&self.places()) {
+        for (name, subject) in before.subjects().difference(&self.subjects()) {
             let was_waiting = before.allocation.outcomes[name].is_waiting();
-            assert!(edited.as_ref() == Some(name) || was_waiting, "{name} has lost {place}");
+            assert!(edited.as_ref() == Some(name) || was_waiting, "{name} has lost {subject}");
         }
     }
 }
 
 impl Outcome {
-    /// For the place that an edit of its own asked for.
+    /// Whether the Service waits for an address that an edit of its own asked for.
     fn is_waiting(&self) -> bool {
-        self.trouble.is_some()
-            || self.warnings.iter().any(|warning| !warning.starts_with("it keeps"))
+        self.error.is_some() || self.warnings.iter().any(|warning| !warning.starts_with("it keeps"))
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lb_common::wire::hash::Method;
 
-use super::{Annotation, Draft, Reading, finding, honoured, table::OCI, values};
+use super::{Annotation, Draft, Handled, finding, honoured, table::OCI, values};
 use crate::{
     model::Service,
     policy::{
@@ -47,7 +47,7 @@ pub fn is_oci_type(service: &Service, kind: &str) -> bool {
     given.is_some_and(|given| given.trim().eq_ignore_ascii_case(kind))
 }
 
-pub fn oci_type(_: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_type(_: &mut Draft, given: Annotation) -> Handled {
     let types = [
         ("lb", "the keys of a load balancer take precedence, and the default is round robin"),
         ("nlb", "the keys of a network load balancer take precedence"),
@@ -55,25 +55,25 @@ pub fn oci_type(_: &mut Draft, given: Annotation) -> Reading {
     honoured(values::one_of(given.value, &types)?)
 }
 
-pub fn method(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn method(draft: &mut Draft, given: Annotation) -> Handled {
     let method = values::one_of(given.value, &[LB_METHODS, OCTAVIA_METHODS].concat())
         .or_else(|_| values::one_of(given.value, OWN_METHODS))?;
     balance(draft, given, method)
 }
 
-pub fn nlb_method(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn nlb_method(draft: &mut Draft, given: Annotation) -> Handled {
     balance(draft, given, values::one_of(given.value, NLB_METHODS)?)
 }
 
-pub fn lb_method(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn lb_method(draft: &mut Draft, given: Annotation) -> Handled {
     balance(draft, given, values::one_of(given.value, LB_METHODS)?)
 }
 
-pub fn octavia_method(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_method(draft: &mut Draft, given: Annotation) -> Handled {
     balance(draft, given, values::one_of(given.value, OCTAVIA_METHODS)?)
 }
 
-fn balance(draft: &mut Draft, given: Annotation, balancing: Balancing) -> Reading {
+fn balance(draft: &mut Draft, given: Annotation, balancing: Balancing) -> Handled {
     let detail = match balancing {
         RoundRobin => "backends take new flows in turn",
         LeastConnections => "a new flow goes to the backend that has the fewest",
@@ -84,7 +84,7 @@ fn balance(draft: &mut Draft, given: Annotation, balancing: Balancing) -> Readin
     draft.balancing.set(given.key, balancing, detail)
 }
 
-pub fn affinity(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn affinity(draft: &mut Draft, given: Annotation) -> Handled {
     let time = values::one_of(given.value, &[("none", None), ("source-ip", Some(AFFINITY))])
         .or_else(|_| values::lifetime(given.value).map(Some))
         .map_err(|problem| format!("{problem}, or source-ip, or none"))?;
@@ -92,7 +92,7 @@ pub fn affinity(draft: &mut Draft, given: Annotation) -> Reading {
 }
 
 /// For as long as the Service says elsewhere, if it does.
-pub fn by_source(draft: &mut Draft, key: &str) -> Reading {
+pub fn by_source(draft: &mut Draft, key: &str) -> Handled {
     remember(draft, key, draft.affinity.get().flatten().or(Some(AFFINITY)))
 }
 
@@ -108,7 +108,7 @@ pub fn session_affinity(draft: &mut Draft, service: &Service) -> Option<Finding>
     })
 }
 
-fn remember(draft: &mut Draft, key: &str, time: Option<Duration>) -> Reading {
+fn remember(draft: &mut Draft, key: &str, time: Option<Duration>) -> Handled {
     let detail = match time.map(values::show) {
         Some(time) => format!("a client keeps its backend until {time} after its last new flow"),
         None => "a client's backend is not remembered".into(),

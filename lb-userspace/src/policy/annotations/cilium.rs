@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
-use super::{Annotation, Draft, Reading, backends, honoured, ignored, refusal, values};
+use super::{Annotation, Draft, Handled, backends, honoured, ignored, refusal, values};
 use crate::policy::{NodeSelector, limits::SOURCE_RANGES};
 
 /// As in Cilium, a deny list admits a family that it does not mention, and an empty one everyone.
-pub fn source_ranges_policy(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn source_ranges_policy(draft: &mut Draft, given: Annotation) -> Handled {
     let denies = values::one_of(given.value, &[("allow", false), ("deny", true)]);
     // Nobody knows what the field means then, so it must not narrow the last good version.
     if !denies.inspect_err(|_| draft.not_denied = Some(complement(&[]).collect()))? {
@@ -51,11 +51,11 @@ fn complement(ranges: &[IpNet]) -> impl Iterator<Item = IpNet> {
 }
 
 /// The value is that of the nodes' label of the same name.
-pub fn node(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn node(draft: &mut Draft, given: Annotation) -> Handled {
     backends::select(draft, given, NodeSelector::label(given.key, given.value)?)
 }
 
-pub fn service_type(_: &mut Draft, given: Annotation) -> Reading {
+pub fn service_type(_: &mut Draft, given: Annotation) -> Handled {
     let types = [("LoadBalancer", true), ("NodePort", false), ("ClusterIP", false)];
     if values::one_of(given.value, &types)? {
         ignored(

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Annotation, Draft, Reading, honoured, ignored, table::OS, values};
+use super::{Annotation, Draft, Handled, honoured, ignored, table::OS, values};
 use crate::model::Protocol;
 
-pub fn preserve_source(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn preserve_source(draft: &mut Draft, given: Annotation) -> Handled {
     let preserve = values::boolean(given.value)?;
     let whose = if preserve { "the client's address" } else { "a node's address as the source" };
     draft.preserve_source.set(given.key, preserve, format!("the backend sees {whose}"))
 }
 
-pub fn preserve_destination(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn preserve_destination(draft: &mut Draft, given: Annotation) -> Handled {
     let preserve = values::boolean(given.value)?;
     let detail = if preserve {
         "a backend on its node's network gets packets with the VIP and port untouched"
@@ -21,7 +21,7 @@ pub fn preserve_destination(draft: &mut Draft, given: Annotation) -> Reading {
     draft.preserve_destination.set(given.key, preserve, detail)
 }
 
-pub fn aws_backend_protocol(_: &mut Draft, given: Annotation) -> Reading {
+pub fn aws_backend_protocol(_: &mut Draft, given: Annotation) -> Handled {
     let reads_http = [("tcp", false), ("ssl", false), ("https", false), ("http", true)];
     if values::one_of(given.value, &reads_http)? {
         ignored("no header is added; for that, set penstock.dev/protocol: HTTP")
@@ -30,23 +30,23 @@ pub fn aws_backend_protocol(_: &mut Draft, given: Annotation) -> Reading {
     }
 }
 
-pub fn idle_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     idle(draft, given, values::lifetime(given.value)?)
 }
 
-pub fn oci_idle_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     idle(draft, given, values::counted_lifetime(given.value, "seconds", Duration::from_secs)?)
 }
 
 /// Octavia has a timer for each side. On an idle connection both run, and the shorter ends it.
-pub fn octavia_idle_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     let both = ["timeout-client-data", "timeout-member-data"].into_iter().filter_map(|name| {
         octavia_timeout(given.service.annotations.get(&format!("{OS}{name}"))?).ok()
     });
     idle(draft, given, both.fold(octavia_timeout(given.value)?, Duration::min))
 }
 
-fn idle(draft: &mut Draft, given: Annotation, time: Duration) -> Reading {
+fn idle(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     if !given.has_port(Protocol::Tcp) && !given.has_port(Protocol::Sctp) {
         return ignored("the Service has no TCP or SCTP port");
     }
@@ -54,7 +54,7 @@ fn idle(draft: &mut Draft, given: Annotation, time: Duration) -> Reading {
     draft.idle.set(given.key, time, detail)
 }
 
-pub fn udp_idle_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn udp_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     let time = values::lifetime(given.value)?;
     if !given.has_port(Protocol::Udp) {
         return ignored("the Service has no UDP port");
@@ -63,15 +63,15 @@ pub fn udp_idle_timeout(draft: &mut Draft, given: Annotation) -> Reading {
     draft.udp_idle.set(given.key, time, detail)
 }
 
-pub fn connect_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn connect_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     connect(draft, given, values::lifetime(given.value)?)
 }
 
-pub fn octavia_connect_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_connect_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     connect(draft, given, octavia_timeout(given.value)?)
 }
 
-fn connect(draft: &mut Draft, given: Annotation, time: Duration) -> Reading {
+fn connect(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     if !given.has_port(Protocol::Tcp) {
         return ignored("the Service has no TCP port");
     }
@@ -83,7 +83,7 @@ fn octavia_timeout(value: &str) -> Result<Duration, String> {
     values::counted_lifetime(value, "milliseconds", Duration::from_millis)
 }
 
-pub fn connection_limit(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn connection_limit(draft: &mut Draft, given: Annotation) -> Handled {
     let most = values::one_of(given.value, &[("-1", None), ("none", None)])
         .or_else(|_| values::number(given.value, 1..=u32::MAX, "connections").map(Some))
         .map_err(|problem| format!("{problem}, or -1 for no limit"))?;
@@ -91,14 +91,14 @@ pub fn connection_limit(draft: &mut Draft, given: Annotation) -> Reading {
 }
 
 /// Octavia accepts 0, and sets no limit of the listener's own for it.
-pub fn octavia_connection_limit(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_connection_limit(draft: &mut Draft, given: Annotation) -> Handled {
     match given.value.trim().parse() {
         Ok(-1..=0) => limit(draft, given, None),
         _ => connection_limit(draft, given),
     }
 }
 
-fn limit(draft: &mut Draft, given: Annotation, most: Option<u32>) -> Reading {
+fn limit(draft: &mut Draft, given: Annotation, most: Option<u32>) -> Handled {
     let detail = match most {
         Some(most) => {
             format!("each frontend takes {most} connections at once, in the whole cluster")

@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 use ipnet::IpNet;
 use lb_common::net::proxy::Version;
 
-use super::{Reading, balancing, health, honoured, ignored};
+use super::{Handled, balancing, health, honoured, ignored};
 use crate::{
     model::{Protocol, Service},
     policy::{
-        Balancing, Cookie, Effect, Finding, Http, IpMode, NodeSelector, Policy, PoolOptions,
+        BackendPool, Balancing, Cookie, Effect, Finding, Http, IpMode, NodeSelector, Policy,
         Timeouts, request::PoolSelector, revise, service::intersection,
     },
 };
@@ -25,15 +25,15 @@ impl<T> Default for Setting<T> {
 
 impl<T: Clone + PartialEq> Setting<T> {
     /// Fills it, unless a key that takes precedence has given it another value.
-    pub(super) fn set(&mut self, key: &str, value: T, detail: impl Into<String>) -> Reading {
-        match self.claim(key, value) {
+    pub(super) fn set(&mut self, key: &str, value: T, detail: impl Into<String>) -> Handled {
+        match self.try_set(key, value) {
             Ok(()) => honoured(detail),
             Err(holder) => ignored(format!("{holder} sets this too, and takes precedence")),
         }
     }
 
     /// The error is the key that has given it another value.
-    pub(super) fn claim(&mut self, key: &str, value: T) -> Result<(), &str> {
+    pub(super) fn try_set(&mut self, key: &str, value: T) -> Result<(), &str> {
         let (holder, held) = self.0.get_or_insert_with(|| (key.into(), value.clone()));
         if *held == value { Ok(()) } else { Err(holder) }
     }
@@ -57,10 +57,10 @@ pub struct Draft {
     pub requests: Vec<(String, IpAddr)>,
     pub internal: Setting<bool>,
     /// In order of precedence.
-    pub picks: Vec<PoolSelector>,
+    pub pool_selectors: Vec<PoolSelector>,
     pub sharing: BTreeSet<String>,
     pub keep: Setting<bool>,
-    pub former: Option<IpAddr>,
+    pub previous: Option<IpAddr>,
     pub hostname: Setting<String>,
     /// Names or aliases.
     pub groups: Setting<Vec<String>>,
@@ -70,7 +70,7 @@ pub struct Draft {
     pub(super) ip_mode: Setting<IpMode>,
     pub(super) balancing: Setting<Balancing>,
     pub(super) affinity: Setting<Option<Duration>>,
-    pub(super) pool: PoolOptions,
+    pub(super) backend_pool: BackendPool,
     pub nodes: Setting<NodeSelector>,
     pub(super) preserve_source: Setting<bool>,
     pub(super) preserve_destination: Setting<bool>,
@@ -85,8 +85,8 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// All but the addresses and the security groups, which depend on other objects. Revises the
-    /// findings of keys that turn out not to go together.
+    /// The policy without the addresses and the security groups, which depend on other objects.
+    /// Revises the findings of keys that turn out not to go together.
     pub fn policy(&self, service: &Service, findings: &mut Vec<Finding>) -> Policy {
         self.conflicts(service).into_iter().for_each(|finding| revise(findings, finding));
         let by_type = balancing::is_oci_type(service, "lb").then_some(Balancing::RoundRobin);
@@ -96,7 +96,7 @@ impl Draft {
             ports: service.ports.clone(),
             balancing: self.balancing.get().or(by_type).unwrap_or_default(),
             affinity: self.affinity.get().flatten(),
-            pool: self.pool.clone(),
+            backend_pool: self.backend_pool.clone(),
             source_ranges: self.source_ranges(service),
             groups: None,
             local: service.local,
@@ -116,7 +116,7 @@ impl Draft {
                 Some(_) => IpMode::Proxy,
                 None => self.ip_mode.get().unwrap_or_default(),
             },
-            probing: self.health.probing(proxy),
+            health_checks: self.health.health_checks(proxy),
         }
     }
 
@@ -157,7 +157,7 @@ impl Draft {
         conflicts
     }
 
-    /// A listener makes connections of its own.
+    /// The HTTP proxy makes connections of its own.
     fn conflicts_with_http(&self, service: &Service) -> Vec<Finding> {
         let Some((http, true)) = self.reads_http.entry() else { return Vec::new() };
         let proxy = self.proxy.entry().filter(|(_, version)| **version != Version::NONE);

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Annotation, Draft, Reading, honoured, ignored, table::PENSTOCK, values};
+use super::{Annotation, Draft, Handled, honoured, ignored, table::PENSTOCK, values};
 use crate::{
     model::{parse_address, parse_range},
     policy::IpMode,
 };
 
-pub fn addresses(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn addresses(draft: &mut Draft, given: Annotation) -> Handled {
     let (ocids, addresses): (Vec<_>, Vec<_>) =
         values::list(given.value).partition(|item| item.starts_with("ocid1."));
     for address in &addresses {
@@ -24,28 +24,28 @@ pub fn addresses(draft: &mut Draft, given: Annotation) -> Reading {
     }
 }
 
-pub fn ip_mode(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn ip_mode(draft: &mut Draft, given: Annotation) -> Handled {
     let mode = values::one_of(given.value, &[("VIP", IpMode::Vip), ("proxy", IpMode::Proxy)])?;
     draft.ip_mode.set(given.key, mode, "pods and nodes reach the address in either mode")
 }
 
-pub fn internal(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn internal(draft: &mut Draft, given: Annotation) -> Handled {
     let internal = match given.value.trim() {
         // How AWS's key was first written.
         "0.0.0.0/0" => true,
         _ => values::boolean(given.value)?,
     };
-    confine(draft, given, internal)
+    set_internal(draft, given, internal)
 }
 
 /// The same, said with a word.
-pub fn scheme(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn scheme(draft: &mut Draft, given: Annotation) -> Handled {
     let internal = ["internal", "private", "intranet"].map(|word| (word, true));
     let public = ["external", "public", "internet", "internet-facing"].map(|word| (word, false));
-    confine(draft, given, values::one_of(given.value, &[&internal[..], &public].concat())?)
+    set_internal(draft, given, values::one_of(given.value, &[&internal[..], &public].concat())?)
 }
 
-fn confine(draft: &mut Draft, given: Annotation, internal: bool) -> Reading {
+fn set_internal(draft: &mut Draft, given: Annotation, internal: bool) -> Handled {
     if internal {
         draft.internal.set(given.key, true, "the Service may have internal addresses only")
     } else if given.key.starts_with(PENSTOCK) {
@@ -56,7 +56,7 @@ fn confine(draft: &mut Draft, given: Annotation, internal: bool) -> Reading {
     }
 }
 
-pub fn source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn source_ranges(draft: &mut Draft, given: Annotation) -> Handled {
     // A deny list in the field does not stand in for this allow list.
     if !given.service.source_ranges.is_empty() && draft.not_denied.is_none() {
         return ignored("spec.loadBalancerSourceRanges is set, and takes precedence");
@@ -64,7 +64,7 @@ pub fn source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
     own_source_ranges(draft, given)
 }
 
-pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Handled {
     let ranges: BTreeSet<_> =
         values::list(given.value).map(parse_range).collect::<Result<_, _>>()?;
     if ranges.is_empty() {
@@ -83,7 +83,7 @@ pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Reading {
     draft.source_ranges.set(given.key, ranges, detail)
 }
 
-pub fn security_groups(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn security_groups(draft: &mut Draft, given: Annotation) -> Handled {
     let mut names: Vec<_> = values::list(given.value).map(str::to_owned).collect();
     names.sort();
     names.dedup();

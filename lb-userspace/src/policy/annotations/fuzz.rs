@@ -10,7 +10,7 @@ use super::table::{PENSTOCK, Row, TABLE, find};
 use crate::{
     fuzz::{damaged_text, quick},
     model::{Protocol, Service, ServicePort},
-    policy::{Effect, Resolution, Rules, resolve},
+    policy::{Effect, Evaluation, Rules, evaluate},
 };
 
 /// Of the kinds that the reference describes in words, and at their edges.
@@ -53,8 +53,8 @@ fn services(fewest_ports: usize) -> impl Strategy<Value = Service> {
     })
 }
 
-fn resolved(service: &Service) -> Resolution {
-    resolve(service, None, &Rules::default())
+fn evaluated(service: &Service) -> Evaluation {
+    evaluate(service, None, &Rules::default())
 }
 
 proptest! {
@@ -62,7 +62,7 @@ proptest! {
 
     #[test]
     fn every_key_is_honoured_ignored_or_refused(service in services(1)) {
-        let Resolution { policy, findings, .. } = resolved(&service);
+        let Evaluation { policy, findings, .. } = evaluated(&service);
         let is_ours = |key: &&String| find(key).is_some() || key.starts_with(PENSTOCK);
         for key in service.annotations.keys().filter(is_ours) {
             prop_assert!(findings.iter().any(|finding| finding.key == *key), "{key}");
@@ -75,7 +75,7 @@ proptest! {
     /// With every protocol, since a policy keeps settings for those that it has no port of.
     #[test]
     fn a_key_that_is_ignored_changes_nothing(service in services(3)) {
-        let Resolution { policy, findings, .. } = resolved(&service);
+        let Evaluation { policy, findings, .. } = evaluated(&service);
         // A value of several parts is reported as ignored if any one is.
         let simple = service.annotations.iter().filter(|(_, value)| !value.contains(','));
         for (key, _) in simple.filter(|_| policy.is_some()) {
@@ -83,7 +83,7 @@ proptest! {
             if said.all(|finding| finding.effect == Effect::Ignored) {
                 let mut without = service.clone();
                 without.annotations.remove(key);
-                prop_assert_eq!(&resolved(&without).policy, &policy, "{}: {:?}", key, findings);
+                prop_assert_eq!(&evaluated(&without).policy, &policy, "{}: {:?}", key, findings);
             }
         }
     }
@@ -100,7 +100,7 @@ fn beside_an_http_pool_the_other_ports_keep_the_source() {
     });
     let service =
         Service { annotations: annotations.into(), ports: ports.into(), ..Service::default() };
-    let Resolution { policy, findings, .. } = resolved(&service);
+    let Evaluation { policy, findings, .. } = evaluated(&service);
     assert_eq!(
         (findings[0].effect, policy.unwrap().preserve_source),
         (Effect::Honoured, Some(true))

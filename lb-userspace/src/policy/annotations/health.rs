@@ -1,4 +1,4 @@
-//! The health-check keys, and the probes that they add up to.
+//! The health-check keys, and the health checks that they add up to.
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -7,10 +7,13 @@ use hyper::http::uri::PathAndQuery;
 use lb_common::net::proxy;
 use rustls::pki_types::DnsName;
 
-use super::{Annotation, Draft, Reading, draft::Setting, ignored, values};
+use super::{Annotation, Draft, Handled, draft::Setting, ignored, values};
 use crate::{
     model::ServicePort,
-    policy::{Effect, Exchange, Finding, HttpCheck, Probe, ProbeKind, Probing, probe::BodyPattern},
+    policy::{
+        Effect, Exchange, Finding, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck,
+        health_check::BodyPattern,
+    },
 };
 
 /// Oracle's guide allows one second for both types, though its code asks ten of an `nlb`.
@@ -36,7 +39,7 @@ pub enum Scheme {
 #[derive(Default)]
 pub struct Settings {
     enabled: Setting<bool>,
-    /// All that ask something of the probes.
+    /// All the keys that configure the health checks.
     keys: Vec<String>,
     /// OpenStack's monitor is on.
     monitored: bool,
@@ -55,18 +58,18 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn probing(&self, proxy: proxy::Version) -> Probing {
+    pub fn health_checks(&self, proxy: proxy::Version) -> HealthChecks {
         if self.enabled.get() == Some(false) {
-            return Probing::default();
+            return HealthChecks::default();
         }
         // Who turns OpenStack's monitor on expects OpenStack's defaults.
         let (interval, rise) = if self.monitored { (5, 1) } else { (10, 3) };
-        let probe = |own| Probe {
+        let health_check = |own| HealthCheckSpec {
             kind: match self.scheme() {
                 None | Some(Scheme::Connect) => own,
-                Some(Scheme::Tcp) => ProbeKind::Tcp(self.exchange()),
-                Some(Scheme::Udp) => ProbeKind::Udp(self.exchange()),
-                Some(scheme) => ProbeKind::Http(self.http(scheme == Scheme::Https).into()),
+                Some(Scheme::Tcp) => HealthCheckKind::Tcp(self.exchange()),
+                Some(Scheme::Udp) => HealthCheckKind::Udp(self.exchange()),
+                Some(scheme) => HealthCheckKind::Http(self.http(scheme == Scheme::Https).into()),
             },
             port: self.port.get(),
             proxy,
@@ -76,18 +79,18 @@ impl Settings {
             fall: self.fall.get().unwrap_or(3),
         };
         let asked_for = self.monitored || self.scheme().is_some();
-        Probing {
-            tcp: Some(probe(ProbeKind::Tcp(self.exchange()))),
-            udp: asked_for.then(|| probe(ProbeKind::Udp(self.exchange()))),
-            sctp: asked_for.then(|| probe(ProbeKind::Sctp)),
+        HealthChecks {
+            tcp: Some(health_check(HealthCheckKind::Tcp(self.exchange()))),
+            udp: asked_for.then(|| health_check(HealthCheckKind::Udp(self.exchange()))),
+            sctp: asked_for.then(|| health_check(HealthCheckKind::Sctp)),
         }
     }
 
-    /// The findings of keys that the probes of these ports have no use for.
+    /// The findings of keys that the health checks of these ports have no use for.
     pub fn unused(&self, ports: &[ServicePort]) -> Vec<Finding> {
-        let probing = self.probing(proxy::Version::NONE);
+        let health_checks = self.health_checks(proxy::Version::NONE);
         let (keys, detail): (Vec<_>, _) = match self.scheme() {
-            _ if ports.iter().all(|port| probing.of(port.protocol).is_none()) => (
+            _ if ports.iter().all(|port| health_checks.of(port.protocol).is_none()) => (
                 self.keys.iter().map(String::as_str).collect(),
                 "no port is probed; for UDP and SCTP, ask with penstock.dev/health-protocol",
             ),
@@ -99,7 +102,7 @@ impl Settings {
         keys.into_iter().map(|key| Finding::new(key, Effect::Ignored, detail)).collect()
     }
 
-    /// The one that is named, or else the one that the other settings imply.
+    /// The scheme that is named, or else the one that the other settings imply.
     fn scheme(&self) -> Option<Scheme> {
         (self.scheme.get())
             .or_else(|| self.http_keys().next().map(|_| Scheme::Http))
@@ -132,15 +135,15 @@ impl Settings {
     }
 }
 
-/// Fills one setting, unless a key that takes precedence has turned probes off.
+/// Fills one setting, unless a key that takes precedence has turned health checks off.
 fn set<T: Clone + PartialEq>(
     draft: &mut Draft,
     given: Annotation,
     setting: fn(&mut Settings) -> &mut Setting<T>,
     value: T,
     detail: impl Into<String>,
-) -> Reading {
-    match draft.health.enabled.claim(given.key, true) {
+) -> Handled {
+    match draft.health.enabled.try_set(given.key, true) {
         Ok(()) => {
             draft.health.keys.push(given.key.into());
             setting(&mut draft.health).set(given.key, value, detail)
@@ -149,7 +152,7 @@ fn set<T: Clone + PartialEq>(
     }
 }
 
-pub fn monitor(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn monitor(draft: &mut Draft, given: Annotation) -> Handled {
     if !values::boolean(given.value)? {
         return turn_off(draft, given);
     }
@@ -157,11 +160,11 @@ pub fn monitor(draft: &mut Draft, given: Annotation) -> Reading {
     draft.health.enabled.set(given.key, true, "every port is probed, UDP too")
 }
 
-fn turn_off(draft: &mut Draft, given: Annotation) -> Reading {
+fn turn_off(draft: &mut Draft, given: Annotation) -> Handled {
     draft.health.enabled.set(given.key, false, "no probes; backends follow readiness")
 }
 
-pub fn protocol(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn protocol(draft: &mut Draft, given: Annotation) -> Handled {
     let names = [
         ("tcp", Some(Scheme::Tcp)),
         ("udp", Some(Scheme::Udp)),
@@ -176,7 +179,7 @@ pub fn protocol(draft: &mut Draft, given: Annotation) -> Reading {
     }
 }
 
-pub fn scheme(draft: &mut Draft, given: Annotation, scheme: Scheme) -> Reading {
+pub fn scheme(draft: &mut Draft, given: Annotation, scheme: Scheme) -> Handled {
     let how = match scheme {
         Scheme::Connect => "its own protocol",
         Scheme::Tcp => "TCP",
@@ -187,67 +190,67 @@ pub fn scheme(draft: &mut Draft, given: Annotation, scheme: Scheme) -> Reading {
     set(draft, given, |health| &mut health.scheme, scheme, format!("every port is probed by {how}"))
 }
 
-pub fn port(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn port(draft: &mut Draft, given: Annotation) -> Handled {
     let Ok(port @ 1..) = given.value.trim().parse() else {
         return Err(format!("{:?} is not a port; write a number from 1 to 65535", given.value));
     };
     set(draft, given, |health| &mut health.port, port, format!("probes go to port {port}"))
 }
 
-pub fn own_interval(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn own_interval(draft: &mut Draft, given: Annotation) -> Handled {
     interval(draft, given, values::time(given.value, TIMES)?)
 }
 
-pub fn oci_interval(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_interval(draft: &mut Draft, given: Annotation) -> Handled {
     interval(draft, given, values::milliseconds(given.value, INTERVAL_MS)?)
 }
 
-pub fn octavia_interval(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_interval(draft: &mut Draft, given: Annotation) -> Handled {
     interval(draft, given, values::seconds(given.value, OCTAVIA_SECONDS)?)
 }
 
-fn interval(draft: &mut Draft, given: Annotation, time: Duration) -> Reading {
+fn interval(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     set(draft, given, |health| &mut health.interval, time, format!("a probe every {time:?}"))
 }
 
-pub fn own_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn own_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     timeout(draft, given, values::time(given.value, TIMES)?)
 }
 
-pub fn oci_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     timeout(draft, given, values::milliseconds(given.value, TIMEOUT_MS)?)
 }
 
-pub fn octavia_timeout(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     timeout(draft, given, values::seconds(given.value, OCTAVIA_SECONDS)?)
 }
 
-fn timeout(draft: &mut Draft, given: Annotation, time: Duration) -> Reading {
+fn timeout(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     set(draft, given, |health| &mut health.timeout, time, format!("a probe fails after {time:?}"))
 }
 
-pub fn rise(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn rise(draft: &mut Draft, given: Annotation) -> Handled {
     let count = values::number(given.value, RETRIES, "probes")?;
     let detail = format!("a backend returns after {count} passed in a row");
     set(draft, given, |health| &mut health.rise, count, detail)
 }
 
-pub fn fall(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn fall(draft: &mut Draft, given: Annotation) -> Handled {
     let count = values::number(given.value, RETRIES, "probes")?;
     let detail = format!("a backend leaves after {count} failed in a row");
     set(draft, given, |health| &mut health.fall, count, detail)
 }
 
-pub fn octavia_rise(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_rise(draft: &mut Draft, given: Annotation) -> Handled {
     values::number(given.value, OCTAVIA_RETRIES, "probes").and_then(|_| rise(draft, given))
 }
 
-pub fn octavia_fall(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_fall(draft: &mut Draft, given: Annotation) -> Handled {
     values::number(given.value, OCTAVIA_RETRIES, "probes").and_then(|_| fall(draft, given))
 }
 
 /// One number for both directions, of which another key may have taken one.
-pub fn oci_retries(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_retries(draft: &mut Draft, given: Annotation) -> Handled {
     Ok(match (fall(draft, given)?, rise(draft, given)?) {
         ((Effect::Honoured, fall), (Effect::Honoured, rise)) => {
             (Effect::Honoured, format!("{fall}, and {rise}"))
@@ -259,7 +262,7 @@ pub fn oci_retries(draft: &mut Draft, given: Annotation) -> Reading {
     })
 }
 
-pub fn host(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn host(draft: &mut Draft, given: Annotation) -> Handled {
     let host = given.value.trim();
     if DnsName::try_from(host).is_err() {
         return Err(format!("{host:?} is not a host name; write one such as www.example.com"));
@@ -267,7 +270,7 @@ pub fn host(draft: &mut Draft, given: Annotation) -> Reading {
     set(draft, given, |health| &mut health.host, host.into(), format!("probes ask for host {host}"))
 }
 
-pub fn path(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn path(draft: &mut Draft, given: Annotation) -> Handled {
     let text = given.value.trim();
     let path = format!("/{}", text.strip_prefix('/').unwrap_or(text));
     if path.parse::<PathAndQuery>().is_err() {
@@ -279,7 +282,7 @@ pub fn path(draft: &mut Draft, given: Annotation) -> Reading {
     set(draft, given, |health| &mut health.path, path, detail)
 }
 
-pub fn codes(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn codes(draft: &mut Draft, given: Annotation) -> Handled {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
@@ -295,7 +298,7 @@ pub fn codes(draft: &mut Draft, given: Annotation) -> Reading {
     set(draft, given, |health| &mut health.codes, codes, detail)
 }
 
-pub fn body(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn body(draft: &mut Draft, given: Annotation) -> Handled {
     let pattern = BodyPattern::new(given.value).map_err(|error| {
         let error = error.to_string();
         let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
@@ -307,11 +310,11 @@ pub fn body(draft: &mut Draft, given: Annotation) -> Reading {
     set(draft, given, |health| &mut health.body, pattern, "the body must match this")
 }
 
-pub fn request(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn request(draft: &mut Draft, given: Annotation) -> Handled {
     set(draft, given, |health| &mut health.request, data(given.value)?, "probes send this")
 }
 
-pub fn response(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn response(draft: &mut Draft, given: Annotation) -> Handled {
     let detail = "the answer must contain this";
     set(draft, given, |health| &mut health.response, data(given.value)?, detail)
 }

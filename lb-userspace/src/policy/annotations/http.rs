@@ -4,7 +4,7 @@ use lb_common::net::proxy::Version;
 use serde::Deserialize;
 
 use super::{
-    Annotation, Draft, Reader, Reading, TO_PASS_TLS, balancing, honoured, ignored, proxy,
+    Annotation, Draft, Handled, Handler, TO_PASS_TLS, balancing, honoured, ignored, proxy,
     table::{OLB, PENSTOCK},
     values,
 };
@@ -19,8 +19,8 @@ const NO_TCP_PORT: &str = "the Service has no TCP port";
 const NOT_FOR_AN_NLB: &str = "a network load balancer reads no HTTP, in OCI or here";
 const MAX_LEN: usize = 256;
 
-pub fn protocol(draft: &mut Draft, given: Annotation) -> Reading {
-    let readers: [(&str, Reader); 7] = [
+pub fn protocol(draft: &mut Draft, given: Annotation) -> Handled {
+    let handlers: [(&str, Handler); 7] = [
         ("TCP", |draft, given| pass(draft, given, Protocol::Tcp)),
         ("UDP", |draft, given| pass(draft, given, Protocol::Udp)),
         ("SCTP", |draft, given| pass(draft, given, Protocol::Sctp)),
@@ -32,10 +32,10 @@ pub fn protocol(draft: &mut Draft, given: Annotation) -> Reading {
     if values::one_of(given.value, &[("TERMINATED_HTTPS", ())]).is_ok() {
         return Err(format!("Penstock terminates no TLS; write HTTPS, and {TO_PASS_TLS}"));
     }
-    values::one_of(given.value, &readers)?(draft, given)
+    values::one_of(given.value, &handlers)?(draft, given)
 }
 
-fn pass(draft: &mut Draft, given: Annotation, protocol: Protocol) -> Reading {
+fn pass(draft: &mut Draft, given: Annotation, protocol: Protocol) -> Handled {
     if !given.has_port(protocol) {
         return ignored(format!("the Service has no {protocol} port; set that in spec.ports"));
     }
@@ -43,13 +43,13 @@ fn pass(draft: &mut Draft, given: Annotation, protocol: Protocol) -> Reading {
 }
 
 /// A version that the Service names outright counts before Octavia's.
-fn prefix(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
-    let _ = draft.reads_http.claim(given.key, false);
+fn prefix(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
+    let _ = draft.reads_http.try_set(given.key, false);
     let named = draft.proxy.get().filter(|&it| it != Version::NONE);
     proxy::send(draft, given, named.unwrap_or(version))
 }
 
-fn read(draft: &mut Draft, given: Annotation) -> Reading {
+fn read(draft: &mut Draft, given: Annotation) -> Handled {
     if !given.has_port(Protocol::Tcp) {
         return ignored(NO_TCP_PORT);
     }
@@ -57,11 +57,11 @@ fn read(draft: &mut Draft, given: Annotation) -> Reading {
     draft.reads_http.set(given.key, true, detail)
 }
 
-pub fn forwarded_for(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn forwarded_for(draft: &mut Draft, given: Annotation) -> Handled {
     if values::boolean(given.value)? { read(draft, given) } else { honoured("it asks for nothing") }
 }
 
-pub fn oci_protocol(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_protocol(draft: &mut Draft, given: Annotation) -> Handled {
     match given.value.trim().to_ascii_uppercase().as_str() {
         "TCP" => draft.reads_http.set(given.key, false, "bytes pass through untouched"),
         "HTTP" if balancing::is_oci_type(given.service, "nlb") => ignored(NOT_FOR_AN_NLB),
@@ -93,10 +93,10 @@ fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
     given.service.annotations.get(&format!("{PENSTOCK}{name}")).map(String::as_str)
 }
 
-pub fn persistence(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn persistence(draft: &mut Draft, given: Annotation) -> Handled {
     let cookie = match Persistence::parse(given.value)? {
         Persistence::Source => {
-            let _ = draft.cookie.claim(given.key, None);
+            let _ = draft.cookie.try_set(given.key, None);
             return balancing::by_source(draft, given.key);
         }
         Persistence::Inserted => {
@@ -113,7 +113,7 @@ pub fn persistence(draft: &mut Draft, given: Annotation) -> Reading {
     keep_by(draft, given, cookie)
 }
 
-pub fn cookie_name(_: &mut Draft, given: Annotation) -> Reading {
+pub fn cookie_name(_: &mut Draft, given: Annotation) -> Handled {
     if own(given, "persistence").map(Persistence::parse) != Some(Ok(Persistence::Learnt)) {
         return Err(format!(
             "it goes only with {PENSTOCK}persistence: APP_COOKIE; set that, or remove this"
@@ -132,7 +132,7 @@ fn name(text: &str) -> Result<String, String> {
     Err(format!("{text:?} cannot be a cookie's name; write letters, digits, `-`, `_` and `.`"))
 }
 
-fn keep_by(draft: &mut Draft, given: Annotation, cookie: Cookie) -> Reading {
+fn keep_by(draft: &mut Draft, given: Annotation, cookie: Cookie) -> Handled {
     if !given.has_port(Protocol::Tcp) {
         return ignored(NO_TCP_PORT);
     }
@@ -141,13 +141,13 @@ fn keep_by(draft: &mut Draft, given: Annotation, cookie: Cookie) -> Reading {
         Cookie::Learnt { name } => format!("the application's cookie {name}"),
     };
     let detail = format!("every TCP port takes HTTP, and a client keeps its backend by {which}");
-    let reading = draft.cookie.set(given.key, Some(cookie), detail)?;
-    if reading.0 == Effect::Honoured {
-        draft.reads_http.claim(given.key, true).map_err(|holder| {
+    let handled = draft.cookie.set(given.key, Some(cookie), detail)?;
+    if handled.0 == Effect::Honoured {
+        draft.reads_http.try_set(given.key, true).map_err(|holder| {
             format!("a cookie needs HTTP, but {holder} names another protocol; write HTTP there")
         })?;
     }
-    Ok(reading)
+    Ok(handled)
 }
 
 /// Either of OCI's two kinds. The application's has only the first two fields.
@@ -201,11 +201,11 @@ impl OciCookie {
     }
 }
 
-pub fn oci_inserted(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_inserted(draft: &mut Draft, given: Annotation) -> Handled {
     oci_cookie(draft, given, OciCookie::inserted)
 }
 
-pub fn oci_learnt(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn oci_learnt(draft: &mut Draft, given: Annotation) -> Handled {
     oci_cookie(draft, given, OciCookie::learnt)
 }
 
@@ -213,7 +213,7 @@ fn oci_cookie(
     draft: &mut Draft,
     given: Annotation,
     kind: fn(&OciCookie) -> Result<Cookie, String>,
-) -> Reading {
+) -> Handled {
     if balancing::is_oci_type(given.service, "nlb") {
         return ignored(NOT_FOR_AN_NLB);
     }
@@ -227,6 +227,6 @@ fn oci_cookie(
         (Effect::Honoured, detail) if settings.disable_fallback == Some(true) => ignored(format!(
             "{detail}; disableFallback is not used: a client whose backend is gone gets another"
         )),
-        reading => Ok(reading),
+        handled => Ok(handled),
     }
 }

@@ -29,7 +29,7 @@ pub use self::{
 use super::{Effect, Finding};
 use crate::model::{Protocol, Service};
 
-/// Each unknown key is held against all the known ones, and a cluster takes tens of thousands.
+/// Each unknown key is compared with all the known ones, and a cluster takes tens of thousands.
 const MAX_KEYS: usize = 512;
 const TO_PASS_TLS: &str =
     "pass it through to an ingress controller or a backend that holds the certificate";
@@ -48,9 +48,9 @@ impl Annotation<'_> {
 }
 
 /// An error refuses the Service.
-type Reading = Result<(Effect, String), String>;
+type Handled = Result<(Effect, String), String>;
 
-type Reader = fn(&mut Draft, Annotation) -> Reading;
+type Handler = fn(&mut Draft, Annotation) -> Handled;
 
 /// Keys are read in order of precedence, and the first to set a thing keeps it.
 pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
@@ -60,9 +60,9 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
         .collect();
     annotations.sort_by_key(|&(found, Annotation { key, .. })| {
         let is_other_type = key.starts_with(NLB) && !is_nlb;
-        // It says what the field means that the keys for ranges are combined with.
+        // This key decides what `loadBalancerSourceRanges` means, so it is read first.
         let is_first = key.strip_prefix(CILIUM) == Some(RANGES_POLICY);
-        (!is_first, !key.starts_with(PENSTOCK), is_other_type, found.map(|(place, _)| place))
+        (!is_first, !key.starts_with(PENSTOCK), is_other_type, found.map(|(index, _)| index))
     });
 
     let (mut draft, mut findings) = (Draft::default(), Vec::new());
@@ -72,18 +72,18 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
         annotations.retain(|(found, _)| found.is_some());
     }
     for (found, annotation) in annotations {
-        let reading = match found {
+        let handled = match found {
             Some((_, handling)) => Some(handle(handling, &mut draft, annotation)),
             None => unknown::judge(annotation),
         };
-        findings.extend(reading.map(|reading| finding(annotation.key, reading)));
+        findings.extend(handled.map(|handled| finding(annotation.key, handled)));
     }
     findings.sort_by(|a, b| a.key.cmp(&b.key));
     findings.extend(balancing::session_affinity(&mut draft, service));
     (draft, findings)
 }
 
-fn handle(handling: Handling, draft: &mut Draft, annotation: Annotation) -> Reading {
+fn handle(handling: Handling, draft: &mut Draft, annotation: Annotation) -> Handled {
     let Annotation { key, service, .. } = annotation;
     if service.valueless.iter().any(|valueless| valueless == key) && table::is_filter(key) {
         return Err("has no value, and it limits who can connect; give it one, or remove it".into());
@@ -96,27 +96,27 @@ fn handle(handling: Handling, draft: &mut Draft, annotation: Annotation) -> Read
         }
         Handling::Read(read) | Handling::Optional(read) => read(draft, annotation),
         Handling::Ignored(reason) => ignored(reason),
-        Handling::Guarded(_, is_harmless) if is_harmless(annotation.value) => {
+        Handling::Unsupported(_, is_harmless) if is_harmless(annotation.value) => {
             honoured("it asks for what Penstock does anyway")
         }
-        Handling::Guarded(table::TLS, _) => Err(format!(
+        Handling::Unsupported(table::TLS, _) => Err(format!(
             "{}, and {TO_PASS_TLS}",
             refusal(&format!("{} is not implemented", table::TLS))
         )),
-        Handling::Guarded(what, _) => Err(refusal(&format!("{what} is not implemented"))),
+        Handling::Unsupported(what, _) => Err(refusal(&format!("{what} is not implemented"))),
     }
 }
 
-fn finding(key: &str, reading: Reading) -> Finding {
-    let (effect, detail) = reading.unwrap_or_else(|problem| (Effect::Refused, problem));
+fn finding(key: &str, handled: Handled) -> Finding {
+    let (effect, detail) = handled.unwrap_or_else(|problem| (Effect::Refused, problem));
     Finding::new(key, effect, detail)
 }
 
-fn honoured(detail: impl Into<String>) -> Reading {
+fn honoured(detail: impl Into<String>) -> Handled {
     Ok((Effect::Honoured, detail.into()))
 }
 
-fn ignored(detail: impl Into<String>) -> Reading {
+fn ignored(detail: impl Into<String>) -> Handled {
     Ok((Effect::Ignored, detail.into()))
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Annotation, Draft, Reader, Reading,
+    Annotation, Draft, Handled, Handler,
     health::{self, Scheme},
     honoured, ignored, values,
 };
@@ -12,7 +12,7 @@ use crate::policy::Effect;
 const SCHEMES: [(&str, Scheme); 4] =
     [("TCP", Scheme::Tcp), ("UDP", Scheme::Udp), ("HTTP", Scheme::Http), ("HTTPS", Scheme::Https)];
 
-pub fn health_check(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn health_check(draft: &mut Draft, given: Annotation) -> Handled {
     let mut fields: Map<String, Value> = serde_json::from_str(given.value).map_err(|error| {
         format!("is not a health check ({error}); write JSON such as {{\"protocol\": \"TCP\", \"port\": 8080}}")
     })?;
@@ -29,7 +29,7 @@ pub fn health_check(draft: &mut Draft, given: Annotation) -> Reading {
     let (mut details, mut is_whole) = (vec![detail], true);
     for (name, value) in fields.iter().filter(|(name, value)| !is_unset(name, value)) {
         let (effect, detail) =
-            reader(name, scheme)(draft, Annotation { value: &text(value), ..given })
+            handler(name, scheme)(draft, Annotation { value: &text(value), ..given })
                 .map_err(|problem| format!("{name}: {problem}"))?;
         is_whole &= effect == Effect::Honoured;
         details.push(match effect {
@@ -40,7 +40,7 @@ pub fn health_check(draft: &mut Draft, given: Annotation) -> Reading {
     if is_whole { honoured(details.join("; ")) } else { ignored(details.join("; ")) }
 }
 
-fn reader(field: &str, scheme: Scheme) -> Reader {
+fn handler(field: &str, scheme: Scheme) -> Handler {
     let is_http = matches!(scheme, Scheme::Http | Scheme::Https);
     match field {
         "port" => health::port,

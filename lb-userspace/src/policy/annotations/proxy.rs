@@ -4,23 +4,23 @@ use std::collections::BTreeSet;
 
 use lb_common::net::proxy::Version;
 
-use super::{Annotation, Draft, Reading, honoured, ignored, table::BETA, values};
+use super::{Annotation, Draft, Handled, honoured, ignored, table::BETA, values};
 use crate::model::Protocol;
 
-pub fn version(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn version(draft: &mut Draft, given: Annotation) -> Handled {
     let names = [("none", Version::NONE), ("v1", Version::V1), ("v2", Version::V2)];
     let is_off = values::boolean(given.value) == Ok(false);
     send(draft, given, if is_off { Version::NONE } else { values::one_of(given.value, &names)? })
 }
 
-pub fn octavia_version(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn octavia_version(draft: &mut Draft, given: Annotation) -> Handled {
     match values::boolean(given.value) {
         Ok(true) => send(draft, given, Version::V1),
         _ => version(draft, given).map_err(|problem| format!("{problem}, true, false")),
     }
 }
 
-pub fn lb_version(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn lb_version(draft: &mut Draft, given: Annotation) -> Handled {
     match given.value.trim().parse() {
         Ok(1) => send(draft, given, Version::V1),
         Ok(2) => send(draft, given, Version::V2),
@@ -28,24 +28,24 @@ pub fn lb_version(draft: &mut Draft, given: Annotation) -> Reading {
     }
 }
 
-pub fn nlb_switch(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn nlb_switch(draft: &mut Draft, given: Annotation) -> Handled {
     send(draft, given, if values::boolean(given.value)? { Version::V2 } else { Version::NONE })
 }
 
-pub fn v1_switch(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn v1_switch(draft: &mut Draft, given: Annotation) -> Handled {
     switch(draft, given, Version::V1)
 }
 
-pub fn v2_switch(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn v2_switch(draft: &mut Draft, given: Annotation) -> Handled {
     switch(draft, given, Version::V2)
 }
 
-pub fn aws_switch(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn aws_switch(draft: &mut Draft, given: Annotation) -> Handled {
     let kind = given.service.annotations.get(&format!("{BETA}aws-load-balancer-type"));
     switch(draft, given, kind.map_or(Version::V1, |kind| aws_version(kind)))
 }
 
-pub fn aws_type(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn aws_type(draft: &mut Draft, given: Annotation) -> Handled {
     let switch = format!("{BETA}aws-load-balancer-proxy-protocol");
     if draft.proxy.key() == Some(&switch) {
         honoured(format!("the PROXY header is of version {}", aws_version(given.value).0))
@@ -60,7 +60,7 @@ fn aws_version(kind: &str) -> Version {
     values::one_of(kind, &network).unwrap_or(Version::V1)
 }
 
-pub fn aws_attributes(draft: &mut Draft, given: Annotation) -> Reading {
+pub fn aws_attributes(draft: &mut Draft, given: Annotation) -> Handled {
     let mut attributes = values::list(given.value).filter_map(|item| item.split_once('='));
     let Some((_, value)) = attributes.find(|(name, _)| name.trim() == "proxy_protocol_v2.enabled")
     else {
@@ -71,7 +71,7 @@ pub fn aws_attributes(draft: &mut Draft, given: Annotation) -> Reading {
 }
 
 /// A boolean, `*`, or the ports that it is on for. Off, it leaves the matter to other keys.
-fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
+fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
     let listed: BTreeSet<u16> = values::list(given.value).flat_map(str::parse).collect();
     let lists_all = values::list(given.value).any(|item| item == "*");
     let mut tcp = given.service.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
@@ -88,7 +88,7 @@ fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
     }
 }
 
-pub fn send(draft: &mut Draft, given: Annotation, version: Version) -> Reading {
+pub fn send(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
     if version == Version::NONE {
         return draft.proxy.set(given.key, version, "no PROXY header is sent");
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, env, fs};
 
 use super::{
     table::{self, BETA, Handling, Key, LB, NLB, OCI, OLB, OS, Row, TABLE},
-    unknown::DELICATE,
+    unknown::SENSITIVE,
 };
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/annotations.md");
@@ -48,7 +48,7 @@ fn page() -> String {
     for (title, rows) in TABLE {
         let heading = match rows[0].handling {
             Handling::Read(_) | Handling::Optional(_) => "Key | Values | Effect",
-            Handling::Guarded(..) => "Key | Not implemented | Accepted value",
+            Handling::Unsupported(..) => "Key | Not implemented | Accepted value",
             Handling::Ignored(_) => "Key | Reason",
         };
         page += &format!("\n## {title}\n\n{}", tabulate(heading, rows.iter().map(describe)));
@@ -65,7 +65,7 @@ fn page() -> String {
          - a value that turns the PROXY protocol on, or a listener's protocol with TLS, HTTPS, HTTP/2 or\n  \
            HTTP/3 in it;\n\
          - a near miss of such a key, Penstock's or a cloud's.\n",
-        DELICATE.join("`, `")
+        SENSITIVE.join("`, `")
     );
 
     let rows = TABLE.iter().flat_map(|(_, rows)| *rows).filter(|row| !row.difference.is_empty());
@@ -83,7 +83,7 @@ fn describe(row: &Row) -> String {
             assert!(!row.values.is_empty() && !row.effect.is_empty(), "{names} is not described");
             format!("{names} | {} | {}", row.values, row.effect)
         }
-        Handling::Guarded(what, _) => format!("{names} | {what} | {}", row.values),
+        Handling::Unsupported(what, _) => format!("{names} | {what} | {}", row.values),
         Handling::Ignored(reason) => format!("{names} | {reason}"),
     }
 }

@@ -1,8 +1,8 @@
 //! The one table of annotations. Reading, `penstock check` and the reference page all come from it.
 
-use self::Handling::{Guarded, Ignored, Optional, Read};
+use self::Handling::{Ignored, Optional, Read, Unsupported};
 use super::{
-    Reader, allocation, backends, balancing, cilium, connections, exposure, health, http, oke,
+    Handler, allocation, backends, balancing, cilium, connections, exposure, health, http, oke,
     proxy,
     values::{self, is_blank},
 };
@@ -29,21 +29,21 @@ pub type Key = (&'static str, &'static str);
 
 #[derive(Clone, Copy)]
 pub enum Handling {
-    Read(Reader),
+    Read(Handler),
     /// The same, but a blank value counts as no annotation.
-    Optional(Reader),
+    Optional(Handler),
     /// Safe to go without, for this reason.
     Ignored(&'static str),
     /// Not implemented, and going without would change who can connect or what the backend
     /// receives. Refused, unless the value asks for what happens anyway.
-    Guarded(&'static str, fn(&str) -> bool),
+    Unsupported(&'static str, fn(&str) -> bool),
 }
 
 #[cfg_attr(not(test), expect(dead_code, reason = "the reference page is written by a test"))]
 pub struct Row {
     pub keys: &'static [Key],
     pub handling: Handling,
-    /// It limits who can connect, so a key with no value is a mistake rather than a wish to be open.
+    /// It limits who can connect, so a key with no value is a mistake, not a wish to be open.
     pub is_filter: bool,
     pub values: &'static str,
     pub effect: &'static str,
@@ -82,10 +82,10 @@ pub fn keys() -> impl Iterator<Item = String> {
     entries().map(|((prefix, name), _)| format!("{prefix}{name}"))
 }
 
-/// A key's place in the table, and how it is handled.
+/// A key's index in the table, and how it is handled.
 pub fn find(key: &str) -> Option<(usize, Handling)> {
-    entries().enumerate().find_map(|(place, ((prefix, name), handling))| {
-        (key.strip_prefix(prefix) == Some(name)).then_some((place, handling))
+    entries().enumerate().find_map(|(index, ((prefix, name), handling))| {
+        (key.strip_prefix(prefix) == Some(name)).then_some((index, handling))
     })
 }
 
@@ -405,7 +405,7 @@ const ALLOCATION: &[Row] = &[
     row(&[(PENSTOCK, "hostname"), (OS, "hostname")], Optional(allocation::hostname))
         .takes("a DNS name")
         .does("The status shows this and no address. Any other value is ignored"),
-    row(&[(OS, "load-balancer-address")], Optional(allocation::former_address))
+    row(&[(OS, "load-balancer-address")], Optional(allocation::previous_address))
         .takes("written by the controller")
         .does("The Service's first address")
         .differs("A Service that comes with it gets that address, if it could have asked for it"),
@@ -448,20 +448,20 @@ const FILTERS: &[Row] = &[
 #[rustfmt::skip]
 const REFUSED: &[Row] = &[
     row(&[(LB, "ssl-ports"), (LB, "tls-secret"), (LB, "tls-backendset-secret"), (OCI, "oci-load-balancer-listener-ssl-config"),
-          (OCI, "oci-load-balancer-backendset-ssl-config"), (OS, "default-tls-container-ref")], Guarded(TLS, is_blank))
+          (OCI, "oci-load-balancer-backendset-ssl-config"), (OS, "default-tls-container-ref")], Unsupported(TLS, is_blank))
         .takes("blank"),
-    row(&[(BETA, "do-loadbalancer-tls-passthrough")], Guarded(TLS, |value| values::boolean(value).is_ok() || is_blank(value)))
+    row(&[(BETA, "do-loadbalancer-tls-passthrough")], Unsupported(TLS, |value| values::boolean(value).is_ok() || is_blank(value)))
         .takes("a boolean, which alone terminates nothing"),
-    row(&[(OCI, "oci-load-balancer-rule-sets")], Guarded("filtering by rule set", |value| is_blank(value) || value.trim() == "{}"))
+    row(&[(OCI, "oci-load-balancer-rule-sets")], Unsupported("filtering by rule set", |value| is_blank(value) || value.trim() == "{}"))
         .filter()
         .takes("`{}`"),
-    row(&[(KUBE_VIP, "serviceInterface")], Guarded("confining an address to one interface", |value| is_blank(value) || value.trim() == "auto"))
+    row(&[(KUBE_VIP, "serviceInterface")], Unsupported("confining an address to one interface", |value| is_blank(value) || value.trim() == "auto"))
         .filter()
         .takes("`auto`"),
-    row(&[(KUBE_VIP, "serviceVLAN")], Guarded("confining an address to one VLAN", is_blank))
+    row(&[(KUBE_VIP, "serviceVLAN")], Unsupported("confining an address to one VLAN", is_blank))
         .filter()
         .takes("blank"),
-    row(&[(CILIUM, "proxy-delegation")], Guarded("handing packets to a proxy on the node", |value| is_blank(value) || value.trim().eq_ignore_ascii_case("none")))
+    row(&[(CILIUM, "proxy-delegation")], Unsupported("handing packets to a proxy on the node", |value| is_blank(value) || value.trim().eq_ignore_ascii_case("none")))
         .takes("`none`"),
 ];
 

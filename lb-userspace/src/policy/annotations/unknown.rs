@@ -2,7 +2,7 @@
 //! be judged is how they look.
 
 use super::{
-    Annotation, Reading, honoured, ignored, refusal,
+    Annotation, Handled, honoured, ignored, refusal,
     table::{self, BETA, CILIUM, Handling, KUBE_VIP, METALLB, OCI, OLD_METALLB, PENSTOCK},
     values,
 };
@@ -30,7 +30,7 @@ const PREFIXES: [&str; 18] = [
 ];
 
 /// A key with one of these in its name bears on who can connect, or on what the backend receives.
-pub const DELICATE: [&str; 29] = [
+pub const SENSITIVE: [&str; 29] = [
     "internal",
     "private",
     "disable-public",
@@ -63,7 +63,7 @@ pub const DELICATE: [&str; 29] = [
 ];
 
 /// `None` for a key that is not meant for a balancer.
-pub fn judge(given: Annotation) -> Option<Reading> {
+pub fn judge(given: Annotation) -> Option<Handled> {
     let key = given.key.to_ascii_lowercase();
     let meant = nearest(&key);
     if meant.is_none() && !is_for_a_balancer(&key) {
@@ -73,10 +73,10 @@ pub fn judge(given: Annotation) -> Option<Reading> {
     let cause = format!("Penstock does not know this key{hint}");
 
     let is_read = |known: &&String| !matches!(table::find(known), Some((_, Handling::Ignored(_))));
-    let is_delicate = (meant.iter().filter(is_read))
+    let is_sensitive = (meant.iter().filter(is_read))
         .chain(is_for_a_balancer(&key).then_some(&key))
-        .any(|key| is_delicate(key) || has_delicate_value(key, given.value));
-    Some(match (is_delicate || is_live_acl(given), is_off(given.value)) {
+        .any(|key| is_sensitive(key) || has_sensitive_value(key, given.value));
+    Some(match (is_sensitive || is_live_acl(given), is_off(given.value)) {
         (true, false) => Err(refusal(&cause)),
         (true, true) if hint.is_empty() => {
             honoured("it is off, which is what Penstock does anyway")
@@ -96,10 +96,10 @@ fn is_for_a_balancer(key: &str) -> bool {
         || (looks_it && !is_for_ingress)
 }
 
-fn is_delicate(key: &str) -> bool {
+fn is_sensitive(key: &str) -> bool {
     // A single word must not be found across two, as `ssl` would be in `access-log`.
     let (name, whole) = (name(key), squeezed(name(key)));
-    (DELICATE.iter())
+    (SENSITIVE.iter())
         .any(|part| name.contains(part) || (part.contains('-') && whole.contains(&squeezed(part))))
 }
 
@@ -115,7 +115,7 @@ fn is_live_acl(given: Annotation) -> bool {
 }
 
 /// A value may be a list, of words or of settings, in JSON too.
-fn has_delicate_value(key: &str, value: &str) -> bool {
+fn has_sensitive_value(key: &str, value: &str) -> bool {
     const LISTENERS: [&str; 10] =
         ["https", "tls", "ssl", "http2", "http3", "quic", "proxy", "proxyv2", "v1", "v2"];
     let has = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
@@ -134,10 +134,10 @@ fn has_delicate_value(key: &str, value: &str) -> bool {
             "inner" | "private" => is_kind,
             _ => false,
         };
-        let is_delicate = is_internal
+        let is_sensitive = is_internal
             || squeezed(item).contains("proxyproto")
             || (is_about_listeners && words(item).any(|word| LISTENERS.contains(&word)));
-        is_delicate && !is_off(setting)
+        is_sensitive && !is_off(setting)
     })
 }
 
@@ -145,14 +145,14 @@ fn is_off(value: &str) -> bool {
     values::is_off(value) || values::one_of(value, &[("off", ()), ("none", ())]).is_ok()
 }
 
-/// The known key that is a slip of the pen away, or is Penstock's own with a word less, or else has
+/// The known key that is a typo away, or is Penstock's own with a word less, or else has
 /// this name under another of the balancers' prefixes.
 fn nearest(key: &str) -> Option<String> {
-    const MAX_SLIPS: usize = 2;
+    const MAX_TYPOS: usize = 2;
     let near = table::keys()
-        .filter(|known| known.len().abs_diff(key.len()) <= MAX_SLIPS)
+        .filter(|known| known.len().abs_diff(key.len()) <= MAX_TYPOS)
         .map(|known| (strsim::osa_distance(key, &known.to_ascii_lowercase()), known))
-        .filter(|&(slips, _)| slips <= MAX_SLIPS);
+        .filter(|&(typos, _)| typos <= MAX_TYPOS);
     let shorter = || {
         let name = key.strip_prefix(PENSTOCK)?;
         let mut ends =

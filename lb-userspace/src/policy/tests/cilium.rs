@@ -8,9 +8,9 @@ const CILIUM: &str = "service.cilium.io/";
 const DENY: (&str, &str, &str) = (CILIUM, "src-ranges-policy", "Deny");
 const CLIENTS: [&str; 4] = ["10.1.0.1", "10.2.0.1", "192.0.2.9", "fd00::1"];
 
-fn with_field(ranges: &[&str], annotations: Annotations) -> Resolution {
+fn with_field(ranges: &[&str], annotations: Annotations) -> Evaluation {
     let source_ranges = ranges.iter().map(|range| range.parse().unwrap()).collect();
-    resolve(&Service { source_ranges, ..service(annotations) }, None, &Rules::default())
+    evaluate(&Service { source_ranges, ..service(annotations) }, None, &Rules::default())
 }
 
 /// Which of the `CLIENTS` may connect.

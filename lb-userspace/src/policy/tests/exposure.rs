@@ -10,8 +10,8 @@ fn rules(groups: &[(&str, Value)]) -> Rules {
         let document = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "SecurityGroup", "metadata": {"name": name}, "spec": spec});
         Manifest::read(document).unwrap().unwrap()
     };
-    let catalog: Store = groups.iter().map(read).collect::<Vec<_>>().iter().collect();
-    Rules::new(&catalog, true)
+    let store: Store = groups.iter().map(read).collect::<Vec<_>>().iter().collect();
+    Rules::new(&store, true)
 }
 
 /// The CIDRs, with blanks between.
@@ -26,7 +26,7 @@ fn the_field_of_source_ranges_wins_over_a_clouds_annotation() {
     let ranges = |service: &Service| {
         format!(
             "{:?}",
-            resolve(service, None, &Rules::default()).policy.unwrap().source_ranges.unwrap()
+            evaluate(service, None, &Rules::default()).policy.unwrap().source_ranges.unwrap()
         )
     };
     assert_eq!(ranges(&service), "{10.0.0.0/8, fd00::/8}");
@@ -43,9 +43,9 @@ fn penstocks_source_ranges_narrow_the_field_even_to_nothing() {
     ] {
         let mut service = service(&[(OWN, "source-ranges", ranges)]);
         service.source_ranges = ["10.0.0.0/8", "fd00::/8"].map(|cidr| cidr.parse().unwrap()).into();
-        let resolution = resolve(&service, None, &Rules::default());
-        assert_eq!(said(&resolution).contains("closed to everyone"), v4.is_empty());
-        let policy = resolution.policy.unwrap();
+        let evaluation = evaluate(&service, None, &Rules::default());
+        assert_eq!(said(&evaluation).contains("closed to everyone"), v4.is_empty());
+        let policy = evaluation.policy.unwrap();
         assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 80), v4);
         assert_eq!(admitted(&policy, "2001:db8::1", Protocol::Tcp, 80), v6);
     }
@@ -72,7 +72,7 @@ fn groups_are_a_union_that_source_ranges_narrow() {
         ("unnamed", json!({"rules": [{"cidrs": ["0.0.0.0/0"]}]})),
     ]);
     let mut service = service(&[(NLB, "oci-network-security-groups", "ocid1.x, monitors")]);
-    let policy = resolve(&service, None, &rules).policy.unwrap();
+    let policy = evaluate(&service, None, &rules).policy.unwrap();
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 89), "10.0.0.0/8 172.16.1.0/24");
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 90), "172.16.1.0/24");
     assert_eq!(admitted(&policy, "2001:db8::1", Protocol::Tcp, 22), "fd00::/8");
@@ -81,13 +81,13 @@ fn groups_are_a_union_that_source_ranges_narrow() {
     service.source_ranges = ["10.1.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
         .map(|range| range.parse().unwrap())
         .into();
-    let policy = resolve(&service, None, &rules).policy.unwrap();
+    let policy = evaluate(&service, None, &rules).policy.unwrap();
     assert_eq!(admitted(&policy, "192.0.2.1", Protocol::Tcp, 80), "10.1.0.0/16 172.16.1.0/24");
     assert_eq!(admitted(&policy, "2001:db8::1", Protocol::Tcp, 80), "");
 }
 
 #[test]
-fn trouble_with_a_group_closes_the_service_and_says_why() {
+fn a_problem_with_a_group_closes_the_service_and_says_why() {
     let open = json!({"aliases": ["twin"], "rules": [{"cidrs": ["0.0.0.0/0"]}]});
     let many: Vec<_> =
         (0..=limits::SOURCE_RANGES).map(|n| format!("10.{}.{}.0/24", n / 256, n % 256)).collect();
@@ -104,11 +104,11 @@ fn trouble_with_a_group_closes_the_service_and_says_why() {
         ("ssh", "no client for 192.0.2.200:80/TCP"),
     ] {
         for rules in [&rules, &rules.lenient()] {
-            let resolution = resolve(&service(&[(OWN, "security-groups", names)]), None, rules);
-            assert!(said(&resolution).contains(why), "{}", said(&resolution));
+            let evaluation = evaluate(&service(&[(OWN, "security-groups", names)]), None, rules);
+            assert!(said(&evaluation).contains(why), "{}", said(&evaluation));
             // One past a limit is refused too, which a version that is serving never is.
-            assert_eq!(resolution.refused.is_some(), names == "huge" && !rules.is_lenient);
-            let policy = resolution.policy.or(resolution.refused.map(|it| *it)).unwrap();
+            assert_eq!(evaluation.refused.is_some(), names == "huge" && !rules.is_lenient);
+            let policy = evaluation.policy.or(evaluation.refused.map(|it| *it)).unwrap();
             assert_eq!(admitted(&policy, "192.0.2.200", Protocol::Tcp, 80), "");
         }
     }
@@ -118,7 +118,7 @@ fn trouble_with_a_group_closes_the_service_and_says_why() {
 fn a_version_that_is_serving_is_not_stopped_by_keys_that_it_was_served_with() {
     let (strict, lenient) = (Rules::default(), Rules::default().lenient());
     for key in [(OWN, "source-ranges", ""), ("service.cilium.io/", "type", "ClusterIP")] {
-        let is_served = |rules| resolve(&service(&[key]), None, rules).policy.is_some();
+        let is_served = |rules| evaluate(&service(&[key]), None, rules).policy.is_some();
         assert_eq!([&strict, &lenient].map(is_served), [false, true], "{key:?}");
     }
 }
@@ -139,13 +139,13 @@ fn an_internal_service_has_private_addresses_or_none() {
         let is_served_at = |address: &str| {
             let service =
                 Service { load_balancer_ip: address.parse().ok(), ..service(annotations) };
-            resolve(&service, None, &Rules::default()).policy.is_some()
+            evaluate(&service, None, &Rules::default()).policy.is_some()
         };
         let private = ["", "10.0.0.1", "172.31.0.1", "100.127.0.1", "fd00::1"];
         assert_eq!(private.map(is_served_at), [true; 5], "{annotations:?}");
         let public = ["192.0.2.1", "100.128.0.1", "2001:db8::1"];
         assert_eq!(public.map(is_served_at), [false; 3], "{annotations:?}");
-        assert!(said(&resolved(annotations)).contains("192.0.2.200 is not a private address"));
+        assert!(said(&evaluated(annotations)).contains("192.0.2.200 is not a private address"));
     }
 }
 
@@ -157,8 +157,8 @@ fn a_serving_version_keeps_an_address_outside_the_pools_unless_it_may_be_a_lost_
     ] {
         let pool = json!({"apiVersion": "penstock.dev/v1alpha1", "kind": "AddressPool", "metadata": {"name": "a"}, "spec": spec});
         let rules = Rules::new(&[Manifest::read(pool).unwrap().unwrap()].iter().collect(), true);
-        assert_eq!(resolve(&service(&[]), None, &rules).policy, None);
-        assert_eq!(resolve(&service(&[]), None, &rules.lenient()).policy.is_some(), is_kept);
+        assert_eq!(evaluate(&service(&[]), None, &rules).policy, None);
+        assert_eq!(evaluate(&service(&[]), None, &rules.lenient()).policy.is_some(), is_kept);
     }
 }
 
@@ -168,7 +168,7 @@ fn only_a_public_version_exposes_an_internal_service() {
     let private = Policy { addresses: vec!["10.0.0.1".parse().unwrap()], ..policy(&[]) };
     let rules = Rules::default();
     let is_exposed_by = |service: &Service, earlier: &Policy| {
-        resolve(service, None, &rules).is_exposed_by(earlier, None, &rules)
+        evaluate(service, None, &rules).is_exposed_by(earlier, None, &rules)
     };
     let invalid = (OWN, "method", "random");
     let internal = service(&[(NLB, "internal", "true"), invalid]);

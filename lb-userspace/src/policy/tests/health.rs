@@ -4,21 +4,23 @@ use super::*;
 
 /// Interval and timeout in milliseconds, rise and fall.
 fn timing(annotations: Annotations, protocol: Protocol) -> Option<(u128, u128, u32, u32)> {
-    let probe = policy(annotations).probing.of(protocol)?;
+    let probe = policy(annotations).health_checks.of(protocol)?;
     Some((probe.interval.as_millis(), probe.timeout.as_millis(), probe.rise, probe.fall))
 }
 
-fn kinds(annotations: Annotations) -> [Option<ProbeKind>; 3] {
-    let probing = policy(annotations).probing;
-    [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|protocol| Some(probing.of(protocol)?.kind))
+fn kinds(annotations: Annotations) -> [Option<HealthCheckKind>; 3] {
+    let health_checks = policy(annotations).health_checks;
+    [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
+        .map(|protocol| Some(health_checks.of(protocol)?.kind))
 }
 
 #[test]
-fn only_tcp_is_probed_unless_a_probe_is_asked_for() {
-    let (tcp, udp) = (ProbeKind::Tcp(Exchange::default()), ProbeKind::Udp(Exchange::default()));
+fn only_tcp_is_checked_unless_a_health_check_is_asked_for() {
+    let (tcp, udp) =
+        (HealthCheckKind::Tcp(Exchange::default()), HealthCheckKind::Udp(Exchange::default()));
     assert_eq!(timing(&[], Protocol::Tcp), Some((10_000, 3_000, 3, 3)));
     assert_eq!(kinds(&[]), [Some(tcp.clone()), None, None]);
-    let each = [tcp, udp, ProbeKind::Sctp].map(Some);
+    let each = [tcp, udp, HealthCheckKind::Sctp].map(Some);
     assert_eq!(kinds(&[(OS, "enable-health-monitor", "true")]), each);
     assert_eq!(kinds(&[(OWN, "health-protocol", "connect")]), each);
     assert_eq!(kinds(&[(OWN, "health-protocol", "none")]), [None, None, None]);
@@ -85,7 +87,7 @@ fn okes_json_says_what_the_single_keys_do_and_replaces_them() {
 
     let json = r#"{"protocol": "UDP", "requestData": "cGluZw==", "responseData": "cG9uZw=="}"#;
     let exchange = Exchange { request: (*b"ping").into(), response: (*b"pong").into() };
-    assert_eq!(kinds(&[(NLB, "health-check", json)])[0], Some(ProbeKind::Udp(exchange)));
+    assert_eq!(kinds(&[(NLB, "health-check", json)])[0], Some(HealthCheckKind::Udp(exchange)));
 }
 
 #[test]
@@ -96,14 +98,16 @@ fn a_field_of_the_json_that_cannot_be_used_is_named() {
         let keys = [(NLB, "health-check", json.as_str())];
         assert_eq!(policy(&keys), policy(&[(OWN, "health-protocol", "http")]));
         assert_eq!(effects(&keys), [Effect::Ignored]);
-        assert!(said(&resolved(&keys)).contains(&format!("{field} is not used")));
+        assert!(said(&evaluated(&keys)).contains(&format!("{field} is not used")));
     }
 }
 
 #[test]
 fn an_http_setting_implies_http_and_is_reported_under_another_protocol() {
     let codes = (OWN, "health-codes", "200-204, 302");
-    let [Some(ProbeKind::Http(check)), ..] = kinds(&[codes]) else { panic!("it is not HTTP") };
+    let [Some(HealthCheckKind::Http(check)), ..] = kinds(&[codes]) else {
+        panic!("it is not HTTP")
+    };
     assert_eq!((check.path.as_str(), &check.codes[..]), ("/", &[200..=204, 302..=302][..]));
     assert_eq!(
         effects(&[codes, (OWN, "health-protocol", "tcp")]),

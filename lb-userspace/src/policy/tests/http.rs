@@ -35,10 +35,10 @@ fn the_other_protocols_stay_in_the_kernel() {
         assert_eq!(policy(&[(OWN, "protocol", protocol)]), policy(&[]));
     }
     assert_eq!(
-        resolved_over(Protocol::Udp, &[(OWN, "protocol", "UDP")]).findings[0].effect,
+        evaluated_over(Protocol::Udp, &[(OWN, "protocol", "UDP")]).findings[0].effect,
         Honoured
     );
-    assert_eq!(resolved_over(Protocol::Udp, &[HTTP]).policy.unwrap().http, None);
+    assert_eq!(evaluated_over(Protocol::Udp, &[HTTP]).policy.unwrap().http, None);
     let proxy = (OWN, "protocol", "PROXY");
     assert_eq!(policy(&[proxy]), policy(&[(OWN, "proxy-protocol", "v1")]));
     assert_eq!(policy(&[proxy, (OWN, "proxy-protocol", "v2")]).proxy, Version::V2);
@@ -80,9 +80,9 @@ fn what_does_not_go_together_is_refused_with_the_fix() {
         (&[HTTP, (LB, "ssl-ports", "443")], "ingress controller"),
     ];
     for (annotations, fix) in cases {
-        let resolution = resolved(annotations);
+        let evaluation = evaluated(annotations);
         let gives_it = |it: &Finding| it.effect == Refused && it.detail.contains(fix);
-        assert!(resolution.findings.iter().any(gives_it), "{}", said(&resolution));
+        assert!(evaluation.findings.iter().any(gives_it), "{}", said(&evaluation));
     }
     assert_eq!(effects(&[HTTP, (OWN, "preserve-source", "true")]), [Ignored, Honoured]);
 }

@@ -30,44 +30,44 @@ fn service(annotations: Annotations) -> Service {
     }
 }
 
-fn resolved(annotations: Annotations) -> Resolution {
-    resolve(&service(annotations), None, &Rules::default())
+fn evaluated(annotations: Annotations) -> Evaluation {
+    evaluate(&service(annotations), None, &Rules::default())
 }
 
-fn resolved_over(protocol: Protocol, annotations: Annotations) -> Resolution {
+fn evaluated_over(protocol: Protocol, annotations: Annotations) -> Evaluation {
     let mut service = service(annotations);
     service.ports[0].protocol = protocol;
-    resolve(&service, None, &Rules::default())
+    evaluate(&service, None, &Rules::default())
 }
 
 fn effects(annotations: Annotations) -> Vec<Effect> {
-    resolved(annotations).findings.iter().map(|finding| finding.effect).collect()
+    evaluated(annotations).findings.iter().map(|finding| finding.effect).collect()
 }
 
 #[track_caller]
 fn policy(annotations: Annotations) -> Policy {
-    let Resolution { policy, findings, .. } = resolved(annotations);
+    let Evaluation { policy, findings, .. } = evaluated(annotations);
     policy.unwrap_or_else(|| panic!("{findings:?}"))
 }
 
 /// All the findings, as `check` prints them.
-fn said(resolution: &Resolution) -> String {
-    resolution.findings.iter().map(|finding| format!("{finding}\n")).collect()
+fn said(evaluation: &Evaluation) -> String {
+    evaluation.findings.iter().map(|finding| format!("{finding}\n")).collect()
 }
 
 #[test]
 fn a_service_has_one_address_of_each_family_and_never_a_nodes() {
     assert_eq!(
-        resolved(&[("penstock.dev/", "addresses", "2001:db8::200")])
+        evaluated(&[("penstock.dev/", "addresses", "2001:db8::200")])
             .policy
             .unwrap()
             .addresses
             .len(),
         2
     );
-    assert_eq!(resolved(&[("metallb.io/", "loadBalancerIPs", "192.0.2.201")]).policy, None);
+    assert_eq!(evaluated(&[("metallb.io/", "loadBalancerIPs", "192.0.2.201")]).policy, None);
     let reserved = [("192.0.2.200".parse().unwrap(), "n1's".into())].into();
-    assert_eq!(resolve(&service(&[]), None, &Rules { reserved, ..Rules::default() }).policy, None);
+    assert_eq!(evaluate(&service(&[]), None, &Rules { reserved, ..Rules::default() }).policy, None);
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn an_ocid_costs_no_address_that_is_listed_with_it() {
     for list in ["ocid1.x,2001:db8::9", "2001:db8::9, ocid1.x"] {
         let keys = [(OCI, "reserved-ips", list)];
         assert_eq!(policy(&keys).addresses[1].to_string(), "2001:db8::9");
-        assert!(said(&resolved(&keys)).contains("passed over: ocid1.x"));
+        assert!(said(&evaluated(&keys)).contains("passed over: ocid1.x"));
     }
     assert_eq!(effects(&[(OCI, "reserved-ips", "ocid1.x")]), [Effect::Ignored]);
 }
@@ -83,7 +83,7 @@ fn an_ocid_costs_no_address_that_is_listed_with_it() {
 #[test]
 fn a_frontend_stays_with_its_holder_and_two_services_can_swap() {
     let on = |port| {
-        let mut policy = resolved(&[]).policy.unwrap();
+        let mut policy = evaluated(&[]).policy.unwrap();
         policy.ports[0].port = port;
         policy
     };

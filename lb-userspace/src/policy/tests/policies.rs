@@ -54,7 +54,7 @@ fn penstocks_own_key_wins_with_a_finding() {
     ] {
         assert_eq!(policy(&[own, clouds]), policy(&[own]));
         let lost = format!("ignored {}{}: {OWN}{}", clouds.0, clouds.1, own.1);
-        assert!(said(&resolved(&[own, clouds])).contains(&lost), "{lost}");
+        assert!(said(&evaluated(&[own, clouds])).contains(&lost), "{lost}");
     }
 }
 
@@ -62,7 +62,7 @@ fn penstocks_own_key_wins_with_a_finding() {
 fn affinity_has_a_time_and_leaves_the_method_alone() {
     let sticky = |affinity_seconds, annotations| {
         let service = Service { affinity: true, affinity_seconds, ..service(annotations) };
-        let policy = resolve(&service, None, &Rules::default()).policy?;
+        let policy = evaluate(&service, None, &Rules::default()).policy?;
         assert_eq!(policy.balancing, Balancing::default());
         Some(policy.affinity.map(|time| time.as_secs()))
     };
@@ -84,7 +84,7 @@ fn the_first_pattern_gives_a_backend_its_weight() {
         (OWN, "description", "the shop,\n\x1bin front"),
         (OWN, "tags", "b, a, b"),
     ])
-    .pool;
+    .backend_pool;
     let endpoints = [0, 1, 2, 3].map(|n| Endpoint {
         address: [10, 0, 0, n].into(),
         node: Some(format!("n{n}").into()),
@@ -121,7 +121,7 @@ fn timeouts_come_in_each_clouds_unit() {
         assert!(effects(annotations).iter().all(|&effect| effect == Effect::Honoured));
     }
     let keys = [(OWN, "udp-idle-timeout", "100ms"), (OS, "timeout-member-connect", "900")];
-    let over = |protocol| resolved_over(protocol, &keys).policy.unwrap().timeouts;
+    let over = |protocol| evaluated_over(protocol, &keys).policy.unwrap().timeouts;
     assert_eq!(over(Protocol::Udp).udp_idle, Some(Duration::from_millis(100)));
     assert_eq!(over(Protocol::Tcp).connect, Some(Duration::from_millis(900)));
 }
@@ -175,23 +175,23 @@ fn awss_type_counts_only_for_its_proxy_key() {
     let both = [(BETA, "aws-load-balancer-proxy-protocol", "*"), kind];
     assert_eq!(effects(&both), [Effect::Honoured; 2]);
     assert_eq!(effects(&[kind]), [Effect::Ignored]);
-    assert!(said(&resolved(&[kind])).contains("only picks the version"));
+    assert!(said(&evaluated(&[kind])).contains("only picks the version"));
 }
 
 #[test]
 fn the_finding_names_the_ports_that_get_no_proxy_header() {
     let mut service = service(&[(OWN, "proxy-protocol", "v2")]);
     service.ports.push(ServicePort { name: "s".into(), protocol: Protocol::Sctp, port: 9 });
-    let resolution = resolve(&service, None, &Rules::default());
-    assert!(resolution.policy.is_some() && said(&resolution).contains("none is sent on 9/SCTP"));
+    let evaluation = evaluate(&service, None, &Rules::default());
+    assert!(evaluation.policy.is_some() && said(&evaluation).contains("none is sent on 9/SCTP"));
 }
 
 #[test]
 fn what_kube_proxy_would_skip_makes_the_mode_proxy() {
     for needs_it in [(OWN, "preserve-destination", "true"), (OWN, "security-groups", "a")] {
-        let resolution = resolved(&[needs_it, (OCI, "ingress-ip-mode", "vip")]);
-        assert!(said(&resolution).starts_with("ignored oci.oraclecloud.com/ingress-ip-mode"));
-        assert_eq!(resolution.policy.unwrap().ip_mode, IpMode::Proxy);
+        let evaluation = evaluated(&[needs_it, (OCI, "ingress-ip-mode", "vip")]);
+        assert!(said(&evaluation).starts_with("ignored oci.oraclecloud.com/ingress-ip-mode"));
+        assert_eq!(evaluation.policy.unwrap().ip_mode, IpMode::Proxy);
     }
     assert_eq!(policy(&[(OCI, "ingress-ip-mode", "proxy")]).ip_mode, IpMode::Proxy);
 }

@@ -37,7 +37,7 @@ fn what_would_change_exposure_or_bytes_is_refused_and_the_rest_is_reported() {
         (("yandex.cloud/", "load-balancer-type", "internal"), Refused),
     ] {
         assert_eq!(effects(&[annotation]), [effect], "{annotation:?}");
-        assert_eq!(resolved(&[annotation]).policy.is_none(), effect == Refused, "{annotation:?}");
+        assert_eq!(evaluated(&[annotation]).policy.is_none(), effect == Refused, "{annotation:?}");
     }
     assert_eq!(effects(&[("example.com/", "internal", "true"), ("example.com/", "tags", "a")]), []);
 }
@@ -149,7 +149,7 @@ fn a_key_that_no_port_has_a_use_for_is_ignored() {
     ];
     for &(keys, used_by, why) in cases {
         for protocol in [Tcp, Udp, Sctp] {
-            let findings = resolved_over(protocol, keys).findings;
+            let findings = evaluated_over(protocol, keys).findings;
             let (effect, why) =
                 if used_by.contains(&protocol) { (Honoured, "") } else { (Ignored, why) };
             let fits =
@@ -192,7 +192,7 @@ fn an_invalid_value_is_refused_with_the_valid_ones() {
         ((OWN, "health-body", "("), "unclosed group"),
         ((OWN, "health-request", "ping!"), "base64"),
     ] {
-        let said = said(&resolved(&[annotation]));
+        let said = said(&evaluated(&[annotation]));
         assert!(said.starts_with("refused") && said.contains(valid), "{said}");
     }
 }
@@ -225,7 +225,7 @@ fn a_near_miss_names_the_key_that_was_meant() {
         ((OWN, "securty-groups", "a"), (OWN, "security-groups"), Refused),
     ] {
         let hint = format!("did you mean {}{}?", meant.0, meant.1);
-        assert!(said(&resolved(&[annotation])).contains(&hint), "{hint}");
+        assert!(said(&evaluated(&[annotation])).contains(&hint), "{hint}");
         assert_eq!(effects(&[annotation]), [effect], "{hint}");
     }
 }
@@ -239,7 +239,7 @@ proptest! {
             annotations: annotations::known_keys().map(|key| (key, value.clone())).collect(),
             ..service(&[])
         };
-        let findings = resolve(&service, None, &Rules::default()).findings;
+        let findings = evaluate(&service, None, &Rules::default()).findings;
         for key in service.annotations.keys() {
             prop_assert!(findings.iter().any(|finding| finding.key == *key), "{key}");
         }

@@ -15,7 +15,7 @@ const KEPT: &str = "its last good version is still in use";
 #[derive(Default)]
 pub struct FileCache {
     files: BTreeMap<PathBuf, File>,
-    cataloguer: StoreBuilder,
+    builder: StoreBuilder,
 }
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl FileCache {
     }
 
     /// Has a file read again. Two writes within one tick of the clock leave the same stamp.
-    pub fn distrust(&mut self, name: &std::ffi::OsStr) {
+    pub fn invalidate(&mut self, name: &std::ffi::OsStr) {
         for (_, file) in self.files.iter_mut().filter(|(path, _)| path.file_name() == Some(name)) {
             file.stamp = None;
         }
@@ -93,7 +93,7 @@ impl FileCache {
         }
         let chosen = chosen.into_iter().map(|(id, (_, manifest))| (id.clone(), manifest.clone()));
         Snapshot {
-            catalog: self.cataloguer.follow(chosen.collect()),
+            catalog: self.builder.follow(chosen.collect()),
             files: self.files.iter().map(|(path, it)| (path.clone(), it.good.clone())).collect(),
             problems,
             invalid: self.files.values().flat_map(|file| file.invalid.iter().cloned()).collect(),
@@ -166,19 +166,19 @@ mod tests {
                          labels: {kubernetes.io/service-name: web}\naddressType: IPv4\nendpoints:\n\
                          - addresses: [10.0.0.1]\n- addresses: [10.0.0.2]\n";
 
-    struct Folder(tempfile::TempDir, FileCache);
+    struct Directory(tempfile::TempDir, FileCache);
 
-    impl Folder {
+    impl Directory {
         fn with(text: &str) -> (Self, Store) {
-            let mut folder = Self(tempfile::tempdir().unwrap(), FileCache::default());
-            let first = folder.write("web.yaml", text);
+            let mut directory = Self(tempfile::tempdir().unwrap(), FileCache::default());
+            let first = directory.write("web.yaml", text);
             assert_eq!(first.problems, [""; 0]);
-            (folder, first.catalog)
+            (directory, first.catalog)
         }
 
         fn write(&mut self, name: &str, text: &str) -> Snapshot {
             fs::write(self.0.path().join(name), text).unwrap();
-            self.1.distrust(name.as_ref());
+            self.1.invalidate(name.as_ref());
             self.read()
         }
 
@@ -189,10 +189,10 @@ mod tests {
 
     #[test]
     fn a_file_that_is_empty_or_does_not_parse_keeps_its_objects_across_a_restart() {
-        let (mut folder, good) = Folder::with(SERVICE);
+        let (mut directory, good) = Directory::with(SERVICE);
         for text in ["", " \n", "spec: [", "\0\0\0"] {
-            folder.1 = FileCache::new(folder.read().files);
-            let snapshot = folder.write("web.yaml", text);
+            directory.1 = FileCache::new(directory.read().files);
+            let snapshot = directory.write("web.yaml", text);
             assert!(snapshot.catalog == good && snapshot.problems[0].contains(KEPT), "{text:?}");
         }
     }
@@ -206,48 +206,48 @@ mod tests {
             &format!("{SLICE}---\n{}", SERVICE.replace("  type: LoadBalancer\n", "")),
             "# Nothing for now.\n",
         ] {
-            let snapshot = Folder::with(&whole).0.write("web.yaml", edited);
-            assert_eq!((snapshot.catalog, snapshot.problems), (Folder::with(edited).1, vec![]));
+            let snapshot = Directory::with(&whole).0.write("web.yaml", edited);
+            assert_eq!((snapshot.catalog, snapshot.problems), (Directory::with(edited).1, vec![]));
         }
     }
 
     #[test]
     fn a_bad_last_object_does_not_keep_a_removed_one() {
-        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
-        let catalog = folder.write("web.yaml", &SERVICE.replace("8080", "eighty")).catalog;
+        let (mut directory, good) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
+        let catalog = directory.write("web.yaml", &SERVICE.replace("8080", "eighty")).catalog;
         assert!(catalog.services == good.services && catalog.slices.is_empty());
     }
 
     #[test]
     fn source_ranges_without_a_value_keep_the_last_good_version_even_one_that_was_saved_so() {
         let valueless = format!("{SERVICE}  loadBalancerSourceRanges:\n");
-        let (mut folder, good) = Folder::with(&format!("{valueless}  - 10.0.0.0/8\n"));
-        assert_eq!(folder.write("web.yaml", &valueless).catalog, good);
+        let (mut directory, good) = Directory::with(&format!("{valueless}  - 10.0.0.0/8\n"));
+        assert_eq!(directory.write("web.yaml", &valueless).catalog, good);
 
         // As 0.1.0 accepted it, and `state.json` holds it.
         let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
         let file = Accepted { manifests: [saved].into() };
-        folder.1 = FileCache::new([(folder.0.path().join("web.yaml"), file)].into());
-        let snapshot = folder.read();
+        directory.1 = FileCache::new([(directory.0.path().join("web.yaml"), file)].into());
+        let snapshot = directory.read();
         assert_eq!(snapshot.catalog.services.len(), 1);
         assert!(snapshot.problems[0].contains("has no value"), "{:?}", snapshot.problems);
     }
 
     #[test]
     fn removing_the_last_endpoint_or_object_is_an_edit() {
-        let (mut folder, _) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let (mut directory, _) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
         let fewer = format!("{SERVICE}---\n{}", SLICE.replace("- addresses: [10.0.0.2]\n", ""));
-        let catalog = folder.write("web.yaml", &fewer).catalog;
+        let catalog = directory.write("web.yaml", &fewer).catalog;
         assert_eq!(catalog.slices.values().next().unwrap()[0].endpoints.len(), 1);
-        assert!(folder.write("web.yaml", SERVICE).catalog.slices.is_empty());
+        assert!(directory.write("web.yaml", SERVICE).catalog.slices.is_empty());
     }
 
     #[test]
     fn one_bad_object_keeps_its_old_version_and_the_others_change() {
-        let (mut folder, good) = Folder::with(&format!("{SERVICE}---\n{SLICE}"));
+        let (mut directory, good) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
         let edited =
             format!("{}---\n{}", SERVICE.replace("8080", "eighty"), SLICE.replace(".2]", ".3]"));
-        let snapshot = folder.write("web.yaml", &edited);
+        let snapshot = directory.write("web.yaml", &edited);
         assert_eq!(snapshot.catalog.services, good.services);
         assert_ne!(snapshot.catalog.slices, good.slices);
         for part in
@@ -258,20 +258,20 @@ mod tests {
     }
 
     #[test]
-    fn deleting_a_file_removes_its_objects_but_losing_the_folder_does_not() {
-        let (mut folder, good) = Folder::with(SERVICE);
-        folder.write("slice.yaml", SLICE);
-        fs::remove_file(folder.0.path().join("slice.yaml")).unwrap();
-        assert_eq!(folder.read().catalog, good);
-        fs::remove_dir_all(folder.0.path()).unwrap();
-        let snapshot = folder.read();
+    fn deleting_a_file_removes_its_objects_but_losing_the_directory_does_not() {
+        let (mut directory, good) = Directory::with(SERVICE);
+        directory.write("slice.yaml", SLICE);
+        fs::remove_file(directory.0.path().join("slice.yaml")).unwrap();
+        assert_eq!(directory.read().catalog, good);
+        fs::remove_dir_all(directory.0.path()).unwrap();
+        let snapshot = directory.read();
         assert_eq!((snapshot.catalog, snapshot.problems.len()), (good, 1));
     }
 
     #[test]
     fn a_typo_in_a_new_version_takes_nothing_down() {
         let whole = format!("{SERVICE}---\n{SLICE}");
-        let (mut folder, good) = Folder::with(&whole);
+        let (mut directory, good) = Directory::with(&whole);
         for text in [
             whole.replace("  type:", "  typ:"),
             whole.replacen("  name:", "  nme:", 1),
@@ -279,7 +279,7 @@ mod tests {
             whole.replace("\n---", "\nloadBalancerSourceRanges: [10.0.0.0/8]\n---"),
             whole.replace("kind: Service", "kind: Servcie"),
         ] {
-            let snapshot = folder.write("web.yaml", &text);
+            let snapshot = directory.write("web.yaml", &text);
             assert!(
                 snapshot.catalog == good && snapshot.problems.concat().contains(KEPT),
                 "{text}"
@@ -289,8 +289,8 @@ mod tests {
 
     #[test]
     fn a_second_definition_is_reported() {
-        let (mut folder, good) = Folder::with(SERVICE);
-        let snapshot = folder.write("zzz.yaml", &SERVICE.replace("8080", "81"));
+        let (mut directory, good) = Directory::with(SERVICE);
+        let snapshot = directory.write("zzz.yaml", &SERVICE.replace("8080", "81"));
         assert_eq!(snapshot.catalog, good);
         assert!(snapshot.problems[0].contains("already defined in"));
     }

@@ -1,4 +1,4 @@
-//! Files and folders of manifests, as a source of objects.
+//! Files and directories of manifests, as a source of objects.
 
 mod cache;
 mod parse;
@@ -16,7 +16,7 @@ pub use self::{
     watch::watch,
 };
 
-const MAX_FOLDER_DEPTH: usize = 16;
+const MAX_DEPTH: usize = 16;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// What lies at and below some paths.
@@ -25,31 +25,30 @@ pub struct Listing {
     pub files: Vec<PathBuf>,
     /// Paths that could not be looked at, and why.
     pub failures: Vec<(PathBuf, String)>,
-    /// The folders in which a change would matter.
-    folders: BTreeSet<PathBuf>,
+    /// The directories in which a change would matter.
+    directories: BTreeSet<PathBuf>,
 }
 
-/// Lists manifests: any file that is named outright, and in folders those with a known extension.
+/// Lists manifests: any file that is named, and in directories those with a known extension.
 ///
-/// Hidden entries are passed over, which leaves out editors' scratch files and the real folders
+/// Hidden entries are skipped, which leaves out editors' scratch files and the real directories
 /// behind a ConfigMap's links. A file that several paths lead to is listed once.
 pub fn list(roots: &[PathBuf]) -> Listing {
     let mut listing = Listing::default();
     let mut seen = BTreeSet::new();
     for root in roots {
-        listing.folders.extend(folder_of(root));
-        let walk = walkdir::WalkDir::new(root).follow_links(true).max_depth(MAX_FOLDER_DEPTH);
+        listing.directories.extend(directory_of(root));
+        let walk = walkdir::WalkDir::new(root).follow_links(true).max_depth(MAX_DEPTH);
         let visible = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
         for entry in walk.sort_by_file_name().into_iter().filter_entry(visible) {
             match entry {
-                Ok(entry) if entry.file_type().is_dir() && entry.depth() == MAX_FOLDER_DEPTH => {
-                    let problem = format!(
-                        "lies deeper than the limit of {MAX_FOLDER_DEPTH} folders; move it up"
-                    );
+                Ok(entry) if entry.file_type().is_dir() && entry.depth() == MAX_DEPTH => {
+                    let problem =
+                        format!("lies deeper than the limit of {MAX_DEPTH} folders; move it up");
                     listing.failures.push((entry.into_path(), problem));
                 }
                 Ok(entry) if entry.file_type().is_dir() => {
-                    listing.folders.extend(fs::canonicalize(entry.path()));
+                    listing.directories.extend(fs::canonicalize(entry.path()));
                 }
                 Ok(entry)
                     if entry.depth() == 0
@@ -57,7 +56,7 @@ pub fn list(roots: &[PathBuf]) -> Listing {
                 {
                     let real =
                         fs::canonicalize(entry.path()).unwrap_or_else(|_| entry.path().into());
-                    listing.folders.extend(folder_of(&real));
+                    listing.directories.extend(directory_of(&real));
                     if seen.insert(real) {
                         listing.files.push(entry.into_path());
                     }
@@ -67,7 +66,7 @@ pub fn list(roots: &[PathBuf]) -> Listing {
                     let path = error.path().unwrap_or(root);
                     let matters = error.depth() == 0
                         || (!is_hidden(path) && (is_manifest(path) || path.is_dir()));
-                    // Without a cause, it is a link back to a folder that is being read already.
+                    // Without a cause, it is a link back to a directory that is being read already.
                     if let Some(cause) = error.io_error().filter(|_| matters) {
                         listing.failures.push((path.into(), format!("cannot be read: {cause}")));
                     }
@@ -78,7 +77,7 @@ pub fn list(roots: &[PathBuf]) -> Listing {
     listing
 }
 
-fn folder_of(path: &Path) -> Option<PathBuf> {
+fn directory_of(path: &Path) -> Option<PathBuf> {
     fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()
 }
 

@@ -139,12 +139,12 @@ fn collect(
         }
     };
     let Some(kind) = fields.get("kind").and_then(Value::as_str) else {
-        // Folders of manifests hold other YAML too, such as a chart's values.
+        // Directories of manifests hold other YAML too, such as a chart's values.
         let is_object =
             ["metadata", "spec", "items"].iter().any(|&field| fields.contains_key(field));
         return if is_object { Err("has no `kind`; add it") } else { Ok(()) };
     };
-    // Taken for another kind, a misspelt one would be skipped without a word.
+    // Taken for another kind, a misspelt one would be skipped silently.
     let is_near = |ours: Kind| {
         fields.get("apiVersion").is_some_and(|version| version == ours.api_version())
             && strsim::osa_distance(&kind.to_lowercase(), &format!("{ours:?}").to_lowercase()) == 1

@@ -19,14 +19,14 @@ use super::{FileCache, list};
 use crate::{model::Snapshot, shutdown};
 
 /// Lets an editor finish a save that takes several steps, and related files arrive together.
-const SETTLE: Duration = Duration::from_millis(50);
+const DEBOUNCE: Duration = Duration::from_millis(50);
 /// Catches what inotify cannot see, such as an edit over NFS.
 const RESCAN: Duration = Duration::from_secs(5);
-/// The pace when there is no inotify to be had.
+/// The interval between scans without inotify.
 const POLL: Duration = Duration::from_millis(500);
 
 /// Reads the manifests now, and again on a thread of its own whenever they change.
-pub fn watch(roots: Vec<PathBuf>, store: FileCache) -> watch::Receiver<Arc<Snapshot>> {
+pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snapshot>> {
     let (sender, events) = mpsc::channel();
     let keep_open = sender.clone();
     let watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
@@ -37,23 +37,23 @@ pub fn watch(roots: Vec<PathBuf>, store: FileCache) -> watch::Receiver<Arc<Snaps
     });
     let watcher =
         watcher.inspect_err(|error| warn!("cannot watch files ({error}); polling instead")).ok();
-    let mut follower =
-        Follower { roots, store, watcher, watched: BTreeSet::new(), open: BTreeSet::new() };
-    let (publisher, snapshots) = watch::channel(Arc::new(follower.scan()));
+    let mut scanner =
+        Scanner { roots, cache, watcher, watched: BTreeSet::new(), open: BTreeSet::new() };
+    let (publisher, snapshots) = watch::channel(Arc::new(scanner.scan()));
 
     thread::spawn(move || {
         let (_keep_open, _vital) = (keep_open, shutdown::vital("the reader of manifests"));
         while !publisher.is_closed() {
-            let pause = if follower.watcher.is_some() { RESCAN } else { POLL };
+            let pause = if scanner.watcher.is_some() { RESCAN } else { POLL };
             if let Ok(first) = events.recv_timeout(pause) {
-                let settled = Instant::now() + SETTLE;
+                let deadline = Instant::now() + DEBOUNCE;
                 let more =
-                    || events.recv_timeout(settled.checked_duration_since(Instant::now())?).ok();
+                    || events.recv_timeout(deadline.checked_duration_since(Instant::now())?).ok();
                 std::iter::once(first)
                     .chain(std::iter::from_fn(more))
-                    .for_each(|event| follower.note(event));
+                    .for_each(|event| scanner.handle(event));
             }
-            let new = follower.scan();
+            let new = scanner.scan();
             publisher.send_if_modified(|old| new.replace(old));
         }
     });
@@ -64,17 +64,17 @@ fn is_written(event: &Event) -> bool {
     event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
 }
 
-struct Follower {
+struct Scanner {
     roots: Vec<PathBuf>,
-    store: FileCache,
+    cache: FileCache,
     watcher: Option<RecommendedWatcher>,
     watched: BTreeSet<PathBuf>,
     /// Written to and not yet closed.
     open: BTreeSet<PathBuf>,
 }
 
-impl Follower {
-    fn note(&mut self, event: Option<Event>) {
+impl Scanner {
+    fn handle(&mut self, event: Option<Event>) {
         let Some(event) = event.filter(|event| !event.need_rescan()) else {
             // Events were lost, a close perhaps among them.
             return self.open.clear();
@@ -85,30 +85,30 @@ impl Follower {
                 EventKind::Modify(ModifyKind::Metadata(_)) => {}
                 _ => drop(self.open.remove(path)),
             }
-            // A folder that was replaced has lost its watch.
+            // A directory that was replaced has lost its watch.
             self.watched.remove(path);
-            self.store.distrust(path.file_name().unwrap_or_default());
+            self.cache.invalidate(path.file_name().unwrap_or_default());
         }
     }
 
     fn scan(&mut self) -> Snapshot {
         let mut listing = list(&self.roots);
         if let Some(watcher) = &mut self.watcher
-            && listing.folders != self.watched
+            && listing.directories != self.watched
         {
-            for gone in self.watched.difference(&listing.folders) {
+            for gone in self.watched.difference(&listing.directories) {
                 let _ = watcher.unwatch(gone);
             }
-            for folder in listing.folders.difference(&self.watched) {
-                if let Err(error) = watcher.watch(folder, RecursiveMode::NonRecursive) {
-                    let folder = folder.display();
-                    warn!("cannot watch {folder} ({error}); edits there take up to {RESCAN:?}");
+            for directory in listing.directories.difference(&self.watched) {
+                if let Err(error) = watcher.watch(directory, RecursiveMode::NonRecursive) {
+                    let directory = directory.display();
+                    warn!("cannot watch {directory} ({error}); edits there take up to {RESCAN:?}");
                 }
             }
-            self.watched = listing.folders;
-            // A file may have appeared before its folder was watched.
+            self.watched = listing.directories;
+            // A file may have appeared before its directory was watched.
             listing = list(&self.roots);
         }
-        self.store.refresh(&listing, &self.open)
+        self.cache.refresh(&listing, &self.open)
     }
 }

@@ -7,23 +7,23 @@ use hyper::Request;
 use kube::Client;
 use tokio::time::{sleep, timeout};
 
-const PACE: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// A server that is only slow must not be burdened with new lists.
-const LIMIT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Calls `on_silence` with the time of the last answer, whenever the next is overdue.
 pub async fn follow(client: Client, on_silence: impl Fn(SystemTime)) {
     let mut last_answer = SystemTime::now();
     loop {
-        sleep(PACE).await;
-        match timeout(LIMIT, answer(&client)).await {
+        sleep(INTERVAL).await;
+        match timeout(TIMEOUT, answer(&client)).await {
             Ok(()) => last_answer = SystemTime::now(),
             Err(_) => on_silence(last_answer),
         }
     }
 }
 
-/// Any will do, a refusal too. By default everyone may ask for this path, and it is never queued.
+/// Waits for any answer, a refusal too. By default this path is open to all, and never queued.
 async fn answer(client: &Client) {
     let mut request = Request::new(Vec::new());
     *request.uri_mut() = hyper::Uri::from_static("/livez");
@@ -31,6 +31,6 @@ async fn answer(client: &Client) {
     while let Err(kube::Error::Service(_) | kube::Error::HyperError(_)) =
         client.request_text(request.clone()).await
     {
-        sleep(PACE / 5).await;
+        sleep(INTERVAL / 5).await;
     }
 }

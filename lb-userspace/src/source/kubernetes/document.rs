@@ -31,13 +31,13 @@ struct Wire {
 #[derive(Default, Deserialize)]
 struct Metadata {
     #[serde(rename = "managedFields")]
-    writers: Option<Vec<Writer>>,
+    entries: Option<Vec<ManagedFields>>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
-struct Writer {
+struct ManagedFields {
     manager: Option<String>,
     #[serde(rename = "fieldsV1")]
     fields: Option<Box<RawValue>>,
@@ -45,14 +45,14 @@ struct Writer {
 
 impl From<Wire> for Document {
     fn from(Wire { metadata, rest }: Wire) -> Self {
-        let writer = |Writer { manager, fields }| {
+        let entry = |ManagedFields { manager, fields }| {
             let fields = fields.and_then(|fields| serde_json::from_str::<Value>(fields.get()).ok());
             json!({"manager": manager, "fieldsV1": fields})
         };
         let mut json = Value::Object(rest);
         json["metadata"] = metadata.rest.into();
         json["metadata"]["managedFields"] =
-            metadata.writers.into_iter().flatten().map(writer).collect();
+            metadata.entries.into_iter().flatten().map(entry).collect();
         Self::from(json)
     }
 }

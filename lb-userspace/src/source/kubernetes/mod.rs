@@ -1,10 +1,10 @@
-//! The Kubernetes API: as a source of objects, and as the place that the controller writes to.
+//! The Kubernetes API: as a source of objects, and for the controller's writes.
 
 mod api_health;
 mod document;
+mod informer;
 mod reflector;
 mod resource;
-mod source;
 
 use std::{path::Path, time::Duration};
 
@@ -15,9 +15,9 @@ use kube::{
 };
 
 pub use self::{
+    informer::{Informer, ReadResult, watch},
     reflector::{Reflected, Reflector, Versioned, identify, list},
     resource::{Failure, MANAGER, Resource},
-    source::{Reader, Reading, watch},
 };
 
 /// Penstock's CRDs, which a test in `model` generates from the types.
@@ -49,7 +49,7 @@ async fn read(path: &Path) -> Result<Config> {
 fn client(mut config: Config) -> Result<Client> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // An API server that loses power closes no connection, and a list has no limit of its own.
-    config.read_timeout = Some(2 * reflector::WATCH_SPAN);
+    config.read_timeout = Some(2 * reflector::WATCH_TIMEOUT);
     // It would hide a 429 for minutes, and sleep on long after the server has recovered.
     config.default_retry = false;
     Client::try_from(config).context("cannot make a client for the API server")

@@ -1,4 +1,5 @@
-//! A copy of one kind's objects, kept current by a watch and by our own writes.
+//! A cache of one kind's objects, kept current by a watch and by our own writes. Unlike `kube`'s
+//! reflector, it lets a writer read its own writes, and says when it is stale.
 //!
 //! It changes only as a whole list or by single events, so it never shows half a list.
 
@@ -18,15 +19,15 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Failure, Resource};
+use super::{Failure, Resource, resource::Result};
 use crate::{backoff::Backoff, model::Name, shutdown};
 
-/// After this long without a word, the client takes a watch for dead.
-pub const WATCH_SPAN: Duration = Duration::from_secs(60);
+/// After this long without an event, the client takes a watch for dead.
+pub const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-/// What is kept of an object. Only a change to this is news.
+/// What is kept of an object. Only a change to this wakes the readers.
 pub trait Reflected: Clone + PartialEq + Send + Sync + 'static {
     /// `None` for an object of no interest.
     fn read(document: Value) -> Option<Self>;
@@ -50,7 +51,7 @@ pub struct Reflector<T> {
     pub resource: Resource,
     writer: watch::Sender<State<T>>,
     reader: watch::Receiver<State<T>>,
-    start_over: Arc<Notify>,
+    relist: Arc<Notify>,
 }
 
 struct State<T> {
@@ -58,11 +59,11 @@ struct State<T> {
     /// The latest version that the watch has brought.
     watched_to: u64,
     is_listed: bool,
-    lapse: Option<Lapse>,
+    staleness: Option<Staleness>,
 }
 
 /// Why a copy may be out of date.
-struct Lapse {
+struct Staleness {
     problem: String,
     /// When it was last known to be current.
     since: SystemTime,
@@ -70,17 +71,18 @@ struct Lapse {
 
 impl<T: Reflected> Reflector<T> {
     pub fn start(resource: Resource) -> Self {
-        let state = State { objects: OrdMap::new(), watched_to: 0, is_listed: false, lapse: None };
+        let state =
+            State { objects: OrdMap::new(), watched_to: 0, is_listed: false, staleness: None };
         let (writer, reader) = watch::channel(state);
-        let start_over = Arc::new(Notify::new());
-        let (followed, state, order) = (resource.clone(), writer.clone(), start_over.clone());
+        let relist = Arc::new(Notify::new());
+        let (watched, state, signal) = (resource.clone(), writer.clone(), relist.clone());
         let readers = writer.clone();
         shutdown::spawn_vital_until(
             "a watch of the API server",
-            async move { follow(&followed, &state, &order).await },
+            async move { run(&watched, &state, &signal).await },
             async move { readers.closed().await },
         );
-        Self { resource, writer, reader, start_over }
+        Self { resource, writer, reader, relist }
     }
 
     /// Whether its first list is complete.
@@ -90,26 +92,26 @@ impl<T: Reflected> Reflector<T> {
 
     /// Why it may be out of date.
     pub fn problem(&self) -> Option<String> {
-        self.reader.borrow().lapse.as_ref().map(|lapse| lapse.problem.clone())
+        self.reader.borrow().staleness.as_ref().map(|staleness| staleness.problem.clone())
     }
 
     /// When it was last known to be current, unless it is now.
     pub fn stale_since(&self) -> Option<SystemTime> {
-        self.reader.borrow().lapse.as_ref().map(|lapse| lapse.since)
+        self.reader.borrow().staleness.as_ref().map(|staleness| staleness.since)
     }
 
     /// Gives up a watch that seems well, because the server has said nothing `since` then. Its
     /// connection would stay open and dead after the server's return.
-    pub fn doubt(&self, since: SystemTime) {
+    pub fn mark_stale(&self, since: SystemTime) {
         if self.check() == Ok(true) {
             let cause = "the API server does not answer";
             self.writer.send_if_modified(|state| state.fail(&self.resource, cause, since));
-            self.start_over.notify_waiters();
+            self.relist.notify_waiters();
         }
     }
 
     /// Whether it is listed, unless there is a problem.
-    pub fn check(&self) -> Result<bool, Failure> {
+    pub fn check(&self) -> Result<bool> {
         self.problem().map_or(Ok(self.is_listed()), |problem| Err(Failure::Unanswered(problem)))
     }
 
@@ -121,7 +123,7 @@ impl<T: Reflected> Reflector<T> {
         self.reader.borrow().objects.clone()
     }
 
-    /// Waits for news since this last returned.
+    /// Waits for a change since this last returned.
     pub async fn changed(&mut self) {
         // It cannot fail: the sender is right here.
         let _ = self.reader.changed().await;
@@ -132,71 +134,57 @@ impl<T: Reflected> Reflector<T> {
     }
 
     /// Asks the API server itself, where acting on an old copy would do harm.
-    pub async fn refresh(&self, name: &Name) -> Result<(), Failure> {
+    pub async fn refresh(&self, name: &Name) -> Result<()> {
         let known = self.get(name);
         match self.resource.get(name).await? {
-            Some(document) => self.note(document),
+            Some(document) => self.apply_response(document),
             None => known.iter().for_each(|known| self.forget(name, &known.version)),
         }
         Ok(())
     }
 
     /// Patches an object that is at `version`, or creates one that has none.
-    pub async fn upsert(
-        &self,
-        name: &Name,
-        version: Option<&str>,
-        fields: Value,
-    ) -> Result<(), Failure> {
+    pub async fn upsert(&self, name: &Name, version: Option<&str>, fields: Value) -> Result<()> {
         let written = match version {
             Some(_) => self.resource.patch(name, version, fields).await,
             None => self.resource.create(name, fields).await,
         };
-        self.conclude(name, written).await.map(drop)
+        self.apply_write(name, written).await.map(drop)
     }
 
     /// Returns the new version.
-    pub async fn patch(
-        &self,
-        name: &Name,
-        version: &str,
-        changes: Value,
-    ) -> Result<String, Failure> {
+    pub async fn patch(&self, name: &Name, version: &str, changes: Value) -> Result<String> {
         let written = self.resource.patch(name, Some(version), changes).await;
-        self.conclude(name, written).await
+        self.apply_write(name, written).await
     }
 
-    pub async fn delete(&self, name: &Name, version: &str) -> Result<(), Failure> {
+    pub async fn delete(&self, name: &Name, version: &str) -> Result<()> {
         match self.resource.delete(name, version).await {
             Ok(()) => {
                 self.forget(name, version);
                 Ok(())
             }
-            Err(failure) => self.conclude(name, Err(failure)).await.map(drop),
+            Err(failure) => self.apply_write(name, Err(failure)).await.map(drop),
         }
     }
 
-    /// The next decision must not be made on what was there before a write, or on what spoilt it.
-    async fn conclude(
-        &self,
-        name: &Name,
-        written: Result<Value, Failure>,
-    ) -> Result<String, Failure> {
+    /// The next decision must see a write's result or, after a conflict, the latest version.
+    async fn apply_write(&self, name: &Name, written: Result<Value>) -> Result<String> {
         if let Err(Failure::Stale(_)) = written {
             self.refresh(name).await?;
         }
         let document = written?;
         let (_, version) = identify(&document);
-        self.note(document);
+        self.apply_response(document);
         Ok(version)
     }
 
     /// Takes in an answer, unless the watch has passed it and may have seen the object deleted.
-    fn note(&self, document: Value) {
+    fn apply_response(&self, document: Value) {
         let (name, version) = identify(&document);
         let value = T::read(document);
         self.writer.send_if_modified(|state| {
-            order(&version) > state.watched_to && state.set(name, version, value)
+            parse_version(&version) > state.watched_to && state.set(name, version, value)
         });
     }
 
@@ -206,39 +194,35 @@ impl<T: Reflected> Reflector<T> {
 }
 
 impl<T: Reflected> State<T> {
-    /// Returns whether that is news.
+    /// Returns whether that changes anything.
     fn fail(&mut self, resource: &Resource, cause: &str, since: SystemTime) -> bool {
         let problem = format!("cannot watch {}: {cause}", resource.plural());
-        let lapse = self.lapse.get_or_insert(Lapse { problem: String::new(), since });
-        std::mem::replace(&mut lapse.problem, problem) != lapse.problem
+        let staleness = self.staleness.get_or_insert(Staleness { problem: String::new(), since });
+        std::mem::replace(&mut staleness.problem, problem) != staleness.problem
     }
 
-    /// Returns whether that is news.
+    /// Returns whether that changes anything.
     fn set(&mut self, name: Name, version: String, value: Option<T>) -> bool {
         let old = self.objects.get(&name);
-        if old.is_some_and(|old| order(&old.version) > order(&version)) {
+        if old.is_some_and(|old| parse_version(&old.version) > parse_version(&version)) {
             return false;
         }
-        let is_news = old.map(|old| &old.value) != value.as_ref();
+        let has_changed = old.map(|old| &old.value) != value.as_ref();
         match value {
             Some(value) => self.objects.insert(name, Versioned { version, value }),
             None => self.objects.remove(&name),
         };
-        is_news
+        has_changed
     }
 }
 
-async fn follow<T: Reflected>(
-    resource: &Resource,
-    state: &watch::Sender<State<T>>,
-    start_over: &Notify,
-) {
+async fn run<T: Reflected>(resource: &Resource, state: &watch::Sender<State<T>>, relist: &Notify) {
     let mut backoff = Backoff::jittered(MIN_BACKOFF, MAX_BACKOFF);
     loop {
         let began = tokio::time::Instant::now();
         let error = tokio::select! {
-            error = follow_one_list(resource, state) => error,
-            () = start_over.notified() => continue,
+            error = list_and_watch(resource, state) => error,
+            () = relist.notified() => continue,
         };
         if began.elapsed() > 2 * MAX_BACKOFF {
             backoff.reset();
@@ -254,18 +238,18 @@ async fn follow<T: Reflected>(
 
 /// Any error but a broken connection takes a new list: that is right after a restore from backup
 /// too, and its end shows that the copy is current again.
-async fn follow_one_list<T: Reflected>(
+async fn list_and_watch<T: Reflected>(
     resource: &Resource,
     state: &watch::Sender<State<T>>,
 ) -> watcher::Error {
     let (mut list, mut latest) = (OrdMap::new(), 0);
-    let mut events = pin!(resource.events(WATCH_SPAN));
+    let mut events = pin!(resource.events(WATCH_TIMEOUT));
     let watched = |object, read: fn(Value) -> Option<T>| {
         let document = resource.typed(object);
         let (name, version) = identify(&document);
         let value = read(document);
         state.send_if_modified(|state| {
-            state.watched_to = order(&version);
+            state.watched_to = parse_version(&version);
             state.set(name, version, value)
         });
     };
@@ -275,12 +259,12 @@ async fn follow_one_list<T: Reflected>(
             Ok(Event::InitApply(object)) => {
                 let document = resource.typed(object);
                 let (name, version) = identify(&document);
-                latest = latest.max(order(&version));
+                latest = latest.max(parse_version(&version));
                 list.extend(T::read(document).map(|value| (name, Versioned { version, value })));
             }
             Ok(Event::InitDone) => {
                 let objects = std::mem::take(&mut list);
-                let new = State { objects, watched_to: latest, is_listed: true, lapse: None };
+                let new = State { objects, watched_to: latest, is_listed: true, staleness: None };
                 state.send_replace(new);
             }
             Ok(Event::Apply(object)) => watched(object, T::read),
@@ -294,9 +278,7 @@ async fn follow_one_list<T: Reflected>(
 }
 
 /// The objects as they are now, for a job that is done once.
-pub async fn list<T: Reflected>(
-    resource: &Resource,
-) -> Result<BTreeMap<Name, Versioned<T>>, Failure> {
+pub async fn list<T: Reflected>(resource: &Resource) -> Result<BTreeMap<Name, Versioned<T>>> {
     let read = |document| {
         let (name, version) = identify(&document);
         Some((name, Versioned { version, value: T::read(document)? }))
@@ -311,6 +293,6 @@ pub fn identify(document: &Value) -> (Name, String) {
 }
 
 /// Versions of one kind are numbers that grow (KEP-5504).
-fn order(version: &str) -> u64 {
+fn parse_version(version: &str) -> u64 {
     version.parse().unwrap_or(0)
 }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::document::Document;
 use crate::model::{Kind, Name};
 
-/// The name under which the API server notes who wrote a field.
+/// Penstock's name as a field manager.
 pub const MANAGER: &str = "penstock";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,6 +30,8 @@ pub struct Resource {
     namespace: String,
     selection: watcher::Config,
 }
+
+pub type Result<T> = std::result::Result<T, Failure>;
 
 /// Why a request did not do what it was meant to.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -100,7 +102,7 @@ impl Resource {
         watcher::watcher(self.api(&self.namespace), selection)
     }
 
-    pub async fn list(&self) -> Result<Vec<Value>, Failure> {
+    pub async fn list(&self) -> Result<Vec<Value>> {
         let label_selector = self.selection.label_selector.clone();
         let selection = ListParams { label_selector, ..ListParams::default() };
         let list =
@@ -108,13 +110,13 @@ impl Resource {
         Ok(list.items.into_iter().map(|object| self.typed(object)).collect())
     }
 
-    pub async fn get(&self, name: &Name) -> Result<Option<Value>, Failure> {
+    pub async fn get(&self, name: &Name) -> Result<Option<Value>> {
         let object = self.send("get", name, self.api(&name.namespace).get_opt(&name.name)).await?;
         Ok(object.map(|object| self.typed(object)))
     }
 
     /// `fields` are those beside `metadata`.
-    pub async fn create(&self, name: &Name, mut fields: Value) -> Result<Value, Failure> {
+    pub async fn create(&self, name: &Name, mut fields: Value) -> Result<Value> {
         fields["metadata"] = json!({"name": name.name});
         let object = self.typed(fields).into();
         let options = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
@@ -130,7 +132,7 @@ impl Resource {
         name: &Name,
         version: Option<&str>,
         mut changes: Value,
-    ) -> Result<Value, Failure> {
+    ) -> Result<Value> {
         if let Some(version) = version {
             changes["metadata"]["resourceVersion"] = version.into();
         }
@@ -138,22 +140,12 @@ impl Resource {
     }
 
     /// Sets some conditions of a built-in object, and leaves the others to their writers.
-    pub async fn set_conditions(
-        &self,
-        name: &Name,
-        uid: &str,
-        conditions: Value,
-    ) -> Result<Value, Failure> {
+    pub async fn set_conditions(&self, name: &Name, uid: &str, conditions: Value) -> Result<Value> {
         let changes = json!({"metadata": {"uid": uid}, "status": {"conditions": conditions}});
         self.send_patch(name, true, Patch::Strategic(changes)).await
     }
 
-    async fn send_patch(
-        &self,
-        name: &Name,
-        of_status: bool,
-        patch: Patch<Value>,
-    ) -> Result<Value, Failure> {
+    async fn send_patch(&self, name: &Name, of_status: bool, patch: Patch<Value>) -> Result<Value> {
         let options = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         let api = self.api(&name.namespace);
         let changed = if of_status {
@@ -164,12 +156,11 @@ impl Resource {
         Ok(self.typed(changed))
     }
 
-    pub async fn delete(&self, name: &Name, version: &str) -> Result<(), Failure> {
+    pub async fn delete(&self, name: &Name, version: &str) -> Result<()> {
         let unchanged = Preconditions { resource_version: Some(version.into()), uid: None };
         let options = DeleteParams::default().preconditions(unchanged);
-        self.send("delete", name, self.api(&name.namespace).delete(&name.name, &options))
-            .await
-            .map(drop)
+        let api = self.api(&name.namespace);
+        self.send("delete", name, api.delete(&name.name, &options)).await.map(drop)
     }
 
     fn api(&self, namespace: &str) -> Api<Document> {
@@ -192,7 +183,7 @@ impl Resource {
         verb: &str,
         name: &Name,
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T> {
         let what = format!("{} {name}", self.kind.kind);
         let cannot = |cause: &str| format!("cannot {verb} {}: {cause}", what.trim_end());
         let error = match timeout(REQUEST_TIMEOUT, request).await {

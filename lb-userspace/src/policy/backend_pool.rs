@@ -1,4 +1,4 @@
-//! Octavia's settings for a pool and its members.
+//! Settings for a Service's backends, which Octavia calls a pool and its members.
 
 use std::{collections::BTreeSet, net::IpAddr, str::FromStr};
 
@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::model::Endpoint;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PoolOptions {
+pub struct BackendPool {
     /// Its admin state is down: no backend gets a new flow.
     pub disabled: bool,
     pub description: Option<String>,
@@ -17,7 +17,7 @@ pub struct PoolOptions {
     pub backups: Vec<Members>,
 }
 
-impl PoolOptions {
+impl BackendPool {
     /// From 0, which drains it, to 256.
     pub fn weight(&self, endpoint: &Endpoint) -> u16 {
         let first = self.weights.iter().find(|(members, _)| members.include(endpoint));
@@ -58,7 +58,7 @@ impl FromStr for Members {
         let start = text.strip_suffix('*');
         let name = start.unwrap_or(text);
         let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        // Taken for a name, a mistyped address would match nothing without a word.
+        // Taken for a name, a mistyped address would silently match nothing.
         let is_numeric = name.contains('.') && name.chars().all(|c| c.is_ascii_digit() || c == '.');
         if text.is_empty() || !is_name || is_numeric {
             return Err(format!(
@@ -83,12 +83,12 @@ mod tests {
             serving: true,
             terminating: false,
         };
-        let picks = |pattern: &str| pattern.parse::<Members>().unwrap().include(&endpoint);
+        let pool_selectors = |pattern: &str| pattern.parse::<Members>().unwrap().include(&endpoint);
         for pattern in ["fd00::7", "fd00::1/64", "web-7", "web-*", "n1", "n*", "*"] {
-            assert!(picks(pattern), "{pattern}");
+            assert!(pool_selectors(pattern), "{pattern}");
         }
         for pattern in ["fd00::8", "0.0.0.0/0", "web", "eb*", "n11"] {
-            assert!(!picks(pattern), "{pattern}");
+            assert!(!pool_selectors(pattern), "{pattern}");
         }
         for pattern in ["", "10.0.0.256", "10.0.0.*", "fd00::/129", "*-7", "a b"] {
             assert!(pattern.parse::<Members>().is_err(), "{pattern}");

@@ -1,4 +1,4 @@
-//! A cluster, as a source of objects.
+//! Joins the reflectors of several kinds, and yields a cluster's snapshots from them.
 
 use std::{
     collections::BTreeMap,
@@ -23,15 +23,15 @@ use crate::{
 };
 
 /// An API server that has listed nothing by then is taken for absent.
-const SILENCE: Duration = Duration::from_secs(3);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 /// So is one that still withholds a list by then.
-const PATIENCE: Duration = Duration::from_secs(30);
+const ALL_LISTS_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub type Reading = Result<Manifest, Rejected>;
+pub type ReadResult = Result<Manifest, Rejected>;
 
-impl Reflected for Reading {
+impl Reflected for ReadResult {
     fn read(mut document: Value) -> Option<Self> {
-        // A field that we do not know is a later Kubernetes' here, and no slip of the pen.
+        // A field that we do not know comes from a later Kubernetes here, and is no typo.
         if document["kind"] == "Service" {
             document = json!(serde_json::from_value::<api::Service>(document).ok()?);
         }
@@ -39,20 +39,20 @@ impl Reflected for Reading {
     }
 }
 
-/// Follows some kinds, and keeps the last good version of each of their objects.
+/// Watches some kinds, and keeps the last good version of each of their objects.
 #[derive(Clone)]
-pub struct Reader {
-    mirrors: Vec<Reflector<Reading>>,
+pub struct Informer {
+    reflectors: Vec<Reflector<ReadResult>>,
     /// What each held when it was last read; nothing until they are all listed.
-    seen: Vec<OrdMap<Name, Versioned<Reading>>>,
+    seen: Vec<OrdMap<Name, Versioned<ReadResult>>>,
     good: Manifests,
     rejected: BTreeMap<Id, Rejected>,
 }
 
-impl Reader {
+impl Informer {
     /// `earlier` stand in for objects that have gone bad since.
     pub fn start(client: &Client, kinds: &[Kind], earlier: Vec<Manifest>) -> Self {
-        let mirror = |&kind: &Kind| {
+        let reflector = |&kind: &Kind| {
             let all = Resource::of_kind(client, kind);
             let wanted = match kind {
                 Kind::Service => all.with_fields("spec.type=LoadBalancer"),
@@ -64,7 +64,7 @@ impl Reader {
             Reflector::start(wanted)
         };
         Self {
-            mirrors: kinds.iter().map(mirror).collect(),
+            reflectors: kinds.iter().map(reflector).collect(),
             seen: Vec::new(),
             good: earlier.into_iter().map(|manifest| (manifest.id.clone(), manifest)).collect(),
             rejected: BTreeMap::new(),
@@ -72,19 +72,19 @@ impl Reader {
     }
 
     pub fn is_listed(&self) -> bool {
-        self.mirrors.iter().all(Reflector::is_listed)
+        self.reflectors.iter().all(Reflector::is_listed)
     }
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.mirrors.iter().filter_map(Reflector::problem)
+        self.reflectors.iter().filter_map(Reflector::problem)
     }
 
     fn stale_since(&self) -> Option<SystemTime> {
-        self.mirrors.iter().filter_map(Reflector::stale_since).min()
+        self.reflectors.iter().filter_map(Reflector::stale_since).min()
     }
 
     pub async fn changed(&mut self) {
-        select_all(self.mirrors.iter_mut().map(|mirror| Box::pin(mirror.changed()))).await;
+        select_all(self.reflectors.iter_mut().map(|reflector| Box::pin(reflector.changed()))).await;
     }
 
     /// The objects that are of use, and what is wrong with the latest version of some. Until every
@@ -99,11 +99,11 @@ impl Reader {
     fn catch_up(&mut self) {
         let before = self.good.clone();
         if self.seen.is_empty() {
-            self.seen.resize_with(self.mirrors.len(), OrdMap::new);
+            self.seen.resize_with(self.reflectors.len(), OrdMap::new);
             self.good.clear();
         }
-        for (mirror, seen) in self.mirrors.iter().zip(&mut self.seen) {
-            let earlier = std::mem::replace(seen, mirror.all());
+        for (reflector, seen) in self.reflectors.iter().zip(&mut self.seen) {
+            let earlier = std::mem::replace(seen, reflector.all());
             for (_, old, new) in changes(&earlier, seen) {
                 if let Some(Ok(Manifest { id, .. }) | Err(Rejected { id, .. })) =
                     old.map(|old| &old.value)
@@ -124,7 +124,7 @@ impl Reader {
     }
 }
 
-/// Follows all that an agent needs. While the API server is absent, `saved` stands in for it,
+/// Watches all that an agent needs. While the API server is absent, `saved` stands in for it,
 /// which was current at `saved_at`.
 pub fn watch(
     client: &Client,
@@ -132,30 +132,31 @@ pub fn watch(
     saved_at: Option<SystemTime>,
 ) -> watch::Receiver<Arc<Snapshot>> {
     let has_saved = !saved.is_empty();
-    let mut reader = Reader::start(client, &Kind::ALL, saved);
-    let mirrors = reader.mirrors.clone();
-    let doubt = move |since| mirrors.iter().for_each(|mirror| mirror.doubt(since));
-    shutdown::spawn_vital("the check of the API server", api_health::follow(client.clone(), doubt));
+    let mut informer = Informer::start(client, &Kind::ALL, saved);
+    let reflectors = informer.reflectors.clone();
+    let mark_stale = move |since| reflectors.iter().for_each(|it| it.mark_stale(since));
+    let check = api_health::follow(client.clone(), mark_stale);
+    shutdown::spawn_vital("the check of the API server", check);
     let (publisher, snapshots) =
         watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
     shutdown::spawn_vital("the reader of the cluster's objects", async move {
         let (began, mut is_whole) = (Instant::now(), false);
-        let mut cataloguer = StoreBuilder::of_granted_services();
+        let mut builder = StoreBuilder::of_granted_services();
         loop {
-            let given_up_at = if reader.mirrors.iter().any(Reflector::is_listed) {
-                began + PATIENCE
-            } else if reader.problems().count() < Kind::ALL.len() {
-                began + SILENCE
+            let given_up_at = if informer.reflectors.iter().any(Reflector::is_listed) {
+                began + ALL_LISTS_TIMEOUT
+            } else if informer.problems().count() < Kind::ALL.len() {
+                began + FIRST_LIST_TIMEOUT
             } else {
                 began
             };
-            is_whole |= reader.is_listed() || (has_saved && given_up_at <= Instant::now());
-            let stale_since = if reader.is_listed() { reader.stale_since() } else { saved_at };
-            let new = snapshot(&mut reader, &mut cataloguer);
+            is_whole |= informer.is_listed() || (has_saved && given_up_at <= Instant::now());
+            let stale_since = if informer.is_listed() { informer.stale_since() } else { saved_at };
+            let new = snapshot(&mut informer, &mut builder);
             let new = Snapshot { is_partial: !is_whole, stale_since, ..new };
             publisher.send_if_modified(|old| new.replace(old));
             tokio::select! {
-                () = reader.changed() => {}
+                () = informer.changed() => {}
                 () = sleep_until(given_up_at), if has_saved && !is_whole => {}
             }
         }
@@ -163,15 +164,16 @@ pub fn watch(
     snapshots
 }
 
-/// A Service is an agent's business once it has been granted an address, and only then.
-fn snapshot(reader: &mut Reader, cataloguer: &mut StoreBuilder) -> Snapshot {
-    let mut problems: Vec<_> = reader.problems().collect();
-    let (manifests, rejected) = reader.read();
-    let catalog = cataloguer.follow(manifests.clone());
+/// An agent sees only the Services that have been granted an address.
+fn snapshot(informer: &mut Informer, builder: &mut StoreBuilder) -> Snapshot {
+    let mut problems: Vec<_> = informer.problems().collect();
+    let (manifests, rejected) = informer.read();
+    let catalog = builder.follow(manifests.clone());
+    let cluster = manifests.clone();
     let matters = |Rejected { id, .. }: &&Rejected| {
         id.kind != Kind::Service || catalog.grants.contains_key(&id.name)
     };
     problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
     let invalid = rejected.iter().filter(matters).filter_map(Rejected::as_service).collect();
-    Snapshot { catalog, cluster: manifests.clone(), problems, invalid, ..Snapshot::default() }
+    Snapshot { catalog, cluster, problems, invalid, ..Snapshot::default() }
 }

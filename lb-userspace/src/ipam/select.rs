@@ -5,65 +5,68 @@ use std::net::IpAddr;
 use lb_common::net::Family;
 
 use super::{
-    Failure, Reason, ServiceRequest, Stance,
+    Error, Phase, Reason, Result, ServiceRequest,
     allocations::Allocations,
-    usable::{NO_HOSTS, after, is_usable},
+    usable::{NON_HOST_RANGES, after, is_usable},
 };
 use crate::{
     model::{AddressPool, Subject},
-    policy::{self, Pools},
+    policy::{self, PoolChoice},
 };
 
 impl<'a> Allocations<'a> {
     /// In this order: the one that it asks for, the one that it had, a sharer's, or a free one.
-    pub fn offer(&mut self, claim: &ServiceRequest, family: Family) -> Result<IpAddr, Failure> {
-        let request = claim.request;
+    pub fn find_address(&mut self, service: &ServiceRequest, family: Family) -> Result<IpAddr> {
+        let request = service.request;
         if let Some((key, address)) = request.addresses.get(&family) {
             let explained =
-                |trouble: Failure| trouble.reason.because(format!("{key}: {}", trouble.message));
-            return self.check(claim, *address).map_err(explained);
+                |error: Error| error.reason.because(format!("{key}: {}", error.message));
+            return self.check(service, *address).map_err(explained);
         }
-        if let Pools::Missing(problem) = &request.pools {
+        if let PoolChoice::Missing(problem) = &request.pools {
             return Err(Reason::NoPool.because(problem));
         }
-        if self.address_of(claim.name, family).is_none()
-            && let Some(former) = self.former(claim, family)?
+        if self.address_of(service.name, family).is_none()
+            && let Some(previous) = self.previous(service, family)?
         {
-            return Ok(former);
+            return Ok(previous);
         }
-        let keys = request.sharing.iter().map(|key| (claim.name.namespace.as_str(), key.as_str()));
+        let keys =
+            request.sharing.iter().map(|key| (service.name.namespace.as_str(), key.as_str()));
         let sharers = keys.filter_map(|key| self.sharers.get(&key)).flatten();
         let mut shared = sharers
-            .filter(|&&name| name != claim.name)
+            .filter(|&&name| name != service.name)
             .filter_map(|name| self.address_of(name, family));
-        match shared.find(|&address| Some(address) != self.address_of(claim.name, family)) {
-            Some(address) => self.check_unasked(claim, address),
-            None => self.first_free(claim, family),
+        match shared.find(|&address| Some(address) != self.address_of(service.name, family)) {
+            Some(address) => self.check_implicit(service, address),
+            None => self.first_free(service, family),
         }
     }
 
     /// A Service that another balancer served is not renumbered just because a pool is late.
-    fn former(&self, claim: &ServiceRequest, family: Family) -> Result<Option<IpAddr>, Failure> {
+    fn previous(&self, service: &ServiceRequest, family: Family) -> Result<Option<IpAddr>> {
         let is_candidate = |address: &IpAddr| {
             Family::of(*address) == family && !self.rules.is_node_address(*address)
         };
-        match claim.shown.iter().copied().find(is_candidate).map(|shown| (shown, self.check_unasked(claim, shown))) {
-            Some((_, Ok(address))) => Ok(Some(address)),
-            Some((shown, Err(trouble))) if claim.is_inherited && !claim.request.is_deliberate => {
-                Err(Reason::InheritedAddress.because(format!(
-                    "it has {shown} from another balancer and cannot keep it: {}. To take another address \
-                     instead, ask for one, or name a pool in the annotation penstock.dev/pool",
-                    trouble.message
-                )))
+        if let Some(address) = service.in_status.iter().copied().find(is_candidate) {
+            let Err(Error { message, .. }) = self.check_implicit(service, address) else {
+                return Ok(Some(address));
+            };
+            if service.is_inherited && !service.request.has_own_pool_key {
+                return Err(Reason::InheritedAddress.because(format!(
+                    "it has {address} from another balancer and cannot keep it: {message}. To take another \
+                     address instead, ask for one, or name a pool in the annotation penstock.dev/pool"
+                )));
             }
-            _ => Ok(claim.request.former.filter(is_candidate).and_then(|former| self.check_unasked(claim, former).ok())),
         }
+        let annotated = service.request.previous.filter(is_candidate);
+        Ok(annotated.and_then(|address| self.check_implicit(service, address).ok()))
     }
 
-    /// One that it did not name must also lie in the pools that it did.
-    fn check_unasked(&self, claim: &ServiceRequest, address: IpAddr) -> Result<IpAddr, Failure> {
-        self.check(claim, address)?;
-        if self.is_as_named(claim, &Subject::Address(address)) {
+    /// An address that the Service did not ask for must lie in the pools that it names.
+    fn check_implicit(&self, service: &ServiceRequest, address: IpAddr) -> Result<IpAddr> {
+        self.check(service, address)?;
+        if self.is_in_named_pool(service, &Subject::Address(address)) {
             return Ok(address);
         }
         let problem = format!(
@@ -72,64 +75,62 @@ impl<'a> Allocations<'a> {
         Err(Reason::AddressNotAllowed.because(problem))
     }
 
-    pub fn is_as_named(&self, claim: &ServiceRequest, place: &Subject) -> bool {
-        match &claim.request.pools {
-            Pools::Automatic => true,
-            Pools::Named(names) => {
-                self.pools_at(place).iter().any(|pool| names.contains(&pool.name))
+    pub fn is_in_named_pool(&self, service: &ServiceRequest, subject: &Subject) -> bool {
+        match &service.request.pools {
+            PoolChoice::Automatic => true,
+            PoolChoice::Named(names) => {
+                self.pools_at(subject).iter().any(|pool| names.contains(&pool.name))
             }
-            Pools::Missing(_) => false,
+            PoolChoice::Missing(_) => false,
         }
     }
 
-    fn check(&self, claim: &ServiceRequest, address: IpAddr) -> Result<IpAddr, Failure> {
-        self.check_pools(claim, address)
-            .map_err(|problem| Reason::AddressNotAllowed.because(problem))?;
-        self.check_holders(claim, address)
-            .map_err(|problem| Reason::AddressTaken.because(problem))?;
-        for &port in &claim.request.ports {
-            self.check_port(claim, &Subject::Address(address), port, None)?;
+    fn check(&self, service: &ServiceRequest, address: IpAddr) -> Result<IpAddr> {
+        self.check_pools(service, address).map_err(|it| Reason::AddressNotAllowed.because(it))?;
+        self.check_holders(service, address).map_err(|it| Reason::AddressTaken.because(it))?;
+        for &port in &service.request.ports {
+            self.check_port(service, &Subject::Address(address), port, None)?;
         }
         Ok(address)
     }
 
-    /// Where pools overlap, each has its say.
-    pub fn check_pools(&self, claim: &ServiceRequest, address: IpAddr) -> Result<(), String> {
+    /// Where pools overlap, each must allow the address.
+    pub fn check_pools(&self, service: &ServiceRequest, address: IpAddr) -> Result<(), String> {
         if let Some(whose) = self.rules.reserved.get(&address) {
             return Err(format!(
                 "{address} is {whose}; choose another, or use a pool with spec.nodeAddresses"
             ));
         }
-        let (pools, namespace) = (self.pools_at(&Subject::Address(address)), &claim.name.namespace);
+        let (pools, namespace) =
+            (self.pools_at(&Subject::Address(address)), &service.name.namespace);
         if let Some(closed) = pools.iter().find(|pool| !pool.is_open_to(namespace)) {
-            return Err(policy::closed_pool(address, closed, namespace));
+            return Err(policy::closed_pool_problem(address, closed, namespace));
         }
-        if let Some(public) = pools.iter().find(|pool| claim.request.internal && !pool.internal) {
+        if let Some(public) = pools.iter().find(|pool| service.request.internal && !pool.internal) {
             return Err(format!(
                 "the Service is to be internal, but {address} lies in the public AddressPool {}; choose one from an internal pool",
                 public.name
             ));
         }
-        if pools.is_empty() { Err(policy::outside_the_pools(address, self.rules)) } else { Ok(()) }
+        if pools.is_empty() { Err(policy::no_pool_problem(address, self.rules)) } else { Ok(()) }
     }
 
-    fn check_holders(&self, claim: &ServiceRequest, address: IpAddr) -> Result<(), String> {
-        let place = Subject::Address(address);
-        let terms = self.ledger.get(&place);
-        let holders: Vec<_> =
-            terms.iter().flat_map(|terms| terms.holders()).map(|(name, _)| name).collect();
-        if let Some(terms) = terms.filter(|terms| terms.namespace != claim.name.namespace) {
+    fn check_holders(&self, service: &ServiceRequest, address: IpAddr) -> Result<(), String> {
+        let subject = Subject::Address(address);
+        let spec = self.reservations.get(&subject);
+        let holders: Vec<_> = spec.iter().flat_map(|spec| spec.holder_names()).collect();
+        if let Some(spec) = spec.filter(|spec| spec.namespace != service.name.namespace) {
             let whose = holders
                 .first()
-                .map_or(format!("namespace {}", terms.namespace), |name| format!("Service {name}"));
+                .map_or(format!("namespace {}", spec.namespace), |name| format!("Service {name}"));
             return Err(format!(
                 "{address} belongs to {whose}, and no other namespace can have it; choose another"
             ));
         }
         let shares = |name| {
-            self.claims
+            self.services
                 .get(name)
-                .is_some_and(|holder| !holder.request.sharing.is_disjoint(&claim.request.sharing))
+                .is_some_and(|holder| !holder.request.sharing.is_disjoint(&service.request.sharing))
         };
         if let Some(first) = holders.first().filter(|_| !holders.iter().any(shares)) {
             return Err(format!(
@@ -138,31 +139,32 @@ impl<'a> Allocations<'a> {
         }
         // Two Services that shared it under another balancer both show it, and may go on sharing.
         let blocks = |other: &&&ServiceRequest| {
-            let came_together = claim.shown.contains(&address) && other.stance != Stance::Foreign;
-            other.name != claim.name && !holders.contains(other.name) && !came_together
+            let came_together =
+                service.in_status.contains(&address) && other.phase != Phase::Unmanaged;
+            other.name != service.name && !holders.contains(other.name) && !came_together
         };
-        let mut others = self.showing.get(&address).into_iter().flatten();
+        let mut others = self.by_status_address.get(&address).into_iter().flatten();
         if let Some(other) = others.find(blocks).filter(|_| holders.is_empty()) {
             let other = other.name;
             return Err(format!("{address} is in the status of Service {other}; choose another"));
         }
-        if self.released.contains(&place) {
+        if self.released.contains(&subject) {
             return Err(format!("{address} is just being released"));
         }
         Ok(())
     }
 
     /// The pools that it may take an address from without naming one, or why there is none.
-    pub fn eligible_pools(&self, claim: &ServiceRequest) -> Result<Vec<&'a AddressPool>, Failure> {
-        let (request, namespace) = (claim.request, &claim.name.namespace);
+    pub fn eligible_pools(&self, service: &ServiceRequest) -> Result<Vec<&'a AddressPool>> {
+        let (request, namespace) = (service.request, &service.name.namespace);
         let mut pools: Vec<_> = self.rules.pools.iter().map(|pool| &**pool).collect();
         let mut narrow = |is_fit: &dyn Fn(&AddressPool) -> bool, problem: &str| {
             pools.retain(|pool| is_fit(pool));
             if pools.is_empty() { Err(Reason::NoPool.because(problem)) } else { Ok(()) }
         };
         match &request.pools {
-            Pools::Missing(problem) => narrow(&|_| false, problem)?,
-            Pools::Named(names) => {
+            PoolChoice::Missing(problem) => narrow(&|_| false, problem)?,
+            PoolChoice::Named(names) => {
                 let named = Vec::from_iter(names.clone()).join(" and ");
                 let public = format!(
                     "the Service is to be internal, but AddressPool {named} is public; name an internal one"
@@ -176,7 +178,7 @@ impl<'a> Allocations<'a> {
                 )?;
                 narrow(&|pool| pool.is_open_to(namespace), &closed)?;
             }
-            Pools::Automatic => {
+            PoolChoice::Automatic => {
                 let kind = if request.internal { "internal" } else { "public" };
                 let how = if request.internal { " with `internal: true`" } else { "" };
                 let none = format!("there is no {kind} AddressPool; create one{how}");
@@ -194,36 +196,37 @@ impl<'a> Allocations<'a> {
         Ok(pools)
     }
 
-    fn first_free(&mut self, claim: &ServiceRequest, family: Family) -> Result<IpAddr, Failure> {
-        let eligible = self.eligible_pools(claim)?;
+    fn first_free(&mut self, service: &ServiceRequest, family: Family) -> Result<IpAddr> {
+        let eligible = self.eligible_pools(service)?;
         let in_family = |pool: &&'a AddressPool| {
             pool.ranges.iter().filter(move |range| Family::of(*range.start()) == family)
         };
-        let is_barred = |pool: &&AddressPool| match claim.request.pools {
-            Pools::Automatic => !eligible.contains(pool),
+        let is_excluded = |pool: &&AddressPool| match service.request.pools {
+            PoolChoice::Automatic => !eligible.contains(pool),
             _ => {
-                !pool.is_open_to(&claim.name.namespace)
-                    || (claim.request.internal && !pool.internal)
+                !pool.is_open_to(&service.name.namespace)
+                    || (service.request.internal && !pool.internal)
             }
         };
-        let others = self.rules.pools.iter().map(|pool| &**pool).filter(is_barred);
-        let barred: Vec<_> = others.flat_map(|pool| pool.ranges.clone()).chain(NO_HOSTS).collect();
+        let others = self.rules.pools.iter().map(|pool| &**pool).filter(is_excluded);
+        let excluded: Vec<_> =
+            others.flat_map(|pool| pool.ranges.clone()).chain(NON_HOST_RANGES).collect();
 
         for range in eligible.iter().flat_map(in_family) {
             let cursor = self.cursors.entry(*range.start()).or_insert(*range.start());
-            while let Some(next) =
-                after(*cursor).filter(|_| self.ledger.contains_key(&Subject::Address(*cursor)))
+            while let Some(next) = after(*cursor)
+                .filter(|_| self.reservations.contains_key(&Subject::Address(*cursor)))
             {
                 *cursor = next;
             }
             let mut candidate = Some(*cursor);
             while let Some(address) = candidate.filter(|address| range.contains(address)) {
                 // An IPv6 range is too long to walk through.
-                let skipped = barred.iter().find(|barred| barred.contains(&address));
+                let skipped = excluded.iter().find(|excluded| excluded.contains(&address));
                 if skipped.is_none() && self.is_free(address) {
                     return Ok(address);
                 }
-                candidate = after(skipped.map_or(address, |barred| *barred.end()));
+                candidate = after(skipped.map_or(address, |excluded| *excluded.end()));
             }
         }
         let version = if family == Family::V4 { "IPv4" } else { "IPv6" };
@@ -242,10 +245,10 @@ impl<'a> Allocations<'a> {
     }
 
     fn is_free(&self, address: IpAddr) -> bool {
-        let place = Subject::Address(address);
+        let subject = Subject::Address(address);
         is_usable(address, self.rules)
-            && !self.ledger.contains_key(&place)
-            && !self.released.contains(&place)
-            && !self.showing.contains_key(&address)
+            && !self.reservations.contains_key(&subject)
+            && !self.released.contains(&subject)
+            && !self.by_status_address.contains_key(&address)
     }
 }

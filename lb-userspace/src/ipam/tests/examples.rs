@@ -89,7 +89,7 @@ fn pools_keep_to_their_namespaces_and_the_nodes_to_their_addresses() {
     }
     assert_eq!(world.apply("b", json!({POOL: "shop"})), "NoPool");
     assert_eq!(world.apply("shop/c", json!({POOL: "shop"})), "10.0.0.2");
-    let usage = Usage::of(&world.rules().pools[0], &world.allocation.ledger, &world.rules());
+    let usage = Usage::of(&world.rules().pools[0], &world.allocation.reservations, &world.rules());
     assert_eq!(usage, Usage { used: 3, free: Some(1 << 53) });
 }
 
@@ -107,7 +107,7 @@ fn free_counts_each_address_once() {
     )]);
     world.node("n1", "10.0.0.1", json!({}));
     assert_eq!(world.apply("a", json!({})), "10.0.0.2");
-    let usage = Usage::of(&world.rules().pools[0], &world.allocation.ledger, &world.rules());
+    let usage = Usage::of(&world.rules().pools[0], &world.allocation.reservations, &world.rules());
     assert_eq!(usage, Usage { used: 1, free: Some(256) });
 }
 
@@ -156,14 +156,14 @@ fn a_move_that_was_cut_short_is_finished() {
         let mut world = lan();
         world.pool("far", json!({"addresses": ["10.1.0.1/32"], "automatic": false}));
         world.apply("a", json!({}));
-        let old = world.allocation.ledger.clone();
+        let old = world.allocation.reservations.clone();
         world.apply("a", settings);
-        let new = world.allocation.ledger.clone();
+        let new = world.allocation.reservations.clone();
 
-        world.allocation.ledger.extend(old);
-        world.services[0].shown = vec![[10, 0, 0, 1].into()];
-        world.turn();
-        assert_eq!(world.allocation.ledger, new);
+        world.allocation.reservations.extend(old);
+        world.services[0].in_status = vec![[10, 0, 0, 1].into()];
+        world.pass();
+        assert_eq!(world.allocation.reservations, new);
     }
 }
 
@@ -171,11 +171,11 @@ fn a_move_that_was_cut_short_is_finished() {
 fn of_two_addresses_from_two_leaders_it_keeps_the_one_that_is_about_to_be_shown() {
     let mut world = lan();
     world.apply("a", json!({}));
-    let terms = world.allocation.ledger.values().next().unwrap().clone();
-    world.allocation.ledger.insert(Subject::Address([10, 0, 0, 2].into()), terms);
+    let spec = world.allocation.reservations.values().next().unwrap().clone();
+    world.allocation.reservations.insert(Subject::Address([10, 0, 0, 2].into()), spec);
     world
         .put("a", json!({"loadbalancer.openstack.org/load-balancer-address": "10.0.0.2"}))
-        .shown
+        .in_status
         .clear();
     assert_eq!(world.state("a"), "10.0.0.2");
 }
@@ -183,12 +183,12 @@ fn of_two_addresses_from_two_leaders_it_keeps_the_one_that_is_about_to_be_shown(
 #[test]
 fn a_permanent_reservation_ends_only_by_an_outright_no() {
     let mut world = lan();
-    let terms = ReservationSpec {
+    let spec = ReservationSpec {
         namespace: "default".into(),
         permanent: true,
         ..ReservationSpec::default()
     };
-    world.allocation.ledger.insert(Subject::Address([10, 0, 0, 1].into()), terms);
+    world.allocation.reservations.insert(Subject::Address([10, 0, 0, 1].into()), spec);
     for (settings, left) in
         [(json!({IP: "10.0.0.1"}), 1), (json!({IP: "10.0.0.1", KEEP: "false"}), 0)]
     {
@@ -221,9 +221,9 @@ fn an_inherited_address_is_kept_or_waited_for() {
         ("c", [10, 1, 0, 1], 3),
         ("d", [10, 2, 0, 1], 4),
     ] {
-        let member =
+        let entry =
             world.put(name, json!({SHARE: if port < 3 { "k" } else { name }, "port": port}));
-        (member.shown, member.is_inherited) = (vec![address.into()], true);
+        (entry.in_status, entry.is_inherited) = (vec![address.into()], true);
     }
     assert_eq!(world.apply("new", json!({})), "10.0.0.2");
     assert_eq!(

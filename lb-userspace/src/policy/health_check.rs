@@ -1,4 +1,4 @@
-//! How a Service's backends are probed.
+//! The health checks of a Service's backends. One run of a health check is a probe.
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -10,16 +10,16 @@ use crate::model::Protocol;
 /// Matching takes time in proportion to this, and to the body.
 const MAX_COMPILED_REGEX: usize = 64 << 10;
 
-/// The probe for each protocol's ports. A port without one follows readiness.
+/// The health check for each protocol's ports. A port without one follows readiness.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Probing {
-    pub(super) tcp: Option<Probe>,
-    pub(super) udp: Option<Probe>,
-    pub(super) sctp: Option<Probe>,
+pub struct HealthChecks {
+    pub(super) tcp: Option<HealthCheckSpec>,
+    pub(super) udp: Option<HealthCheckSpec>,
+    pub(super) sctp: Option<HealthCheckSpec>,
 }
 
-impl Probing {
-    pub fn of(&self, protocol: Protocol) -> Option<Probe> {
+impl HealthChecks {
+    pub fn of(&self, protocol: Protocol) -> Option<HealthCheckSpec> {
         match protocol {
             Protocol::Tcp => self.tcp.clone(),
             Protocol::Udp => self.udp.clone(),
@@ -29,9 +29,9 @@ impl Probing {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Probe {
-    pub kind: ProbeKind,
-    /// Instead of the backend's own.
+pub struct HealthCheckSpec {
+    pub kind: HealthCheckKind,
+    /// The port to check instead of the backend's own.
     pub port: Option<u16>,
     /// The header that the Service's TCP ports expect.
     pub proxy: proxy::Version,
@@ -44,7 +44,7 @@ pub struct Probe {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ProbeKind {
+pub enum HealthCheckKind {
     Tcp(Exchange),
     /// With no response to expect it is Octavia's UDP-CONNECT, which only an ICMP error fails.
     Udp(Exchange),
