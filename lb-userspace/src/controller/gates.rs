@@ -141,8 +141,8 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
         if !running.is_empty() {
             let services = view.services.all().into_iter().map(|(name, it)| (name, it.value));
             let services = services.filter(|(_, it)| it.is_wanted(options.classes)).collect();
-            let Store { nodes, .. } = view.surroundings.read().0.values().collect();
-            let mut post = |node: &str| keys.post(&nodes.get(node).cloned().unwrap_or_default());
+            let Store { nodes, .. } = view.cluster.read().0.values().collect();
+            let mut post = |node: &str| keys.endpoint(&nodes.get(node).cloned().unwrap_or_default());
             let nodes = by_node.iter().map(|(node, pods)| judge(pods, &services, post(node)));
             let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
             let writes = stream::iter(&verdicts)

@@ -26,8 +26,8 @@ pub async fn follow(mut view: View, mut keys: Keychain, publisher: watch::Sender
     for turn in 0usize.. {
         sleep(POLL).await;
         let found = agent.take().or_else(|| {
-            let Store { nodes, .. } = view.surroundings.read().0.values().collect();
-            keys.post(nodes.values().nth(turn.checked_rem(nodes.len())?)?)
+            let Store { nodes, .. } = view.cluster.read().0.values().collect();
+            keys.endpoint(nodes.values().nth(turn.checked_rem(nodes.len())?)?)
         });
         let Some(endpoint) = found else { continue };
         let mut symptoms = match list(&endpoint).await {

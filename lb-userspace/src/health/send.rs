@@ -14,32 +14,32 @@ use tokio::{
 };
 
 use super::{Fault, http};
-use crate::policy::{Exchange, Probe, ProbeKind};
+use crate::policy::{Exchange, HealthCheckSpec, HealthCheckKind};
 
 /// How much a backend can make one probe read, TLS and HTTP's headers included.
 const MAX_ANSWER: usize = 64 << 10;
 
 /// The outer error is our own, such as having no descriptor left, and says nothing of the backend.
-pub async fn probe(to: SocketAddr, probe: &Probe) -> io::Result<Result<(), Fault>> {
+pub async fn probe(to: SocketAddr, probe: &HealthCheckSpec) -> io::Result<Result<(), Fault>> {
     let result = match &probe.kind {
-        ProbeKind::Tcp(exchange) => {
+        HealthCheckKind::Tcp(exchange) => {
             let socket = stream_socket(to, Protocol::TCP)?;
             let attempt =
                 async { converse(connect(socket, to, probe.proxy).await?, exchange).await };
             timeout(probe.timeout, attempt).await
         }
-        ProbeKind::Http(check) => {
+        HealthCheckKind::Http(check) => {
             let socket = stream_socket(to, Protocol::TCP)?;
             let attempt =
                 async { http::get(connect(socket, to, probe.proxy).await?, to, check).await };
             timeout(probe.timeout, attempt).await
         }
-        ProbeKind::Sctp => {
+        HealthCheckKind::Sctp => {
             let socket = stream_socket(to, Protocol::SCTP)?;
             let attempt = async { connect(socket, to, Version::NONE).await.map(drop) };
             timeout(probe.timeout, attempt).await
         }
-        ProbeKind::Udp(exchange) => {
+        HealthCheckKind::Udp(exchange) => {
             let socket = datagram_socket(to).await?;
             match timeout(probe.timeout, knock(socket, to, exchange)).await {
                 // Silence passes: few servers answer a datagram that they do not understand.

@@ -1,6 +1,6 @@
 //! One backend's health, as a state machine over its probes' results.
 
-use crate::policy::Probe;
+use crate::policy::HealthCheckSpec;
 
 /// The default is healthy: the endpoint is Ready, and nothing is known against it.
 #[derive(Debug, Default)]
@@ -42,7 +42,7 @@ impl Health {
         self.error.as_deref()
     }
 
-    pub fn observe(&mut self, result: Result<(), String>, probe: &Probe) -> Option<Change> {
+    pub fn observe(&mut self, result: Result<(), String>, probe: &HealthCheckSpec) -> Option<Change> {
         self.streak = if result.is_ok() == self.down { self.streak + 1 } else { 0 };
         let rise = if self.is_unproven { 1 } else { probe.rise };
         let change = if self.streak >= if self.down { rise } else { probe.fall } {
@@ -63,13 +63,13 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::policy::ProbeKind;
+    use crate::policy::HealthCheckKind;
 
     /// For each result, `+` or `-`: `!` for a first failure, `v` for down, `^` for up.
     fn changes(results: &str) -> String {
         let second = Duration::from_secs(1);
-        let probe = Probe {
-            kind: ProbeKind::Sctp,
+        let probe = HealthCheckSpec {
+            kind: HealthCheckKind::Sctp,
             port: None,
             proxy: lb_common::net::proxy::Version::NONE,
             interval: second,

@@ -48,10 +48,10 @@ impl<'a> FromIterator<&'a Manifest> for Store {
                 Object::Node(node) => drop(catalog.nodes.insert(id.name.name.to_string(), node)),
                 Object::AddressPool(pool) => catalog.pools.push(pool),
                 Object::AddressReservation(reservation) => {
-                    let Reservation { place, terms } = &*reservation;
-                    for (service, holder) in terms.holders() {
+                    let Reservation { subject, spec } = &*reservation;
+                    for (service, holder) in spec.holders() {
                         let grant = catalog.grants.entry(service).or_default();
-                        Arc::make_mut(grant).add(place, terms, holder);
+                        Arc::make_mut(grant).add(subject, spec, holder);
                     }
                 }
                 Object::SecurityGroup(group) => {
@@ -134,7 +134,7 @@ fn subjects(Manifest { id, object, .. }: &Manifest) -> Vec<Option<Name>> {
     match object {
         Object::Service(_) => vec![Some(id.name.clone())],
         Object::EndpointSlice(slice) => vec![Some(slice.service.clone())],
-        Object::AddressReservation(it) => it.terms.holders().map(|(name, _)| Some(name)).collect(),
+        Object::AddressReservation(it) => it.spec.holders().map(|(name, _)| Some(name)).collect(),
         Object::Node(_) | Object::AddressPool(_) | Object::SecurityGroup(_) => vec![None],
     }
 }

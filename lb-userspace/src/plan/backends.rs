@@ -102,12 +102,12 @@ impl Backend {
             place,
             nat,
             state,
-            weight: policy.pool.weight(endpoint),
-            is_backup: policy.pool.is_backup(endpoint),
+            weight: policy.backend_pool.weight(endpoint),
+            is_backup: policy.backend_pool.is_backup(endpoint),
             is_drained: view.is_some_and(|view| view.is_draining),
             open_outside: false,
             open_inside: false,
-            serving: !policy.pool.disabled
+            serving: !policy.backend_pool.disabled
                 && matches!(state, State::Healthy | State::Unprobed | State::Draining),
             error: failure.map(|failure| failure.error.clone()),
         }

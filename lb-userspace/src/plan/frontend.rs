@@ -142,7 +142,7 @@ pub fn plan<'a>(
     cluster: &Cluster,
     failures: impl Fn(&str) -> &'a [Failure],
 ) -> ServicePlan {
-    let mut plan = ServicePlan { is_disabled: policy.pool.disabled, ..ServicePlan::default() };
+    let mut plan = ServicePlan { is_disabled: policy.backend_pool.disabled, ..ServicePlan::default() };
 
     let policy = &*plan.spare_the_nodes(policy, rules);
     plan.bar(policy, cluster);
@@ -229,7 +229,7 @@ impl ServicePlan {
         cluster: &Cluster,
         verdicts: &mut Verdicts<'a, impl Fn(&str) -> &'a [Failure]>,
     ) -> Vec<Backend> {
-        let probe = policy.probing.of(frontend.protocol);
+        let probe = policy.health_checks.of(frontend.protocol);
         let mut backends = Vec::new();
         for (&address, endpoint) in endpoints {
             let node = backends::locate(endpoint, cluster);
@@ -268,7 +268,7 @@ impl ServicePlan {
     }
 
     fn rotate(&mut self, policy: &Policy, frontend: Frontend, backends: &mut [Backend]) {
-        if policy.pool.disabled {
+        if policy.backend_pool.disabled {
             self.warnings.insert("its admin state is down, so it refuses connections".into());
             return;
         }
@@ -293,7 +293,7 @@ mod tests {
     };
     use crate::{
         model::{EndpointSlice, Service, ServicePort},
-        policy::resolve,
+        policy::evaluate,
     };
 
     fn port(port: u16) -> Vec<ServicePort> {
@@ -333,7 +333,7 @@ mod tests {
         };
         let failures: Vec<_> = down.iter().map(failure).collect();
         let spec = Spec {
-            policy: Cow::Owned(resolve(&service, None, &Rules::default()).policy.unwrap()),
+            policy: Cow::Owned(evaluate(&service, None, &Rules::default()).policy.unwrap()),
             filters: Cow::default(),
             slices: vec![slice.into()].into(),
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{EndpointSlice, Protocol},
-    policy::{Policy, Probe, Probing},
+    policy::{Policy, HealthCheckSpec, HealthChecks},
 };
 
 /// A backend, as it serves one protocol.
@@ -18,7 +18,7 @@ pub struct Target {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
-    pub probe: Probe,
+    pub probe: HealthCheckSpec,
     /// What its endpoint says.
     pub ready: bool,
 }
@@ -41,7 +41,7 @@ pub struct Failure {
 
 /// Finds which probe speaks for a backend, and what its node has said of that.
 pub(super) struct Verdicts<'a, F> {
-    probing: Probing,
+    probing: HealthChecks,
     /// The sockets that are probed, if any port is not.
     probed: BTreeMap<SocketAddr, Protocol>,
     reports: F,
@@ -51,7 +51,7 @@ pub(super) struct Verdicts<'a, F> {
 impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {
     /// `reports` gives what a node has said of its backends of this Service.
     pub fn new(policy: &Policy, slices: &[Arc<EndpointSlice>], reports: F) -> Self {
-        let probing = policy.probing.clone();
+        let probing = policy.health_checks.clone();
         let (with, without): (Vec<_>, Vec<_>) =
             policy.ports.iter().partition(|port| probing.of(port.protocol).is_some());
         let mut probed = BTreeMap::new();

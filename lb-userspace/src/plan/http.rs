@@ -99,8 +99,8 @@ impl ServicePlan {
                 is_drained: view.is_draining,
                 open_outside: false,
                 // A listener knows a client by its own node's record of the flow.
-                open_inside: place == Locality::HERE && !policy.pool.disabled,
-                serving: !policy.pool.disabled,
+                open_inside: place == Locality::HERE && !policy.backend_pool.disabled,
+                serving: !policy.backend_pool.disabled,
                 error: None,
             })
         };

@@ -96,7 +96,7 @@ fn service(core: &Core, name: &Name, entry: &Entry, symptom: Option<Symptom>) ->
     let findings = Vec::from_iter(refusal.into_iter().chain(entry.findings().cloned()));
     let verdict = Verdict::of(&findings);
     let policy = entry.served.as_ref().map(|served| &*served.policy);
-    let pool = policy.map(|policy| &policy.pool);
+    let pool = policy.map(|policy| &policy.backend_pool);
     let delays = [
         entry.error.as_ref().map(ToString::to_string),
         entry.shortage.as_ref().filter(|_| !entry.is_left_out()).map(ToString::to_string),
@@ -161,7 +161,7 @@ fn frontend(
     FrontendStatus {
         frontend,
         owner: core.desired.vips.get(&frontend.address).and_then(|vip| vip.owner.clone()),
-        probed: policy.is_some_and(|it| it.probing.of(frontend.protocol).is_some()),
+        probed: policy.is_some_and(|it| it.health_checks.of(frontend.protocol).is_some()),
         announced: plan.reach == Reach::Layer2,
         lender: nodes
             .find(|(_, it)| it.node.addresses.contains(&frontend.address))

@@ -79,7 +79,7 @@ impl Services {
     ) -> (bool, Option<Arc<Filters>>) {
         let grant = store.grant(name);
         let keep = |service: Arc<Service>, latest: Option<&Policy>| {
-            let policy = policy::resolve(&service, grant, lenient).policy?;
+            let policy = policy::evaluate(&service, grant, lenient).policy?;
             Some(Served::new(service, policy, latest))
         };
         let entry = self.entries.entry(name.clone()).or_insert_with(|| {
@@ -90,7 +90,7 @@ impl Services {
             let slices = store.slices.get(name).cloned().unwrap_or_default();
             Box::new(Entry { served, quota, slices, ..Entry::default() })
         });
-        let resolution = policy::resolve(service, grant, &self.rules);
+        let resolution = policy::evaluate(service, grant, &self.rules);
         let is_edited = resolution.policy.as_ref() != entry.wanted.as_ref().map(|it| &*it.policy)
             || resolution.findings != entry.own_findings;
         let filters = entry.served.as_ref().map(|served| served.filters.clone());
