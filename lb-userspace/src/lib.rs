@@ -32,6 +32,8 @@ mod flags;
 mod fuzz;
 mod health;
 mod ipam;
+#[cfg(test)]
+mod layers;
 mod listen;
 mod logging;
 mod model;

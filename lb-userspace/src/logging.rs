@@ -1,4 +1,4 @@
-//! The log: its flags, its two formats with their escaping, and the limit on its pace.
+//! The log: its flags, its two formats with their escaping, and its rate limit.
 
 use std::{
     collections::BTreeMap,
@@ -26,10 +26,10 @@ use tracing_subscriber::{
 
 use crate::escape::{self, Escaped};
 
-/// One place in the code logs at most so many lines in so long.
+/// One callsite logs at most so many lines in so long.
 const LINES: u64 = 100;
 const PERIOD: Duration = Duration::from_secs(10);
-/// Of `--trace-packets`, which has asked for every line.
+/// The target of `--trace-packets`, which has asked for every line.
 const PACKETS: &str = "packet";
 
 #[derive(Clone, Copy, Debug, Args)]
@@ -49,7 +49,7 @@ enum Format {
 }
 
 impl Log {
-    pub const USUAL: Self = Self { level: Level::INFO, log_format: Format::Text };
+    pub const DEFAULT: Self = Self { level: Level::INFO, log_format: Format::Text };
 
     pub fn start(self, trace_packets: bool) {
         let packets = if trace_packets { Level::DEBUG } else { Level::ERROR };
@@ -61,12 +61,12 @@ impl Log {
             // It logs each failed request, which we report once.
             .with_target("kube", LevelFilter::OFF);
         let layer = self.log_format.layer(io::stderr, io::stderr().is_terminal());
-        let pace = Pace::default();
-        tracing_subscriber::registry().with(layer.with_filter(targets.and(pace.clone()))).init();
+        let limit = RateLimit::default();
+        tracing_subscriber::registry().with(layer.with_filter(targets.and(limit.clone()))).init();
         thread::spawn(move || {
             loop {
                 thread::sleep(PERIOD);
-                pace.renew();
+                limit.next_period();
             }
         });
     }
@@ -117,35 +117,35 @@ where
     }
 }
 
-/// How many lines each place has had in this period.
+/// How many lines each callsite has had in this period.
 #[derive(Clone, Default)]
-struct Pace(Arc<Mutex<BTreeMap<&'static str, u64>>>);
+struct RateLimit(Arc<Mutex<BTreeMap<&'static str, u64>>>);
 
-impl Pace {
-    fn renew(&self) {
+impl RateLimit {
+    fn next_period(&self) {
         let counts = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        let left_out: u64 = counts.values().map(|count| count.saturating_sub(LINES)).sum();
-        if left_out > 0 {
+        let suppressed: u64 = counts.values().map(|count| count.saturating_sub(LINES)).sum();
+        if suppressed > 0 {
             warn!(
-                "{left_out} more lines like those above were left out; `penstock status` is complete"
+                "{suppressed} more lines like those above were left out; `penstock status` is complete"
             );
         }
     }
 }
 
-impl<S> Filter<S> for Pace {
+impl<S> Filter<S> for RateLimit {
     fn enabled(&self, _: &Metadata, _: &Context<S>) -> bool {
         true
     }
 
     fn event_enabled(&self, event: &Event, _: &Context<S>) -> bool {
-        let place = event.metadata();
-        // The programs' lines come by way of the `log` crate, which has one place for all.
+        let callsite = event.metadata();
+        // The programs' lines come by way of the `log` crate, which has one callsite for all.
         if event.normalized_metadata().is_some_and(|logged| logged.target() == PACKETS) {
             return true;
         }
         let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = counts.entry(place.name()).or_default();
+        let count = counts.entry(callsite.name()).or_default();
         *count += 1;
         *count <= LINES
     }

@@ -36,7 +36,7 @@ impl Watchdog {
         self.0.send_replace(Some(Instant::now()));
     }
 
-    fn verdict(&self) -> (StatusCode, String) {
+    fn health(&self) -> (StatusCode, String) {
         match self.0.borrow().map(|fed| fed.elapsed()).filter(|&since| since >= STALL) {
             None => (StatusCode::OK, "ok\n".into()),
             Some(since) => (
@@ -74,7 +74,7 @@ where
     };
     let router = Router::new()
         .route("/metrics", get(metrics))
-        .route("/healthz", get(async move || watchdog.verdict()))
+        .route("/healthz", get(async move || watchdog.health()))
         .route("/readyz", get(ready));
     shutdown::spawn_vital("the server of metrics", axum::serve(listener, router).into_future());
     Ok(())

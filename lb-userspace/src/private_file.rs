@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 const MODE: u32 = 0o600;
 
-/// An empty one, that only its owner can read. A pipe or a device stays as it is.
+/// Creates an empty file that only its owner can read. A pipe or a device stays as it is.
 pub fn create(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(MODE).open(path)?;
     if file.metadata()?.is_file() {
@@ -27,16 +27,16 @@ pub fn draft_of(path: &Path) -> PathBuf {
 
 /// Replaces a file whole or not at all, and returns only once a loss of power would leave it.
 pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
-    let draft = draft_of(path);
+    let temporary = draft_of(path);
     let write = || {
-        let mut out = BufWriter::new(create(&draft)?);
+        let mut out = BufWriter::new(create(&temporary)?);
         fill(&mut out)?;
         out.into_inner()?.sync_all()?;
-        fs::rename(&draft, path)?;
-        path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        fs::rename(&temporary, path)?;
+        path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
     };
-    // On a full disk, the draft would keep the room that comes free.
-    let written = write().inspect_err(|_| _ = fs::remove_file(&draft));
+    // On a full disk, the temporary file would keep the room that comes free.
+    let written = write().inspect_err(|_| _ = fs::remove_file(&temporary));
     written.with_context(|| format!("cannot save {}", path.display()))
 }
 
@@ -48,8 +48,8 @@ mod tests {
 
     #[test]
     fn a_write_that_fails_leaves_the_old_file_and_no_other() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("keys.json");
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("keys.json");
         write(&path, |out| out.write_all(b"old")).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, MODE);
 
@@ -58,6 +58,6 @@ mod tests {
         };
         assert!(write(&path, cut_short).unwrap_err().to_string().ends_with("keys.json"));
         assert_eq!(fs::read(&path).unwrap(), b"old");
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
     }
 }

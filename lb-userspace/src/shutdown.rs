@@ -33,21 +33,21 @@ pub fn spawn_vital(task: &'static str, work: impl Future + Send + 'static) {
     spawn_vital_until(task, work, pending());
 }
 
-/// Once `needless` ends, the work is dropped, and that is no failure.
+/// Once `stop` ends, the work is dropped, and that is no failure.
 pub fn spawn_vital_until(
     task: &'static str,
     work: impl Future + Send + 'static,
-    needless: impl Future<Output = ()> + Send + 'static,
+    stop: impl Future<Output = ()> + Send + 'static,
 ) {
-    tokio::spawn(vital(task).during(work, needless));
+    tokio::spawn(vital(task).during(work, stop));
 }
 
-/// Ends once a vital task has.
+/// Ends once a critical task has.
 pub async fn failure() -> anyhow::Error {
     TASKS.failure().await
 }
 
-/// Holds the name of the first vital task that has ended.
+/// Holds the name of the first critical task that has ended.
 #[derive(Clone, Default)]
 struct Tasks(watch::Sender<Option<&'static str>>);
 
@@ -74,10 +74,10 @@ pub struct CriticalTask {
 }
 
 impl CriticalTask {
-    async fn during(mut self, work: impl Future, needless: impl Future<Output = ()>) {
+    async fn during(mut self, work: impl Future, stop: impl Future<Output = ()>) {
         tokio::select! {
             biased;
-            () = needless => self.task = None,
+            () = stop => self.task = None,
             _ = work => {}
         }
     }
@@ -113,8 +113,8 @@ mod tests {
     #[tokio::test]
     async fn a_task_that_panics_is_a_failure() {
         let tasks = Tasks::default();
-        let task = tasks.vital("the sweep").during(async { panic!("a bug") }, pending());
+        let task = tasks.vital("the flow GC").during(async { panic!("a bug") }, pending());
         assert!(tokio::spawn(task).await.unwrap_err().is_panic());
-        assert!(failure_of(&tasks).unwrap().starts_with("the sweep has ended"));
+        assert!(failure_of(&tasks).unwrap().starts_with("the flow GC has ended"));
     }
 }

@@ -83,9 +83,13 @@ async fn respond(line: &str, handler: &impl Handler) -> Result<Vec<u8>> {
         return Ok(serde_json::to_vec(&to_wire(handler.handle(node.as_deref(), request).await))?);
     }
     let (_, request) = KEYWORDS.into_iter().find(|it| it.0 == line).context("unknown request")?;
+    let encode = match request {
+        Request::Status => serde_json::to_vec_pretty,
+        _ => serde_json::to_vec,
+    };
     let response = handler.handle(None, request).await?;
     // A status is large, and would hold up the heartbeats that share these threads.
-    Ok(spawn_blocking(move || serde_json::to_vec_pretty(&response)).await??)
+    Ok(spawn_blocking(move || encode(&response)).await??)
 }
 
 /// Calls the agent that uses `dir` or, through it, that of another `node`.
@@ -182,30 +186,31 @@ mod tests {
     #[tokio::test]
     async fn golden() {
         for (line, node, request, response) in [
-            ("status\n", None, Request::Status, "7"),
-            ("drain\n", None, Request::Drain(DrainAction::Drain), "7"),
-            ("undrain\n", None, Request::Drain(DrainAction::Undrain), "7"),
-            ("progress\n", None, Request::Drain(DrainAction::Progress), "7"),
-            ("errand [null,\"introduce\"]\n", None, Request::NodeInfo, r#"{"Ok":7}"#),
-            ("errand [\"n2\",\"introduce\"]\n", Some("n2"), Request::NodeInfo, r#"{"Ok":7}"#),
+            ("status\n", None, Request::Status, "[\n  7\n]"),
+            ("drain\n", None, Request::Drain(DrainAction::Drain), "[7]"),
+            ("undrain\n", None, Request::Drain(DrainAction::Undrain), "[7]"),
+            ("progress\n", None, Request::Drain(DrainAction::Progress), "[7]"),
+            ("errand [null,\"introduce\"]\n", None, Request::NodeInfo, r#"{"Ok":[7]}"#),
+            ("errand [\"n2\",\"introduce\"]\n", Some("n2"), Request::NodeInfo, r#"{"Ok":[7]}"#),
         ] {
             let (client, mut calls) = connect(line);
             // That is no hang-up.
             client.shutdown(Shutdown::Write).unwrap();
             let (named, received, reply) = calls.recv().await.unwrap();
             assert_eq!((named.as_deref(), &received), (node, &request));
-            reply.send(json!(7)).unwrap();
+            reply.send(json!([7])).unwrap();
             assert!(calls.recv().await.is_none());
             assert_eq!(io::read_to_string(client).unwrap(), response);
 
             let dir = tempfile::tempdir().unwrap();
             let agent = net::UnixListener::bind(dir.path().join(SOCKET)).unwrap();
-            let command = thread::spawn(move || call::<u8>(dir.path(), node, request).unwrap());
+            let command =
+                thread::spawn(move || call::<[u8; 1]>(dir.path(), node, request).unwrap());
             let (stream, mut sent) = (agent.accept().unwrap().0, String::new());
             io::BufReader::new(&stream).read_line(&mut sent).unwrap();
             (&stream).write_all(response.as_bytes()).unwrap();
             stream.shutdown(Shutdown::Both).unwrap();
-            assert_eq!((&*sent, command.join().unwrap()), (line, 7));
+            assert_eq!((&*sent, command.join().unwrap()), (line, [7]));
         }
     }
 

@@ -32,14 +32,14 @@ pub struct Status {
     pub peers: Vec<Peer>,
     pub services: Vec<Service>,
     pub flows: FlowCounts,
-    /// How many each table can hold.
+    /// How many flows each table can hold.
     pub flow_limits: FlowCounts,
     /// What the Services are charged, and the ceilings on that.
     pub slots: BTreeMap<String, Occupancy>,
     /// The kernel's maps as they are now.
     #[serde(default)]
     pub maps: Maps,
-    /// Some are still in tables of another size or layout.
+    /// Some flows are still in tables of another size or layout.
     pub moving_flows: bool,
     pub flow_events: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
@@ -137,7 +137,7 @@ pub struct Peer {
 pub struct Service {
     #[serde(flatten)]
     pub name: Name,
-    /// Of its latest version.
+    /// The verdict on its latest version.
     pub verdict: Verdict,
     /// Its latest version is refused, and an earlier one serves.
     pub serving_last_good: bool,
@@ -146,7 +146,7 @@ pub struct Service {
     /// Why it serves nobody, though it has an address.
     pub symptom: Option<Symptom>,
     pub ip_mode: IpMode,
-    /// They take none of its traffic from outside.
+    /// These nodes take none of its traffic from outside.
     pub excluded_nodes: BTreeSet<String>,
     pub connection_limit: Option<u32>,
     pub description: Option<String>,
@@ -162,7 +162,7 @@ pub struct FrontendStatus {
     pub owner: Option<String>,
     /// It is at layer 2, and so should have an owner.
     pub announced: bool,
-    /// Its backends are.
+    /// Its backends have a health check.
     pub probed: bool,
     /// The node whose own address it is.
     pub lender: Option<String>,
@@ -184,16 +184,16 @@ pub struct Backend {
     pub inside_only: bool,
     pub weight: u16,
     pub backup: bool,
-    /// Its live flows in the whole cluster, where a policy has them counted.
+    /// Its live flows in the whole cluster, where a stateful method counts them.
     pub connections: Option<u32>,
-    /// How its last probe failed.
+    /// How its last health check failed.
     pub error: Option<String>,
-    /// Only its own node probes it.
+    /// Only its own node checks it.
     pub probes: Option<CheckCounts>,
     /// What this node translated for it.
     pub requests: Traffic,
     pub replies: Traffic,
-    /// Those that this node's listener gave it.
+    /// The requests that this node's listener gave it.
     pub http_requests: Option<u64>,
 }
 
@@ -244,5 +244,27 @@ impl Status {
         self.services
             .iter()
             .flat_map(|service| service.frontends.iter().map(move |it| (service, it)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    /// Scripts, and the commands of 0.1.0, read every one of these fields.
+    #[test]
+    fn golden() {
+        let mut status: Value =
+            include_str!("../../tests/fixtures/status-0.1.0.json").parse().unwrap();
+        let written = json!(from_value::<Status>(status.clone()).unwrap());
+        let sizes = json!({"frontends": 0, "backends": 0, "lines": 0});
+        status["maps"] = json!({"taken": sizes, "size": sizes});
+        assert_eq!(written, status);
+
+        let drain = json!({"node": "n1", "draining": true, "drained": false, "addresses": 1,
+            "backends": 2, "flows": 3, "obstacle": null});
+        assert_eq!(json!(from_value::<DrainProgress>(drain.clone()).unwrap()), drain);
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::output::{BAD, DOUBTFUL, Format, GOOD, Output, paint, print, print_json, word};
+use super::output::{BAD, Format, GOOD, Output, WARNING, json_name, paint, print, print_json};
 use crate::{
     agent::StateDir,
     diag::doctor::{self, Finding, Level},
@@ -39,11 +39,11 @@ pub async fn run(Options { interfaces, state, output }: &Options) -> Result<()> 
 fn describe(Finding { level, check, detail, fix }: &Finding) -> String {
     let style = match level {
         Level::Ok => GOOD,
-        Level::Warning => DOUBTFUL,
+        Level::Warning => WARNING,
         Level::Failure => BAD,
     };
     let (check, detail) = (Escaped(check), Escaped(detail));
-    let mut text = format!("{}\t{check}\t{detail}\n", paint(style, word(level)));
+    let mut text = format!("{}\t{check}\t{detail}\n", paint(style, json_name(level)));
     if let Some(fix) = fix.as_ref().map(Escaped) {
         let _ = writeln!(text, "\t\tfix: {fix}");
     }

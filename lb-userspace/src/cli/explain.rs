@@ -11,7 +11,7 @@ use lb_common::pinned::counters::Reason;
 use serde::Serialize;
 
 use super::{
-    output::{BAD, Format, GOOD, Output, heading, paint, print, print_json, word},
+    output::{BAD, Format, GOOD, Output, heading, json_name, paint, print, print_json},
     selection,
 };
 use crate::{
@@ -21,9 +21,9 @@ use crate::{
     model::{Frontend, Protocol},
 };
 
-/// For a client with none: the first of those that hosts pick.
+/// For a client that is given without one: the first ephemeral port.
 const SOME_PORT: u16 = 49152;
-/// An entry node, a chooser, a node with a detour, and a home.
+/// An entry node, a scheduler node, a node with a detour, and a backend node.
 const MAX_HOPS: usize = 4;
 
 #[derive(clap::Args)]
@@ -113,11 +113,11 @@ fn explain(options: &Options, status: &Status) -> Result<Explanation> {
         &options.state.state_dir,
         options.entry.as_ref().or(found.owner.as_ref()).or(found.lender.as_ref()),
     );
-    let first = match explanation.ask(dir, entry.map(String::as_str), None) {
+    let first = match explanation.call(dir, entry.map(String::as_str), None) {
         // All nodes have the same tables.
         Err(error) if options.entry.is_none() && entry.is_some_and(|it| *it != status.node) => {
             explanation.notes.push(format!("{error:#}; this node stands in for it"));
-            explanation.ask(dir, None, None)
+            explanation.call(dir, None, None)
         }
         other => other,
     }?;
@@ -135,7 +135,7 @@ fn explain(options: &Options, status: &Status) -> Result<Explanation> {
 }
 
 impl Explanation {
-    fn ask(&self, dir: &Path, node: Option<&str>, steered: Option<SocketAddr>) -> Result<Hop> {
+    fn call(&self, dir: &Path, node: Option<&str>, steered: Option<SocketAddr>) -> Result<Hop> {
         let request = Request::Explain { client: self.client, frontend: self.frontend, steered };
         local::call(dir, node, request)
             .with_context(|| format!("cannot ask {}", node.unwrap_or("this node")))
@@ -148,7 +148,7 @@ impl Explanation {
             self.backend = this.backend;
             if let Some(next) = &this.next {
                 let named = this.backend.unwrap_or(SocketAddr::new(self.frontend.address, 0));
-                let answer = self.ask(dir, Some(&next.node), Some(named));
+                let answer = self.call(dir, Some(&next.node), Some(named));
                 hop = answer.map_err(|error| self.notes.push(format!("{error:#}"))).ok();
             }
             self.path.push(this);
@@ -181,7 +181,7 @@ fn basis(hop: &Hop) -> String {
     match hop.basis {
         Basis::Refusal => "-".into(),
         Basis::Table => "the hash".into(),
-        Basis::Flow => format!("the flow's record ({})", word(hop.flow)),
+        Basis::Flow => format!("the flow's record ({})", json_name(hop.flow)),
         Basis::Choice => "its choice for this flow".into(),
         Basis::Detour => "where it has found the flow".into(),
         Basis::Affinity => "the client's affinity".into(),

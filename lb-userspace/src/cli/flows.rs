@@ -10,7 +10,7 @@ use lb_common::{
 use serde::Serialize;
 
 use super::{
-    output::{Format, Output, heading, try_print, try_print_json, word},
+    output::{Format, Output, heading, json_name, try_print, try_print_json},
     selection::Selection,
 };
 use crate::{
@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_name = "COUNT", default_value_t = PAGE)]
     limit: u64,
     #[command(flatten)]
-    folder: StateDir,
+    dir: StateDir,
     #[command(flatten)]
     output: Output,
 }
@@ -62,7 +62,7 @@ struct Flow<'a> {
 impl<'a> Flow<'a> {
     fn of(
         key: &Tuple,
-        record: &FlowEntry,
+        entry: &FlowEntry,
         services: &'a BTreeMap<Frontend, String>,
         now: Timestamp,
     ) -> Option<Self> {
@@ -74,21 +74,21 @@ impl<'a> Flow<'a> {
             protocol,
             client: key.source().into(),
             frontend,
-            backend: record.to.destination().into(),
-            seen_as: record.to.source().into(),
-            origin: match record.origin {
+            backend: entry.to.destination().into(),
+            seen_as: entry.to.source().into(),
+            origin: match entry.origin {
                 Origin::OUTSIDE => "uplink",
                 Origin::HOST => "host",
                 _ => "pod",
             },
-            state: FlowState::of(record),
-            idle_seconds: Duration::from_nanos(now.0.saturating_sub(record.seen.0)).as_secs(),
+            state: FlowState::of(entry),
+            idle_seconds: Duration::from_nanos(now.0.saturating_sub(entry.seen.0)).as_secs(),
         })
     }
 
     fn row(&self) -> String {
         let Self { protocol, client, frontend, backend, origin, idle_seconds: idle, .. } = self;
-        let (service, state) = (Escaped(self.service.unwrap_or("-")), word(self.state));
+        let (service, state) = (Escaped(self.service.unwrap_or("-")), json_name(self.state));
         format!(
             "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{origin}\t{state}\t{idle}s\n"
         )
@@ -96,7 +96,7 @@ impl<'a> Flow<'a> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let (status, filter) = (local::status(&options.folder.state_dir)?, options.selection.filter()?);
+    let (status, filter) = (local::status(&options.dir.state_dir)?, options.selection.filter()?);
     let services = status.frontends().map(|(service, it)| (it.frontend, service.name.to_string()));
     let services = BTreeMap::from_iter(services);
     let wanted = options
@@ -119,11 +119,11 @@ pub fn run(options: &Options) -> Result<()> {
     let mut page = if is_json { "{\"flows\": [".into() } else { heading(names) + "\n" };
     let (mut matched, now) = (0, bpf::now());
     let limit = if options.limit == 0 { u64::MAX } else { options.limit };
-    bpf::for_each_flow(&diag::pins(&status)?, |key, record| {
-        let state = FlowState::of(record);
-        let is_wanted = filter.takes(key, &record.to)
+    bpf::for_each_flow(&diag::pins(&status)?, |key, entry| {
+        let state = FlowState::of(entry);
+        let is_wanted = filter.takes(key, &entry.to)
             && options.state.map_or(state != FlowState::Closed, |wanted| wanted == state);
-        let flow = is_wanted.then(|| Flow::of(key, record, &services, now)).flatten();
+        let flow = is_wanted.then(|| Flow::of(key, entry, &services, now)).flatten();
         let Some(flow) = flow.filter(|it| wanted.is_none() || it.service == wanted.as_deref())
         else {
             return;

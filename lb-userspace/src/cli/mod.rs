@@ -159,7 +159,7 @@ pub fn main() -> ExitCode {
             block_on(controller::run(options))
         }
         Command::Uninstall(options) => {
-            Log::USUAL.start(false);
+            Log::DEFAULT.start(false);
             block_on(uninstall::run(options))
         }
         Command::Agent(options) => {

@@ -17,7 +17,7 @@ use tabwriter::TabWriter;
 use crate::escape::{self, Escaped};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const HEADING: Style = Style::new().bold();
 const RESET: &str = "\x1b[0m";
@@ -45,7 +45,7 @@ pub fn heading(names: &str) -> String {
 }
 
 /// A value as its JSON spells it.
-pub fn word(value: impl Serialize) -> String {
+pub fn json_name(value: impl Serialize) -> String {
     serde_json::to_value(value).unwrap_or_default().as_str().unwrap_or_default().into()
 }
 
@@ -58,7 +58,7 @@ pub fn try_print(text: &str) -> io::Result<()> {
 }
 
 fn escape_all_but_layout(text: &str) -> String {
-    let styles = [GOOD, DOUBTFUL, BAD, HEADING].map(|style| style.to_string());
+    let styles = [GOOD, WARNING, BAD, HEADING].map(|style| style.to_string());
     let layout = ["\n", "\t", RESET].into_iter().chain(styles.iter().map(String::as_str));
     let (mut escaped, mut rest) = (String::new(), text);
     while let Some(at) = rest.find(['\n', '\t', '\x1b']) {

@@ -1,4 +1,4 @@
-//! Encrypts and authenticates a message.
+//! The AEAD for all that agents send each other: XChaCha20-Poly1305, with a random nonce in front.
 
 use anyhow::Result;
 use chacha20poly1305::{
@@ -15,13 +15,13 @@ impl Cipher {
         Self(XChaCha20Poly1305::new(&key.into()))
     }
 
-    pub fn close(&self, message: &[u8]) -> Result<Vec<u8>> {
+    pub fn encrypt(&self, message: &[u8]) -> Result<Vec<u8>> {
         let nonce = XNonce::try_generate()?;
         Ok([&nonce[..], &self.0.encrypt(&nonce, message)?].concat())
     }
 
-    pub fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
-        let (nonce, ciphertext) = sealed.split_first_chunk::<NONCE_LEN>()?;
+    pub fn decrypt(&self, message: &[u8]) -> Option<Vec<u8>> {
+        let (nonce, ciphertext) = message.split_first_chunk::<NONCE_LEN>()?;
         self.0.decrypt(&(*nonce).into(), ciphertext).ok()
     }
 }

@@ -1,7 +1,7 @@
-//! Which agents are heard, and what they last said.
+//! Which agents are alive, and the last state of each.
 //!
-//! The gossip library has an opinion on that, which goes by the clock: after a stall of ours, it
-//! takes everyone else for dead. This counts our own ticks since each heartbeat last moved.
+//! The gossip library's own failure detector goes by the clock: after a stall of this process, it
+//! takes all others for dead. This one counts our own ticks since each gossip heartbeat advanced.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -9,56 +9,56 @@ use chitchat::{Chitchat, ChitchatId, Heartbeat, Version};
 
 use super::NodeState;
 
-/// An agent is silent after this many ticks without news: two seconds.
+/// An agent is silent after this many ticks without gossip: two seconds.
 pub const SILENCE: u32 = 40;
 
 #[derive(Default)]
 pub struct Agents {
-    /// With the ticks since each moved. One that restarts is there twice for a while.
-    beats: BTreeMap<ChitchatId, (Heartbeat, u32)>,
-    known: BTreeMap<String, Known>,
+    /// With the ticks since each advanced. An agent that restarts is there twice for a while.
+    heartbeats: BTreeMap<ChitchatId, (Heartbeat, u32)>,
+    known: BTreeMap<String, KnownAgent>,
 }
 
 #[derive(Default)]
-pub struct Known {
+pub struct KnownAgent {
     pub is_heard: bool,
-    /// It stands while the agent is away.
+    /// It stays in force while the agent is away.
     pub state: Arc<NodeState>,
     /// The generation and version that `state` was read from.
     read: Option<(u64, Version)>,
 }
 
 impl Agents {
-    pub fn get(&self, node: &str) -> Option<&Known> {
+    pub fn get(&self, node: &str) -> Option<&KnownAgent> {
         self.known.get(node)
     }
 
-    /// Returns those of the `listed` nodes whose agent has come, gone or said something new.
-    pub fn listen(&mut self, gossip: &Chitchat, listed: impl Fn(&str) -> bool) -> Vec<String> {
+    /// Returns those of the `listed` nodes whose agent has come, gone or changed its state.
+    pub fn poll(&mut self, gossip: &Chitchat, listed: impl Fn(&str) -> bool) -> Vec<String> {
         let states = gossip.node_states();
-        self.beats.retain(|id, _| states.contains_key(id));
+        self.heartbeats.retain(|id, _| states.contains_key(id));
         self.known.retain(|node, _| listed(node));
 
         // Ordered by name and generation, so each node's newest live agent is the one that stays.
         let mut live = BTreeMap::new();
         for (id, state) in states.iter().filter(|(id, _)| listed(&id.node_id)) {
-            match self.beats.get_mut(id) {
+            match self.heartbeats.get_mut(id) {
                 // Others pass on the last heartbeat of a dead agent, too.
-                None => drop(self.beats.insert(id.clone(), (state.heartbeat(), SILENCE))),
-                Some((beat, quiet)) => {
-                    let has_moved = std::mem::replace(beat, state.heartbeat()) != *beat;
-                    *quiet = if has_moved { 0 } else { SILENCE.min(*quiet + 1) };
-                    if *quiet < SILENCE && NodeState::has_arrived(state) {
+                None => drop(self.heartbeats.insert(id.clone(), (state.heartbeat(), SILENCE))),
+                Some((heartbeat, silent_ticks)) => {
+                    let has_moved = std::mem::replace(heartbeat, state.heartbeat()) != *heartbeat;
+                    *silent_ticks = if has_moved { 0 } else { SILENCE.min(*silent_ticks + 1) };
+                    if *silent_ticks < SILENCE && NodeState::is_complete(state) {
                         live.insert(&*id.node_id, (id.generation_id, state));
                     }
                 }
             }
         }
 
-        let mut news = Vec::new();
+        let mut changed = Vec::new();
         for (node, known) in &mut self.known {
             if !live.contains_key(node.as_str()) && std::mem::take(&mut known.is_heard) {
-                news.push(node.clone());
+                changed.push(node.clone());
             }
         }
         for (node, (generation, state)) in live {
@@ -66,11 +66,11 @@ impl Agents {
             if self.known.get(node).is_none_or(|known| !known.is_heard || known.read != version)
                 && let Some(state) = NodeState::read(state)
             {
-                let known = Known { is_heard: true, state: Arc::new(state), read: version };
+                let known = KnownAgent { is_heard: true, state: Arc::new(state), read: version };
                 self.known.insert(node.into(), known);
-                news.push(node.into());
+                changed.push(node.into());
             }
         }
-        news
+        changed
     }
 }

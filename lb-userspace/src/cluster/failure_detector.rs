@@ -1,9 +1,9 @@
-//! Which nodes' datapaths answer, as a state machine that is handed its ticks.
+//! Decides which nodes' datapaths are alive, as a state machine that is handed its ticks.
 //!
-//! The nodes form a ring, and each sends echoes to the next few, so the traffic does not grow with
-//! their number. One that gets no answers tells all, and each then tries for itself: nobody is taken
-//! for dead on another's word. Unanswered echoes are counted rather than time, so a stall of our own
-//! condemns nobody either.
+//! The nodes form a ring, and each sends heartbeats to the next few, so the traffic does not grow with
+//! their number. A node that gets no replies broadcasts a suspicion, and each other then checks for
+//! itself. Unanswered heartbeats are counted rather than time, so a stall of this process marks no
+//! peer dead.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,32 +14,32 @@ use std::{
 use super::{TICK, Timing};
 use crate::plan::node_hash;
 
-/// How many agents watch each node.
-const WATCHERS: usize = 3;
-/// How many dead nodes get an echo in each tick.
+/// How many agents monitor each node.
+const MONITORS: usize = 3;
+/// How many dead nodes get a heartbeat in each tick.
 const DEAD_PER_TICK: usize = 2;
-/// The ticks between two turns of one node, where all are watched anyway.
+/// The ticks between two turns of one node, where all are monitored anyway.
 const IDLE_ROUND: usize = 20;
-/// How often an alarm is sent.
-const ALARMS: u32 = 2;
+/// How often a suspicion is broadcast.
+const SUSPICION_REPEATS: u32 = 2;
 
 pub struct FailureDetector {
     this: String,
     /// From the node after this one, round to the one before.
     ring: Vec<Peer>,
-    places: BTreeMap<String, usize>,
-    /// Those that live, and owe an answer.
-    doubted: BTreeSet<usize>,
+    indices: BTreeMap<String, usize>,
+    /// The live peers with an unanswered heartbeat.
+    awaited: BTreeSet<usize>,
     dead: BTreeSet<usize>,
-    /// Those of the dead that are to get an echo out of turn.
-    stirring: BTreeSet<usize>,
-    /// The last of the dead that got one in turn.
+    /// The dead peers that are to get a heartbeat out of turn.
+    recheck: BTreeSet<usize>,
+    /// The last dead peer that got a heartbeat in turn.
     last_dead: usize,
-    /// How many unanswered echoes make a node dead, and for how many ticks it is then missing.
+    /// How many unanswered heartbeats make a node dead, and for how many ticks it is then missing.
     limit: u32,
     grace: u64,
     ticks: u64,
-    /// It stands while most nodes are gone, since the fault is then likelier this node's.
+    /// This clock stops while most nodes are gone, since the fault is then likelier this node's.
     grace_clock: u64,
     /// The tick of the last answer from anyone.
     last_answer: u64,
@@ -51,8 +51,8 @@ pub struct FailureDetector {
 struct Peer {
     name: String,
     unanswered: u32,
-    /// It has an agent, which watches as this one does.
-    is_watching: bool,
+    /// It has an agent, which monitors peers as this one does.
+    is_monitoring: bool,
     /// It has answered, or an earlier agent knew it.
     is_member: bool,
     /// On the grace clock.
@@ -72,8 +72,8 @@ pub enum Presence {
 #[derive(Default)]
 pub struct Round<'a> {
     /// Each with whether to try all of its addresses.
-    pub echoes: Vec<(&'a str, bool)>,
-    /// To be named to every peer.
+    pub heartbeats: Vec<(&'a str, bool)>,
+    /// To be broadcast to every peer.
     pub suspects: Vec<&'a str>,
 }
 
@@ -81,13 +81,13 @@ impl FailureDetector {
     /// The `peers` that an agent finds as it starts are most likely forwarding already.
     pub fn new<'a>(this: &str, peers: impl Iterator<Item = &'a String>, timing: Timing) -> Self {
         let ticks = |span: Duration| span.div_duration_f32(TICK).round();
-        let mut liveness = Self {
+        let mut detector = Self {
             this: this.into(),
             ring: Vec::new(),
-            places: BTreeMap::new(),
-            doubted: BTreeSet::new(),
+            indices: BTreeMap::new(),
+            awaited: BTreeSet::new(),
             dead: BTreeSet::new(),
-            stirring: BTreeSet::new(),
+            recheck: BTreeSet::new(),
             last_dead: 0,
             limit: (ticks(timing.node_timeout) as u32).max(2),
             grace: ticks(timing.node_grace) as u64,
@@ -97,40 +97,40 @@ impl FailureDetector {
             is_isolated: false,
             has_changed: true,
         };
-        liveness.arrange(peers, None);
-        liveness
+        detector.build_ring(peers, None);
+        detector
     }
 
-    /// One that is added later must first answer.
+    /// A peer that is added later counts as dead until it answers.
     pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = &'a String> + Clone) {
-        if !peers.clone().eq(self.places.keys()) {
-            self.arrange(peers, Some(self.grace_clock));
+        if !peers.clone().eq(self.indices.keys()) {
+            self.build_ring(peers, Some(self.grace_clock));
         }
     }
 
-    fn arrange<'a>(&mut self, peers: impl Iterator<Item = &'a String>, died: Option<u64>) {
-        let peer = |name: &String| match self.places.get(name) {
-            Some(&place) => self.ring[place].clone(),
+    fn build_ring<'a>(&mut self, peers: impl Iterator<Item = &'a String>, died: Option<u64>) {
+        let peer = |name: &String| match self.indices.get(name) {
+            Some(&index) => self.ring[index].clone(),
             None => {
                 let name = name.clone();
-                Peer { name, unanswered: 1, is_watching: false, is_member: false, died }
+                Peer { name, unanswered: 1, is_monitoring: false, is_member: false, died }
             }
         };
         let mut ring: Vec<_> = peers.map(peer).collect();
-        // By a hash, so that a rack does not watch only itself.
+        // By a hash, so that a rack does not monitor only itself.
         let own = node_hash(&self.this).0;
         ring.sort_by_cached_key(|peer| node_hash(&peer.name).0.wrapping_sub(own));
         let those = |are: fn(&Peer) -> bool| (0..ring.len()).filter(|&at| are(&ring[at])).collect();
-        self.doubted = those(|peer| peer.died.is_none() && peer.unanswered > 0);
+        self.awaited = those(|peer| peer.died.is_none() && peer.unanswered > 0);
         self.dead = those(|peer| peer.died.is_some());
-        self.stirring = self.dead.clone();
-        self.places =
-            ring.iter().zip(0..).map(|(peer, place)| (peer.name.clone(), place)).collect();
+        self.recheck = self.dead.clone();
+        self.indices =
+            ring.iter().zip(0..).map(|(peer, index)| (peer.name.clone(), index)).collect();
         (self.ring, self.has_changed) = (ring, true);
     }
 
     pub fn presence(&self, name: &str) -> Presence {
-        match self.places.get(name).map(|&place| self.ring[place].died) {
+        match self.indices.get(name).map(|&index| self.ring[index].died) {
             Some(None) => Presence::Alive,
             Some(Some(died)) if self.grace_clock < died + self.grace => Presence::Missing,
             _ => Presence::Gone,
@@ -138,7 +138,7 @@ impl FailureDetector {
     }
 
     pub fn dead(&self) -> impl Iterator<Item = &str> {
-        self.dead.iter().map(|&place| self.ring[place].name.as_str())
+        self.dead.iter().map(|&index| self.ring[index].name.as_str())
     }
 
     /// Whether nobody at all was answering when a node was last found dead, nor has since.
@@ -147,113 +147,113 @@ impl FailureDetector {
     }
 
     /// Whether any presence has changed since this was last called.
-    pub fn take_news(&mut self) -> bool {
+    pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.has_changed)
     }
 
     pub fn answered(&mut self, name: &str) {
-        let Some(&place) = self.places.get(name) else { return };
-        let peer = &mut self.ring[place];
+        let Some(&index) = self.indices.get(name) else { return };
+        let peer = &mut self.ring[index];
         (peer.unanswered, peer.is_member) = (0, true);
         (peer.died, self.last_answer) = (None, self.ticks);
-        self.doubted.remove(&place);
+        self.awaited.remove(&index);
         let was_isolated = std::mem::take(&mut self.is_isolated);
-        if self.dead.remove(&place) || was_isolated {
+        if self.dead.remove(&index) || was_isolated {
             // A partition may have healed. If this node was alone, it cannot know who is gone.
-            (self.stirring, self.has_changed) = (self.dead.clone(), true);
+            (self.recheck, self.has_changed) = (self.dead.clone(), true);
             for &other in self.dead.iter().filter(|_| was_isolated) {
                 self.ring[other].died = Some(self.grace_clock);
             }
         }
     }
 
-    /// Notes that an agent has come, gone or changed its word. Each is a reason to look at its node.
-    pub fn hear_of(&mut self, name: &str, is_watching: bool) {
-        let Some(&place) = self.places.get(name) else { return };
-        let was_watching = std::mem::replace(&mut self.ring[place].is_watching, is_watching);
-        if self.dead.contains(&place) {
-            self.stirring.insert(place);
-        } else if was_watching && !is_watching {
-            self.doubt(place, 1);
+    /// Notes that an agent has come, gone or changed its state. Each is a reason to check its node.
+    pub fn agent_changed(&mut self, name: &str, is_monitoring: bool) {
+        let Some(&index) = self.indices.get(name) else { return };
+        let was_monitoring = std::mem::replace(&mut self.ring[index].is_monitoring, is_monitoring);
+        if self.dead.contains(&index) {
+            self.recheck.insert(index);
+        } else if was_monitoring && !is_monitoring {
+            self.await_reply(index, 1);
         }
     }
 
     /// Notes a node that has had an agent, so that its silence counts even after our own restart.
-    pub fn enrol(&mut self, name: &str) {
-        self.places.get(name).inspect(|&&place| self.ring[place].is_member = true);
+    pub fn add_member(&mut self, name: &str) {
+        self.indices.get(name).inspect(|&&index| self.ring[index].is_member = true);
     }
 
-    /// Takes a watcher's alarm. That has done half of the waiting.
+    /// Takes another node's suspicion. That node has done half of the waiting.
     pub fn suspect(&mut self, name: &str) {
-        if let Some(&place) = self.places.get(name).filter(|place| !self.dead.contains(place)) {
-            self.doubt(place, self.limit / 2);
+        if let Some(&index) = self.indices.get(name).filter(|index| !self.dead.contains(index)) {
+            self.await_reply(index, self.limit / 2);
         }
     }
 
-    fn doubt(&mut self, place: usize, unanswered: u32) {
-        let peer = &mut self.ring[place];
+    fn await_reply(&mut self, index: usize, unanswered: u32) {
+        let peer = &mut self.ring[index];
         peer.unanswered = peer.unanswered.max(unanswered);
-        self.doubted.insert(place);
+        self.awaited.insert(index);
     }
 
     pub fn tick(&mut self) -> Round<'_> {
         self.ticks += 1;
-        self.bury();
-        let watched = self.watched();
-        let alarms = self.limit / 2..self.limit / 2 + ALARMS;
-        let is_suspect = |&&place: &&usize| alarms.contains(&self.ring[place].unanswered);
+        self.expire();
+        let monitored = self.monitored();
+        let suspicious = self.limit / 2..self.limit / 2 + SUSPICION_REPEATS;
+        let is_suspect = |&&index: &&usize| suspicious.contains(&self.ring[index].unanswered);
         let suspects =
-            Vec::from_iter(self.doubted.range(watched.clone()).filter(is_suspect).copied());
+            Vec::from_iter(self.awaited.range(monitored.clone()).filter(is_suspect).copied());
 
-        let mut echoes: BTreeMap<_, _> = watched
-            .filter(|place| !self.dead.contains(place))
-            .map(|place| (place, false))
+        let mut heartbeats: BTreeMap<_, _> = monitored
+            .filter(|index| !self.dead.contains(index))
+            .map(|index| (index, false))
             .collect();
-        // Each gets one in turn, which also keeps the kernel's entry for its next hop fresh.
-        let round = if self.ring.len() > WATCHERS { self.ring.len() } else { IDLE_ROUND };
-        let turn = Some(self.ticks as usize % round).filter(|&place| place < self.ring.len());
+        // Each peer gets one in turn, which also keeps the kernel's entry for its next hop fresh.
+        let round = if self.ring.len() > MONITORS { self.ring.len() } else { IDLE_ROUND };
+        let turn = Some(self.ticks as usize % round).filter(|&index| index < self.ring.len());
         let dead = self.dead.range(self.last_dead + 1..).chain(&self.dead).take(DEAD_PER_TICK);
         let dead: Vec<_> = dead.copied().collect();
         self.last_dead = dead.last().copied().unwrap_or(0);
-        let thorough = (self.doubted.iter().copied().chain(turn).chain(dead))
-            .chain(std::mem::take(&mut self.stirring));
-        echoes.extend(thorough.map(|place| (place, true)));
-        for &place in echoes.keys().filter(|place| !self.dead.contains(place)) {
-            self.ring[place].unanswered += 1;
-            self.doubted.insert(place);
+        let by_all_addresses = (self.awaited.iter().copied().chain(turn).chain(dead))
+            .chain(std::mem::take(&mut self.recheck));
+        heartbeats.extend(by_all_addresses.map(|index| (index, true)));
+        for &index in heartbeats.keys().filter(|index| !self.dead.contains(index)) {
+            self.ring[index].unanswered += 1;
+            self.awaited.insert(index);
         }
 
-        let name = |place: usize| self.ring[place].name.as_str();
+        let name = |index: usize| self.ring[index].name.as_str();
         Round {
-            echoes: echoes.into_iter().map(|(place, all)| (name(place), all)).collect(),
+            heartbeats: heartbeats.into_iter().map(|(index, all)| (name(index), all)).collect(),
             suspects: suspects.into_iter().map(name).collect(),
         }
     }
 
-    fn bury(&mut self) {
+    fn expire(&mut self) {
         let ring = &mut self.ring;
-        let overdue = self.doubted.extract_if(.., |&place| ring[place].unanswered >= self.limit);
-        for place in Vec::from_iter(overdue) {
-            (ring[place].died, self.has_changed) = (Some(self.grace_clock), true);
-            self.dead.insert(place);
+        let overdue = self.awaited.extract_if(.., |&index| ring[index].unanswered >= self.limit);
+        for index in Vec::from_iter(overdue) {
+            (ring[index].died, self.has_changed) = (Some(self.grace_clock), true);
+            self.dead.insert(index);
             self.is_isolated = self.ticks - self.last_answer > u64::from(self.limit / 2);
         }
         // Many a Node never has an agent.
-        let lost = self.dead.iter().filter(|&&place| ring[place].is_member).count();
+        let lost = self.dead.iter().filter(|&&index| ring[index].is_member).count();
         if lost <= ring.len() + 1 - self.dead.len() {
             self.grace_clock += 1;
             let due = self.grace_clock.checked_sub(self.grace);
-            self.has_changed |= self.dead.iter().any(|&place| ring[place].died == due);
+            self.has_changed |= self.dead.iter().any(|&index| ring[index].died == due);
         }
     }
 
-    /// As far round as it takes for others to be watching the rest.
-    fn watched(&self) -> Range<usize> {
-        let watches = |(_, peer): &(usize, &Peer)| {
-            peer.is_watching && peer.unanswered == 0 && peer.died.is_none()
+    /// The start of the ring, up to where enough other agents monitor the rest.
+    fn monitored(&self) -> Range<usize> {
+        let monitors = |(_, peer): &(usize, &Peer)| {
+            peer.is_monitoring && peer.unanswered == 0 && peer.died.is_none()
         };
-        let last = self.ring.iter().enumerate().filter(watches).nth(WATCHERS - 1);
-        0..last.map_or(self.ring.len(), |(place, _)| place + 1)
+        let last = self.ring.iter().enumerate().filter(monitors).nth(MONITORS - 1);
+        0..last.map_or(self.ring.len(), |(index, _)| index + 1)
     }
 }
 
@@ -264,53 +264,53 @@ mod tests {
     const TIMING: Timing =
         Timing { node_timeout: Duration::from_millis(500), node_grace: Duration::from_secs(1) };
 
-    fn among(count: usize) -> (FailureDetector, Vec<String>) {
+    fn with_peers(count: usize) -> (FailureDetector, Vec<String>) {
         let names: Vec<_> = (0..count).map(|number| format!("n{number:02}")).collect();
-        let mut liveness = FailureDetector::new("this", names.iter(), TIMING);
-        names.iter().for_each(|name| liveness.hear_of(name, true));
-        run(&mut liveness, 1, &[]);
-        (liveness, names)
+        let mut detector = FailureDetector::new("this", names.iter(), TIMING);
+        names.iter().for_each(|name| detector.agent_changed(name, true));
+        run(&mut detector, 1, &[]);
+        (detector, names)
     }
 
-    fn run(liveness: &mut FailureDetector, ticks: u32, silent: &[String]) {
+    fn run(detector: &mut FailureDetector, ticks: u32, silent: &[String]) {
         for _ in 0..ticks {
-            let echoes = liveness.tick().echoes;
-            let asked: Vec<_> = echoes.into_iter().map(|(name, _)| name.to_owned()).collect();
-            asked.iter().filter(|name| !silent.contains(name)).for_each(|it| liveness.answered(it));
+            let heartbeats = detector.tick().heartbeats;
+            let asked: Vec<_> = heartbeats.into_iter().map(|(name, _)| name.to_owned()).collect();
+            asked.iter().filter(|name| !silent.contains(name)).for_each(|it| detector.answered(it));
         }
     }
 
     #[test]
     fn a_silent_node_is_missing_and_then_gone() {
-        let (mut liveness, names) = among(2);
+        let (mut detector, names) = with_peers(2);
         for (ticks, presence) in [(10, Alive), (1, Missing), (18, Missing), (1, Gone)] {
-            run(&mut liveness, ticks, &names[..1]);
-            assert_eq!([liveness.presence("n00"), liveness.presence("n01")], [presence, Alive]);
+            run(&mut detector, ticks, &names[..1]);
+            assert_eq!([detector.presence("n00"), detector.presence("n01")], [presence, Alive]);
         }
-        run(&mut liveness, 1, &[]);
-        assert_eq!(liveness.presence("n00"), Alive);
+        run(&mut detector, 1, &[]);
+        assert_eq!(detector.presence("n00"), Alive);
     }
 
     #[test]
     fn a_node_that_is_cut_off_gives_nobody_up() {
-        let (mut liveness, names) = among(2);
-        run(&mut liveness, 1_000, &names);
-        assert_eq!(liveness.presence("n00"), Missing);
+        let (mut detector, names) = with_peers(2);
+        run(&mut detector, 1_000, &names);
+        assert_eq!(detector.presence("n00"), Missing);
 
         for (are_members, presence) in [(true, Missing), (false, Gone)] {
             let mut restarted = FailureDetector::new("this", names.iter(), TIMING);
-            names.iter().filter(|_| are_members).for_each(|name| restarted.enrol(name));
+            names.iter().filter(|_| are_members).for_each(|name| restarted.add_member(name));
             run(&mut restarted, 1_000, &names);
             assert_eq!(restarted.presence("n00"), presence);
         }
     }
 
     #[test]
-    fn an_alarm_condemns_only_a_node_that_does_not_answer() {
-        let (mut liveness, names) = among(50);
-        names.iter().for_each(|name| liveness.suspect(name));
-        run(&mut liveness, 6, &names[..1]);
-        let dead = names.iter().filter(|name| liveness.presence(name) != Alive);
+    fn a_suspicion_kills_only_a_node_that_does_not_answer() {
+        let (mut detector, names) = with_peers(50);
+        names.iter().for_each(|name| detector.suspect(name));
+        run(&mut detector, 6, &names[..1]);
+        let dead = names.iter().filter(|name| detector.presence(name) != Alive);
         assert!(dead.eq(&names[..1]));
     }
 }

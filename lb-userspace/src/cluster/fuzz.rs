@@ -8,7 +8,7 @@ use proptest::{
 use super::{
     Key, Keys, NodeState,
     aead::Cipher,
-    transport::{Envelope, Message, alarm, datagrams},
+    transport::{Decoder, Message, datagrams, suspicion},
 };
 use crate::fuzz::{damaged, damaged_text, quick};
 
@@ -72,15 +72,15 @@ proptest! {
     #![proptest_config(quick(500))]
 
     #[test]
-    fn only_what_was_sealed_with_our_key_opens(
+    fn only_what_was_encrypted_with_our_key_decodes(
         message in vec(any::<u8>(), 0..40),
         is_ours in any::<bool>(),
         change in proptest::option::of((any::<Index>(), 1..=255u8)),
         noise in vec((0..6u8, vec(any::<u8>(), 0..60)), 0..3),
     ) {
-        let (keys, mut envelope) = (Keys::from(key(1)), Envelope::default());
+        let (keys, mut decoder) = (Keys::from(key(1)), Decoder::default());
         for (kind, rest) in noise {
-            prop_assert!(envelope.open(&[vec![kind], rest].concat(), &keys).is_none());
+            prop_assert!(decoder.decode(&[vec![kind], rest].concat(), &keys).is_none());
         }
         let mut datagram = datagrams(&message, &key(if is_ours { 1 } else { 2 })).unwrap().remove(0);
         if let Some((at, bits)) = change {
@@ -88,15 +88,15 @@ proptest! {
             *at.get_mut(&mut datagram[1..]) ^= bits;
         }
         let expected = (is_ours && change.is_none()).then_some(Message::Gossip(message));
-        prop_assert_eq!(envelope.open(&datagram, &keys).map(|(message, _)| message), expected);
+        prop_assert_eq!(decoder.decode(&datagram, &keys).map(|(message, _)| message), expected);
     }
 
     #[test]
-    fn an_alarm_is_a_list_of_names_or_nothing(names in damaged(Just(br#"["n2","n3"]"#.to_vec()))) {
-        let (keys, kind) = (Keys::from(key(1)), alarm(&[], &key(1)).unwrap()[0]);
-        let datagram = [vec![kind], Cipher::new(key(1).membership).close(&names).unwrap()].concat();
-        let opened = Envelope::default().open(&datagram, &keys).map(|(message, _)| message);
-        prop_assert_eq!(opened, serde_json::from_slice(&names).ok().map(Message::Alarm));
+    fn a_suspicion_is_a_list_of_names_or_nothing(names in damaged(Just(br#"["n2","n3"]"#.to_vec()))) {
+        let (keys, kind) = (Keys::from(key(1)), suspicion(&[], &key(1)).unwrap()[0]);
+        let datagram = [vec![kind], Cipher::new(key(1).membership).encrypt(&names).unwrap()].concat();
+        let decoded = Decoder::default().decode(&datagram, &keys).map(|(message, _)| message);
+        prop_assert_eq!(decoded, serde_json::from_slice(&names).ok().map(Message::Suspicion));
     }
 
     #[test]
@@ -109,15 +109,15 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_entry_costs_no_other_and_what_is_read_can_be_said(added in vec(entry(), 1..4)) {
+    fn a_damaged_entry_costs_no_other_and_what_is_read_can_be_written(added in vec(entry(), 1..4)) {
         let sound = ENTRIES[..2].iter().map(|(key, value)| (key.to_string(), value.to_string()));
-        let word = NodeState::read(&state(sound.chain(added.clone())));
-        prop_assert!(word.is_some() || added.iter().any(|(key, _)| key == "network"));
-        if let Some(mut word) = word {
+        let read = NodeState::read(&state(sound.chain(added.clone())));
+        prop_assert!(read.is_some() || added.iter().any(|(key, _)| key == "network"));
+        if let Some(mut read) = read {
             // A name with no namespace is spelt otherwise, and matches no Service.
-            word.unserved.retain(|name| !name.namespace.is_empty());
-            word.reports.retain(|name, _| !name.namespace.is_empty());
-            prop_assert_eq!(NodeState::read(&state(word.entries())), Some(word));
+            read.unserved.retain(|name| !name.namespace.is_empty());
+            read.reports.retain(|name, _| !name.namespace.is_empty());
+            prop_assert_eq!(NodeState::read(&state(read.entries())), Some(read));
         }
     }
 }

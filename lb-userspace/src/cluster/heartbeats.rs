@@ -1,5 +1,5 @@
-//! Asks other nodes' datapaths whether they are there. Those answer in the kernel, however busy
-//! their processors are.
+//! Sends heartbeats through the tunnel, and reads the replies. A peer's datapath replies in the
+//! kernel, however busy its CPUs are.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
@@ -40,13 +40,13 @@ impl Heartbeats {
 
     /// To `all` of a peer's addresses, or to the first that will do.
     pub fn send(&self, peer: &[IpAddr], all: bool, keys: &Keys) {
-        let echo = header(Kind::ECHO, &keys.sending);
-        let ways = self.sockets.iter().filter_map(|(own, socket)| {
+        let heartbeat = header(Kind::ECHO, &keys.sending);
+        let routes = self.sockets.iter().filter_map(|(own, socket)| {
             Some((socket, *peer.iter().find(|address| address.is_ipv4() == own.is_ipv4())?))
         });
-        for (socket, address) in ways.take(if all { usize::MAX } else { 1 }) {
-            // An echo that cannot be sent is one that goes unanswered.
-            let _ = socket.send_to(bytemuck::bytes_of(&echo), (address, self.port));
+        for (socket, address) in routes.take(if all { usize::MAX } else { 1 }) {
+            // A heartbeat that cannot be sent is one that goes unanswered.
+            let _ = socket.send_to(bytemuck::bytes_of(&heartbeat), (address, self.port));
         }
     }
 

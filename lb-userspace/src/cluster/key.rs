@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 pub const MIN_LEN: usize = 32;
 const MAX_LEN: u64 = 1 << 16;
 
+/// `keys.json` stores these, so their spelling is fixed.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key {
     cookie: [u8; 8],
     #[serde(rename = "signet")]
     signing_key: [u64; 2],
     pub membership: [u8; 32],
-    pub inquiry: [u8; 32],
+    #[serde(rename = "inquiry")]
+    pub rpc: [u8; 32],
 }
 
 impl Key {
@@ -44,7 +46,7 @@ impl Key {
             cookie: [a, b, c, d, e, f, g, h],
             signing_key: [words[0], words[1]].map(u64::from_le),
             membership: blake3::derive_key("penstock.dev 2026 membership", secret),
-            inquiry: blake3::derive_key("penstock.dev 2026 inquiry", secret),
+            rpc: blake3::derive_key("penstock.dev 2026 inquiry", secret),
         }
     }
 
@@ -82,6 +84,7 @@ mod tests {
         );
         assert_eq!(key.cookie(), Cookie::new([146, 182, 191, 48, 217, 45, 251, 145]));
         assert_eq!(key.membership[..4], [210, 201, 9, 22]);
-        assert_eq!(key.inquiry[..4], [37, 142, 220, 174]);
+        assert_eq!(key.rpc[..4], [37, 142, 220, 174]);
+        assert_eq!(key.for_http()[..4], [150, 170, 25, 10]);
     }
 }

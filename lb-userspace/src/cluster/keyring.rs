@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Key;
 
-/// What is in use at one moment.
+/// The keys in use at one moment, as `keys.json` stores them.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keys {
     pub sending: Key,
-    /// It is accepted too. Mostly it is the same.
+    /// This key is accepted too. It differs only during a rotation.
     pub other: Key,
 }
 
@@ -27,7 +27,7 @@ impl From<Key> for Keys {
     }
 }
 
-/// How far a node has come, in fingerprints.
+/// How far a node has come in a rotation, with keys as their fingerprints.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rotation {
     /// What its key file holds.
@@ -79,9 +79,9 @@ impl Keyring {
             return Vec::new();
         }
         let (newest, has_switched) = (self.newest.fingerprint(), self.keys.sending == self.newest);
-        let is_there =
+        let has_caught_up =
             |peer: &Rotation| peer.newest == newest && (!has_switched || peer.sending == newest);
-        let behind = peers.filter(|(_, peer)| !peer.is_some_and(is_there));
+        let behind = peers.filter(|(_, peer)| !peer.is_some_and(has_caught_up));
         let behind: Vec<_> = behind.map(|(name, _)| name).collect();
         if behind.is_empty() {
             let old = std::mem::replace(&mut self.keys.sending, self.newest.clone());
@@ -100,12 +100,12 @@ mod tests {
     fn every_node_always_accepts_what_every_other_sends() {
         let [old, new] = [1, 2].map(|byte| Key::derive(&[byte; 32]));
         for seed in 0..200 {
-            let mut random = fastrand::Rng::with_seed(seed);
+            let mut rng = fastrand::Rng::with_seed(seed);
             let mut rings = [(); 4].map(|()| Keyring::new(old.clone(), None));
             let mut heard = [(); 4].map(|()| rings.each_ref().map(Keyring::rotation));
             for _ in 0..600 {
-                let (node, peer) = (random.usize(..4), random.usize(..4));
-                match random.u8(..10) {
+                let (node, peer) = (rng.usize(..4), rng.usize(..4));
+                match rng.u8(..10) {
                     0 => rings[node].offer(new.clone()),
                     1 => rings[node] = restarted(&rings[node]),
                     2..6 => heard[node][peer] = rings[peer].rotation(),
@@ -120,5 +120,14 @@ mod tests {
 
     fn restarted(ring: &Keyring) -> Keyring {
         Keyring::new(ring.newest.clone(), Some(ring.keys.clone()))
+    }
+
+    /// An agent that cannot read `keys.json` in the middle of a rotation is cut off from its peers.
+    #[test]
+    fn golden() {
+        let stored = include_str!("../../tests/fixtures/keys-0.1.0.json");
+        let keys: Keys = serde_json::from_str(stored).unwrap();
+        assert!(keys.both() == [&Key::derive(&[7; 32]), &Key::derive(&[8; 32])]);
+        assert_eq!(serde_json::to_string(&keys).unwrap(), stored);
     }
 }

@@ -1,9 +1,9 @@
-//! The other nodes: whether they and their agents live, and what those have to say.
+//! Cluster membership: which nodes and agents are alive, and the state that each agent gossips.
 //!
-//! A node lives while its datapath answers echoes through the tunnel. Its agent lives while its
-//! gossip (with `chitchat`) is heard.
+//! A node is alive while its datapath answers heartbeats through the tunnel. Its agent is alive
+//! while its gossip (with `chitchat`) arrives. Nothing here knows of the dataplane.
 
-pub mod aead;
+mod aead;
 pub mod agents;
 pub mod failure_detector;
 #[cfg(test)]
@@ -42,7 +42,7 @@ use crate::{flags::duration, shutdown};
 
 pub const MEMBERSHIP_PORT: u16 = 7681;
 pub const TICK: Duration = Duration::from_millis(50);
-/// What waits for a dead peer's MAC address counts against a socket, and must not fill it.
+/// Packets that wait for a dead peer's MAC address count against a socket, and must not fill it.
 const SOCKET_BUFFER: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::Args)]
@@ -62,7 +62,7 @@ pub struct Ports {
     pub membership: u16,
 }
 
-/// Who should be there.
+/// The nodes that should be in the cluster, by their Node objects.
 #[derive(Clone, PartialEq, Eq)]
 pub struct MemberList {
     pub identity: Identity,
@@ -86,9 +86,9 @@ pub struct Identity {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peers {
     pub nodes: BTreeMap<String, Peer>,
-    /// Every peer has been heard from, or given its time.
+    /// Every peer has been heard from, or has timed out.
     pub settled: bool,
-    /// See [`failure_detector::Liveness::is_isolated`].
+    /// See [`failure_detector::FailureDetector::is_isolated`].
     pub is_isolated: bool,
     /// Why there is no membership.
     pub problem: Option<String>,
@@ -98,11 +98,11 @@ pub struct Peers {
 pub struct Peer {
     pub presence: Presence,
     pub agent_alive: bool,
-    /// Its agent has long been saying that it forwards, and yet no echo comes back.
+    /// Its agent has long been saying that it forwards, and yet no heartbeat is answered.
     pub is_unreachable: bool,
-    /// Its agent is not heard, but sends what none of this node's keys opens.
+    /// Its agent is not heard, but sends what none of this node's keys decrypts.
     pub has_another_key: bool,
-    /// The last one heard. Its verdicts stand while its agent is away.
+    /// The last state received. Its health reports stay in force while its agent is away.
     pub state: Arc<NodeState>,
 }
 
@@ -127,9 +127,9 @@ impl Peer {
     }
 }
 
-/// Keeps up the membership that `roster` asks for; `None` is a node on its own.
+/// Keeps up the membership that `members` asks for; `None` is a node on its own.
 pub fn watch(
-    mut roster: watch::Receiver<Option<MemberList>>,
+    mut members: watch::Receiver<Option<MemberList>>,
     mut state: watch::Receiver<NodeState>,
 ) -> watch::Receiver<Arc<Peers>> {
     let (publisher, peers) = watch::channel(Arc::<Peers>::default());
@@ -137,22 +137,25 @@ pub fn watch(
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut session: Option<Session> = None;
-        let mut wanted = roster.borrow_and_update().clone();
+        let mut wanted = members.borrow_and_update().clone();
         loop {
-            if roster.has_changed().unwrap_or(false) {
-                wanted = roster.borrow_and_update().clone();
-                session.iter_mut().zip(&wanted).for_each(|(session, roster)| session.adopt(roster));
+            if members.has_changed().unwrap_or(false) {
+                wanted = members.borrow_and_update().clone();
+                session
+                    .iter_mut()
+                    .zip(&wanted)
+                    .for_each(|(session, members)| session.set_members(members));
             }
             if let Some(old) = session.take_if(|session| {
                 session.has_failed()
-                    || wanted.as_ref().is_none_or(|roster| roster.identity != *session.identity())
+                    || wanted.as_ref().is_none_or(|members| members.identity != *session.identity())
             }) {
-                old.end().await;
+                old.shutdown().await;
             }
             let mut problem = None;
-            if let (None, Some(roster)) = (&session, &wanted) {
+            if let (None, Some(members)) = (&session, &wanted) {
                 let first = state.borrow_and_update().clone();
-                session = Session::start(roster, &first)
+                session = Session::start(members, &first)
                     .await
                     .map_err(|error| problem = Some(format!("{error:#}")))
                     .ok();
@@ -171,9 +174,9 @@ pub fn watch(
                     Ok(()) = state.changed() => {
                         let new = state.borrow_and_update().clone();
                         if let Some(session) = &mut session {
-                            // The word may speak of keys that came with it.
-                            roster.borrow().iter().for_each(|it| session.set_keys(&it.keys));
-                            session.say(&new).await;
+                            // The state may name keys that came with it, in a new member list.
+                            members.borrow().iter().for_each(|it| session.set_keys(&it.keys));
+                            session.publish(&new).await;
                         }
                     }
                 }

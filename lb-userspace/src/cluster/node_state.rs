@@ -1,11 +1,13 @@
-//! What an agent tells its peers, and how that is spelt in the membership's keys and values.
+//! The state that an agent gossips, and its encoding as keys and values.
 //!
-//! Releases share these: a key or a field may be added, since unknown ones are passed over.
+//! Releases share these: a key or a field may be added, since unknown ones are ignored.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
+
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::Rotation;
 use crate::{
@@ -27,22 +29,22 @@ const FAILURES_PER_ENTRY: usize = 128;
 /// Followed by a frontend, as JSON.
 const LOAD: &str = "load:";
 /// Followed by a Service's namespace and name.
-const LACKS: &str = "lacks:";
+const UNSERVED: &str = "lacks:";
 /// Left out while it is the default.
-const BID: &str = "bid";
+const ROUTE_PREFERENCE: &str = "bid";
 /// Always sent, and never read: release 0.1.0 takes a peer without them for an older one.
 const CAPABILITIES: [&str; 2] = ["policies", "elects"];
 /// Followed by a VIP.
-const HOLDS: &str = "holds:";
+const OWNED_VIP: &str = "holds:";
 const DRAINING: &str = "draining";
 const KEYS: &str = "keys";
 const LISTENER: &str = "listener";
 /// Followed by a VIP.
-const STRANGER: &str = "stranger:";
+const ADDRESS_CONFLICT: &str = "stranger:";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeState {
-    /// Its programs are attached.
+    /// The node's programs are attached.
     pub forwarding: bool,
     pub network: Network,
     pub reports: Reports,
@@ -51,7 +53,6 @@ pub struct NodeState {
     /// their last good version.
     pub unserved: BTreeSet<Name>,
     pub route_preference: RoutePreference,
-    /// The VIPs that it answers for.
     pub owned_vips: OwnedVips,
     pub is_draining: bool,
     pub keys: Option<Rotation>,
@@ -66,44 +67,41 @@ impl NodeState {
     }
 
     pub fn entries(&self) -> Vec<(String, String)> {
-        let json = |value: serde_json::Result<String>| value.unwrap_or_default();
         let failures = self.reports.iter().flat_map(|(service, failures)| {
             failures.chunks(FAILURES_PER_ENTRY).enumerate().map(move |(number, some)| {
                 let key = match number {
                     0 => format!("{FAILURES}{service}"),
                     _ => format!("{MORE_FAILURES}{service}#{number:05}"),
                 };
-                (key, json(serde_json::to_string(some)))
+                (key, json(&some))
             })
         });
-        let loads = self.loads.iter().map(|(frontend, load)| {
-            (
-                format!("{LOAD}{}", json(serde_json::to_string(frontend))),
-                json(serde_json::to_string(load)),
-            )
-        });
+        let loads = self
+            .loads
+            .iter()
+            .map(|(frontend, load)| (format!("{LOAD}{}", json(frontend)), json(load)));
         let unserved =
-            self.unserved.iter().map(|service| (format!("{LACKS}{service}"), "1".into()));
+            self.unserved.iter().map(|service| (format!("{UNSERVED}{service}"), "1".into()));
         let [policies, elects] = CAPABILITIES.map(|key| Some((key.into(), "1".into())));
         let owned_vips = (self.owned_vips.iter())
-            .map(|(vip, hold)| (format!("{HOLDS}{vip}"), json(serde_json::to_string(hold))));
+            .map(|(vip, ownership)| (format!("{OWNED_VIP}{vip}"), json(ownership)));
         let optional = [
             (self.route_preference != RoutePreference::default())
-                .then(|| (BID.into(), json(serde_json::to_string(&self.route_preference)))),
+                .then(|| (ROUTE_PREFERENCE.into(), json(&self.route_preference))),
             policies,
             elects,
             self.is_draining.then(|| (DRAINING.into(), "1".into())),
-            self.keys.as_ref().map(|keys| (KEYS.into(), json(serde_json::to_string(keys)))),
-            self.listener.map(|it| (LISTENER.into(), json(serde_json::to_string(&it)))),
+            self.keys.as_ref().map(|keys| (KEYS.into(), json(keys))),
+            self.listener.map(|it| (LISTENER.into(), json(&it))),
         ];
         let rest = [
-            (NETWORK.into(), json(serde_json::to_string(&self.network))),
+            (NETWORK.into(), json(&self.network)),
             (FORWARDING.into(), self.forwarding.to_string()),
         ];
         let address_conflicts = self
             .address_conflicts
             .iter()
-            .map(|(vip, mac)| (format!("{STRANGER}{vip}"), mac.clone()));
+            .map(|(vip, mac)| (format!("{ADDRESS_CONFLICT}{vip}"), mac.clone()));
         let many = failures.chain(loads).chain(unserved).chain(owned_vips).chain(address_conflicts);
         many.chain(optional.into_iter().flatten()).chain(rest).collect()
     }
@@ -120,55 +118,51 @@ impl NodeState {
         entries.into_iter().for_each(|(key, value)| state.set(key, value));
     }
 
-    /// Whether a peer's first word is there whole. Keys arrive in the order they were set.
-    pub fn has_arrived(state: &chitchat::NodeState) -> bool {
+    /// Whether all of a peer's first state has arrived. Keys arrive in the order they were set.
+    pub fn is_complete(state: &chitchat::NodeState) -> bool {
         state.contains_key(FORWARDING) && state.contains_key(NETWORK)
     }
 
     pub fn read(state: &chitchat::NodeState) -> Option<Self> {
         let failures = |(key, value): (&str, &str)| {
             let more = || service(key.rsplit_once('#')?.0, MORE_FAILURES);
-            Some((
-                service(key, FAILURES).or_else(more)?,
-                serde_json::from_str::<Vec<_>>(value).ok()?,
-            ))
+            Some((service(key, FAILURES).or_else(more)?, parse::<Vec<_>>(value)?))
         };
         let mut reports: BTreeMap<Name, Vec<Failure>> = BTreeMap::new();
         for (service, some) in state.key_values().filter_map(failures).filter(|it| !it.1.is_empty())
         {
             reports.entry(service).or_default().extend(some);
         }
-        let load = |(key, value): (&str, &str)| {
-            Some((
-                serde_json::from_str(key.strip_prefix(LOAD)?).ok()?,
-                serde_json::from_str(value).ok()?,
-            ))
+        let load =
+            |(key, value): (&str, &str)| Some((parse(key.strip_prefix(LOAD)?)?, parse(value)?));
+        let ownership = |(key, value): (&str, &str)| {
+            Some((key.strip_prefix(OWNED_VIP)?.parse().ok()?, parse(value)?))
         };
-        let hold = |(key, value): (&str, &str)| {
-            Some((key.strip_prefix(HOLDS)?.parse().ok()?, serde_json::from_str(value).ok()?))
-        };
-        let stranger = |(key, value): (&str, &str)| {
-            Some((key.strip_prefix(STRANGER)?.parse().ok()?, value.to_owned()))
+        let conflict = |(key, value): (&str, &str)| {
+            Some((key.strip_prefix(ADDRESS_CONFLICT)?.parse().ok()?, value.to_owned()))
         };
         Some(Self {
-            address_conflicts: state.key_values().filter_map(stranger).collect(),
-            owned_vips: state.key_values().filter_map(hold).collect(),
-
+            address_conflicts: state.key_values().filter_map(conflict).collect(),
+            owned_vips: state.key_values().filter_map(ownership).collect(),
             is_draining: state.contains_key(DRAINING),
-            keys: state.get(KEYS).and_then(|value| serde_json::from_str(value).ok()),
-            listener: state.get(LISTENER).and_then(|value| serde_json::from_str(value).ok()),
+            keys: state.get(KEYS).and_then(parse),
+            listener: state.get(LISTENER).and_then(parse),
             loads: state.key_values().filter_map(load).collect(),
-            unserved: state.key_values().filter_map(|(key, _)| service(key, LACKS)).collect(),
-            route_preference: state
-                .get(BID)
-                .and_then(|route_preference| serde_json::from_str(route_preference).ok())
-                .unwrap_or_default(),
-
+            unserved: state.key_values().filter_map(|(key, _)| service(key, UNSERVED)).collect(),
+            route_preference: state.get(ROUTE_PREFERENCE).and_then(parse).unwrap_or_default(),
             forwarding: state.get(FORWARDING)? == "true",
-            network: serde_json::from_str(state.get(NETWORK)?).ok()?,
+            network: parse(state.get(NETWORK)?)?,
             reports: reports.into_iter().map(|(service, all)| (service, all.into())).collect(),
         })
     }
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Option<T> {
+    serde_json::from_str(json).ok()
 }
 
 fn service(key: &str, prefix: &str) -> Option<Name> {
@@ -189,14 +183,15 @@ mod tests {
             error: "the answer lacks the expected data".into(),
         };
         let failures = (10_000..15_000).map(failure).collect();
-        let word = NodeState {
+        let ours = NodeState {
             reports: [(Name::new("default", "media"), failures)].into(),
             ..NodeState::default()
         };
-        assert!(word.entries().iter().all(|(_, value)| value.len() < 32_000));
+        assert!(ours.entries().iter().all(|(_, value)| value.len() < 32_000));
+        assert_eq!(ours.entries()[1].0, "more-failures:default/media#00001");
         let mut state = chitchat::NodeState::for_test();
-        word.write(&mut state);
-        assert_eq!(NodeState::read(&state), Some(word));
+        ours.write(&mut state);
+        assert_eq!(NodeState::read(&state), Some(ours));
     }
 
     /// A later release must still read this.
@@ -229,12 +224,12 @@ mod tests {
         let mut state = chitchat::NodeState::for_test();
         entries.iter().for_each(|(key, value)| state.set(key, value));
         state.set("from-a-later-release", "1");
-        let mut word = NodeState::read(&state).unwrap();
-        assert_eq!(word.entries(), entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        let mut ours = NodeState::read(&state).unwrap();
+        assert_eq!(ours.entries(), entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
 
-        word.reports.clear();
-        word.loads.clear();
-        word.write(&mut state);
-        assert_eq!(NodeState::read(&state), Some(word));
+        ours.reports.clear();
+        ours.loads.clear();
+        ours.write(&mut state);
+        assert_eq!(NodeState::read(&state), Some(ours));
     }
 }

@@ -1,4 +1,4 @@
-//! One run of the membership, under one identity.
+//! One run of the membership under one identity: drives the gossip and the failure detector.
 
 use std::{
     collections::BTreeMap,
@@ -15,31 +15,31 @@ use super::{
     agents::{Agents, SILENCE},
     failure_detector::FailureDetector,
     heartbeats::Heartbeats,
-    transport::Sealed,
+    transport::EncryptedUdp,
 };
 
 /// The library gossips with so many peers, so often. That will do while they are all there are.
 const GOSSIP_PEERS: usize = 3;
 const GOSSIP_INTERVAL: Duration = Duration::from_millis(400);
-/// Among more, news takes several steps, so one more is picked every so many ticks.
+/// Among more, an update takes several hops, so one more is picked every so many ticks.
 const EXTRA_GOSSIP_TICKS: u64 = 2;
 const FORGET_AFTER: Duration = Duration::from_secs(600);
-/// How many peers hear news at once; the rest hear it from them.
+/// How many peers are sent an update at once. The rest get it from those.
 const FANOUT: usize = 8;
-/// Silent agents are greeted in turn, one in each tick, and none more often than in this many.
-const GREETING_TICKS: usize = 2;
+/// Silent agents are sent gossip in turn, one in each tick, and none more often than in this many.
+const SILENT_GOSSIP_TICKS: usize = 2;
 
 pub struct Session {
-    roster: MemberList,
+    list: MemberList,
     names: BTreeMap<IpAddr, String>,
     gossip: ChitchatHandle,
-    transport: Sealed,
+    transport: EncryptedUdp,
     agents: Agents,
-    echoes: Heartbeats,
-    liveness: FailureDetector,
+    heartbeats: Heartbeats,
+    detector: FailureDetector,
     /// For how many ticks each agent has said that it forwards, while its node has not answered.
     unreachable: BTreeMap<String, u32>,
-    /// For each silent agent whose gossip does not open, the tick in which some last came.
+    /// For each silent agent whose gossip does not decrypt, the tick in which some last came.
     other_keys: BTreeMap<String, u64>,
     ticks: u64,
 }
@@ -50,7 +50,7 @@ pub fn config(name: &str, generation: u64, listen_addr: SocketAddr) -> ChitchatC
         cluster_id: "penstock".into(),
         gossip_interval: GOSSIP_INTERVAL,
         listen_addr,
-        // The roster changes, so `tick` introduces us instead.
+        // The member list changes, so `tick` contacts silent peers instead.
         seed_nodes: Vec::new(),
         // It only picks whom to gossip with; see `agents`.
         failure_detector_config: FailureDetectorConfig {
@@ -67,151 +67,155 @@ pub fn config(name: &str, generation: u64, listen_addr: SocketAddr) -> ChitchatC
 }
 
 impl Session {
-    pub async fn start(roster: &MemberList, state: &NodeState) -> Result<Self> {
-        let Identity { name, addresses, ports, timing } = &roster.identity;
-        let echoes = Heartbeats::open(&roster.identity)?;
+    pub async fn start(list: &MemberList, state: &NodeState) -> Result<Self> {
+        let Identity { name, addresses, ports, timing } = &list.identity;
+        let heartbeats = Heartbeats::open(&list.identity)?;
         let own = *addresses.first().context("this node has no address")?;
         let address = SocketAddr::new(own, ports.membership);
-        let transport = Sealed::bind(address, roster.keys.clone())?;
+        let transport = EncryptedUdp::bind(address, list.keys.clone())?;
         let generation = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let config = config(name, generation, address);
         let mut session = Self {
             gossip: spawn_chitchat(config, state.entries(), &transport).await?,
-            roster: roster.clone(),
+            list: list.clone(),
             names: BTreeMap::new(),
             agents: Agents::default(),
-            liveness: FailureDetector::new(name, roster.peers.keys(), *timing),
+            detector: FailureDetector::new(name, list.peers.keys(), *timing),
             unreachable: BTreeMap::new(),
             other_keys: BTreeMap::new(),
             ticks: 0,
             transport,
-            echoes,
+            heartbeats,
         };
-        session.adopt(roster);
-        session.greet(roster.peers.values().take(FANOUT));
+        session.set_members(list);
+        session.gossip_with(list.peers.values().take(FANOUT));
         Ok(session)
     }
 
     pub fn identity(&self) -> &Identity {
-        &self.roster.identity
+        &self.list.identity
     }
 
-    /// The library panics on some words, though on none that a release of ours says.
+    /// The library panics on some keys, though on none that a release of ours sends.
     pub fn has_failed(&self) -> bool {
         self.gossip.termination_watcher().now_or_never().is_some()
     }
 
-    /// Takes the peers and the keys of a newer roster.
-    pub fn adopt(&mut self, MemberList { keys, peers, members, .. }: &MemberList) {
-        self.liveness.set_peers(peers.keys());
-        members.iter().for_each(|name| self.liveness.enrol(name));
+    /// Takes the peers and the keys of a newer member list.
+    pub fn set_members(&mut self, MemberList { keys, peers, members, .. }: &MemberList) {
+        self.detector.set_peers(peers.keys());
+        members.iter().for_each(|name| self.detector.add_member(name));
         self.set_keys(keys);
         let each = peers.iter().flat_map(|(name, all)| all.iter().map(|&one| (one, name.clone())));
         self.names = each.collect();
-        self.roster.peers = peers.clone();
+        self.list.peers = peers.clone();
     }
 
     pub fn set_keys(&mut self, keys: &Keys) {
         self.transport.set_keys(keys.clone());
-        self.roster.keys = keys.clone();
+        self.list.keys = keys.clone();
     }
 
-    pub async fn end(self) {
+    pub async fn shutdown(self) {
         let _ = self.gossip.shutdown().await;
     }
 
-    pub async fn say(&mut self, state: &NodeState) {
+    pub async fn publish(&mut self, state: &NodeState) {
         self.gossip.with_chitchat(|gossip| state.write(gossip.self_node_state())).await;
-        let heard = self.roster.peers.iter().filter(|(name, _)| self.hears(name));
-        self.greet(heard.map(|(_, addresses)| addresses).take(FANOUT));
+        let heard = self.list.peers.iter().filter(|(name, _)| self.hears(name));
+        self.gossip_with(heard.map(|(_, addresses)| addresses).take(FANOUT));
     }
 
-    /// Returns the peers as they are now, if that may be news.
+    /// Returns the peers as they are now, if they may have changed.
     pub async fn tick(&mut self) -> Option<Peers> {
         self.ticks += 1;
-        let mut has_news = self.listen().await | (self.ticks == u64::from(SILENCE));
-        self.take_answers();
-        self.send_echoes();
-        has_news |= self.liveness.take_news() | self.count_unreachable() | self.note_other_keys();
+        let mut has_changed = self.poll_gossip().await | (self.ticks == u64::from(SILENCE));
+        self.receive_replies();
+        self.send_heartbeats();
+        has_changed |=
+            self.detector.take_changed() | self.count_unreachable() | self.note_other_keys();
 
-        let silent = self.roster.peers.iter().filter(|(name, _)| !self.hears(name));
+        let silent = self.list.peers.iter().filter(|(name, _)| !self.hears(name));
         let silent: Vec<_> = silent.map(|(_, addresses)| addresses).collect();
-        let turn = self.ticks as usize % silent.len().max(GREETING_TICKS);
-        self.greet(silent.get(turn).copied());
-        let peers = &self.roster.peers;
+        let turn = self.ticks as usize % silent.len().max(SILENT_GOSSIP_TICKS);
+        self.gossip_with(silent.get(turn).copied());
+        let peers = &self.list.peers;
         if peers.len() > GOSSIP_PEERS && self.ticks.is_multiple_of(EXTRA_GOSSIP_TICKS) {
-            self.greet(peers.values().nth(getrandom::u32().unwrap_or(0) as usize % peers.len()));
+            self.gossip_with(
+                peers.values().nth(getrandom::u32().unwrap_or(0) as usize % peers.len()),
+            );
         }
 
         let settled = self.ticks >= SILENCE.into() || silent.is_empty();
-        let is_isolated = self.liveness.is_isolated();
-        has_news.then(|| Peers { nodes: self.view(), settled, is_isolated, problem: None })
+        let is_isolated = self.detector.is_isolated();
+        has_changed.then(|| Peers { nodes: self.view(), settled, is_isolated, problem: None })
     }
 
-    async fn listen(&mut self) -> bool {
-        let Self { gossip, agents, roster, .. } = self;
-        let is_listed = |name: &str| roster.peers.contains_key(name);
-        let news = gossip.with_chitchat(|gossip| agents.listen(gossip, is_listed)).await;
-        for name in &news {
-            self.liveness.hear_of(name, self.hears(name));
+    async fn poll_gossip(&mut self) -> bool {
+        let Self { gossip, agents, list, .. } = self;
+        let is_listed = |name: &str| list.peers.contains_key(name);
+        let changed = gossip.with_chitchat(|gossip| agents.poll(gossip, is_listed)).await;
+        for name in &changed {
+            self.detector.agent_changed(name, self.hears(name));
         }
-        !news.is_empty()
+        !changed.is_empty()
     }
 
-    fn take_answers(&mut self) {
-        self.transport.alarms().for_each(|name| self.liveness.suspect(&name));
-        let replies = self.echoes.replies(&self.roster.keys);
+    fn receive_replies(&mut self) {
+        self.transport.suspects().for_each(|name| self.detector.suspect(&name));
+        let replies = self.heartbeats.replies(&self.list.keys);
         for name in replies.iter().filter_map(|address| self.names.get(address)) {
-            // A node that has booted is back only with its word on which of its backends are.
-            let is_booting = self.liveness.presence(name) != Presence::Alive
+            // A node that has booted is back only once it has said which of its backends are.
+            let is_booting = self.detector.presence(name) != Presence::Alive
                 && self.agents.get(name).is_some_and(|it| it.is_heard && !it.state.forwarding);
             if !is_booting {
-                self.liveness.answered(name);
+                self.detector.answered(name);
             }
         }
     }
 
-    fn send_echoes(&mut self) {
-        let MemberList { identity, keys, peers, .. } = &self.roster;
-        let round = self.liveness.tick();
+    fn send_heartbeats(&mut self) {
+        let MemberList { identity, keys, peers, .. } = &self.list;
+        let round = self.detector.tick();
         for (addresses, all) in
-            round.echoes.iter().flat_map(|&(to, all)| Some((peers.get(to)?, all)))
+            round.heartbeats.iter().flat_map(|&(to, all)| Some((peers.get(to)?, all)))
         {
-            self.echoes.send(addresses, all, keys);
+            self.heartbeats.send(addresses, all, keys);
         }
         if !round.suspects.is_empty() {
-            let everyone = peers.values().filter_map(|addresses| identity.post_of(addresses));
-            self.transport.raise_alarm(&round.suspects, everyone);
+            let everyone =
+                peers.values().filter_map(|addresses| identity.gossip_address(addresses));
+            self.transport.broadcast_suspicion(&round.suspects, everyone);
         }
     }
 
-    /// Returns whether that has changed for any.
+    /// Returns whether a node has just become unreachable.
     fn count_unreachable(&mut self) -> bool {
         let old = std::mem::take(&mut self.unreachable);
-        for name in self.liveness.dead() {
+        for name in self.detector.dead() {
             if self.agents.get(name).is_some_and(|it| it.is_heard && it.state.forwarding) {
                 self.unreachable.insert(name.into(), old.get(name).map_or(0, |ticks| ticks + 1));
             }
         }
-        // Any later change is news of the agent or of the node.
+        // Any later change comes with a change of the agent or of the node.
         self.unreachable.values().any(|&ticks| ticks == SILENCE)
     }
 
-    /// Returns whether there is news of those.
+    /// Returns whether the set of peers with another key has changed.
     fn note_other_keys(&mut self) -> bool {
-        let senders = Vec::from_iter(self.transport.unopened());
+        let senders = Vec::from_iter(self.transport.undecryptable());
         let senders = senders.iter().filter_map(|address| self.names.get(address));
         let mut others = std::mem::take(&mut self.other_keys);
         let before = Vec::from_iter(others.keys().cloned());
         for name in senders.filter(|name| !self.hears(name)) {
-            // So that it knows too, however many others it has to greet.
+            // The peer must find out too, however many other silent peers it has.
             if others.insert(name.clone(), self.ticks).is_none() {
-                self.greet(self.roster.peers.get(name));
+                self.gossip_with(self.list.peers.get(name));
             }
         }
-        // An agent greets its silent peers in turn.
-        let patience = u64::from(SILENCE) + 2 * self.roster.peers.len() as u64;
-        others.retain(|name, last| !self.hears(name) && self.ticks < *last + patience);
+        // An agent contacts its silent peers in turn.
+        let lifetime = u64::from(SILENCE) + 2 * self.list.peers.len() as u64;
+        others.retain(|name, last| !self.hears(name) && self.ticks < *last + lifetime);
         self.other_keys = others;
         self.other_keys.keys().ne(&before)
     }
@@ -220,27 +224,29 @@ impl Session {
         self.agents.get(name).is_some_and(|known| known.is_heard)
     }
 
-    fn greet<'a>(&self, peers: impl IntoIterator<Item = &'a Vec<IpAddr>>) {
-        for post in peers.into_iter().filter_map(|addresses| self.identity().post_of(addresses)) {
-            let _ = self.gossip.gossip(post);
+    fn gossip_with<'a>(&self, peers: impl IntoIterator<Item = &'a Vec<IpAddr>>) {
+        for address in
+            peers.into_iter().filter_map(|addresses| self.identity().gossip_address(addresses))
+        {
+            let _ = self.gossip.gossip(address);
         }
     }
 
     fn view(&self) -> BTreeMap<String, Peer> {
         let peer = |name: &str| Peer {
-            presence: self.liveness.presence(name),
+            presence: self.detector.presence(name),
             agent_alive: self.hears(name),
             is_unreachable: self.unreachable.get(name).is_some_and(|&ticks| ticks >= SILENCE),
             has_another_key: self.other_keys.contains_key(name),
             state: self.agents.get(name).map(|known| known.state.clone()).unwrap_or_default(),
         };
-        self.roster.peers.keys().map(|name| (name.clone(), peer(name))).collect()
+        self.list.peers.keys().map(|name| (name.clone(), peer(name))).collect()
     }
 }
 
 impl Identity {
     /// Where the agent of a peer with these addresses listens.
-    fn post_of(&self, addresses: &[IpAddr]) -> Option<SocketAddr> {
+    fn gossip_address(&self, addresses: &[IpAddr]) -> Option<SocketAddr> {
         let own = self.addresses.first()?;
         let address = addresses.iter().find(|address| address.is_ipv4() == own.is_ipv4())?;
         Some(SocketAddr::new(*address, self.ports.membership))

@@ -1,7 +1,7 @@
-//! Opens each pod's readiness gate once its node's agent vouches for it as a backend of every
+//! Opens each pod's readiness gate once its node's agent reports it as a working backend of every
 //! Service that selects it.
 //!
-//! A gate never closes again. From then on the probes keep a sick backend out of the rotation, and
+//! A gate never closes again. From then on the health checks keep a sick backend out of the rotation, and
 //! an agent's absence must not make its pods unready.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
@@ -142,8 +142,10 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
             let services = view.services.all().into_iter().map(|(name, it)| (name, it.value));
             let services = services.filter(|(_, it)| it.is_wanted(options.classes)).collect();
             let Store { nodes, .. } = view.cluster.read().0.values().collect();
-            let mut post = |node: &str| keys.endpoint(&nodes.get(node).cloned().unwrap_or_default());
-            let nodes = by_node.iter().map(|(node, pods)| judge(pods, &services, post(node)));
+            let mut endpoint =
+                |node: &str| keys.endpoint(&nodes.get(node).cloned().unwrap_or_default());
+            let nodes =
+                by_node.iter().map(|(node, pods)| query_readiness(pods, &services, endpoint(node)));
             let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
             let writes = stream::iter(&verdicts)
                 .map(|((name, pod), verdict)| pod.record(name, verdict, &pods.resource));
@@ -165,36 +167,35 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
 type Pod<'a> = (&'a Name, &'a Waiting);
 
 /// Asks one agent about all its `pods` at once.
-async fn judge<'a>(
+async fn query_readiness<'a>(
     pods: &[Pod<'a>],
     services: &BTreeMap<Name, Arc<Observed>>,
     agent: Option<AgentEndpoint>,
 ) -> Vec<(Pod<'a>, Verdict)> {
-    let (mut askers, mut applicants) = (Vec::new(), Vec::new());
+    let (mut pod_indices, mut gated) = (Vec::new(), Vec::new());
     for (index, (name, pod)) in pods.iter().enumerate() {
         let neighbours = services
             .range(Name::new(&name.namespace, "")..)
             .take_while(|(other, _)| other.namespace == name.namespace);
         for (service, _) in neighbours.filter(|(_, service)| pod.is_backend_of(service)) {
-            askers.push(index);
-            applicants
-                .push(GatedPod { service: service.clone(), addresses: pod.addresses.clone() });
+            pod_indices.push(index);
+            gated.push(GatedPod { service: service.clone(), addresses: pod.addresses.clone() });
         }
     }
     let answer = match agent {
-        _ if applicants.is_empty() => Ok(Vec::new()),
+        _ if gated.is_empty() => Ok(Vec::new()),
         Some(agent) => agent
-            .ask(&applicants)
+            .readiness(&gated)
             .await
             .map_err(|error| format!("cannot ask its node's agent: {error:#}")),
         None => Err("there is no cluster key yet, to ask its node's agent with".into()),
     };
-    let answers = answer.unwrap_or_else(|problem| vec![Err(problem); applicants.len()]);
+    let replies = answer.unwrap_or_else(|problem| vec![Err(problem); gated.len()]);
 
     let mut verdicts: Vec<_> = pods.iter().map(|&pod| (pod, Ok(()))).collect();
-    for ((index, applicant), answer) in askers.into_iter().zip(&applicants).zip(answers) {
+    for ((index, pod), answer) in pod_indices.into_iter().zip(&gated).zip(replies) {
         if let Err(problem) = answer {
-            verdicts[index].1 = Err(format!("Service {}: {problem}", applicant.service));
+            verdicts[index].1 = Err(format!("Service {}: {problem}", pod.service));
         }
     }
     verdicts

@@ -1,4 +1,4 @@
-//! Puts the programs' answer about a request into names.
+//! Asks the loaded programs what they would do with a packet, and names the nodes and devices in that.
 
 use std::net::SocketAddr;
 

@@ -1,4 +1,4 @@
-//! Connectivity probes: sends frontends a first packet over the wire, as a client would.
+//! Connectivity probes: sends frontends a first packet over the network, as a client would.
 //!
 //! That is a SYN, whose answer this node's kernel resets, or an empty datagram.
 

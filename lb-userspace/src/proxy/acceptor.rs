@@ -1,4 +1,4 @@
-//! Takes the connections that the datapath has let in, as far as there is room.
+//! Accepts the connections that the datapath has admitted, up to the connection limit.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -14,20 +14,20 @@ use crate::{
     model::{Frontend, Protocol},
 };
 
-/// The datapath may know a pool a little sooner: an earlier agent's does, at a start.
+/// How long a connection waits for its pool. At a start, the earlier agent's programs already know it.
 const POOL_WAIT: Duration = Duration::from_secs(3);
-/// How often a connection's record is looked for again.
+/// How often a connection's flow entry is looked up again.
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let serve = move |stream, peer| {
-        let talk = shared.talks[usize::from(shared.is_leaving())].clone();
+        let guard = shared.connection_guards[usize::from(shared.is_leaving())].clone();
         let shared = shared.clone();
         async move {
             if let Err(event) = admit(stream, peer, &shared).await {
                 shared.events.count(event);
             }
-            drop(talk);
+            drop(guard);
         }
     };
     listen::accept_loop(listener, serve).await
@@ -38,59 +38,60 @@ async fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) -> Res
     let (client, dialled) = shared.origins.of(peer, local).ok_or(Event::Direct)?;
     let frontend =
         Frontend { address: dialled.ip(), port: dialled.port(), protocol: Protocol::Tcp };
-    let enter = |service| {
-        let (hold, held) = watch::channel(());
-        let (place, displaced) =
-            shared.places.take(service, Some(client.ip()), hold).ok_or(Event::Full)?;
+    let acquire = |service| {
+        let (close, closed) = watch::channel(());
+        let (permit, displaced) =
+            shared.connections.take(service, Some(client.ip()), close).ok_or(Event::Full)?;
         if displaced.is_some() {
             shared.events.count(Event::Displaced);
         }
-        Ok((place, Pass { peer, local, held, shared: shared.clone() }))
+        Ok((permit, Admission { peer, local, closed, shared: shared.clone() }))
     };
 
     if shared.pool(frontend).is_none() {
-        let ((_place, pass), mut pools) = (enter(ServiceId::UNKNOWN)?, shared.pools.subscribe());
+        let ((_permit, admission), mut pools) =
+            (acquire(ServiceId::UNKNOWN)?, shared.pools.subscribe());
         tokio::select! {
             _ = timeout(POOL_WAIT, pools.wait_for(|pools| pools.contains_key(&frontend))) => {}
-            () = pass.lapse() => return Ok(()),
+            () = admission.revoked() => return Ok(()),
         }
     }
     let pool = shared.pool(frontend).ok_or(Event::Direct)?;
-    let (place, pass) = enter(pool.service)?;
-    client::serve(stream, place, pass, client, frontend, pool).await
+    let (permit, admission) = acquire(pool.service)?;
+    client::serve(stream, permit, admission, client, frontend, pool).await
 }
 
 /// Dropping it ends a client's connection.
-pub type Hold = watch::Sender<()>;
+pub type CloseHandle = watch::Sender<()>;
 
-/// A connection's record in the datapath. Only one that has it has passed the source ranges and the
+/// A connection's right to be served. Only one with a flow entry has passed the source ranges and the
 /// security groups.
 #[derive(Clone)]
-pub struct Pass {
+pub struct Admission {
     peer: SocketAddr,
     local: SocketAddr,
-    held: watch::Receiver<()>,
+    closed: watch::Receiver<()>,
     pub shared: Arc<Shared>,
 }
 
-impl Pass {
-    /// Ends once the connection has lost its record, or its place to another Service.
-    pub async fn lapse(&self) {
-        let mut held = self.held.clone();
+impl Admission {
+    /// Ends once the connection has lost its flow entry, or its permit to another Service.
+    pub async fn revoked(&self) {
+        let mut closed = self.closed.clone();
         tokio::select! {
-            _ = held.changed() => {}
-            () = self.lose_record() => {}
+            _ = closed.changed() => {}
+            () = self.flow_entry_lost() => {}
         }
     }
 
     /// No packet can reach the client then, and the socket may never hear of it. One miss may be a
-    /// record that is being rewritten.
-    async fn lose_record(&self) {
+    /// flow entry that is being rewritten.
+    async fn flow_entry_lost(&self) {
         let mut misses = 0;
         while misses < 2 {
             sleep(RECHECK).await;
-            let is_recorded = self.shared.origins.of(self.peer, self.local).is_some();
-            misses = if is_recorded { 0 } else { misses + 1 };
+            let has_entry = self.shared.origins.of(self.peer, self.local).is_some();
+            misses = if has_entry { 0 } else { misses + 1 };
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Bodies on their way through. None is ever held whole.
+//! Streams request and response bodies. None is ever buffered whole.
 
 use std::{
     pin::Pin,
@@ -13,19 +13,19 @@ use hyper::{
     header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue},
 };
 
-use super::{idle_timer::Pace, upstream::Lease};
+use super::{idle_timer::IdleTimer, upstream::InFlight};
 
-/// A request's. The default is none.
+/// The default is an empty body.
 #[derive(Default)]
-pub struct Upload(Option<(Incoming, Arc<Pace>)>);
+pub struct RequestBody(Option<(Incoming, Arc<IdleTimer>)>);
 
-impl Upload {
-    pub fn new(body: Incoming, pace: &Arc<Pace>) -> Self {
-        Self((!body.is_end_stream()).then(|| (body, pace.clone())))
+impl RequestBody {
+    pub fn new(body: Incoming, timer: &Arc<IdleTimer>) -> Self {
+        Self((!body.is_end_stream()).then(|| (body, timer.clone())))
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -33,9 +33,9 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some((body, pace)) = &mut self.0 else { return Poll::Ready(None) };
+        let Some((body, timer)) = &mut self.0 else { return Poll::Ready(None) };
         let frame = Pin::new(body).poll_frame(cx);
-        pace.set_starved(frame.is_pending());
+        timer.set_starved(frame.is_pending());
         frame
     }
 
@@ -50,21 +50,21 @@ impl Body for Upload {
 
 type Content = Either<Incoming, Full<Bytes>>;
 
-/// A response's. The exchange is over when it is dropped.
-pub struct Download {
+/// The exchange is over when it is dropped.
+pub struct ResponseBody {
     content: Content,
-    pace: Arc<Pace>,
-    _lease: Option<Lease>,
+    timer: Arc<IdleTimer>,
+    _in_flight: Option<InFlight>,
 }
 
-impl Download {
-    pub fn new(body: Incoming, lease: Option<Lease>, pace: &Arc<Pace>) -> Self {
-        Self { content: Either::Left(body), pace: pace.clone(), _lease: lease }
+impl ResponseBody {
+    pub fn new(body: Incoming, in_flight: Option<InFlight>, timer: &Arc<IdleTimer>) -> Self {
+        Self { content: Either::Left(body), timer: timer.clone(), _in_flight: in_flight }
     }
 
-    pub fn refusal(status: StatusCode, pace: &Arc<Pace>) -> Response<Self> {
+    pub fn refusal(status: StatusCode, timer: &Arc<IdleTimer>) -> Response<Self> {
         let content = Either::Right(format!("{status}\n").into());
-        let mut response = Response::new(Self { content, pace: pace.clone(), _lease: None });
+        let mut response = Response::new(Self { content, timer: timer.clone(), _in_flight: None });
         *response.status_mut() = status;
         let headers = [(CONTENT_TYPE, "text/plain"), (CACHE_CONTROL, "no-store")];
         response
@@ -74,7 +74,7 @@ impl Download {
     }
 }
 
-impl Body for Download {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = <Content as Body>::Error;
 
@@ -94,8 +94,8 @@ impl Body for Download {
     }
 }
 
-impl Drop for Download {
+impl Drop for ResponseBody {
     fn drop(&mut self) {
-        self.pace.rest();
+        self.timer.end_response();
     }
 }

@@ -18,13 +18,13 @@ use tokio::{
 
 use super::{
     Shared,
-    acceptor::{Hold, Pass},
-    body::Download,
+    acceptor::{Admission, CloseHandle},
+    body::ResponseBody,
     events::Event,
     exchange,
     headers::Forwarded,
-    idle_timer::{FAREWELL, Pace, Paced, Verdict},
-    limiter::Place,
+    idle_timer::{IdleTimer, SHUTDOWN_IDLE, TimedStream, Verdict},
+    limiter::Permit,
     pool::Pool,
 };
 use crate::model::Frontend;
@@ -40,25 +40,25 @@ pub struct Client {
     pub address: SocketAddr,
     pub frontend: Frontend,
     pub forwarded: Forwarded,
-    pub pace: Arc<Pace>,
-    pub pass: Pass,
+    pub timer: Arc<IdleTimer>,
+    pub admission: Admission,
     pub shared: Arc<Shared>,
-    /// It gives a last answer, should the frontend stop being an HTTP pool.
+    /// This pool serves a last request, should the frontend stop being an HTTP pool.
     first_pool: Arc<Pool>,
 }
 
 pub async fn serve(
     stream: TcpStream,
-    place: Place<Hold>,
-    pass: Pass,
+    permit: Permit<CloseHandle>,
+    admission: Admission,
     address: SocketAddr,
     frontend: Frontend,
     first_pool: Arc<Pool>,
 ) -> Result<(), Event> {
-    let (pace, forwarded) = (Pace::new(), Forwarded::new(address.ip(), frontend.socket()));
-    let socket = TokioIo::new(Paced { stream, pace: pace.clone(), _place: place });
-    let shared = pass.shared.clone();
-    let client = &Client { address, frontend, forwarded, pace, pass, shared, first_pool };
+    let (timer, forwarded) = (IdleTimer::new(), Forwarded::new(address.ip(), frontend.socket()));
+    let socket = TokioIo::new(TimedStream { stream, timer: timer.clone(), _permit: permit });
+    let shared = admission.shared.clone();
+    let client = &Client { address, frontend, forwarded, timer, admission, shared, first_pool };
     let answer = |request| async move { Ok::<_, Infallible>(client.answer(request).await) };
     let mut connection = http1::Builder::new()
         .half_close(true)
@@ -71,11 +71,11 @@ pub async fn serve(
     let outcome = tokio::select! {
         biased;
         outcome = &mut connection => outcome,
-        outcome = client.outlast() => return outcome,
-        () = client.pass.lapse() => return Ok(()),
+        outcome = client.timed_out() => return outcome,
+        () = client.admission.revoked() => return Ok(()),
     };
     if let Some(parts) = connection.into_parts() {
-        let Paced { stream, .. } = &mut parts.io.into_inner();
+        let TimedStream { stream, .. } = &mut parts.io.into_inner();
         let _ = stream.shutdown().await;
         let _ = timeout(LINGER, copy(stream, &mut sink())).await;
     }
@@ -88,18 +88,18 @@ pub async fn serve(
 }
 
 impl Client {
-    async fn answer(&self, request: Request<Incoming>) -> Response<Download> {
+    async fn answer(&self, request: Request<Incoming>) -> Response<ResponseBody> {
         let current = self.shared.pool(self.frontend);
         let pool = current.as_ref().unwrap_or(&self.first_pool);
         let outcome = exchange::forward(self, pool, request).await;
-        self.pace.answer();
+        self.timer.start_response();
 
         let is_last = outcome.is_err()
             || current.as_ref().is_none_or(|pool| pool.sheds_clients)
             || self.shared.is_leaving();
         let mut response = outcome.unwrap_or_else(|event| {
             self.shared.events.count(event);
-            Download::refusal(event.status(), &self.pace)
+            ResponseBody::refusal(event.status(), &self.timer)
         });
         if is_last && !response.status().is_informational() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -107,14 +107,16 @@ impl Client {
         response
     }
 
-    /// Ends when the connection has had its time.
-    async fn outlast(&self) -> Result<(), Event> {
+    /// Ends when the connection has been idle, or its client slow, for too long.
+    async fn timed_out(&self) -> Result<(), Event> {
         loop {
             let idle =
                 self.shared.pool(self.frontend).as_ref().unwrap_or(&self.first_pool).plan.idle;
-            match self.pace.judge(idle, self.shared.is_leaving()) {
+            match self.timer.check(idle, self.shared.is_leaving()) {
                 // A deadline may come nearer meanwhile.
-                Verdict::Wait(until) => sleep_until(until.min(Instant::now() + 2 * FAREWELL)).await,
+                Verdict::Wait(until) => {
+                    sleep_until(until.min(Instant::now() + 2 * SHUTDOWN_IDLE)).await
+                }
                 Verdict::Idle => return Ok(()),
                 Verdict::Slow => return Err(Event::SlowClient),
             }

@@ -14,7 +14,7 @@ use hyper::{
 
 use crate::{model::Name, private_file};
 
-/// The one in use, and another that is accepted too. Mostly they are the same.
+/// The secret in use, and another that is accepted too. They differ only during a key rotation.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secrets(pub [[u8; 32]; 2]);
 
@@ -47,7 +47,7 @@ impl Secrets {
 }
 
 /// A client sends a host's cookies to all its ports, and Services may share an address.
-pub fn usual_name(service: &Name) -> String {
+pub fn default_name(service: &Name) -> String {
     format!("penstock-{}", &blake3::hash(service.to_string().as_bytes()).to_hex()[..8])
 }
 
@@ -93,8 +93,19 @@ mod tests {
         let (web, secrets) = (Name::new("default", "web"), Secrets([[7; 32], [8; 32]]));
         let [first, second] = secrets.tokens(&web)("web-0");
         assert_eq!(
-            [usual_name(&web), first, second],
+            [default_name(&web), first, second],
             ["penstock-ed20c44a", "-rUAa1WGTW6N-FrHk1Mez4OD", "f4VLuN_QkUqFC7Px0-_cMCvw"]
         );
+    }
+
+    /// `cookie.key` is the bare secret, as 0.1.0 wrote it.
+    #[test]
+    fn golden_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("cookie.key");
+        let created = Secrets::load_or_create(&path).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), created.0[0]);
+        fs::write(&path, [7; 32]).unwrap();
+        assert_eq!(Secrets::load_or_create(&path).unwrap().0, [[7; 32]; 2]);
     }
 }

@@ -11,7 +11,7 @@ use hyper::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    body::{Download, Upload},
+    body::{RequestBody, ResponseBody},
     client::Client,
     cookie,
     events::Event,
@@ -19,32 +19,32 @@ use super::{
     pool::{Member, Pool},
     sessions::Digest,
     splice,
-    upstream::{Lease, Link, Upstream},
+    upstream::{Connection, InFlight, Upstream},
 };
 use crate::{plan::HttpPlan, policy::Cookie};
 
 /// How many values of the application's cookie count in one message.
 const MAX_VALUES: usize = 3;
-/// How often a request that waits looks whether its backend's node is down.
-const GLANCE: Duration = Duration::from_millis(250);
+/// How often a request that waits checks whether its backend's node is down.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Why a backend gave no response, with the request if another may have it.
-type Miss = (Event, Option<Box<Request<Upload>>>);
+type Failure = (Event, Option<Box<Request<RequestBody>>>);
 
 pub async fn forward(
     client: &Client,
     pool: &Pool,
     mut request: Request<Incoming>,
-) -> Result<Response<Download>, Event> {
+) -> Result<Response<ResponseBody>, Event> {
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
     let (mut head, body) = request.into_parts();
-    client.pace.begin(|raw| client.forwarded.adapt(&mut head, raw))?;
+    client.timer.start_request(|raw| client.forwarded.adapt(&mut head, raw))?;
     let upgrade = upgrade.filter(|_| head.headers.contains_key(UPGRADE));
 
     let exchange = Exchange { client, pool };
-    let past = exchange.recall(&head.headers).await;
-    let request = Request::from_parts(head, Upload::new(body, &client.pace));
-    let (member, lease, mut response) = exchange.deliver(past.member, request).await?;
+    let persistence = exchange.look_up_persistence(&head.headers).await;
+    let request = Request::from_parts(head, RequestBody::new(body, &client.timer));
+    let (member, in_flight, mut response) = exchange.deliver(persistence.member, request).await?;
 
     let ends = match response.status() {
         StatusCode::SWITCHING_PROTOCOLS => {
@@ -54,25 +54,25 @@ pub async fn forward(
     };
     let (mut head, body) = response.into_parts();
     headers::adapt_response(&mut head)?;
-    exchange.remember(member, past, &mut head.headers).await;
-    let lease = match ends {
+    exchange.persist(member, persistence, &mut head.headers).await;
+    let in_flight = match ends {
         Some(ends) => {
-            tokio::spawn(splice::run(ends, client.pass.clone(), lease));
+            tokio::spawn(splice::run(ends, client.admission.clone(), in_flight));
             None
         }
-        None => Some(lease),
+        None => Some(in_flight),
     };
-    Ok(Response::from_parts(head, Download::new(body, lease, &client.pace)))
+    Ok(Response::from_parts(head, ResponseBody::new(body, in_flight, &client.timer)))
 }
 
-/// What is known of a request's client.
+/// What session persistence knows of a request's client.
 #[derive(Clone, Copy, Default)]
-struct Past<'a> {
-    /// The backend that it is to keep.
+struct Persistence<'a> {
+    /// The backend that the client is to keep.
     member: Option<&'a Member>,
     /// Penstock's cookie says so, and may stay as it is.
     has_cookie: bool,
-    /// One that a backend has begun, whether or not that still serves.
+    /// The application's session, whether or not its backend still serves.
     session: Option<Digest>,
 }
 
@@ -83,23 +83,24 @@ struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    async fn recall(self, headers: &HeaderMap) -> Past<'a> {
+    async fn look_up_persistence(self, headers: &HeaderMap) -> Persistence<'a> {
         let Self { client, pool } = self;
         let (sessions, plan) = (&client.shared.sessions, &pool.plan);
-        let mut past = Past::default();
+        let mut persistence = Persistence::default();
         match &plan.settings.cookie {
             Some(Cookie::Inserted { .. }) if let Some(named) = pool.named_in(headers) => {
-                (past.member, past.has_cookie) = (Some(named.0), named.1);
+                (persistence.member, persistence.has_cookie) = (Some(named.0), named.1);
             }
             Some(Cookie::Learnt { name }) => {
                 for value in cookie::sent(headers, name).take(MAX_VALUES) {
                     let session = Digest::of(&plan.service, value);
-                    if past.member.is_none()
+                    if persistence.member.is_none()
                         && let Some(id) = sessions
-                            .find(pool.service, session, |id| pool.keeping(id).is_some())
+                            .find(pool.service, session, |id| pool.persistent_member(id).is_some())
                             .await
                     {
-                        (past.member, past.session) = (pool.keeping(id), Some(session));
+                        (persistence.member, persistence.session) =
+                            (pool.persistent_member(id), Some(session));
                     }
                 }
             }
@@ -107,26 +108,28 @@ impl<'a> Exchange<'a> {
         }
         let by_address = || {
             let id = sessions.affinity(client.address.ip(), client.frontend, plan.affinity?)?;
-            pool.keeping(id).filter(|member| member.weight > 0)
+            pool.persistent_member(id).filter(|member| member.weight > 0)
         };
-        Past { member: past.member.or_else(by_address), ..past }
+        Persistence { member: persistence.member.or_else(by_address), ..persistence }
     }
 
-    async fn remember(self, member: &Member, past: Past<'_>, headers: &mut HeaderMap) {
+    async fn persist(self, member: &Member, persistence: Persistence<'_>, headers: &mut HeaderMap) {
         let (Client { address, frontend, shared, .. }, Pool { plan, service, .. }) =
             (self.client, self.pool);
-        let has_moved = past.member.is_none_or(|kept| kept.id != member.id);
+        let has_moved = persistence.member.is_none_or(|kept| kept.id != member.id);
         if plan.affinity.is_some() {
             shared.sessions.set_affinity(*service, address.ip(), *frontend, member.id);
         }
         if let Some(Cookie::Learnt { name }) = &plan.settings.cookie {
             let set = cookie::set(headers, name).take(MAX_VALUES);
             let set = set.map(|value| Digest::of(&plan.service, value));
-            for session in past.session.filter(|_| has_moved).into_iter().chain(set) {
+            for session in persistence.session.filter(|_| has_moved).into_iter().chain(set) {
                 shared.sessions.learn(*service, session, member.id).await;
             }
         }
-        if let Some(line) = member.set_cookie.as_ref().filter(|_| has_moved || !past.has_cookie) {
+        if let Some(line) =
+            member.set_cookie.as_ref().filter(|_| has_moved || !persistence.has_cookie)
+        {
             headers.append(SET_COOKIE, line.clone());
             // A shared cache would hand the cookie to everyone.
             headers.append(CACHE_CONTROL, HeaderValue::from_static("private"));
@@ -136,8 +139,8 @@ impl<'a> Exchange<'a> {
     async fn deliver(
         self,
         mut kept: Option<&'a Member>,
-        mut request: Request<Upload>,
-    ) -> Result<(&'a Member, Lease, Response<Incoming>), Event> {
+        mut request: Request<RequestBody>,
+    ) -> Result<(&'a Member, InFlight, Response<Incoming>), Event> {
         let (Client { address, frontend, shared, .. }, mut tried) = (self.client, Vec::new());
         let mut failure = Event::NoBackend;
         while tried.len() < HttpPlan::ATTEMPTS as usize
@@ -147,12 +150,13 @@ impl<'a> Exchange<'a> {
             if !tried.is_empty() {
                 shared.events.count(Event::Retry);
             }
-            let mut lease = member.upstream.lease();
-            let room = is_shareable(&request).then(|| (shared.spares.clone(), self.pool.service));
-            match self.offer(&member.upstream, request).await {
-                Ok((link, response)) => {
-                    lease.hold(link, room);
-                    return Ok((member, lease, response));
+            let mut in_flight = member.upstream.start_request();
+            let quota = is_shareable(&request)
+                .then(|| (shared.idle_connections.clone(), self.pool.service));
+            match self.send_to(&member.upstream, request).await {
+                Ok((connection, response)) => {
+                    in_flight.hold(connection, quota);
+                    return Ok((member, in_flight, response));
                 }
                 Err((event, None)) => return Err(event),
                 Err((event, Some(again))) => (failure, request) = (event, *again),
@@ -162,33 +166,33 @@ impl<'a> Exchange<'a> {
         Err(failure)
     }
 
-    async fn offer(
+    async fn send_to(
         self,
         upstream: &Upstream,
-        mut request: Request<Upload>,
-    ) -> Result<(Link, Response<Incoming>), Miss> {
-        let mut spare = upstream.spare();
+        mut request: Request<RequestBody>,
+    ) -> Result<(Connection, Response<Incoming>), Failure> {
+        let mut idle = upstream.take_idle();
         loop {
-            let is_fresh = spare.is_none();
-            let mut link = match spare.take() {
-                Some(link) => link,
+            let is_fresh = idle.is_none();
+            let mut connection = match idle.take() {
+                Some(connection) => connection,
                 None => match Box::pin(self.connect(upstream)).await {
-                    Ok(link) => link,
+                    Ok(connection) => connection,
                     Err(event) => return Err((event, Some(request.into()))),
                 },
             };
             let copy = repeatable(&request);
             let is_lost = |can_repeat| can_repeat && upstream.is_lost();
             let (began, can_repeat) = (Instant::now(), copy.is_some());
-            let deadline = || self.client.pace.progress().0.max(began) + self.pool.plan.idle;
-            let sent = link.sender.try_send_request(request);
+            let deadline = || self.client.timer.progress().0.max(began) + self.pool.plan.idle;
+            let sent = connection.sender.try_send_request(request);
             let mut error = match wait(sent, deadline, || is_lost(can_repeat)).await {
-                Some(Ok(response)) => return Ok((link, response)),
+                Some(Ok(response)) => return Ok((connection, response)),
                 Some(Err(error)) => error,
                 None if is_lost(can_repeat) => {
                     return Err((Event::BrokenBackend, copy.map(Box::new)));
                 }
-                None if self.client.pace.progress().1 => return Err((Event::SlowClient, None)),
+                None if self.client.timer.progress().1 => return Err((Event::SlowClient, None)),
                 None => return Err((Event::SlowBackend, None)),
             };
             // A backend may close an idle connection just as it is used again.
@@ -204,22 +208,22 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    async fn connect(self, upstream: &Upstream) -> Result<Link, Event> {
+    async fn connect(self, upstream: &Upstream) -> Result<Connection, Event> {
         let deadline = Instant::now() + self.pool.plan.connect;
-        let link = wait(upstream.connect(), || deadline, || upstream.is_lost()).await;
-        link.ok_or(Event::SlowBackend)?.ok_or(Event::BrokenBackend)
+        let connection = wait(upstream.connect(), || deadline, || upstream.is_lost()).await;
+        connection.ok_or(Event::SlowBackend)?.ok_or(Event::BrokenBackend)
     }
 }
 
 /// Whether other clients' requests may follow this one on its connection. Some backends leave the
 /// body of a `GET` unread, and would take it for the start of the next request.
-fn is_shareable(request: &Request<Upload>) -> bool {
+fn is_shareable(request: &Request<RequestBody>) -> bool {
     let has_odd_body = request.method().is_safe() && !request.body().is_end_stream();
     !has_odd_body && !headers::binds_its_connection(request.headers())
 }
 
 /// A copy of a request that may be sent twice (RFC 9110, section 9.2.2).
-fn repeatable(request: &Request<Upload>) -> Option<Request<Upload>> {
+fn repeatable(request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
     (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
         let mut copy = Request::default();
         *copy.method_mut() = request.method().clone();
@@ -229,17 +233,17 @@ fn repeatable(request: &Request<Upload>) -> Option<Request<Upload>> {
     })
 }
 
-/// Until a deadline that may move, unless that becomes hopeless.
+/// Awaits `work` until a deadline that may move, or until `should_give_up`.
 async fn wait<T>(
     work: impl Future<Output = T>,
     deadline: impl Fn() -> Instant,
-    is_hopeless: impl Fn() -> bool,
+    should_give_up: impl Fn() -> bool,
 ) -> Option<T> {
     let mut work = pin!(work);
     loop {
-        match timeout_at(deadline().min(Instant::now() + GLANCE), &mut work).await {
+        match timeout_at(deadline().min(Instant::now() + POLL_INTERVAL), &mut work).await {
             Ok(outcome) => return Some(outcome),
-            Err(_) if is_hopeless() || deadline() <= Instant::now() => return None,
+            Err(_) if should_give_up() || deadline() <= Instant::now() => return None,
             Err(_) => {}
         }
     }

@@ -18,9 +18,9 @@ static PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 static PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
-/// Servers and frameworks take these for a proxy's word on the client's address, or on the scheme,
+/// Servers and frameworks take these as a proxy's statement of the client's address, or of the scheme,
 /// host, port and prefix that it asked for.
-const PROXY_WORDS: [&str; 22] = [
+const PROXY_HEADERS: [&str; 22] = [
     "client-ip",
     "forwarded",
     "forwarded-for",
@@ -85,7 +85,7 @@ impl Forwarded {
             && !has_token(headers, &UPGRADE, "h2c");
         let upgrade = wants_upgrade.then(|| headers.remove(UPGRADE)).flatten();
         strip(headers);
-        strip_forgeries(headers);
+        strip_spoofed(headers);
         put_upgrade(headers, upgrade);
         if is_chunked {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -200,18 +200,18 @@ fn strip(headers: &mut HeaderMap) {
     headers.remove(CONNECTION);
 }
 
-/// Removes what a backend might take for the listener's own word, but for the list that the listener
+/// Removes what a backend might take for the listener's own headers, but for the list that the listener
 /// appends to. CGI and its heirs read `_` as `-`, and some any other sign too. Some servers merge
 /// trailers into the head, and hyper sends no trailer that was not announced.
-fn strip_forgeries(headers: &mut HeaderMap) {
-    let reads_as = |name: &str, word: &str| {
+fn strip_spoofed(headers: &mut HeaderMap) {
+    let reads_as = |name: &str, header: &str| {
         let plain = name.bytes().map(|it| if it.is_ascii_alphanumeric() { it } else { b'-' });
-        name.len() == word.len() && plain.eq(word.bytes())
+        name.len() == header.len() && plain.eq(header.bytes())
     };
-    let is_forged = |name: &HeaderName| {
-        *name != FOR && PROXY_WORDS.iter().any(|word| reads_as(name.as_str(), word))
+    let is_spoofed = |name: &HeaderName| {
+        *name != FOR && PROXY_HEADERS.iter().any(|header| reads_as(name.as_str(), header))
     };
-    let unwanted = headers.keys().filter(|&name| *name == TRAILER || is_forged(name));
+    let unwanted = headers.keys().filter(|&name| *name == TRAILER || is_spoofed(name));
     for name in Vec::from_iter(unwanted.cloned()) {
         headers.remove(name);
     }

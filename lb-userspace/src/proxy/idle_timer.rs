@@ -1,4 +1,4 @@
-//! Notes when a client's connection last got anywhere, and what it is waiting for.
+//! The idle and header timeouts of a client's connection: its last progress, and what it waits for.
 
 use std::{
     io::{self, IoSlice},
@@ -14,20 +14,20 @@ use tokio::{
     time::Instant,
 };
 
-use super::{acceptor::Hold, limiter::Place, lock};
+use super::{acceptor::CloseHandle, limiter::Permit, lock};
 
 /// For a request's whole head, from its first byte.
-const HEAD: Duration = Duration::from_secs(10);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a listener that is leaving waits for one more request.
-pub const FAREWELL: Duration = Duration::from_millis(500);
+pub const SHUTDOWN_IDLE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    Resting,
-    Heading,
-    /// For the response's head. The exchange keeps that time, since it has an answer to give.
-    Waiting,
-    Answering,
+    Idle,
+    ReadingHead,
+    /// The exchange times this phase, since it must then send an error response.
+    AwaitingResponse,
+    Responding,
 }
 
 struct State {
@@ -35,13 +35,13 @@ struct State {
     since: Instant,
     /// The client has yet to take what is ready for it.
     is_blocked: bool,
-    /// Or to send more of its body.
+    /// The client has yet to send more of its body.
     is_starved: bool,
     /// What was read while the head was awaited.
     head: Vec<u8>,
 }
 
-pub struct Pace(Mutex<State>);
+pub struct IdleTimer(Mutex<State>);
 
 pub enum Verdict {
     Wait(Instant),
@@ -49,28 +49,28 @@ pub enum Verdict {
     Slow,
 }
 
-impl Pace {
+impl IdleTimer {
     pub fn new() -> Arc<Self> {
-        let (phase, since) = (Phase::Resting, Instant::now());
+        let (phase, since) = (Phase::Idle, Instant::now());
         let state = State { phase, since, is_blocked: false, is_starved: false, head: Vec::new() };
         Arc::new(Self(state.into()))
     }
 
-    /// A request's head has come. `look` gets its bytes, unless it was sent ahead of its turn.
-    pub fn begin<T>(&self, look: impl FnOnce(&[u8]) -> T) -> T {
+    /// A request's head has come. `inspect` gets its bytes, unless it was pipelined.
+    pub fn start_request<T>(&self, inspect: impl FnOnce(&[u8]) -> T) -> T {
         let state = &mut *lock(&self.0);
-        let seen = look(&state.head);
+        let seen = inspect(&state.head);
         state.head.clear();
-        (state.phase, state.is_starved) = (Phase::Waiting, false);
+        (state.phase, state.is_starved) = (Phase::AwaitingResponse, false);
         seen
     }
 
-    pub fn answer(&self) {
-        self.enter(Phase::Answering);
+    pub fn start_response(&self) {
+        self.enter(Phase::Responding);
     }
 
-    pub fn rest(&self) {
-        self.enter(Phase::Resting);
+    pub fn end_response(&self) {
+        self.enter(Phase::Idle);
     }
 
     fn enter(&self, phase: Phase) {
@@ -82,32 +82,32 @@ impl Pace {
         lock(&self.0).is_starved = is_starved;
     }
 
-    /// When it last got anywhere, and whether the client is to blame for that.
+    /// When the connection last made progress, and whether it waits for the client.
     pub fn progress(&self) -> (Instant, bool) {
         let state = lock(&self.0);
         (state.since, state.is_starved)
     }
 
-    pub fn judge(&self, idle: Duration, is_leaving: bool) -> Verdict {
+    pub fn check(&self, idle: Duration, is_leaving: bool) -> Verdict {
         let (state, now) = (lock(&self.0), Instant::now());
-        let (patience, verdict) = match state.phase {
-            Phase::Waiting => return Verdict::Wait(now + idle),
-            Phase::Heading => (HEAD.min(idle), Verdict::Slow),
+        let (limit, verdict) = match state.phase {
+            Phase::AwaitingResponse => return Verdict::Wait(now + idle),
+            Phase::ReadingHead => (HEAD_TIMEOUT.min(idle), Verdict::Slow),
             _ if state.is_blocked => (idle, Verdict::Slow),
-            Phase::Resting if is_leaving => (FAREWELL, Verdict::Idle),
-            Phase::Resting | Phase::Answering => (idle, Verdict::Idle),
+            Phase::Idle if is_leaving => (SHUTDOWN_IDLE, Verdict::Idle),
+            Phase::Idle | Phase::Responding => (idle, Verdict::Idle),
         };
-        let deadline = state.since + patience;
+        let deadline = state.since + limit;
         if now < deadline { Verdict::Wait(deadline) } else { verdict }
     }
 
     fn read(&self, bytes: &[u8]) {
         let state = &mut *lock(&self.0);
-        if state.phase != Phase::Heading {
+        if state.phase != Phase::ReadingHead {
             state.since = Instant::now();
         }
-        if matches!(state.phase, Phase::Resting | Phase::Heading) {
-            state.phase = Phase::Heading;
+        if matches!(state.phase, Phase::Idle | Phase::ReadingHead) {
+            state.phase = Phase::ReadingHead;
             let room = super::client::MAX_HEAD.saturating_sub(state.head.len());
             state.head.extend_from_slice(&bytes[..bytes.len().min(room)]);
         }
@@ -116,21 +116,21 @@ impl Pace {
     fn wrote<T>(&self, outcome: Poll<T>) -> Poll<T> {
         let state = &mut *lock(&self.0);
         state.is_blocked = outcome.is_pending();
-        if outcome.is_ready() && state.phase != Phase::Heading {
+        if outcome.is_ready() && state.phase != Phase::ReadingHead {
             state.since = Instant::now();
         }
         outcome
     }
 }
 
-/// A client's socket, which keeps its place through an upgrade too.
-pub struct Paced {
+/// A client's socket, which keeps its permit through an upgrade too.
+pub struct TimedStream {
     pub stream: TcpStream,
-    pub pace: Arc<Pace>,
-    pub _place: Place<Hold>,
+    pub timer: Arc<IdleTimer>,
+    pub _permit: Permit<CloseHandle>,
 }
 
-impl AsyncRead for Paced {
+impl AsyncRead for TimedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -139,16 +139,16 @@ impl AsyncRead for Paced {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         if let new @ [_, ..] = &buffer.filled()[before..] {
-            self.pace.read(new);
+            self.timer.read(new);
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Paced {
+impl AsyncWrite for TimedStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, pace, .. } = self.get_mut();
-        pace.wrote(Pin::new(stream).poll_write(cx, bytes))
+        let Self { stream, timer, .. } = self.get_mut();
+        timer.wrote(Pin::new(stream).poll_write(cx, bytes))
     }
 
     fn poll_write_vectored(
@@ -156,8 +156,8 @@ impl AsyncWrite for Paced {
         cx: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, pace, .. } = self.get_mut();
-        pace.wrote(Pin::new(stream).poll_write_vectored(cx, parts))
+        let Self { stream, timer, .. } = self.get_mut();
+        timer.wrote(Pin::new(stream).poll_write_vectored(cx, parts))
     }
 
     fn is_write_vectored(&self) -> bool {

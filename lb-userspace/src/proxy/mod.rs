@@ -1,11 +1,12 @@
-//! The listener of the HTTP pools, which is the one thing that leaves the kernel.
+//! The HTTP/1.1 reverse proxy for HTTP pools, which users know as the listener. It is the only
+//! traffic that leaves the kernel.
 //!
 //! The datapath delivers a pool's connections to it, as to any backend on the host. It has threads
 //! of its own, and is not started before a Service asks for it.
 //!
 //! ```text
-//! door ─▶ client ─▶ exchange ─▶ upstream ─▶ backend        splice: after an upgrade
-//!                   pool, cookie, sessions: which backend
+//! acceptor ─▶ client ─▶ exchange ─▶ upstream ─▶ backend    splice: after an upgrade
+//!                       pool, cookie, sessions: which backend
 //! ```
 
 mod acceptor;
@@ -46,7 +47,9 @@ use tokio::{
 };
 use tracing::warn;
 
-use self::{acceptor::Hold, events::Events, limiter::Places, pool::Pool, sessions::Sessions};
+use self::{
+    acceptor::CloseHandle, events::Events, limiter::Limiter, pool::Pool, sessions::Sessions,
+};
 pub use self::{cookie::Secrets, options::Options, sessions::SessionReplicas};
 use crate::{
     api::status,
@@ -60,20 +63,20 @@ pub type Plans = OrdMap<Frontend, Arc<HttpPlan>>;
 
 /// How long peers may take to hear that this listener is leaving.
 const NOTICE: Duration = Duration::from_secs(1);
-const REAP: Duration = Duration::from_secs(1);
+const REAP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all connections use.
 struct Shared {
     pools: watch::Sender<BTreeMap<Frontend, Arc<Pool>>>,
     sessions: Arc<Sessions>,
     origins: Origins,
-    places: Arc<Places<Hold>>,
-    /// For the idle connections to backends.
-    spares: Arc<Places<AbortHandle>>,
+    connections: Arc<Limiter<CloseHandle>>,
+    /// Those to backends.
+    idle_connections: Arc<Limiter<AbortHandle>>,
     events: Events,
     is_leaving: AtomicBool,
-    /// A connection that speaks HTTP holds the first or, if it came after the notice, the second.
-    talks: [Arc<()>; 2],
+    /// Each HTTP connection holds a clone of the first or, if it came during shutdown, of the second.
+    connection_guards: [Arc<()>; 2],
 }
 
 pub struct Proxy {
@@ -93,7 +96,7 @@ impl Proxy {
             .with_context(|| {
                 format!("cannot listen on --http-port {port}, which HTTP pools need")
             })?;
-        let places = options.places()?;
+        let limit = options.connection_limit()?;
         // It ends with the process.
         let runtime = ManuallyDrop::new(
             runtime::Builder::new_multi_thread()
@@ -108,17 +111,17 @@ impl Proxy {
             pools: watch::Sender::default(),
             sessions: Sessions::start(udp.into(), options.max_sessions, &secrets)?,
             origins,
-            places: Places::new(places),
-            spares: Places::new(places),
+            connections: Limiter::new(limit),
+            idle_connections: Limiter::new(limit),
             events: Events::default(),
             is_leaving: false.into(),
-            talks: Default::default(),
+            connection_guards: Default::default(),
         });
         let listener = tokio::net::TcpListener::from_std(tcp.into())?;
         let closing = Arc::new(Notify::new());
-        let (door, closed) =
+        let (accepting, closed) =
             (acceptor::accept(listener, shared.clone()), closing.clone().notified_owned());
-        shutdown::spawn_vital_until("the HTTP listener", door, closed);
+        shutdown::spawn_vital_until("the HTTP listener", accepting, closed);
         shutdown::spawn_vital("the closing of idle HTTP connections", reap(shared.clone()));
         Ok(Self { shared, closing, plans: Plans::new(), secrets, grace: options.http_grace })
     }
@@ -131,12 +134,14 @@ impl Proxy {
             self.set(frontend, new);
         }
         if have_services_changed {
-            self.shared.sessions.serve(self.shared.pools.borrow().values().map(|it| it.service));
+            self.shared
+                .sessions
+                .set_services(self.shared.pools.borrow().values().map(|it| it.service));
         }
     }
 
-    pub fn set_replicas(&mut self, keepers: SessionReplicas, secrets: Secrets) {
-        self.shared.sessions.join(keepers, &secrets);
+    pub fn set_replicas(&mut self, replicas: SessionReplicas, secrets: Secrets) {
+        self.shared.sessions.set_replicas(replicas, &secrets);
         if std::mem::replace(&mut self.secrets, secrets) != self.secrets {
             self.plans.iter().for_each(|(&frontend, plan)| self.set(frontend, Some(plan)));
         }
@@ -157,17 +162,17 @@ impl Proxy {
         let (shared, closing, grace) = (self.shared.clone(), self.closing.clone(), self.grace);
         shared.is_leaving.store(true, Ordering::Relaxed);
         async move {
-            let ended = async |talks| {
-                while Arc::strong_count(talks) > 1 {
+            let ended = async |guard| {
+                while Arc::strong_count(guard) > 1 {
                     sleep(Duration::from_millis(20)).await;
                 }
             };
             let all = async {
                 sleep(NOTICE).await;
-                ended(&shared.talks[0]).await;
+                ended(&shared.connection_guards[0]).await;
                 closing.notify_one();
-                ended(&shared.talks[1]).await;
-                shared.sessions.settle().await;
+                ended(&shared.connection_guards[1]).await;
+                shared.sessions.flush().await;
             };
             if timeout(grace, all).await.is_err() {
                 warn!("--http-grace is over, so the HTTP requests still in flight are cut off");
@@ -176,10 +181,10 @@ impl Proxy {
     }
 
     pub fn status(&self) -> status::Listener {
-        let Shared { places, sessions, events, .. } = &*self.shared;
+        let Shared { connections, sessions, events, .. } = &*self.shared;
         status::Listener {
-            connections: places.taken() as u64,
-            connection_limit: places.limit as u64,
+            connections: connections.taken() as u64,
+            connection_limit: connections.limit as u64,
             sessions: sessions.count() as u64,
             events: events.by_name(),
         }
@@ -206,7 +211,7 @@ impl Shared {
 /// Closes the connections to backends that have been idle for too long.
 async fn reap(shared: Arc<Shared>) {
     loop {
-        sleep(REAP).await;
+        sleep(REAP_INTERVAL).await;
         let pools = Vec::from_iter(shared.pools.borrow().values().cloned());
         pools.iter().flat_map(|pool| &pool.members).for_each(|member| member.upstream.reap());
     }
@@ -232,7 +237,7 @@ fn bind(port: u16, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// What is under a lock here is whole between any two statements.
+/// Ignores poisoning: the data under each lock here is consistent between any two statements.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

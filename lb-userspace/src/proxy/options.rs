@@ -48,7 +48,7 @@ impl Options {
 
     /// How many connections to take. Each may need a descriptor for its client, one for its backend
     /// and one for an idle backend, and a quarter of all stays with the rest of the agent.
-    pub(super) fn places(&self) -> Result<usize> {
+    pub(super) fn connection_limit(&self) -> Result<usize> {
         let (_, descriptors) = getrlimit(RLIMIT_NOFILE)?;
         setrlimit(RLIMIT_NOFILE, descriptors, descriptors)?;
         let (wanted, room) = (self.max_http_connections.get(), (descriptors / 4) as usize);

@@ -27,7 +27,7 @@ use crate::{
     policy::{Balancing, Cookie},
 };
 
-/// As many as the datapath compares, for the one with the fewest.
+/// How many backends least-connections compares, as in the datapath.
 const COMPARED: usize = 64;
 
 pub struct Pool {
@@ -35,10 +35,10 @@ pub struct Pool {
     pub service: ServiceId,
     pub members: Vec<Member>,
     pub sheds_clients: bool,
-    /// Places in `members`: the buckets of a hash, or else one round of turns.
+    /// Indices into `members`: the buckets of a hash, or else one round of turns.
     order: Vec<usize>,
     turn: Arc<AtomicUsize>,
-    /// Those that keep their clients.
+    /// The members that keep their clients.
     by_id: HashMap<BackendId, usize>,
     /// The same by the value of Penstock's cookie, with whether that is of the secret in use.
     by_token: HashMap<Vec<u8>, (usize, bool)>,
@@ -60,7 +60,7 @@ impl Pool {
         let known = HashMap::<_, _>::from_iter(known.map(|it| (it.upstream.address, &it.upstream)));
         let (cookie_name, attributes) = match &plan.settings.cookie {
             Some(Cookie::Inserted { name, attributes }) => (
-                name.clone().unwrap_or_else(|| cookie::usual_name(&plan.service)),
+                name.clone().unwrap_or_else(|| cookie::default_name(&plan.service)),
                 Some(attributes),
             ),
             _ => Default::default(),
@@ -98,7 +98,7 @@ impl Pool {
         }
     }
 
-    pub fn keeping(&self, id: BackendId) -> Option<&Member> {
+    pub fn persistent_member(&self, id: BackendId) -> Option<&Member> {
         self.by_id.get(&id).map(|&index| &self.members[index])
     }
 
@@ -124,12 +124,12 @@ impl Pool {
             _ => self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.order.len())?,
         };
         let (before, after) = self.order.split_at(first);
-        let line = after.iter().chain(before).map(|&index| &self.members[index]);
-        let mut line = line.filter(|member| !tried.contains(&member.id));
+        let candidates = after.iter().chain(before).map(|&index| &self.members[index]);
+        let mut candidates = candidates.filter(|member| !tried.contains(&member.id));
         let load = |it: &&Member| (it.upstream.in_flight() << 16) / u64::from(it.weight);
         match self.plan.balancing {
-            Balancing::LeastConnections => line.take(COMPARED).min_by_key(load),
-            _ => line.next(),
+            Balancing::LeastConnections => candidates.take(COMPARED).min_by_key(load),
+            _ => candidates.next(),
         }
     }
 }
@@ -137,11 +137,11 @@ impl Pool {
 /// The datapath's own tables, so that a hash leads to the same backend with HTTP as without.
 fn order(plan: &HttpPlan) -> Vec<usize> {
     let open = plan.servers.iter().enumerate().filter(|(_, server)| server.weight > 0);
-    let (places, shares): (Vec<_>, Vec<_>) =
+    let (indices, shares): (Vec<_>, Vec<_>) =
         open.map(|(index, server)| (index, (server.address, server.weight))).unzip();
     let order = match plan.balancing {
         Balancing::Hash(_) => maglev::build(&shares),
         _ => maglev::round(shares.iter().map(|&(_, weight)| weight)),
     };
-    order.into_iter().filter_map(|index| places.get(usize::from(index)).copied()).collect()
+    order.into_iter().filter_map(|index| indices.get(usize::from(index)).copied()).collect()
 }

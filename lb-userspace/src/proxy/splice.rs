@@ -8,13 +8,13 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{acceptor::Pass, upstream::Lease};
+use super::{acceptor::Admission, upstream::InFlight};
 
 /// From here on only the datapath's idle timeout counts.
-pub async fn run([client, backend]: [OnUpgrade; 2], pass: Pass, _lease: Lease) {
+pub async fn run([client, backend]: [OnUpgrade; 2], admission: Admission, _in_flight: InFlight) {
     tokio::select! {
         _ = copy(client, backend) => {}
-        () = pass.lapse() => {}
+        () = admission.revoked() => {}
     }
 }
 

@@ -15,87 +15,87 @@ use socket2::SockRef;
 use tokio::{net::TcpStream, task::AbortHandle};
 
 use super::{
-    body::Upload,
+    body::RequestBody,
     client::BUFFER,
-    limiter::{Place, Places},
+    limiter::{Limiter, Permit},
     lock,
     sessions::ServiceId,
 };
 
-/// With the time to the next look, less than the 5 s after which Apache and Node close one. A
-/// request that crosses that on the wire cannot always be repeated.
-const IDLE: Duration = Duration::from_secs(3);
+/// With the time to the next reaping, this is under the 5 s after which Apache and Node close an idle
+/// connection. A request that crosses such a close cannot always be repeated.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The places for idle connections, and the Service that wants one.
-type Room = (Arc<Places<AbortHandle>>, ServiceId);
+/// The limiter of idle connections, and the Service that wants a permit.
+type IdleQuota = (Arc<Limiter<AbortHandle>>, ServiceId);
 
 /// Dropping it ends the connection, even if the backend has stopped reading.
-pub struct Link {
-    pub sender: SendRequest<Upload>,
+pub struct Connection {
+    pub sender: SendRequest<RequestBody>,
     task: AbortHandle,
 }
 
-impl Drop for Link {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-struct Spare {
-    link: Link,
+struct IdleConnection {
+    connection: Connection,
     since: Instant,
-    place: Place<AbortHandle>,
+    permit: Permit<AbortHandle>,
 }
 
 pub struct Upstream {
     pub address: SocketAddr,
-    /// The latest last, so that a surplus gets old.
-    spares: Mutex<Vec<Spare>>,
+    /// The idle connections. The latest is reused first, so that a surplus times out.
+    pool: Mutex<Vec<IdleConnection>>,
     in_flight: AtomicU64,
     requests: AtomicU64,
     is_lost: AtomicBool,
 }
 
 /// One request in flight, or one upgraded connection.
-pub struct Lease {
+pub struct InFlight {
     upstream: Arc<Upstream>,
-    link: Option<Link>,
-    room: Option<Room>,
+    connection: Option<Connection>,
+    quota: Option<IdleQuota>,
 }
 
 impl Upstream {
     pub fn new(address: SocketAddr) -> Arc<Self> {
-        let (spares, in_flight, requests, is_lost) = Default::default();
-        Arc::new(Self { address, spares, in_flight, requests, is_lost })
+        let (pool, in_flight, requests, is_lost) = Default::default();
+        Arc::new(Self { address, pool, in_flight, requests, is_lost })
     }
 
-    pub fn lease(self: &Arc<Self>) -> Lease {
+    pub fn start_request(self: &Arc<Self>) -> InFlight {
         self.requests.fetch_add(1, Relaxed);
         self.in_flight.fetch_add(1, Relaxed);
-        Lease { upstream: self.clone(), link: None, room: None }
+        InFlight { upstream: self.clone(), connection: None, quota: None }
     }
 
-    pub fn spare(&self) -> Option<Link> {
-        let mut spares = lock(&self.spares);
-        while spares.pop_if(|spare| spare.link.sender.is_closed()).is_some() {}
+    pub fn take_idle(&self) -> Option<Connection> {
+        let mut pool = lock(&self.pool);
+        while pool.pop_if(|idle| idle.connection.sender.is_closed()).is_some() {}
         // One may still be sending a request that was answered early.
-        let ready = spares.iter().rposition(|spare| spare.link.sender.is_ready())?;
-        let Spare { link, place, .. } = spares.remove(ready);
-        place.release().map(|_| link)
+        let ready = pool.iter().rposition(|idle| idle.connection.sender.is_ready())?;
+        let IdleConnection { connection, permit, .. } = pool.remove(ready);
+        permit.release().map(|_| connection)
     }
 
-    pub async fn connect(&self) -> Option<Link> {
+    pub async fn connect(&self) -> Option<Connection> {
         let stream = TcpStream::connect(self.address).await.ok()?;
         stream.set_nodelay(true).ok()?;
         // It ends in a reset. In TIME_WAIT it would hold one of this node's ports for a minute.
         SockRef::from(&stream).set_linger(Some(Duration::ZERO)).ok()?;
         let handshake = http1::Builder::new().max_buf_size(BUFFER).handshake(TokioIo::new(stream));
-        let (sender, connection) = handshake.await.ok()?;
-        Some(Link { sender, task: tokio::spawn(connection.with_upgrades()).abort_handle() })
+        let (sender, driver) = handshake.await.ok()?;
+        Some(Connection { sender, task: tokio::spawn(driver.with_upgrades()).abort_handle() })
     }
 
     pub fn reap(&self) {
-        lock(&self.spares).retain(|spare| spare.since.elapsed() < IDLE);
+        lock(&self.pool).retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
     }
 
     pub fn in_flight(&self) -> u64 {
@@ -115,22 +115,23 @@ impl Upstream {
     }
 }
 
-impl Lease {
-    /// Keeps the link open. At the end it becomes a spare, if there is `room` for it.
-    pub fn hold(&mut self, link: Link, room: Option<Room>) {
-        (self.link, self.room) = (Some(link), room);
+impl InFlight {
+    /// Keeps the connection open. At the end it joins the idle pool, if the `quota` allows.
+    pub fn hold(&mut self, connection: Connection, quota: Option<IdleQuota>) {
+        (self.connection, self.quota) = (Some(connection), quota);
     }
 }
 
-impl Drop for Lease {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.upstream.in_flight.fetch_sub(1, Relaxed);
-        if let Some((link, (places, service))) = self.link.take().zip(self.room.take())
-            && let Some((place, displaced)) = places.take(service, None, link.task.clone())
+        if let Some((connection, (limiter, service))) =
+            self.connection.take().zip(self.quota.take())
+            && let Some((permit, displaced)) = limiter.take(service, None, connection.task.clone())
         {
             displaced.iter().for_each(AbortHandle::abort);
-            let spare = Spare { link, since: Instant::now(), place };
-            lock(&self.upstream.spares).push(spare);
+            let idle = IdleConnection { connection, since: Instant::now(), permit };
+            lock(&self.upstream.pool).push(idle);
         }
     }
 }

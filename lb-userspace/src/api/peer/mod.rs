@@ -64,8 +64,7 @@ struct ResponseFrame {
 }
 
 impl AgentEndpoint {
-    /// Returns each pod's readiness.
-    pub async fn ask(&self, pods: &[GatedPod]) -> Result<Vec<Verdict>> {
+    pub async fn readiness(&self, pods: &[GatedPod]) -> Result<Vec<Verdict>> {
         let mut readiness = Vec::new();
         for batch in pods.chunks(BATCH) {
             readiness.extend(self.try_each(batch, None).await?.readiness);
@@ -172,7 +171,7 @@ async fn serve_connection(mut stream: TcpStream, keys: Keys, handler: impl Handl
 }
 
 async fn send(stream: &mut TcpStream, key: &Key, message: &impl Serialize) -> Result<()> {
-    stream.write_all(&Cipher::new(key.inquiry).close(&serde_json::to_vec(message)?)?).await?;
+    stream.write_all(&Cipher::new(key.rpc).encrypt(&serde_json::to_vec(message)?)?).await?;
     Ok(stream.shutdown().await?)
 }
 
@@ -188,8 +187,9 @@ async fn receive<'a, T: DeserializeOwned>(
         !ciphertext.is_empty(),
         "it hung up: it has another cluster key, or is too busy, or is stopping"
     );
-    let open = |key: &'a Key| Some((Cipher::new(key.inquiry).open(&ciphertext)?, key));
-    let (message, key) = keys.into_iter().find_map(open).context("it has another cluster key")?;
+    let decrypt = |key: &'a Key| Some((Cipher::new(key.rpc).decrypt(&ciphertext)?, key));
+    let (message, key) =
+        keys.into_iter().find_map(decrypt).context("it has another cluster key")?;
     Ok((serde_json::from_slice(&message)?, key))
 }
 

@@ -79,14 +79,14 @@ impl Handler for Canned {
 async fn response_to(frame: &str) -> Option<String> {
     let key = Key::derive(&[7; 32]);
     let (cipher, listener) =
-        (Cipher::new(key.inquiry), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        (Cipher::new(key.rpc), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    client.write_all(&cipher.close(frame.as_bytes()).unwrap()).await.unwrap();
+    client.write_all(&cipher.encrypt(frame.as_bytes()).unwrap()).await.unwrap();
     client.shutdown().await.unwrap();
     serve_connection(listener.accept().await.unwrap().0, key.into(), Canned).await.ok()?;
     let mut response = Vec::new();
     client.read_to_end(&mut response).await.unwrap();
-    Some(String::from_utf8(cipher.open(&response).unwrap()).unwrap())
+    Some(String::from_utf8(cipher.decrypt(&response).unwrap()).unwrap())
 }
 
 fn frame(request: &str) -> String {

@@ -58,16 +58,16 @@ pub async fn run(options: &Options) -> Result<()> {
     let _only_one =
         preflight::lock(&pins.links()).ok().context("another capture is running; stop it first")?;
     let mut file = options.write.as_deref().map(open).transpose()?.map(Pcapng::new).transpose()?;
-    let (mut tap, end) = (Capture::open(pins, filter)?, Instant::now() + options.duration);
+    let (mut capture, end) = (Capture::open(pins, filter)?, Instant::now() + options.duration);
     complain(format_args!("capturing on node {}", status.node), ());
 
     let mut taken = 0;
     while taken < options.count && Instant::now() < end && (&mut stop).now_or_never().is_none() {
-        tap.wait()?;
+        capture.wait()?;
         let batch =
-            std::iter::from_fn(|| tap.take()).take(BATCH.min(options.count - taken) as usize);
+            std::iter::from_fn(|| capture.take()).take(BATCH.min(options.count - taken) as usize);
         let batch =
-            Vec::from_iter(batch.map(|(shot, frames)| Sighting::new(&shot, frames, &status)));
+            Vec::from_iter(batch.map(|(header, frames)| Sighting::new(&header, frames, &status)));
         taken += batch.len() as u64;
         let written = match (&mut file, options.output.output) {
             (Some(file), _) => file.write(&batch),
@@ -81,7 +81,7 @@ pub async fn run(options: &Options) -> Result<()> {
             other => other.context("cannot write the capture")?,
         }
     }
-    complain(format_args!("{taken} packets; {} more came too fast", tap.lost()), Ok(()))
+    complain(format_args!("{taken} packets; {} more came too fast", capture.lost()), Ok(()))
 }
 
 fn open(path: &Path) -> Result<Box<dyn Write>> {

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     api::status::{Backend, FrontendStatus, Listener, Mode, Occupancy, Service, Status},
-    cli::output::{BAD, DOUBTFUL, GOOD, HEADING, heading, paint, word},
+    cli::output::{BAD, GOOD, HEADING, WARNING, heading, json_name, paint},
     plan::State,
     policy::{Effect, Verdict},
 };
@@ -31,9 +31,9 @@ impl Display for Report<'_> {
 
 fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
     let state = match (status.ready, status.draining) {
-        (false, _) => paint(DOUBTFUL, "starting"),
+        (false, _) => paint(WARNING, "starting"),
         (true, false) => paint(GOOD, "ready"),
-        (true, true) => paint(DOUBTFUL, "draining"),
+        (true, true) => paint(WARNING, "draining"),
     };
     let name = paint(HEADING, format_args!("Node {}", status.node));
     writeln!(out, "{name}: {state} (penstock {})", status.version)?;
@@ -46,7 +46,7 @@ fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
     writeln!(out, "  pod devices: {}", status.pod_devices)?;
     if status.stale_seconds > 0 {
         let age = humantime::format_duration(Duration::from_secs(status.stale_seconds));
-        writeln!(out, "  objects: last known to be current {} ago", paint(DOUBTFUL, age))?;
+        writeln!(out, "  objects: last known to be current {} ago", paint(WARNING, age))?;
     }
     if !status.attracts.is_empty() {
         let vips: Vec<_> = status.attracts.iter().map(ToString::to_string).collect();
@@ -82,9 +82,9 @@ fn peers(out: &mut Formatter, status: &Status) -> fmt::Result {
     }
     status.peers.iter().try_for_each(|peer| {
         let state = match (peer.alive, peer.agent_alive) {
-            (true, true) if peer.draining => paint(DOUBTFUL, "draining"),
+            (true, true) if peer.draining => paint(WARNING, "draining"),
             (true, true) => paint(GOOD, "up"),
-            (true, false) => paint(DOUBTFUL, "forwarding, but its agent is silent"),
+            (true, false) => paint(WARNING, "forwarding, but its agent is silent"),
             (false, true) => paint(BAD, "its agent answers, but it does not forward"),
             (false, false) => paint(BAD, "down"),
         };
@@ -124,7 +124,7 @@ fn service(out: &mut Formatter, service: &Service) -> fmt::Result {
     for finding in service.findings.iter().filter(|finding| finding.effect != Effect::Honoured) {
         writeln!(out, "  {finding}")?;
     }
-    let warn = |warning| writeln!(out, "  {}: {warning}", paint(DOUBTFUL, "warning"));
+    let warn = |warning| writeln!(out, "  {}: {warning}", paint(WARNING, "warning"));
     service.warnings.iter().try_for_each(warn)?;
     service.frontends.iter().try_for_each(|it| frontend(out, it))
 }
@@ -154,7 +154,7 @@ fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
     let Backend { state, weight, requests, replies, .. } = backend;
     let style = match state {
         State::Healthy => GOOD,
-        State::Unprobed | State::Draining | State::NotReady => DOUBTFUL,
+        State::Unprobed | State::Draining | State::NotReady => WARNING,
         State::Unhealthy | State::NodeDown => BAD,
     };
     let notes = [
@@ -169,7 +169,7 @@ fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
         "    {}\t{}\t{}\t{}\t{}\t{}",
         backend.socket(),
         if backend.node.is_empty() { "(no node)" } else { &backend.node },
-        paint(style, word(state)),
+        paint(style, json_name(state)),
         backend.http_requests.unwrap_or(requests.packets),
         if backend.http_requests.is_some() { "-".into() } else { replies.packets.to_string() },
         Vec::from_iter(notes.into_iter().flatten()).join(", ")

@@ -43,11 +43,11 @@ pub fn check(host: &Host, status: Option<&Status>) -> Vec<Finding> {
     findings
 }
 
-fn conntrack(figures: Option<(u64, u64)>) -> Finding {
+fn conntrack(usage: Option<(u64, u64)>) -> Finding {
     const CONNTRACK: Check = Check("conntrack");
     const FIX: &str = "raise net.netfilter.nf_conntrack_max, or kube-proxy's conntrack.maxPerCore";
 
-    let Some((used, limit)) = figures else { return CONNTRACK.ok("it is not in use") };
+    let Some((used, limit)) = usage else { return CONNTRACK.ok("it is not in use") };
     let detail = format!("{used} of {limit} entries are used, and each flow takes one");
     match (100 * used).checked_div(limit) {
         Some(99..) => CONNTRACK.failure(detail, FIX),

@@ -1,4 +1,4 @@
-//! What listeners say to each other about sessions, in sealed datagrams. Releases share this.
+//! The messages that replicate sessions between listeners, in encrypted datagrams. Releases share them.
 //!
 //! ```text
 //! kind (1)  number (8)  { digest (16)  backend (8) }...  [service (8)]
@@ -54,14 +54,14 @@ impl BackendId {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// For the backends of these digests.
-    Ask = 1,
-    /// These are learnt.
-    Tell = 2,
-    /// The same, unless the receiver knows better. It does not answer.
+    /// Asks for the backends of these digests.
+    Query = 1,
+    /// Stores these entries.
+    Store = 2,
+    /// Stores those that the receiver lacks. It gets no reply.
     Offer = 3,
     /// To the message with this number: those of its entries that the receiver has.
-    Answer = 4,
+    Reply = 4,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -69,7 +69,7 @@ pub struct Message {
     pub kind: Kind,
     pub number: u64,
     pub entries: Vec<Entry>,
-    /// Whose they are. 0.1.0 sends none, and passes over it since it is shorter than an entry.
+    /// Whose they are. 0.1.0 sends none, and ignores it since it is shorter than an entry.
     pub service: Option<ServiceId>,
 }
 
@@ -87,7 +87,7 @@ impl Message {
             Some((Digest(*bytes.first_chunk()?), BackendId(*bytes.last_chunk()?)))
         };
         let (entries, tail) = rest.as_chunks();
-        let kinds = [Kind::Ask, Kind::Tell, Kind::Offer, Kind::Answer];
+        let kinds = [Kind::Query, Kind::Store, Kind::Offer, Kind::Reply];
         Some(Self {
             kind: kinds.into_iter().find(|&known| known as u8 == kind)?,
             number: u64::from_be_bytes(number),
@@ -108,7 +108,7 @@ mod tests {
     fn golden() {
         let entry = (Digest::of(&Name::new("default", "web"), b"1234"), BackendId::of("web-0"));
         let mut message =
-            Message { kind: Kind::Tell, number: 7, entries: vec![entry], service: None };
+            Message { kind: Kind::Store, number: 7, entries: vec![entry], service: None };
         let bytes = message.to_bytes();
         assert_eq!(STANDARD.encode(&bytes), "AgAAAAAAAAAHnqm36Gm8xrBPLqH0cZG8WSHbwpbIjLco");
         assert_eq!(Message::parse(&bytes).as_ref(), Some(&message));
@@ -117,6 +117,10 @@ mod tests {
         let longer = message.to_bytes();
         assert_eq!(STANDARD.encode(longer.strip_prefix(&bytes[..]).unwrap()), "/5yswjPix70=");
         assert_eq!(Message::parse(&longer), Some(message));
+        assert_eq!(
+            [Kind::Query, Kind::Store, Kind::Offer, Kind::Reply].map(|it| it as u8),
+            [1, 2, 3, 4]
+        );
         assert!((0..9).all(|len| Message::parse(&bytes[..len]).is_none()));
     }
 }

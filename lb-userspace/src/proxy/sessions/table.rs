@@ -14,21 +14,21 @@ use super::{BackendId, ServiceId};
 /// It takes memory only as it fills. Once it is full, the Service with the most forgets the one
 /// that was used longest ago.
 pub struct Table<K: Hash + Eq> {
-    /// A peer's question does not name the Service.
+    /// A peer's query does not name the Service.
     services: HashMap<K, ServiceId>,
-    shares: HashMap<ServiceId, LruCache<K, (BackendId, Instant)>>,
-    /// Nothing expires, so the sessions of any other Service would keep their share for ever.
+    by_service: HashMap<ServiceId, LruCache<K, (BackendId, Instant)>>,
+    /// Nothing expires, so the sessions of any other Service would keep their quota for ever.
     served: HashSet<ServiceId>,
     limit: NonZeroUsize,
 }
 
 impl<K: Hash + Eq + Copy> Table<K> {
     pub fn new(limit: NonZeroUsize) -> Self {
-        Self { services: HashMap::new(), shares: HashMap::new(), served: HashSet::new(), limit }
+        Self { services: HashMap::new(), by_service: HashMap::new(), served: HashSet::new(), limit }
     }
 
     /// The sessions of all other Services are the first to be forgotten.
-    pub fn serve(&mut self, services: impl IntoIterator<Item = ServiceId>) {
+    pub fn set_services(&mut self, services: impl IntoIterator<Item = ServiceId>) {
         self.served = services.into_iter().chain([ServiceId::UNKNOWN]).collect();
     }
 
@@ -38,7 +38,7 @@ impl<K: Hash + Eq + Copy> Table<K> {
 
     /// With the time since it was put.
     pub fn get(&mut self, key: &K) -> Option<(BackendId, Duration)> {
-        let &(id, since) = self.shares.get_mut(self.services.get(key)?)?.get(key)?;
+        let &(id, since) = self.by_service.get_mut(self.services.get(key)?)?.get(key)?;
         Some((id, since.elapsed()))
     }
 
@@ -47,10 +47,10 @@ impl<K: Hash + Eq + Copy> Table<K> {
             self.remove(key);
         }
         self.services.insert(key, service);
-        let share = self.shares.entry(service).or_insert_with(LruCache::unbounded);
-        share.put(key, (id, Instant::now()));
+        let lru = self.by_service.entry(service).or_insert_with(LruCache::unbounded);
+        lru.put(key, (id, Instant::now()));
         if self.count() > self.limit.get()
-            && let Some(key) = self.least_needed()
+            && let Some(key) = self.victim()
         {
             self.remove(key);
         }
@@ -58,25 +58,24 @@ impl<K: Hash + Eq + Copy> Table<K> {
 
     /// Of each Service, the oldest first.
     pub fn entries(&self) -> impl Iterator<Item = (ServiceId, K, BackendId)> {
-        self.shares.iter().flat_map(|(&service, share)| {
-            share.iter().rev().map(move |(&key, &(id, _))| (service, key, id))
+        self.by_service.iter().flat_map(|(&service, lru)| {
+            lru.iter().rev().map(move |(&key, &(id, _))| (service, key, id))
         })
     }
 
-    fn least_needed(&self) -> Option<K> {
-        let shares = self.shares.iter();
-        let (_, share) =
-            shares.max_by_key(|(it, share)| (!self.served.contains(it), share.len()))?;
-        share.peek_lru().map(|(&key, _)| key)
+    fn victim(&self) -> Option<K> {
+        let by_service = self.by_service.iter();
+        let (_, lru) = by_service.max_by_key(|(it, lru)| (!self.served.contains(it), lru.len()))?;
+        lru.peek_lru().map(|(&key, _)| key)
     }
 
     fn remove(&mut self, key: K) {
         if let Some(service) = self.services.remove(&key)
-            && let Some(share) = self.shares.get_mut(&service)
+            && let Some(lru) = self.by_service.get_mut(&service)
         {
-            share.pop(&key);
-            if share.is_empty() {
-                self.shares.remove(&service);
+            lru.pop(&key);
+            if lru.is_empty() {
+                self.by_service.remove(&service);
             }
         }
     }
@@ -92,7 +91,7 @@ mod tests {
     fn table() -> (Table<u32>, [ServiceId; 3]) {
         let services = ["a", "b", "c"].map(|name| ServiceId::of(&Name::new("default", name)));
         let mut table = Table::new(12.try_into().unwrap());
-        table.serve(services);
+        table.set_services(services);
         (table, services)
     }
 
@@ -117,12 +116,12 @@ mod tests {
     }
 
     #[test]
-    fn a_service_that_has_gone_loses_its_share() {
+    fn a_service_that_has_gone_loses_its_quota() {
         let (mut table, [gone, busy, _]) = table();
         fill(&mut table, gone, 0..2);
-        table.serve([busy]);
+        table.set_services([busy]);
         fill(&mut table, busy, 100..112);
-        assert_eq!((keys(&table, busy).len(), table.shares.len()), (12, 1));
+        assert_eq!((keys(&table, busy).len(), table.by_service.len()), (12, 1));
     }
 
     #[test]

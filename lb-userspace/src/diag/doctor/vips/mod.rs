@@ -1,4 +1,4 @@
-//! Follows a client's path to each frontend over the real wire: who answers for its address, and then
+//! Follows a client's path to each frontend over the real network: who answers for its address, and then
 //! what becomes of a first packet.
 
 mod addresses;
@@ -43,11 +43,11 @@ pub fn check(
     totals.run(nodes, bypasses);
     pools::check(status).for_each(|(frontend, diagnosis)| totals.note(frontend, diagnosis));
 
-    let Results { findings: on_the_wire, reached, failed } = totals;
-    let later = if on_the_wire.is_empty() { None } else { afterwards() };
+    let Results { findings: probed, reached, failed } = totals;
+    let later = if probed.is_empty() { None } else { afterwards() };
     let changed = later.map(|later| changed(status, &later)).unwrap_or_default();
     let (stale, current): (Vec<_>, Vec<_>) =
-        on_the_wire.into_iter().partition(|(vip, _)| changed.contains(vip));
+        probed.into_iter().partition(|(vip, _)| changed.contains(vip));
     let stale = BTreeSet::from_iter(stale.into_iter().map(|(vip, _)| vip));
     let working = &reached - &failed;
     let mut findings = services(status, &working);
