@@ -31,7 +31,7 @@ const DATA: &[&str] = &[
     "cluster::Presence",
     "health::Reports",
 ];
-const IO: &str = "aya getrandom hyper kube::Api kube::Client nix rtnetlink socket2 tokio \
+const IO: &str = "aya getrandom hyper::client hyper::server kube::Api kube::Client nix rtnetlink socket2 tokio \
     std::env std::fs std::os std::process std::net::TcpStream std::net::UdpSocket \
     Instant::now SystemTime::now std::time::Instant::now std::time::SystemTime::now";
 
@@ -91,7 +91,9 @@ fn check(dir: &Path, parents: &[&str]) -> Vec<String> {
     let each = |entry: std::io::Result<fs::DirEntry>| {
         let path = entry.unwrap().path();
         let module = match path.file_stem().unwrap().to_str().unwrap() {
-            "fuzz" | "layers" | "lib" | "main" | "simulation" | "tests" => return Vec::new(),
+            "lib" | "main" => return Vec::new(),
+            // These are compiled only for tests.
+            "fuzz" | "layers" | "reference" | "simulation" | "tests" => return Vec::new(),
             "mod" => parents.to_vec(),
             name => [parents, &[name]].concat(),
         };

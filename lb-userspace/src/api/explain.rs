@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct Hop {
     pub node: String,
     pub basis: Basis,
-    /// Why it drops or refuses it.
+    /// Why the node drops or refuses the packet.
     pub reason: Option<String>,
     /// What an entry node hashes, and with what result.
     pub method: String,
@@ -24,7 +24,7 @@ pub struct Hop {
     pub choice: Option<String>,
     pub backend: Option<SocketAddr>,
     pub flow: Option<FlowState>,
-    /// If it goes into the tunnel.
+    /// Where the packet goes, if it is encapsulated.
     pub next: Option<Next>,
 }
 
@@ -41,7 +41,7 @@ pub struct Next {
     pub mac: String,
 }
 
-/// As [`lb_common::maps::explain::Basis`].
+/// What the node decides by, as in [`lb_common::maps::explain::Basis`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {

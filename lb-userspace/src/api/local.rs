@@ -35,7 +35,7 @@ const KEYWORDS: [(&str, Request); 4] = [
     ("undrain\n", Request::Drain(DrainAction::Undrain)),
     ("progress\n", Request::Drain(DrainAction::Progress)),
 ];
-/// Begins the line of any other, and `[node, request]` follows in JSON.
+/// Begins the line of any other request, and `[node, request]` follows in JSON.
 const JSON_PREFIX: &str = "errand ";
 
 /// The caller holds the directory's lock, so a socket that is there is a dead agent's.
@@ -61,7 +61,7 @@ async fn serve_connection(mut stream: UnixStream, handler: impl Handler) -> Resu
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
     let response = tokio::select! {
-        // Or an agent that was stuck would drain its node long after the command had failed.
+        // A hang-up wins, or a stuck agent would drain its node long after the command had failed.
         biased;
         () = hung_up(&mut stream) => return Ok(()),
         response = respond(&line, &handler) => response?,

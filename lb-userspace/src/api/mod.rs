@@ -29,13 +29,13 @@ use crate::{
     plan::Symptom,
 };
 
-/// So that no request sends many packets, or has a response too long for its message.
+/// These limits keep a request from sending many packets, and its response within one message.
 pub const MAX_VIPS: usize = 256;
 pub const MAX_PROBES: usize = 16;
 pub const MAX_BACKEND_NODES: usize = 8;
 pub const MAX_SYMPTOMS: usize = 256;
 
-/// Whoever has the cluster key can send those that have a JSON form, so they must change nothing.
+/// Whoever has the cluster key can send a request that has a JSON form, so those must change nothing.
 /// The skipped ones have none: each is spelt by the one transport that carries it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,7 +58,7 @@ pub enum Request {
     Probe(Vec<ConnectivityProbe>),
 }
 
-/// To the [`Request`] of the same name. Its JSON has no tag, so a client reads the inner type.
+/// Each answers the [`Request`] of the same name. The JSON has no tag, so a client reads the inner type.
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Response {
@@ -70,7 +70,7 @@ pub enum Response {
     Explain(Hop),
     Arping(Vec<Responders>),
     Probe(Vec<ProbeResult>),
-    /// Another agent's as it came, since a later release may have added to it.
+    /// Another agent's response as it came, since a later release may have added to it.
     Forwarded(Value),
 }
 

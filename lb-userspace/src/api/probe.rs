@@ -13,7 +13,7 @@ pub type Responders = Option<BTreeSet<String>>;
 pub struct ConnectivityProbe {
     pub frontend: Frontend,
     pub via: Via,
-    /// To be reached, with a packet each.
+    /// The probe sends one packet that is steered to each of these.
     #[serde(rename = "homes")]
     pub backend_nodes: BTreeSet<String>,
 }

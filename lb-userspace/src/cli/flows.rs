@@ -130,10 +130,10 @@ pub fn run(options: &Options) -> Result<()> {
         };
         matched += 1;
         if matched <= limit {
-            page += &match (is_json, matched) {
-                (false, _) => flow.row(),
-                (true, 1) => format!("\n  {}", serde_json::to_string(&flow).unwrap_or_default()),
-                (true, _) => format!(",\n  {}", serde_json::to_string(&flow).unwrap_or_default()),
+            let comma = if matched == 1 { "" } else { "," };
+            page += &match is_json {
+                true => format!("{comma}\n  {}", serde_json::to_string(&flow).unwrap_or_default()),
+                false => flow.row(),
             };
             if matched % PAGE == 0 {
                 flush(&mut page);

@@ -30,10 +30,9 @@ impl Heartbeats {
         let port = identity.ports.tunnel;
         let open = |&address| {
             let port = SocketAddr::new(address, port);
-            Ok((
-                address,
-                bind(port).with_context(|| format!("cannot use the tunnel port, {port}"))?,
-            ))
+            let socket =
+                bind(port).with_context(|| format!("cannot use the tunnel port, {port}"))?;
+            Ok((address, socket))
         };
         Ok(Self { sockets: identity.addresses.iter().map(open).collect::<Result<_>>()?, port })
     }

@@ -66,55 +66,41 @@ impl NodeState {
         *self == Self { reports: self.reports.clone(), loads: self.loads.clone(), ..other.clone() }
     }
 
+    /// [`Self::is_complete`] relies on the last two being last.
     pub fn entries(&self) -> Vec<(String, String)> {
-        let failures = self.reports.iter().flat_map(|(service, failures)| {
-            failures.chunks(FAILURES_PER_ENTRY).enumerate().map(move |(number, some)| {
-                let key = match number {
-                    0 => format!("{FAILURES}{service}"),
-                    _ => format!("{MORE_FAILURES}{service}#{number:05}"),
-                };
-                (key, json(&some))
-            })
-        });
-        let loads = self
-            .loads
-            .iter()
-            .map(|(frontend, load)| (format!("{LOAD}{}", json(frontend)), json(load)));
-        let unserved =
-            self.unserved.iter().map(|service| (format!("{UNSERVED}{service}"), "1".into()));
-        let [policies, elects] = CAPABILITIES.map(|key| Some((key.into(), "1".into())));
-        let owned_vips = (self.owned_vips.iter())
-            .map(|(vip, ownership)| (format!("{OWNED_VIP}{vip}"), json(ownership)));
-        let optional = [
-            (self.route_preference != RoutePreference::default())
-                .then(|| (ROUTE_PREFERENCE.into(), json(&self.route_preference))),
-            policies,
-            elects,
-            self.is_draining.then(|| (DRAINING.into(), "1".into())),
-            self.keys.as_ref().map(|keys| (KEYS.into(), json(keys))),
-            self.listener.map(|it| (LISTENER.into(), json(&it))),
-        ];
-        let rest = [
-            (NETWORK.into(), json(&self.network)),
-            (FORWARDING.into(), self.forwarding.to_string()),
-        ];
-        let address_conflicts = self
-            .address_conflicts
-            .iter()
-            .map(|(vip, mac)| (format!("{ADDRESS_CONFLICT}{vip}"), mac.clone()));
-        let many = failures.chain(loads).chain(unserved).chain(owned_vips).chain(address_conflicts);
-        many.chain(optional.into_iter().flatten()).chain(rest).collect()
+        let mut entries = Vec::new();
+        let mut put = |key: &str, value: String| entries.push((key.to_owned(), value));
+        for (service, failures) in &self.reports {
+            for (number, some) in failures.chunks(FAILURES_PER_ENTRY).enumerate() {
+                match number {
+                    0 => put(&format!("{FAILURES}{service}"), json(&some)),
+                    _ => put(&format!("{MORE_FAILURES}{service}#{number:05}"), json(&some)),
+                }
+            }
+        }
+        self.loads.iter().for_each(|(of, load)| put(&format!("{LOAD}{}", json(of)), json(load)));
+        self.unserved.iter().for_each(|service| put(&format!("{UNSERVED}{service}"), "1".into()));
+        self.owned_vips.iter().for_each(|(vip, it)| put(&format!("{OWNED_VIP}{vip}"), json(it)));
+        for (vip, mac) in &self.address_conflicts {
+            put(&format!("{ADDRESS_CONFLICT}{vip}"), mac.clone());
+        }
+        if self.route_preference != RoutePreference::default() {
+            put(ROUTE_PREFERENCE, json(&self.route_preference));
+        }
+        let flags = CAPABILITIES.into_iter().chain(self.is_draining.then_some(DRAINING));
+        flags.for_each(|key| put(key, "1".into()));
+        self.keys.iter().for_each(|keys| put(KEYS, json(keys)));
+        self.listener.iter().for_each(|listener| put(LISTENER, json(listener)));
+        put(NETWORK, json(&self.network));
+        put(FORWARDING, self.forwarding.to_string());
+        entries
     }
 
     pub fn write(&self, state: &mut chitchat::NodeState) {
         let entries = self.entries();
         let current: BTreeSet<_> = entries.iter().map(|(key, _)| key.as_str()).collect();
-        let stale: Vec<_> = state
-            .key_values()
-            .filter(|(key, _)| !current.contains(key))
-            .map(|(key, _)| key.to_owned())
-            .collect();
-        stale.iter().for_each(|key| state.delete(key));
+        let stale = state.key_values().map(|(key, _)| key).filter(|key| !current.contains(key));
+        Vec::from_iter(stale.map(String::from)).iter().for_each(|key| state.delete(key));
         entries.into_iter().for_each(|(key, value)| state.set(key, value));
     }
 

@@ -61,21 +61,18 @@ impl Reflected for Waiting {
             })
             .collect();
         let containers =
-            spec.containers.into_iter().chain(spec.init_containers.into_iter().flatten());
+            spec.containers.into_iter().chain(spec.init_containers.unwrap_or_default());
+        let ports = containers.flat_map(|container| container.ports).flatten();
         (!gates.is_empty() && metadata.deletion_timestamp.is_none()).then(|| Self {
             uid: metadata.uid.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
-            port_names: containers
-                .flat_map(|container| container.ports)
-                .flatten()
-                .filter_map(|port| port.name)
-                .collect(),
+            port_names: ports.filter_map(|port| port.name).collect(),
             node: spec.node_name.unwrap_or_default(),
             addresses: status
                 .pod_ips
                 .iter()
                 .flatten()
-                .filter_map(|pod| pod.ip.parse().ok())
+                .filter_map(|it| it.ip.parse().ok())
                 .collect(),
             is_running: is_true("ContainersReady"),
             gates,
@@ -133,9 +130,9 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
         let running =
             Vec::from_iter(pods.all().into_iter().filter(|(_, pod)| pod.value.is_running));
         let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        running.iter().for_each(|(name, pod)| {
-            by_node.entry(&pod.value.node).or_default().push((name, &pod.value))
-        });
+        for (name, pod) in &running {
+            by_node.entry(&pod.value.node).or_default().push((name, &pod.value));
+        }
 
         let mut failures = Vec::from_iter(pods.check().err());
         if !running.is_empty() {
@@ -149,14 +146,8 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
             let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
             let writes = stream::iter(&verdicts)
                 .map(|((name, pod), verdict)| pod.record(name, verdict, &pods.resource));
-            failures.extend(
-                writes
-                    .buffer_unordered(CONCURRENCY)
-                    .collect::<Vec<_>>()
-                    .await
-                    .into_iter()
-                    .filter_map(Result::err),
-            );
+            let outcomes: Vec<_> = writes.buffer_unordered(CONCURRENCY).collect().await;
+            failures.extend(outcomes.into_iter().filter_map(Result::err));
             retry.by(Instant::now() + POLL);
         }
         retry.after(failures);

@@ -80,10 +80,7 @@ impl Diagnostics {
         }
         let replies =
             |flows: Vec<ProbeFlow>| flows.iter().map(|it| (it.client, it.reply)).collect();
-        Ok(prepared
-            .into_iter()
-            .map(|it| it.map(replies).map_err(|error| format!("{error:#}")))
-            .collect())
+        Ok(prepared.into_iter().map(|it| it.map(replies).map_err(|it| format!("{it:#}"))).collect())
     }
 
     /// Those of the default routes that answer.

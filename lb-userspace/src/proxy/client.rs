@@ -23,7 +23,7 @@ use super::{
     events::Event,
     exchange,
     headers::Forwarded,
-    idle_timer::{IdleTimer, SHUTDOWN_IDLE, TimedStream, Verdict},
+    idle_timer::{IdleTimer, SHUTDOWN_IDLE, TimedStream, Timeout},
     limiter::Permit,
     pool::Pool,
 };
@@ -114,11 +114,11 @@ impl Client {
                 self.shared.pool(self.frontend).as_ref().unwrap_or(&self.first_pool).plan.idle;
             match self.timer.check(idle, self.shared.is_leaving()) {
                 // A deadline may come nearer meanwhile.
-                Verdict::Wait(until) => {
+                Timeout::Wait(until) => {
                     sleep_until(until.min(Instant::now() + 2 * SHUTDOWN_IDLE)).await
                 }
-                Verdict::Idle => return Ok(()),
-                Verdict::Slow => return Err(Event::SlowClient),
+                Timeout::Idle => return Ok(()),
+                Timeout::Slow => return Err(Event::SlowClient),
             }
         }
     }

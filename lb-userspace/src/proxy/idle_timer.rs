@@ -43,7 +43,7 @@ struct State {
 
 pub struct IdleTimer(Mutex<State>);
 
-pub enum Verdict {
+pub enum Timeout {
     Wait(Instant),
     Idle,
     Slow,
@@ -88,17 +88,17 @@ impl IdleTimer {
         (state.since, state.is_starved)
     }
 
-    pub fn check(&self, idle: Duration, is_leaving: bool) -> Verdict {
+    pub fn check(&self, idle: Duration, is_leaving: bool) -> Timeout {
         let (state, now) = (lock(&self.0), Instant::now());
-        let (limit, verdict) = match state.phase {
-            Phase::AwaitingResponse => return Verdict::Wait(now + idle),
-            Phase::ReadingHead => (HEAD_TIMEOUT.min(idle), Verdict::Slow),
-            _ if state.is_blocked => (idle, Verdict::Slow),
-            Phase::Idle if is_leaving => (SHUTDOWN_IDLE, Verdict::Idle),
-            Phase::Idle | Phase::Responding => (idle, Verdict::Idle),
+        let (limit, timeout) = match state.phase {
+            Phase::AwaitingResponse => return Timeout::Wait(now + idle),
+            Phase::ReadingHead => (HEAD_TIMEOUT.min(idle), Timeout::Slow),
+            _ if state.is_blocked => (idle, Timeout::Slow),
+            Phase::Idle if is_leaving => (SHUTDOWN_IDLE, Timeout::Idle),
+            Phase::Idle | Phase::Responding => (idle, Timeout::Idle),
         };
         let deadline = state.since + limit;
-        if now < deadline { Verdict::Wait(deadline) } else { verdict }
+        if now < deadline { Timeout::Wait(deadline) } else { timeout }
     }
 
     fn read(&self, bytes: &[u8]) {

@@ -24,12 +24,8 @@ pub struct Options {
     #[arg(long, env = "PENSTOCK_HTTP_THREADS", value_name = "COUNT")]
     http_threads: Option<NonZeroUsize>,
     /// How many of their connections this node holds
-    #[arg(
-        long,
-        env = "PENSTOCK_MAX_HTTP_CONNECTIONS",
-        value_name = "COUNT",
-        default_value = "16384"
-    )]
+    #[arg(long, env = "PENSTOCK_MAX_HTTP_CONNECTIONS", value_name = "COUNT")]
+    #[arg(default_value = "16384")]
     max_http_connections: NonZeroUsize,
     /// How many of the applications' cookies it remembers, and how many clients under affinity
     #[arg(long, env = "PENSTOCK_MAX_SESSIONS", value_name = "COUNT", default_value = "100000")]

@@ -85,29 +85,21 @@ impl Rates {
         };
         let known =
             BTreeMap::from_iter(before.frontends().map(|(_, it)| (it.frontend, counts(it))));
-        let mut frontends =
-            Vec::from_iter(
-                after.frontends().map(|(service, status)| {
-                    let (old, new) =
-                        (known.get(&status.frontend).unwrap_or(&[0; 5]), counts(status));
-                    let [
-                        entered_packets,
-                        entered_bytes,
-                        delivered_packets,
-                        reply_packets,
-                        reply_bytes,
-                    ] = std::array::from_fn(|index| rate(old[index], new[index]));
-                    FrontendRates {
-                        service: service.name.to_string(),
-                        frontend: status.frontend,
-                        entered_packets,
-                        entered_bytes,
-                        delivered_packets,
-                        reply_packets,
-                        reply_bytes,
-                    }
-                }),
-            );
+        let mut frontends = Vec::new();
+        for (service, status) in after.frontends() {
+            let (old, new) = (known.get(&status.frontend).unwrap_or(&[0; 5]), counts(status));
+            let [entered_packets, entered_bytes, delivered_packets, reply_packets, reply_bytes] =
+                std::array::from_fn(|index| rate(old[index], new[index]));
+            frontends.push(FrontendRates {
+                service: service.name.to_string(),
+                frontend: status.frontend,
+                entered_packets,
+                entered_bytes,
+                delivered_packets,
+                reply_packets,
+                reply_bytes,
+            });
+        }
         let work =
             |it: &FrontendRates| it.entered_packets + it.delivered_packets + it.reply_packets;
         frontends.sort_by(|a, b| work(b).total_cmp(&work(a)));

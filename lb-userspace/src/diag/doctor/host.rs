@@ -121,10 +121,8 @@ fn programs(device: &Device, mode: Option<&Mode>, found: Result<Vec<(String, Str
     let (name, found) = match found {
         Ok(found) => (&device.name, found),
         Err(error) => {
-            return PROGRAMS.split_message(
-                Level::Warning,
-                &format!("{}: {error:#}; run this as root", device.name),
-            );
+            let detail = format!("{}: {error:#}; run this as root", device.name);
+            return PROGRAMS.split_message(Level::Warning, &detail);
         }
     };
     let list = Vec::from_iter(found.iter().map(|(hook, program)| format!("{program} at {hook}")));

@@ -27,11 +27,8 @@ impl<'a> Nodes<'a> {
     pub fn discover(state_dir: &'a Path, status: &'a Status, findings: &mut Vec<Finding>) -> Self {
         let mut nodes =
             Self { state_dir, usable: Vec::new(), names: BTreeMap::new(), infos: BTreeMap::new() };
-        nodes.add(
-            &status.node,
-            nodes.call(&status.node, Request::NodeInfo).unwrap_or_default(),
-            true,
-        );
+        let own = nodes.call(&status.node, Request::NodeInfo).unwrap_or_default();
+        nodes.add(&status.node, own, true);
         let before = findings.len();
         for peers in status.peers.chunks(CONCURRENCY) {
             let responses: Vec<_> = thread::scope(|scope| {
@@ -94,12 +91,12 @@ fn evaluate(status: &Status, peer: &Peer, rpc_error: Option<&anyhow::Error>) -> 
     };
     let mut findings = Vec::new();
     if peer.agent_alive || rpc_error.is_none() {
-        findings.extend(
-            (!peer.alive).then(|| blocked("tunnel", "the tunnel does not reach it", &tunnel)),
-        );
-        findings.extend(
-            (!peer.agent_alive).then(|| blocked("membership", "no gossip comes from it", &gossip)),
-        );
+        if !peer.alive {
+            findings.push(blocked("tunnel", "the tunnel does not reach it", &tunnel));
+        }
+        if !peer.agent_alive {
+            findings.push(blocked("membership", "no gossip comes from it", &gossip));
+        }
         findings.extend(rpc_error.map(|error| {
             let detail = format!("node {name} cannot be asked to help: {error:#}");
             Check("membership").warning(detail, open(&format!("TCP port {membership_port}")))

@@ -38,27 +38,18 @@ impl<'a> ProbePlan<'a> {
         let Some(prober) = prober.filter(|_| may_probe) else { return Vec::new() };
         let used = status.targets().iter().filter(|it| it.in_rotation && !it.inside_only);
         // A plain server's backend node is the entry node.
-        let backend_node =
+        let node_of =
             |node: &'a str| if node.is_empty() { entry.unwrap_or_default() } else { node };
-        let mut backend_nodes =
-            BTreeSet::from_iter(used.map(|backend| backend_node(&backend.node)));
-        let has_own = backend_nodes.remove(prober);
+        let mut all = BTreeSet::from_iter(used.map(|backend| node_of(&backend.node)));
+        let has_own = all.remove(prober);
 
-        let some = backend_nodes
-            .iter()
-            .cycle()
-            .skip(turn * MAX_BACKEND_NODES % backend_nodes.len().max(1))
-            .take(MAX_BACKEND_NODES);
-        let backend_nodes = some.map(ToString::to_string).collect();
+        let some = all.iter().cycle().skip(turn * MAX_BACKEND_NODES % all.len().max(1));
+        let backend_nodes = some.take(MAX_BACKEND_NODES).map(ToString::to_string).collect();
         let probe =
             ConnectivityProbe { frontend: status.frontend, via: via.clone(), backend_nodes };
         let far = Self { prober, entry: *entry, service, status, probe };
         let near = has_own.then(|| far.for_its_prober(nodes)).flatten();
-        Some(far)
-            .filter(|far| !far.probe.backend_nodes.is_empty())
-            .into_iter()
-            .chain(near)
-            .collect()
+        (!all.is_empty()).then_some(far).into_iter().chain(near).collect()
     }
 
     fn for_its_prober(&self, nodes: &Nodes<'a>) -> Option<Self> {
