@@ -21,16 +21,10 @@ const LAYERS: &[&[&str]] = &[
 ];
 const PURE: &[&str] = &["agent::core", "backoff", "election", "ipam", "model", "plan", "policy"];
 /// Plain data that a pure module may take from one that does I/O.
-const DATA: &[&str] = &[
-    "api::GatedPod",
-    "api::Verdict",
-    "api::status",
-    "cluster::NodeState",
-    "cluster::Peer",
-    "cluster::Peers",
-    "cluster::Presence",
-    "health::Reports",
-];
+const DATA: &str = "api::GatedPod api::Verdict api::status api::peer::AgentEndpoint health::CheckResult \
+    health::HealthTable health::Reports cluster::Identity cluster::Key cluster::Keyring cluster::Keys \
+    cluster::MemberList cluster::NodeState cluster::Peer cluster::Peers cluster::Ports cluster::Presence \
+    cluster::Rotation cluster::TICK cluster::Timing";
 const IO: &str = "aya getrandom hyper::client hyper::server kube::Api kube::Client nix rtnetlink socket2 tokio \
     std::env std::fs std::os std::process std::net::TcpStream std::net::UdpSocket \
     Instant::now SystemTime::now std::time::Instant::now std::time::SystemTime::now";
@@ -80,7 +74,9 @@ fn violations(module: &str, code: &str) -> Vec<String> {
             .for_each(|it| if it == "super" { _ = target.pop() } else { target.push(it) });
         let target = target.join("::");
         (is_within(&target, top) || layer(&target).is_some_and(|theirs| theirs < own))
-            && (!any(PURE, module) || any(PURE, &target) || any(DATA, &target))
+            && (!any(PURE, module)
+                || any(PURE, &target)
+                || DATA.split(' ').any(|it| is_within(&target, it)))
     };
     let code = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
     let refused = paths(code).into_iter().filter(|path| !is_allowed(path));

@@ -76,7 +76,7 @@ where
         .route("/metrics", get(metrics))
         .route("/healthz", get(async move || watchdog.health()))
         .route("/readyz", get(ready));
-    shutdown::spawn_vital("the server of metrics", axum::serve(listener, router).into_future());
+    shutdown::spawn_critical("the server of metrics", axum::serve(listener, router).into_future());
     Ok(())
 }
 

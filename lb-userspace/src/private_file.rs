@@ -21,13 +21,13 @@ pub fn create(path: &Path) -> io::Result<File> {
 }
 
 /// Where [`write`] keeps a file until it is whole. A crash may leave one.
-pub fn draft_of(path: &Path) -> PathBuf {
+pub fn temporary_of(path: &Path) -> PathBuf {
     path.with_added_extension("new")
 }
 
 /// Replaces a file whole or not at all, and returns only once a loss of power would leave it.
 pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
-    let temporary = draft_of(path);
+    let temporary = temporary_of(path);
     let write = || {
         let mut out = BufWriter::new(create(&temporary)?);
         fill(&mut out)?;

@@ -25,21 +25,21 @@ pub fn requested() -> io::Result<impl Future<Output = ()>> {
 
 /// However its holder ends, by a panic too, [`failure`] tells of it. The process had better exit
 /// and be started again than go on looking healthy.
-pub fn vital(task: &'static str) -> CriticalTask {
-    TASKS.vital(task)
+pub fn critical(task: &'static str) -> CriticalTask {
+    TASKS.critical(task)
 }
 
-pub fn spawn_vital(task: &'static str, work: impl Future + Send + 'static) {
-    spawn_vital_until(task, work, pending());
+pub fn spawn_critical(task: &'static str, work: impl Future + Send + 'static) {
+    spawn_critical_until(task, work, pending());
 }
 
 /// Once `stop` ends, the work is dropped, and that is no failure.
-pub fn spawn_vital_until(
+pub fn spawn_critical_until(
     task: &'static str,
     work: impl Future + Send + 'static,
     stop: impl Future<Output = ()> + Send + 'static,
 ) {
-    tokio::spawn(vital(task).during(work, stop));
+    tokio::spawn(critical(task).during(work, stop));
 }
 
 /// Ends once a critical task has.
@@ -52,7 +52,7 @@ pub async fn failure() -> anyhow::Error {
 struct Tasks(watch::Sender<Option<&'static str>>);
 
 impl Tasks {
-    fn vital(&self, task: &'static str) -> CriticalTask {
+    fn critical(&self, task: &'static str) -> CriticalTask {
         CriticalTask { task: Some(task), tasks: self.clone() }
     }
 
@@ -104,16 +104,16 @@ mod tests {
     #[tokio::test]
     async fn a_task_that_returns_is_a_failure_unless_it_was_no_longer_needed() {
         let tasks = Tasks::default();
-        tasks.vital("the listener").during(pending::<()>(), ready(())).await;
+        tasks.critical("the listener").during(pending::<()>(), ready(())).await;
         assert_eq!(failure_of(&tasks), None);
-        tasks.vital("the watch").during(ready(()), pending()).await;
+        tasks.critical("the watch").during(ready(()), pending()).await;
         assert!(failure_of(&tasks).unwrap().starts_with("the watch has ended"));
     }
 
     #[tokio::test]
     async fn a_task_that_panics_is_a_failure() {
         let tasks = Tasks::default();
-        let task = tasks.vital("the flow GC").during(async { panic!("a bug") }, pending());
+        let task = tasks.critical("the flow GC").during(async { panic!("a bug") }, pending());
         assert!(tokio::spawn(task).await.unwrap_err().is_panic());
         assert!(failure_of(&tasks).unwrap().starts_with("the flow GC has ended"));
     }

@@ -20,12 +20,12 @@ use tokio::{
 use tracing::info;
 
 use super::{
-    checkpoint_writer::CheckpointWriter,
     core::{self, Core, Effects, Event, Now},
     handle::Commands,
     key_file::KeyFile,
     listener::HttpListener,
     metrics::Meters,
+    state_file::CheckpointWriter,
 };
 use crate::{
     api::peer::AgentEndpoint,

@@ -7,7 +7,7 @@ use std::{
 
 use tracing::info;
 
-use super::checkpoint_writer::note_failure;
+use super::state_file::note_failure;
 use crate::{
     cluster::{Key, Keys},
     model::{Problem, cause},

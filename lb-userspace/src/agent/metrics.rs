@@ -195,8 +195,8 @@ impl Figures {
         let help = "Whether a backend on this node gets new flows";
         out.family(Gauge, "backend_in_rotation", help, in_rotation)?;
         let probes = own().filter_map(|(labels, backend)| Some((labels, backend.probes?)));
-        let probes = probes.flat_map(|(labels, tally)| {
-            [("passed", tally.passed), ("failed", tally.failed)]
+        let probes = probes.flat_map(|(labels, counts)| {
+            [("passed", counts.passed), ("failed", counts.failed)]
                 .map(|(result, count)| (with(labels, "result", result), count))
         });
         out.family(Counter, "probes", "Probes of this node's backends", probes)?;

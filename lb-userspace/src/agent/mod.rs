@@ -8,8 +8,6 @@
 //!
 //! The [`core`] decides, the [`Dataplane`] writes, and the [`event_loop`] joins the two.
 
-pub mod checkpoint;
-mod checkpoint_writer;
 mod commands;
 mod core;
 mod event_loop;
@@ -20,6 +18,7 @@ pub mod listener;
 mod metrics;
 mod options;
 mod source;
+pub mod state_file;
 
 use std::{
     fs::DirBuilder,
@@ -34,13 +33,12 @@ use tokio::{sync::watch, task::spawn_blocking, time::interval_at};
 
 pub use self::options::{Options, PinDir, StateDir};
 use self::{
-    checkpoint::Checkpoint,
-    checkpoint_writer::CheckpointWriter,
     core::{Config, Core, Inheritance, KeyRotation, Membership},
     event_loop::{Agent, Outputs, Sources},
     handle::{AgentHandle, Command},
     key_file::KeyFile,
     listener::HttpListener,
+    state_file::CheckpointWriter,
 };
 use crate::{
     api::{self, status::Sizes},
@@ -77,7 +75,7 @@ pub async fn run(options: Options) -> Result<()> {
     let _state_lock = preflight::lock(state_dir)?;
     let has_pins = || Pins::existing(&options.pins.pin_dir).is_some();
     let preallocated = (!has_pins()).then(|| PreallocatedMaps::begin(options.limits));
-    let mut checkpoint = Checkpoint::load(state_dir);
+    let mut checkpoint = state_file::load(state_dir);
     let mut objects = source::open(&options, &mut checkpoint).await?;
 
     let (handle, mut commands) = handle::channel();
@@ -102,12 +100,12 @@ pub async fn run(options: Options) -> Result<()> {
     let keys = KeyRotation::new(key_file.read(), key_file.stored.clone());
     let mut membership = Membership::new(name, ports, options.timing, keys);
     let (host, _) = netlink::read_host(&netlink).await?;
-    membership.adopt(&objects.borrow().catalog.nodes, &host)?;
+    membership.adopt(&objects.borrow().store.nodes, &host)?;
 
     let has_just_booted = !checkpoint.served.is_empty() && !has_pins();
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
-    let sizes = Sizes::for_start(&objects.borrow().catalog, options.limits.ceiling());
+    let sizes = Sizes::for_start(&objects.borrow().store, options.limits.ceiling());
     let (limits, timers) = ((&options.limits, sizes), options.timers);
     let mut datapath =
         Datapath::load(pins, options.attach, limits, preallocated, timers, options.trace_packets)?;
@@ -120,7 +118,7 @@ pub async fn run(options: Options) -> Result<()> {
         ..Outputs::default()
     };
     let serving = api::peer::serve(outputs.endpoint.subscribe(), handle);
-    shutdown::spawn_vital("the server for other agents' requests", serving);
+    shutdown::spawn_critical("the server for other agents' requests", serving);
     let (mut host, installed) =
         netlink::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
     let exported = installed.borrow().iter().filter_map(Entry::as_export).collect();

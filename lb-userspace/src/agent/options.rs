@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(Clone, Debug, Args)]
 pub struct StateDir {
-    /// Folder for the agent's socket and its saved state
+    /// Directory for the agent's socket and its saved state
     #[arg(
         long = "state-dir",
         env = "PENSTOCK_STATE_DIR",
@@ -25,7 +25,7 @@ pub struct StateDir {
 
 #[derive(Clone, Debug, Args)]
 pub struct PinDir {
-    /// Folder for the pinned programs and maps; a bpffs is mounted if it is not on one
+    /// Directory for the pinned programs and maps; a bpffs is mounted if it is not on one
     #[arg(
         long = "pin-dir",
         env = "PENSTOCK_PIN_DIR",
@@ -37,7 +37,7 @@ pub struct PinDir {
 
 #[derive(Clone, Debug, Args)]
 pub struct Options {
-    /// A file or folder of manifests; may be repeated [default: /etc/penstock/manifests]
+    /// A file or directory of manifests; may be repeated [default: /etc/penstock/manifests]
     #[arg(long, env = "PENSTOCK_MANIFESTS", value_name = "PATH", value_delimiter = ',')]
     pub manifests: Vec<PathBuf>,
     /// Read the objects from this cluster instead
@@ -89,11 +89,11 @@ pub struct Options {
     #[arg(long, env = "PENSTOCK_TUNNEL_PORT", value_name = "PORT", default_value_t = 7680)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub tunnel_port: u16,
-    /// The port on which agents talk (UDP) and answer questions (TCP), the same on every node
+    /// The port on which agents talk (UDP) and serve requests (TCP), the same on every node
     #[arg(long, env = "PENSTOCK_MEMBERSHIP_PORT", value_name = "PORT", default_value_t = MEMBERSHIP_PORT)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub membership_port: u16,
-    /// The kernel's table that gets a route to each VIP which this node attracts, for BIRD or FRR to
+    /// The kernel's table that gets a route to each VIP which this node advertises, for BIRD or FRR to
     /// export; 254 is the main table
     #[arg(long, env = "PENSTOCK_ROUTE_TABLE", value_name = "NUMBER", default_value_t = 7680)]
     #[arg(value_parser = value_parser!(u32).range(1..))]

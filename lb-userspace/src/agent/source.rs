@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Command, Options, checkpoint::Checkpoint, handle::Commands};
+use super::{Command, Options, core::Checkpoint, handle::Commands};
 use crate::{
     api::status::Status,
     model::Snapshot,
@@ -60,7 +60,7 @@ pub async fn complete(source: &mut Source, node: &str, options: &Options, comman
         let snapshot = source.borrow_and_update().clone();
         let mut problems = snapshot.problems.clone();
         if !snapshot.is_partial {
-            if !options.reads_a_cluster() || snapshot.catalog.nodes.contains_key(node) {
+            if !options.reads_a_cluster() || snapshot.store.nodes.contains_key(node) {
                 return;
             }
             problems

@@ -48,7 +48,7 @@ pub fn serve(dir: &Path, handler: impl Handler) -> Result<()> {
         })
         .with_context(|| format!("cannot listen on {}", path.display()))?;
     let serve = move |stream, _| timeout(TIMEOUT, serve_connection(stream, handler.clone()));
-    shutdown::spawn_vital("the listener for commands", listen::accept_loop(listener, serve));
+    shutdown::spawn_critical("the listener for commands", listen::accept_loop(listener, serve));
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    agent::{checkpoint, key_file, listener},
+    agent::{key_file, listener, state_file},
     api::local,
     dataplane::{
         bpf::{self, Pins},
@@ -49,8 +49,8 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
     }
 
     let files =
-        [checkpoint::FILE, key_file::FILE, listener::SECRET].map(|name| state_dir.join(name));
-    let drafts = files.each_ref().map(|file| private_file::draft_of(file));
+        [state_file::FILE, key_file::FILE, listener::SECRET].map(|name| state_dir.join(name));
+    let drafts = files.each_ref().map(|file| private_file::temporary_of(file));
     for path in files.into_iter().chain(drafts).chain([state_dir.join(local::SOCKET)]) {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

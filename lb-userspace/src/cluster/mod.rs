@@ -133,7 +133,7 @@ pub fn watch(
     mut state: watch::Receiver<NodeState>,
 ) -> watch::Receiver<Arc<Peers>> {
     let (publisher, peers) = watch::channel(Arc::<Peers>::default());
-    shutdown::spawn_vital("the membership", async move {
+    shutdown::spawn_critical("the membership", async move {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut session: Option<Session> = None;

@@ -110,7 +110,7 @@ pub async fn run(options: Options) -> Result<()> {
     let client = kubernetes::connect(options.access.kubeconfig.as_deref()).await?;
     let namespace = options.access.namespace(&client);
     let view = View::start(&client);
-    shutdown::spawn_vital("the report of problems", view.clone().report());
+    shutdown::spawn_critical("the report of problems", view.clone().report());
 
     let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
     let certificate = options

@@ -29,7 +29,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
     let listener = listen::at(address, "--webhook-addr").await?;
-    shutdown::spawn_vital(
+    shutdown::spawn_critical(
         "the webhook",
         listen::accept(listener, MAX_CALLERS, move |stream| converse(stream, certificate.clone())),
     );

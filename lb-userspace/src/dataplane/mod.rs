@@ -41,6 +41,8 @@ pub struct Dataplane {
     /// With what was last sent.
     gc: (mpsc::Sender<GcSettings>, Option<GcSettings>),
     stale: Stale,
+    /// The failure that has ended the last [`Self::write`] early. It stands until a retry or a change.
+    interruption: Option<Problem>,
     nat_failure: Option<Problem>,
     node: ObservedNode,
     /// The programs have been attached.
@@ -73,6 +75,7 @@ impl Dataplane {
             gc: (gc, None),
             // An earlier agent's rules may be there.
             stale: Stale { nat: true, ..Stale::default() },
+            interruption: None,
             nat_failure: None,
             node: ObservedNode::default(),
             is_forwarding: false,
@@ -85,8 +88,10 @@ impl Dataplane {
         let mut observed =
             Observed { has_new_room: self.datapath.reclaim(now), ..Observed::default() };
         self.mark_stale(desired, changes, now).await;
-        observed.interruption = self.write(desired, changes, &mut observed, now).await.err();
-        if observed.interruption.is_some() && desired.is_complete {
+        if self.interruption.is_none() || changes.has_writes() {
+            self.interruption = self.write(desired, changes, &mut observed, now).await.err();
+        }
+        if self.interruption.is_some() && desired.is_complete {
             self.announcer.send(&changes.frames, now);
         }
 
@@ -97,7 +102,7 @@ impl Dataplane {
             .extend(hooks.failures.values().map(|cause| Problem::Attach { cause: cause.clone() }));
         problems.extend(self.datapath.growth_failure.iter().chain(&self.nat_failure).cloned());
         problems.extend(self.entries.problems());
-        Observed { node: self.node.clone(), ..observed }
+        Observed { node: self.node.clone(), interruption: self.interruption.clone(), ..observed }
     }
 
     /// The order of all writes: the maps first, then the hooks that read them, and then the routes

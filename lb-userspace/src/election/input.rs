@@ -15,7 +15,7 @@ pub struct QuorumState {
     pub is_quorate: bool,
     /// It hears the agent of every node that lives.
     pub hears_all: bool,
-    /// The least term to give a new claim. Taken from the calendar, it outbids even an owner that
+    /// The least term to give a new claim. Taken from the calendar, it beats even an owner that
     /// this node has never heard of.
     pub floor: Term,
 }

@@ -1,4 +1,4 @@
-//! Why a probe failed.
+//! Why a health check failed.
 
 use std::{io, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The HTTP of a probe.
+//! The HTTP of a health check.
 
 use std::{net::SocketAddr, pin::pin};
 

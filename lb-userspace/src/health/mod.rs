@@ -81,8 +81,8 @@ impl HealthChecker {
         check: &HealthCheck,
         mut is_unproven: bool,
     ) -> Task {
-        let (probe, destination) = (check.probe.clone(), check.destination(target));
-        let pace = if check.ready { probe.interval } else { probe.interval.min(STARTING_INTERVAL) };
+        let (spec, destination) = (check.spec.clone(), check.destination(target));
+        let pace = if check.ready { spec.interval } else { spec.interval.min(STARTING_INTERVAL) };
         let (service, results) = (service.clone(), self.results.clone());
         let (own_permits, all_permits) = (permits.clone(), self.permits.clone());
         let task = tokio::spawn(async move {
@@ -91,7 +91,7 @@ impl HealthChecker {
             loop {
                 ticks.tick().await;
                 let permit = (own_permits.acquire().await, all_permits.acquire().await);
-                let result = send::probe(destination, &probe).await;
+                let result = send::check(destination, &spec).await;
                 drop(permit);
                 is_unproven &= !matches!(result, Ok(Ok(())));
                 if is_unproven {

@@ -1,4 +1,4 @@
-//! Sends one probe.
+//! Sends one health check.
 
 use std::{
     io,
@@ -14,41 +14,41 @@ use tokio::{
 };
 
 use super::{Fault, http};
-use crate::policy::{Exchange, HealthCheckSpec, HealthCheckKind};
+use crate::policy::{Exchange, HealthCheckKind, HealthCheckSpec};
 
-/// How much a backend can make one probe read, TLS and HTTP's headers included.
+/// How much a backend can make one health check read, TLS and HTTP's headers included.
 const MAX_ANSWER: usize = 64 << 10;
 
 /// The outer error is our own, such as having no descriptor left, and says nothing of the backend.
-pub async fn probe(to: SocketAddr, probe: &HealthCheckSpec) -> io::Result<Result<(), Fault>> {
-    let result = match &probe.kind {
+pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<(), Fault>> {
+    let result = match &spec.kind {
         HealthCheckKind::Tcp(exchange) => {
             let socket = stream_socket(to, Protocol::TCP)?;
             let attempt =
-                async { converse(connect(socket, to, probe.proxy).await?, exchange).await };
-            timeout(probe.timeout, attempt).await
+                async { converse(connect(socket, to, spec.proxy).await?, exchange).await };
+            timeout(spec.timeout, attempt).await
         }
         HealthCheckKind::Http(check) => {
             let socket = stream_socket(to, Protocol::TCP)?;
             let attempt =
-                async { http::get(connect(socket, to, probe.proxy).await?, to, check).await };
-            timeout(probe.timeout, attempt).await
+                async { http::get(connect(socket, to, spec.proxy).await?, to, check).await };
+            timeout(spec.timeout, attempt).await
         }
         HealthCheckKind::Sctp => {
             let socket = stream_socket(to, Protocol::SCTP)?;
             let attempt = async { connect(socket, to, Version::NONE).await.map(drop) };
-            timeout(probe.timeout, attempt).await
+            timeout(spec.timeout, attempt).await
         }
         HealthCheckKind::Udp(exchange) => {
             let socket = datagram_socket(to).await?;
-            match timeout(probe.timeout, knock(socket, to, exchange)).await {
+            match timeout(spec.timeout, exchange_datagram(socket, to, exchange)).await {
                 // Silence passes: few servers answer a datagram that they do not understand.
                 Err(_) if exchange.response.is_empty() => Ok(Ok(())),
                 result => result,
             }
         }
     };
-    Ok(result.unwrap_or(Err(Fault::Silence(probe.timeout))))
+    Ok(result.unwrap_or(Err(Fault::Silence(spec.timeout))))
 }
 
 /// SCTP's one-to-one sockets connect as TCP's do.
@@ -108,7 +108,7 @@ async fn converse(
     Ok(())
 }
 
-async fn knock(
+async fn exchange_datagram(
     socket: UdpSocket,
     to: SocketAddr,
     Exchange { request, response }: &Exchange,

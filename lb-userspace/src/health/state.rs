@@ -1,4 +1,4 @@
-//! One backend's health, as a state machine over its probes' results.
+//! One backend's health, as a state machine over its health checks' results.
 
 use crate::policy::HealthCheckSpec;
 
@@ -42,10 +42,14 @@ impl Health {
         self.error.as_deref()
     }
 
-    pub fn observe(&mut self, result: Result<(), String>, probe: &HealthCheckSpec) -> Option<Change> {
+    pub fn observe(
+        &mut self,
+        result: Result<(), String>,
+        spec: &HealthCheckSpec,
+    ) -> Option<Change> {
         self.streak = if result.is_ok() == self.down { self.streak + 1 } else { 0 };
-        let rise = if self.is_unproven { 1 } else { probe.rise };
-        let change = if self.streak >= if self.down { rise } else { probe.fall } {
+        let rise = if self.is_unproven { 1 } else { spec.rise };
+        let change = if self.streak >= if self.down { rise } else { spec.fall } {
             (self.down, self.streak, self.is_unproven) = (!self.down, 0, false);
             Some(if self.down { Change::Down } else { Change::Up })
         } else {
@@ -68,7 +72,7 @@ mod tests {
     /// For each result, `+` or `-`: `!` for a first failure, `v` for down, `^` for up.
     fn changes(results: &str) -> String {
         let second = Duration::from_secs(1);
-        let probe = HealthCheckSpec {
+        let spec = HealthCheckSpec {
             kind: HealthCheckKind::Sctp,
             port: None,
             proxy: lb_common::net::proxy::Version::NONE,
@@ -79,7 +83,7 @@ mod tests {
         };
         let mut health = Health::default();
         let observe = |result| match health
-            .observe(if result == '+' { Ok(()) } else { Err("no".into()) }, &probe)
+            .observe(if result == '+' { Ok(()) } else { Err("no".into()) }, &spec)
         {
             Some(Change::FirstFailure) => '!',
             Some(Change::Down) => 'v',

@@ -83,7 +83,7 @@ impl HealthTable {
             // Only a port that takes the Service's TCP traffic expects the header.
             let backend = check.destination(target);
             if !wanted.contains_key(&Target { protocol: Protocol::Tcp, backend }) {
-                check.probe.proxy = proxy::Version::NONE;
+                check.spec.proxy = proxy::Version::NONE;
             }
             let (health, counts) = match old.remove(&target) {
                 // What it failed while it was starting says nothing now.
@@ -124,7 +124,7 @@ impl HealthTable {
             self.services.get_mut(&service)?.get_mut(&target)?;
         *(if result.is_ok() { &mut counts.passed } else { &mut counts.failed }) += 1;
         let before = health.error().map(str::to_owned);
-        let change = health.observe(result, &check.probe);
+        let change = health.observe(result, &check.spec);
         let (backend, error) = (target.backend, health.error().unwrap_or_default());
         match change.filter(|_| check.ready) {
             Some(Change::FirstFailure) => {

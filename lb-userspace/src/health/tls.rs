@@ -1,4 +1,4 @@
-//! The TLS of a probe. It asks whether a backend works, not who it is, and sends no secret.
+//! The TLS of a health check. It asks whether a backend works, not who it is, and sends no secret.
 
 use std::{
     net::IpAddr,

@@ -41,28 +41,28 @@ impl Store {
 
 impl<'a> FromIterator<&'a Manifest> for Store {
     fn from_iter<I: IntoIterator<Item = &'a Manifest>>(manifests: I) -> Self {
-        let mut catalog = Self::default();
+        let mut store = Self::default();
         for Manifest { id, object, .. } in manifests {
             match object.clone() {
-                Object::Service(service) => drop(catalog.services.insert(id.name.clone(), service)),
-                Object::Node(node) => drop(catalog.nodes.insert(id.name.name.to_string(), node)),
-                Object::AddressPool(pool) => catalog.pools.push(pool),
+                Object::Service(service) => drop(store.services.insert(id.name.clone(), service)),
+                Object::Node(node) => drop(store.nodes.insert(id.name.name.to_string(), node)),
+                Object::AddressPool(pool) => store.pools.push(pool),
                 Object::AddressReservation(reservation) => {
                     let Reservation { subject, spec } = &*reservation;
                     for (service, holder) in spec.holders() {
-                        let grant = catalog.grants.entry(service).or_default();
+                        let grant = store.grants.entry(service).or_default();
                         Arc::make_mut(grant).add(subject, spec, holder);
                     }
                 }
                 Object::SecurityGroup(group) => {
-                    drop(catalog.groups.insert(id.name.name.to_string(), group))
+                    drop(store.groups.insert(id.name.name.to_string(), group))
                 }
                 Object::EndpointSlice(slice) => {
-                    catalog.slices.entry(slice.service.clone()).or_default().push(slice);
+                    store.slices.entry(slice.service.clone()).or_default().push(slice);
                 }
             }
         }
-        catalog
+        store
     }
 }
 
@@ -78,15 +78,15 @@ pub fn changes<'a, K: Ord, V: PartialEq>(
     })
 }
 
-/// Keeps a catalog in step with manifests, redoing only the Services that a change concerns.
+/// Keeps a store in step with manifests, redoing only the Services that a change concerns.
 #[derive(Default)]
 pub struct StoreBuilder {
     /// A Service is left out, with its slices, until it has been granted an address.
     needs_grant: bool,
     manifests: Manifests,
     /// What bears on each Service, in order. `None` stands for them all.
-    files: BTreeMap<Option<Name>, Vec<Id>>,
-    catalog: Store,
+    ids: BTreeMap<Option<Name>, Vec<Id>>,
+    store: Store,
 }
 
 impl StoreBuilder {
@@ -100,26 +100,26 @@ impl StoreBuilder {
         for (id, old, new) in changes(&before, &self.manifests) {
             for subject in old.into_iter().chain(new).flat_map(subjects) {
                 let belongs = new.is_some_and(|new| subjects(new).contains(&subject));
-                let file = self.files.entry(subject.clone()).or_default();
-                match (file.binary_search(id), belongs) {
-                    (Err(place), true) => file.insert(place, id.clone()),
-                    (Ok(place), false) => drop(file.remove(place)),
+                let ids = self.ids.entry(subject.clone()).or_default();
+                match (ids.binary_search(id), belongs) {
+                    (Err(place), true) => ids.insert(place, id.clone()),
+                    (Ok(place), false) => drop(ids.remove(place)),
                     _ => {}
                 }
                 concerned.insert(subject);
             }
         }
         concerned.into_iter().for_each(|subject| self.redo(subject));
-        self.catalog.clone()
+        self.store.clone()
     }
 
     fn redo(&mut self, subject: Option<Name>) {
-        let file = &self.files[&subject];
-        let part: Store = file.iter().filter_map(|id| self.manifests.get(id)).collect();
-        if file.is_empty() {
-            self.files.remove(&subject);
+        let ids = &self.ids[&subject];
+        let part: Store = ids.iter().filter_map(|id| self.manifests.get(id)).collect();
+        if ids.is_empty() {
+            self.ids.remove(&subject);
         }
-        let Store { services, slices, grants, nodes, pools, groups } = &mut self.catalog;
+        let Store { services, slices, grants, nodes, pools, groups } = &mut self.store;
         let Some(name) = subject else {
             return (*nodes, *pools, *groups) = (part.nodes, part.pools, part.groups);
         };
@@ -199,6 +199,6 @@ mod tests {
             assert_eq!(granted.follow(manifests.clone()), afresh);
         }
         all.follow(Manifests::new());
-        assert!(all.files.is_empty());
+        assert!(all.ids.is_empty());
     }
 }

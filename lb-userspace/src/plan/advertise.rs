@@ -1,8 +1,8 @@
 //! Decides which nodes ask the routers for a routed VIP's traffic, and how strongly.
 //!
 //! A dead agent cannot withdraw its routes, and the kernel has no lease for them. So the live agents
-//! outbid it: they give their own routes a better metric, which BGP carries as MED. While no agent
-//! lives nobody is outbid, and traffic goes on.
+//! beat it: they give their own routes a better metric, which BGP carries as MED. While no agent
+//! lives nobody is beaten, and traffic goes on.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cluster, FrontendSummary, NodeView};
 
-/// The metric of a route that outbids nobody.
+/// The metric of a route that beats nobody.
 const USUAL_METRIC: u8 = 100;
 
-/// What one frontend asks of the nodes that attract its address.
+/// What one frontend asks of the nodes that advertise its address.
 pub struct RouteConstraints<'a> {
     /// The nodes that must take none of its traffic.
     barred: &'a BTreeSet<String>,
@@ -77,7 +77,7 @@ pub struct RoutePreference {
 }
 
 impl RoutePreference {
-    /// `unattended` are the last bids of the nodes with no agent at work.
+    /// `unattended` are the last preferences of the nodes with no agent at work.
     pub fn new(held: Level, unattended: impl Iterator<Item = Self>) -> Self {
         let needed = unattended.map(|last| Level(last.held.0.saturating_add(1))).max();
         Self { held, needed: needed.unwrap_or_default() }
@@ -94,8 +94,8 @@ impl RoutePreference {
 mod tests {
     use super::*;
 
-    /// The nodes that attract an address with one frontend, each by its own view.
-    fn attractors(cluster: &Cluster, barred: &[&str], preferred: &[&str]) -> String {
+    /// The nodes that advertise an address with one frontend, each by its own view.
+    fn advertisers(cluster: &Cluster, barred: &[&str], preferred: &[&str]) -> String {
         let barred = barred.iter().map(|&name| name.into()).collect();
         let preferred = preferred.iter().copied().collect();
         let constraints = [RouteConstraints { barred: &barred, preferred, has_no_backend: false }];
@@ -106,29 +106,29 @@ mod tests {
     }
 
     #[test]
-    fn every_node_attracts_that_is_not_barred() {
+    fn every_node_advertises_that_is_not_barred() {
         let cluster = Cluster::example(3);
-        assert_eq!(attractors(&cluster, &[], &[]), "n1 n2 n3");
-        assert_eq!(attractors(&cluster, &["n2"], &[]), "n1 n3");
-        assert_eq!(attractors(&cluster, &["n1", "n2", "n3"], &[]), "");
+        assert_eq!(advertisers(&cluster, &[], &[]), "n1 n2 n3");
+        assert_eq!(advertisers(&cluster, &["n2"], &[]), "n1 n3");
+        assert_eq!(advertisers(&cluster, &["n1", "n2", "n3"], &[]), "");
     }
 
     #[test]
     fn under_the_local_policy_others_step_in_only_for_a_dead_agent() {
         let mut cluster = Cluster::example(3);
-        assert_eq!(attractors(&cluster, &[], &["n2"]), "n2");
+        assert_eq!(advertisers(&cluster, &[], &["n2"]), "n2");
         cluster.nodes.get_mut("n2").unwrap().agent_alive = false;
-        assert_eq!(attractors(&cluster, &[], &["n2"]), "n1 n3");
+        assert_eq!(advertisers(&cluster, &[], &["n2"]), "n1 n3");
     }
 
     #[test]
-    fn a_draining_node_attracts_only_what_no_other_can() {
+    fn a_draining_node_advertises_only_what_no_other_can() {
         let mut cluster = Cluster::example(3);
         cluster.nodes.get_mut("n1").unwrap().is_draining = true;
-        assert_eq!(attractors(&cluster, &[], &[]), "n2 n3");
-        assert_eq!(attractors(&cluster, &[], &["n1", "n2"]), "n2");
-        assert_eq!(attractors(&cluster, &[], &["n1"]), "n1");
-        assert_eq!(attractors(&cluster, &["n2", "n3"], &[]), "n1");
+        assert_eq!(advertisers(&cluster, &[], &[]), "n2 n3");
+        assert_eq!(advertisers(&cluster, &[], &["n1", "n2"]), "n2");
+        assert_eq!(advertisers(&cluster, &[], &["n1"]), "n1");
+        assert_eq!(advertisers(&cluster, &["n2", "n3"], &[]), "n1");
     }
 
     fn holding(metric: u32) -> RoutePreference {
@@ -142,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn the_live_outbid_the_dead_and_not_each_other() {
+    fn the_live_beat_the_dead_and_not_each_other() {
         assert_eq!(metric(&[], &[holding(98)]), 100);
         assert_eq!(metric(&[holding(100)], &[holding(99)]), 99);
         assert_eq!(metric(&[holding(100), holding(99)], &[]), 98);

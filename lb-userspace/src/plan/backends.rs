@@ -37,7 +37,7 @@ pub struct Backend {
     pub open_inside: bool,
     /// It keeps its UDP flows.
     pub serving: bool,
-    /// How its last probe failed, if it did.
+    /// How its last health check failed, if it did.
     pub error: Option<String>,
 }
 
@@ -46,9 +46,9 @@ pub struct Backend {
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Healthy,
-    /// Ready, and no probe judges it. It is as fit as one that is healthy.
+    /// Ready, and no health check judges it. It is as fit as one that is healthy.
     Unprobed,
-    /// Ready, but failing its probes. If all are, the probes are likelier at fault than the pods.
+    /// Ready, but failing its health checks. If all are, the health checks are likelier at fault than the pods.
     Unhealthy,
     /// Terminating and still serving.
     Draining,
@@ -57,7 +57,7 @@ pub enum State {
 }
 
 impl Backend {
-    /// One that has no part in the rotation yet. It has a `verdict` if a probe judges it.
+    /// One that has no part in the rotation yet. It has a `verdict` if a health check judges it.
     pub(super) fn new(
         address: SocketAddr,
         endpoint: &Endpoint,
@@ -141,8 +141,8 @@ pub(super) fn endpoints<'a>(
     endpoints
 }
 
-/// Why a backend that this node delivers to may pass its probes and still serve nobody.
-pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
+/// Why a backend that this node delivers to may pass its health checks and still serve nobody.
+pub(super) fn caveat(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
     let address = backend.address.ip();
     let is_elsewhere = backend.place == Locality::PLAIN || this.is_connected_to(address);
     if this.has_address(address) {
@@ -165,10 +165,10 @@ pub(super) fn doubt(backend: &Backend, policy: &Policy, this: &NodeView) -> Opti
 pub const FORWARDING_SETTINGS: [&str; 2] =
     ["net.ipv4.conf.*.forwarding and net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"];
 
-/// The sysctl that keeps a backend's `home` node from passing packets on to it.
-pub(super) fn missing_setting(backend: &Backend, home: &NodeView) -> Option<&'static str> {
+/// The sysctl that keeps a backend's `node` node from passing packets on to it.
+pub(super) fn missing_setting(backend: &Backend, node: &NodeView) -> Option<&'static str> {
     let address = backend.address.ip();
-    let forwards = home.has_address(address) || home.network.forwards[Family::of(address).index()];
+    let forwards = node.has_address(address) || node.network.forwards[Family::of(address).index()];
     (!forwards).then_some(FORWARDING_SETTINGS[Family::of(address).index()])
 }
 

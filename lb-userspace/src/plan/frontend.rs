@@ -14,7 +14,7 @@ use lb_common::{
 };
 
 use super::{
-    Backend, Cluster, Failure, HealthCheck, Home, HttpPlan, NodeView, Reach, Spec, Target,
+    Backend, Cluster, Failure, HealthCheck, HttpPlan, NodeView, Reach, Spec, TableEntry, Target,
     backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
 };
 use crate::{
@@ -27,8 +27,8 @@ pub struct ServicePlan {
     pub frontends: Vec<FrontendPlan>,
     /// The nodes that take none of its traffic from outside.
     pub barred: BTreeSet<String>,
-    /// The backends that this node delivers to, and how to probe them.
-    pub probes: BTreeMap<Target, HealthCheck>,
+    /// The backends that this node delivers to, and how to check them.
+    pub health_checks: BTreeMap<Target, HealthCheck>,
     pub warnings: BTreeSet<String>,
     /// Its admin state is down.
     pub is_disabled: bool,
@@ -40,7 +40,7 @@ pub struct FrontendPlan {
     pub reach: Reach,
     /// What an entry node hashes.
     pub method: Method,
-    pub memory: Option<StatefulMethod>,
+    pub stateful: Option<StatefulMethod>,
     /// `None` admits everyone.
     pub filter: Option<Filter>,
     /// Its address is this node's own.
@@ -65,8 +65,8 @@ pub struct StatefulMethod {
     pub affinity: Option<Duration>,
     pub limit: Option<u32>,
     /// The nodes that choose, each at its own address and port zero. They do not depend on the
-    /// backends, so that a client keeps its chooser while those come and go.
-    pub schedulers: Vec<Home>,
+    /// backends, so that a client keeps its scheduler while those come and go.
+    pub schedulers: Vec<TableEntry>,
 }
 
 impl StatefulMethod {
@@ -90,7 +90,7 @@ impl StatefulMethod {
         };
         let scheduler = |(name, view): (&String, &NodeView)| {
             let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
-            Home { backend: SocketAddr::new(*address, 0), node: name.into(), weight: 1 }
+            TableEntry { backend: SocketAddr::new(*address, 0), node: name.into(), weight: 1 }
         };
         let able =
             cluster.nodes.iter().filter(|(name, view)| view.alive && !barred.contains(*name));
@@ -121,16 +121,16 @@ impl FrontendPlan {
     }
 
     /// What an entry node's table is made of.
-    pub fn homes(&self) -> Vec<Home> {
-        let home = |backend: &Backend| Home {
+    pub fn table_entries(&self) -> Vec<TableEntry> {
+        let entry = |backend: &Backend| TableEntry {
             backend: backend.address,
             node: backend.node.clone(),
             weight: backend.weight,
         };
         let open = self.targets().iter().filter(|target| target.open_outside);
-        self.memory
+        self.stateful
             .as_ref()
-            .map_or_else(|| open.map(home).collect(), |memory| memory.schedulers.clone())
+            .map_or_else(|| open.map(entry).collect(), |stateful| stateful.schedulers.clone())
     }
 }
 
@@ -142,7 +142,8 @@ pub fn plan<'a>(
     cluster: &Cluster,
     failures: impl Fn(&str) -> &'a [Failure],
 ) -> ServicePlan {
-    let mut plan = ServicePlan { is_disabled: policy.backend_pool.disabled, ..ServicePlan::default() };
+    let mut plan =
+        ServicePlan { is_disabled: policy.backend_pool.disabled, ..ServicePlan::default() };
 
     let policy = &*plan.spare_the_nodes(policy, rules);
     plan.bar(policy, cluster);
@@ -162,13 +163,13 @@ pub fn plan<'a>(
         });
         let toward_listeners = settings.map(|_| http::toward_listeners(policy));
         let policy = toward_listeners.as_ref().unwrap_or(policy);
-        let memory = StatefulMethod::of(policy, frontend, &plan.barred, cluster);
+        let stateful = StatefulMethod::of(policy, frontend, &plan.barred, cluster);
         let is_udp = frontend.protocol == Protocol::Udp;
         plan.frontends.push(FrontendPlan {
             frontend,
             reach,
             method: match policy.balancing {
-                Balancing::Hash(method) if memory.is_none() => method,
+                Balancing::Hash(method) if stateful.is_none() => method,
                 _ => Method::TWO_TUPLE,
             },
             filter: filters.get(frontend).cloned(),
@@ -176,7 +177,7 @@ pub fn plan<'a>(
                 && cluster.nodes[&cluster.this].has_address(frontend.address),
             excluded: plan.barred.contains(&cluster.this),
             // At layer 2 one node receives everything, and keeping it there would idle the others.
-            prefers_local: policy.local && memory.is_none() && reach != Reach::Layer2,
+            prefers_local: policy.local && stateful.is_none() && reach != Reach::Layer2,
             keeps_destination: policy.preserve_destination,
             proxy: if frontend.protocol == Protocol::Tcp {
                 policy.proxy
@@ -185,7 +186,7 @@ pub fn plan<'a>(
             },
             idle: if is_udp { policy.timeouts.udp_idle } else { policy.timeouts.idle },
             connect: policy.timeouts.connect.filter(|_| !is_udp),
-            memory,
+            stateful,
             backends,
             http,
         });
@@ -229,7 +230,7 @@ impl ServicePlan {
         cluster: &Cluster,
         verdicts: &mut Verdicts<'a, impl Fn(&str) -> &'a [Failure]>,
     ) -> Vec<Backend> {
-        let probe = policy.health_checks.of(frontend.protocol);
+        let spec = policy.health_checks.of(frontend.protocol);
         let mut backends = Vec::new();
         for (&address, endpoint) in endpoints {
             let node = backends::locate(endpoint, cluster);
@@ -250,15 +251,13 @@ impl ServicePlan {
             let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
             let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
             if matches!(backend.place, Locality::HERE | Locality::PLAIN) {
-                self.warnings.extend(backends::doubt(
+                self.warnings.extend(backends::caveat(
                     &backend,
                     policy,
                     &cluster.nodes[&cluster.this],
                 ));
-                self.probes.extend(
-                    probe
-                        .clone()
-                        .map(|probe| (target, HealthCheck { probe, ready: endpoint.ready })),
+                self.health_checks.extend(
+                    spec.clone().map(|spec| (target, HealthCheck { spec, ready: endpoint.ready })),
                 );
             }
             backends.push(backend);
@@ -373,7 +372,7 @@ mod tests {
         let plan = planned([READY, READY, LEAVING], &[2], &cluster);
         assert_eq!(states(&plan), [(Healthy, true), (Unhealthy, false), (Draining, false)]);
         assert!(plan.warnings.is_empty());
-        assert_eq!(plan.probes.len(), 1, "a node probes only its own");
+        assert_eq!(plan.health_checks.len(), 1, "a node probes only its own");
 
         let plan = planned([STARTING, LEAVING, STARTING], &[], &cluster);
         assert_eq!(states(&plan), [(NotReady, false), (Draining, true), (NotReady, false)]);
@@ -435,6 +434,6 @@ mod tests {
             (server.place, server.nat),
             (Locality::PLAIN, lb_common::net::mark::Nat::MASQUERADE)
         );
-        assert_eq!(plan.probes.len(), 2);
+        assert_eq!(plan.health_checks.len(), 2);
     }
 }

@@ -1,4 +1,4 @@
-//! What a plan asks of the probes, and what it is told back.
+//! What a plan asks of the health checks, and what it is told back.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{EndpointSlice, Protocol},
-    policy::{Policy, HealthCheckSpec, HealthChecks},
+    policy::{HealthCheckSpec, HealthChecks, Policy},
 };
 
 /// A backend, as it serves one protocol.
@@ -18,18 +18,18 @@ pub struct Target {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
-    pub probe: HealthCheckSpec,
+    pub spec: HealthCheckSpec,
     /// What its endpoint says.
     pub ready: bool,
 }
 
 impl HealthCheck {
     pub fn destination(&self, Target { backend, .. }: Target) -> SocketAddr {
-        SocketAddr::new(backend.ip(), self.probe.port.unwrap_or(backend.port()))
+        SocketAddr::new(backend.ip(), self.spec.port.unwrap_or(backend.port()))
     }
 }
 
-/// A Ready backend that failed its last probe, or has yet to pass enough to be trusted again.
+/// A Ready backend that failed its last health check, or has yet to pass enough to be trusted again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     #[serde(flatten)]
@@ -39,11 +39,11 @@ pub struct Failure {
     pub error: String,
 }
 
-/// Finds which probe speaks for a backend, and what its node has said of that.
+/// Finds which health check speaks for a backend, and what its node has said of that.
 pub(super) struct Verdicts<'a, F> {
-    probing: HealthChecks,
-    /// The sockets that are probed, if any port is not.
-    probed: BTreeMap<SocketAddr, Protocol>,
+    checks: HealthChecks,
+    /// The sockets that are checked, if any port is not.
+    checked: BTreeMap<SocketAddr, Protocol>,
     reports: F,
     by_node: BTreeMap<String, BTreeMap<Target, &'a Failure>>,
 }
@@ -51,26 +51,26 @@ pub(super) struct Verdicts<'a, F> {
 impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {
     /// `reports` gives what a node has said of its backends of this Service.
     pub fn new(policy: &Policy, slices: &[Arc<EndpointSlice>], reports: F) -> Self {
-        let probing = policy.health_checks.clone();
+        let checks = policy.health_checks.clone();
         let (with, without): (Vec<_>, Vec<_>) =
-            policy.ports.iter().partition(|port| probing.of(port.protocol).is_some());
-        let mut probed = BTreeMap::new();
+            policy.ports.iter().partition(|port| checks.of(port.protocol).is_some());
+        let mut checked = BTreeMap::new();
         for port in with.into_iter().filter(|_| !without.is_empty()) {
             for (slice, target) in slices.iter().filter_map(|it| Some((it, it.target_port(port)?)))
             {
                 let sockets = slice.endpoints.iter().map(|it| SocketAddr::new(it.address, target));
-                probed.extend(sockets.map(|socket| (socket, port.protocol)));
+                checked.extend(sockets.map(|socket| (socket, port.protocol)));
             }
         }
-        Self { probing, probed, reports, by_node: BTreeMap::new() }
+        Self { checks, checked, reports, by_node: BTreeMap::new() }
     }
 
-    /// A backend with no probe of its own follows that of the same address and port number: a DNS
+    /// A backend with no health check of its own follows that of the same address and port number: a DNS
     /// server that is dead on TCP is dead on UDP.
     pub fn judge_of(&self, target: Target) -> Option<Target> {
-        match self.probing.of(target.protocol) {
+        match self.checks.of(target.protocol) {
             Some(_) => Some(target),
-            None => Some(Target { protocol: *self.probed.get(&target.backend)?, ..target }),
+            None => Some(Target { protocol: *self.checked.get(&target.backend)?, ..target }),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Remembers a frontend's earlier backends, and works out each bucket's previous home from them.
+//! Remembers a frontend's earlier backends, and works out each bucket's previous node from them.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
@@ -15,7 +15,7 @@ const REACH: u32 = 256;
 
 /// Where an entry node sends flows: a backend in the rotation or a node that chooses, and its node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Home {
+pub struct TableEntry {
     pub backend: SocketAddr,
     pub node: SmolStr,
     #[serde(default = "one", skip_serializing_if = "is_one")]
@@ -32,13 +32,13 @@ fn is_one(weight: &u16) -> bool {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
-    current: Vec<Home>,
+    current: Vec<TableEntry>,
     /// Newest first, each with how many changes ago it ended.
-    past: Vec<(u32, Vec<Home>)>,
+    past: Vec<(u32, Vec<TableEntry>)>,
     /// The code of the method of hashing.
     method: u8,
     /// The method before that, and its last backends.
-    former: Option<(u8, Vec<Home>)>,
+    former: Option<(u8, Vec<TableEntry>)>,
 }
 
 impl History {
@@ -46,15 +46,15 @@ impl History {
     ///
     /// It may have just joined, and its backends with it. If so, the flows that its backends'
     /// buckets bring it are where they would be without those backends.
-    pub fn begin(method: Method, rotation: Vec<Home>, this: &str) -> Self {
-        let others = rotation.iter().filter(|home| home.node != this).cloned().collect();
+    pub fn begin(method: Method, rotation: Vec<TableEntry>, this: &str) -> Self {
+        let others = rotation.iter().filter(|entry| entry.node != this).cloned().collect();
         let mut history = Self { current: others, method: method.0, ..Self::default() };
         history.advance(method, rotation);
         history.current.shrink_to_fit();
         history
     }
 
-    pub fn advance(&mut self, method: Method, rotation: Vec<Home>) {
+    pub fn advance(&mut self, method: Method, rotation: Vec<TableEntry>) {
         if method.0 != self.method {
             self.former =
                 Some((std::mem::replace(&mut self.method, method.0), self.current.clone()));
@@ -84,33 +84,37 @@ impl History {
     }
 
     /// Whether [`Self::advance`] would change nothing.
-    pub fn is_at(&self, method: Method, rotation: &[Home]) -> bool {
+    pub fn is_at(&self, method: Method, rotation: &[TableEntry]) -> bool {
         method.0 == self.method && rotation == self.current
     }
 
-    fn earlier(&self) -> impl Iterator<Item = &Vec<Home>> {
-        self.past.iter().map(|(_, homes)| homes)
+    fn earlier(&self) -> impl Iterator<Item = &Vec<TableEntry>> {
+        self.past.iter().map(|(_, entries)| entries)
     }
 
     /// The node of every backend that it mentions.
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
-        let former = self.former.iter().map(|(_, homes)| homes);
-        self.earlier().chain(former).chain([&self.current]).flatten().map(|home| home.node.as_str())
+        let former = self.former.iter().map(|(_, entries)| entries);
+        self.earlier()
+            .chain(former)
+            .chain([&self.current])
+            .flatten()
+            .map(|entry| entry.node.as_str())
     }
 
-    /// Each bucket's index into the present homes.
+    /// Each bucket's index into the present entries.
     pub fn table(&self) -> Vec<u16> {
         table_of(&self.current)
     }
 
-    /// The present homes, and then the earlier ones from the newest on.
-    pub fn rotations(&self) -> impl Iterator<Item = &[Home]> {
+    /// The present entries, and then the earlier ones from the newest on.
+    pub fn rotations(&self) -> impl Iterator<Item = &[TableEntry]> {
         [&self.current].into_iter().chain(self.earlier()).map(Vec::as_slice)
     }
 
-    /// The former method of hashing, and its last homes.
-    pub fn former(&self) -> Option<(Method, &[Home])> {
-        self.former.as_ref().map(|(method, homes)| (Method(*method), &homes[..]))
+    /// The former method of hashing, and its last entries.
+    pub fn former(&self) -> Option<(Method, &[TableEntry])> {
+        self.former.as_ref().map(|(method, entries)| (Method(*method), &entries[..]))
     }
 
     /// For each bucket, the last node before its present one that `can_be_asked`. Empty if no
@@ -118,42 +122,43 @@ impl History {
     ///
     /// Failing that, a bucket that was on a node which `is_dead` names the node that stood in for
     /// that one until the tables were rebuilt, and so may have taken some of its flows.
-    pub fn previous_homes(
+    pub fn previous_nodes(
         &self,
         table: &[u16],
         can_be_asked: impl Fn(&str) -> bool,
         is_dead: impl Fn(&str) -> bool,
-    ) -> Homes<'_> {
-        let askable = self.earlier().flatten().map(|home| home.node.as_str());
-        let mut homes = Homes::among(askable.filter(|node| can_be_asked(node)));
-        if homes.nodes.is_empty() {
-            return homes;
+    ) -> NodeTable<'_> {
+        let askable = self.earlier().flatten().map(|entry| entry.node.as_str());
+        let mut nodes = NodeTable::among(askable.filter(|node| can_be_asked(node)));
+        if nodes.nodes.is_empty() {
+            return nodes;
         }
         // A bucket of a smaller table is a run of buckets of a larger one.
         let sizes = self.earlier().map(|earlier| maglev::size_for(earlier.len()));
         let size = sizes.fold(table.len(), usize::max);
-        let present = homes.spread(&self.current, table, size);
-        homes.buckets = vec![Homes::NONE; size];
+        let present = nodes.spread(&self.current, table, size);
+        nodes.buckets = vec![NodeTable::NONE; size];
         let tables = Vec::from_iter(self.earlier().map(|earlier| (earlier, table_of(earlier))));
-        let failed_over = |(earlier, table): &(&Vec<Home>, Vec<u16>)| {
-            let lost = Vec::from_iter(earlier.iter().map(|home| is_dead(&home.node)));
-            lost.contains(&true).then(|| homes.spread(earlier, &fail_over(table, &lost), size))
+        let failed_over = |(earlier, table): &(&Vec<TableEntry>, Vec<u16>)| {
+            let lost = Vec::from_iter(earlier.iter().map(|entry| is_dead(&entry.node)));
+            lost.contains(&true).then(|| nodes.spread(earlier, &fail_over(table, &lost), size))
         };
-        let all = tables.iter().map(|(earlier, table)| homes.spread(earlier, table, size));
+        let all = tables.iter().map(|(earlier, table)| nodes.spread(earlier, table, size));
         for then in Vec::from_iter(all.chain(tables.iter().filter_map(failed_over))) {
-            for ((previous, then), &now) in homes.buckets.iter_mut().zip(then).zip(&present) {
-                *previous = if *previous == Homes::NONE && then != now { then } else { *previous };
+            for ((previous, then), &now) in nodes.buckets.iter_mut().zip(then).zip(&present) {
+                *previous =
+                    if *previous == NodeTable::NONE && then != now { then } else { *previous };
             }
         }
-        homes
+        nodes
     }
 }
 
-fn table_of(homes: &[Home]) -> Vec<u16> {
-    maglev::build(&Vec::from_iter(homes.iter().map(|home| (home.backend, home.weight.max(1)))))
+fn table_of(entries: &[TableEntry]) -> Vec<u16> {
+    maglev::build(&Vec::from_iter(entries.iter().map(|entry| (entry.backend, entry.weight.max(1)))))
 }
 
-/// The table as the programs read it while these of its homes are `lost`.
+/// The table as the programs read it while these of its entries are `lost`.
 fn fail_over(table: &[u16], lost: &[bool]) -> Vec<u16> {
     let stand_in = |(bucket, &index): (usize, &u16)| {
         let mut reach =
@@ -165,21 +170,21 @@ fn fail_over(table: &[u16], lost: &[bool]) -> Vec<u16> {
 
 /// A node for each bucket, or none.
 #[derive(Default)]
-pub struct Homes<'a> {
+pub struct NodeTable<'a> {
     /// In order.
     nodes: Vec<&'a str>,
     /// Indexes into [`Self::slots`].
     pub buckets: Vec<u16>,
 }
 
-impl<'a> Homes<'a> {
+impl<'a> NodeTable<'a> {
     const NONE: u16 = 0;
 
     /// The node that each bucket has in a table of these.
-    pub fn of(rotation: &'a [Home]) -> Self {
-        let (homes, table) =
-            (Self::among(rotation.iter().map(|home| home.node.as_str())), table_of(rotation));
-        Self { buckets: homes.spread(rotation, &table, table.len()), ..homes }
+    pub fn of(rotation: &'a [TableEntry]) -> Self {
+        let (nodes, table) =
+            (Self::among(rotation.iter().map(|entry| entry.node.as_str())), table_of(rotation));
+        Self { buckets: nodes.spread(rotation, &table, table.len()), ..nodes }
     }
 
     fn among(nodes: impl Iterator<Item = &'a str>) -> Self {
@@ -190,13 +195,13 @@ impl<'a> Homes<'a> {
         std::iter::once(None).chain(self.nodes.iter().copied().map(Some))
     }
 
-    /// The nodes that a `table` of these `homes` names, stretched to `size` buckets.
-    fn spread(&self, homes: &[Home], table: &[u16], size: usize) -> Vec<u16> {
-        let number = |home: &Home| {
-            self.nodes.binary_search(&&*home.node).map_or(Self::NONE, |index| index as u16 + 1)
+    /// The nodes that a `table` of these `nodes` names, stretched to `size` buckets.
+    fn spread(&self, entries: &[TableEntry], table: &[u16], size: usize) -> Vec<u16> {
+        let number = |entry: &TableEntry| {
+            self.nodes.binary_search(&&*entry.node).map_or(Self::NONE, |index| index as u16 + 1)
         };
         let (numbers, mut buckets) =
-            (Vec::from_iter(homes.iter().map(number)), vec![Self::NONE; size]);
+            (Vec::from_iter(entries.iter().map(number)), vec![Self::NONE; size]);
         for (run, &index) in
             buckets.chunks_mut(size.checked_div(table.len()).unwrap_or(1)).zip(table)
         {
@@ -212,29 +217,29 @@ mod tests {
 
     const METHOD: Method = Method::FIVE_TUPLE;
 
-    fn pods(count: u8) -> Vec<Home> {
-        let home = |n| Home {
+    fn pods(count: u8) -> Vec<TableEntry> {
+        let entry = |n| TableEntry {
             backend: ([10, 244, n % 3, n], 80).into(),
             node: format!("n{}", n % 3).into(),
             weight: 1,
         };
-        (0..count).map(home).collect()
+        (0..count).map(entry).collect()
     }
 
-    fn previous_homes(history: &History, can_be_asked: impl Fn(&str) -> bool) -> Vec<Option<&str>> {
-        let homes = history.previous_homes(&history.table(), can_be_asked, |_| false);
-        let slots = Vec::from_iter(homes.slots());
-        homes.buckets.iter().map(|&index| slots[usize::from(index)]).collect()
+    fn previous_nodes(history: &History, can_be_asked: impl Fn(&str) -> bool) -> Vec<Option<&str>> {
+        let nodes = history.previous_nodes(&history.table(), can_be_asked, |_| false);
+        let slots = Vec::from_iter(nodes.slots());
+        nodes.buckets.iter().map(|&index| slots[usize::from(index)]).collect()
     }
 
     /// Every bucket that `history` gives to `node`, and `before` to another, names that other.
-    fn assert_finds(history: &History, node: &str, before: &[Home]) {
-        let previous = previous_homes(history, |other| other != node);
+    fn assert_finds(history: &History, node: &str, before: &[TableEntry]) {
+        let previous = previous_nodes(history, |other| other != node);
         let size = previous.len();
-        let [now, before] = [&history.current, before].map(|homes| {
-            let table = table_of(homes);
-            let home = |bucket| &homes[usize::from(table[bucket * table.len() / size])];
-            Vec::from_iter((0..size).map(|bucket| home(bucket).node.as_str()))
+        let [now, before] = [&history.current, before].map(|entries| {
+            let table = table_of(entries);
+            let entry = |bucket| &entries[usize::from(table[bucket * table.len() / size])];
+            Vec::from_iter((0..size).map(|bucket| entry(bucket).node.as_str()))
         });
         let moved = |&bucket: &usize| now[bucket] == node && before[bucket] != node;
         let moved: Vec<_> = (0..size).filter(moved).collect();
@@ -260,8 +265,8 @@ mod tests {
     fn with_no_backend_left_every_bucket_still_names_its_old_node() {
         let mut history = History::begin(METHOD, pods(1), "n2");
         history.advance(METHOD, Vec::new());
-        assert_eq!(previous_homes(&history, |_| true), [Some("n0"); 2048]);
-        assert_eq!(previous_homes(&history, |node| node != "n0"), []);
+        assert_eq!(previous_nodes(&history, |_| true), [Some("n0"); 2048]);
+        assert_eq!(previous_nodes(&history, |node| node != "n0"), []);
     }
 
     #[test]
@@ -270,8 +275,8 @@ mod tests {
         let mut history = History::begin(METHOD, a, "n2");
         history.advance(METHOD, b);
         history.advance(METHOD, c);
-        assert_eq!(previous_homes(&history, |_| true), [Some("n1"); 2048]);
-        assert_eq!(previous_homes(&history, |node| node != "n1"), [Some("n0"); 2048]);
+        assert_eq!(previous_nodes(&history, |_| true), [Some("n1"); 2048]);
+        assert_eq!(previous_nodes(&history, |node| node != "n1"), [Some("n0"); 2048]);
     }
 
     #[test]
@@ -279,13 +284,13 @@ mod tests {
         let mut history = History::begin(METHOD, pods(3), "n9");
         history.advance(METHOD, pods(2));
         let (before, now) = (table_of(&pods(3)), history.table());
-        let homes = history.previous_homes(&now, |node| node != "n2", |node| node == "n2");
-        let slots = Vec::from_iter(homes.slots());
+        let nodes = history.previous_nodes(&now, |node| node != "n2", |node| node == "n2");
+        let slots = Vec::from_iter(nodes.slots());
         let mut moved = 0;
         for bucket in (0..2048).filter(|&bucket| before[bucket] == 2) {
             let stand_in = (bucket..).map(|next| before[next % 2048]).find(|&it| it != 2).unwrap();
             let expected = (stand_in != now[bucket]).then(|| ["n0", "n1"][usize::from(stand_in)]);
-            assert_eq!(slots[usize::from(homes.buckets[bucket])], expected);
+            assert_eq!(slots[usize::from(nodes.buckets[bucket])], expected);
             moved += usize::from(expected.is_some());
         }
         assert!(moved > 200);
@@ -298,7 +303,7 @@ mod tests {
             pods(count)
                 .into_iter()
                 .zip(0..)
-                .map(|(home, n)| Home { node: format!("n{}", n.min(1)).into(), ..home })
+                .map(|(entry, n)| TableEntry { node: format!("n{}", n.min(1)).into(), ..entry })
                 .collect::<Vec<_>>()
         };
         let mut history = History::begin(METHOD, scaled(1), "n1");

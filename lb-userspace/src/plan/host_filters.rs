@@ -19,7 +19,7 @@ pub struct HostFilter {
     pub filters: BTreeSet<Filter>,
     /// And these, which stand for a client that has been admitted already.
     pub hosts: BTreeSet<IpAddr>,
-    /// It is at the node's own address, which probes and ClusterIPs lead to as well.
+    /// It is at the node's own address, which health checks and ClusterIPs lead to as well.
     pub is_node_address: bool,
 }
 

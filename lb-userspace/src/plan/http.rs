@@ -98,7 +98,7 @@ impl ServicePlan {
                 is_backup: false,
                 is_drained: view.is_draining,
                 open_outside: false,
-                // A listener knows a client by its own node's record of the flow.
+                // A listener knows a client by its own node's entry for the flow.
                 open_inside: place == Locality::HERE && !policy.backend_pool.disabled,
                 serving: !policy.backend_pool.disabled,
                 error: None,
@@ -164,12 +164,12 @@ impl HttpPlan {
 }
 
 /// What is left of a policy for the datapath, which only finds a connection its listener. Where the
-/// policy has memory, a client meets the same one each time.
+/// method is stateful, a client meets the same one each time.
 pub(super) fn toward_listeners(policy: &Policy) -> Policy {
-    let has_memory = policy.affinity.is_some() || !matches!(policy.balancing, Balancing::Hash(_));
+    let is_stateful = policy.affinity.is_some() || !matches!(policy.balancing, Balancing::Hash(_));
     let mut left = policy.clone();
     left.balancing =
-        Balancing::Hash(if has_memory { Method::TWO_TUPLE } else { Method::FIVE_TUPLE });
+        Balancing::Hash(if is_stateful { Method::TWO_TUPLE } else { Method::FIVE_TUPLE });
     (left.affinity, left.local, left.timeouts.connect) = (None, false, None);
     let margin = policy.timeouts.connect.unwrap_or(CONNECT) * HttpPlan::ATTEMPTS + LAST_WORD;
     left.timeouts.idle = policy.timeouts.idle.map(|idle| (idle + margin).min(Timeouts::LONGEST));

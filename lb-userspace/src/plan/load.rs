@@ -1,7 +1,7 @@
-//! Reconciles a node's own count of live flows, which is prompt, with the homes', which is true.
+//! Reconciles a node's own count of live flows, which is prompt, with the backend nodes', which is true.
 //!
 //! The node that chooses sees flows begin and most of them end, but not other nodes' choices, nor a
-//! backend's reset. The homes count everything, at some moment a little while ago. So the estimate
+//! backend's reset. The backend nodes count everything, at some moment a little while ago. So the estimate
 //! follows the node's own count, and is moved only when no such moment could explain the gap.
 
 use std::{
@@ -28,7 +28,7 @@ impl Estimate {
         Self { samples: [(now, 0)].into(), bias: 0 }
     }
 
-    /// Takes the node's `own` count, which wraps round, and the homes' of at most `lag` ago.
+    /// Takes the node's `own` count, which wraps round, and the backend nodes' of at most `lag` ago.
     /// Returns what to add to the former.
     pub fn update(&mut self, now: Instant, own: u32, reported: u32, lag: Duration) -> u32 {
         self.samples.push_back((now, own));

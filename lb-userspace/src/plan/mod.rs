@@ -43,7 +43,7 @@ pub use self::{
     flow_gc::{FrontendGc, GcSettings},
     frontend::{FrontendPlan, ServicePlan, StatefulMethod, plan},
     health_checks::{Failure, HealthCheck, Target},
-    history::{History, Home, Homes},
+    history::{History, NodeTable, TableEntry},
     host_filters::{HostFilter, HostFilters},
     http::{HttpPlan, Listener, Server},
     key_quorum::{Acceptance, KeyQuorum},

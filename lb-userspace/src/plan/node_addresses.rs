@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl ServicePlan {
-    /// Every node has them, since any may be the home of another's flows.
+    /// Every node has them, since any may be the backend node of another's flows.
     pub(super) fn add_stand_ins(&mut self, name: &Name) {
         let mut stand_ins = BTreeMap::new();
         for plan in self.frontends.iter().filter(|plan| plan.reach == Reach::Node) {

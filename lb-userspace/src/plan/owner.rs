@@ -14,7 +14,7 @@ pub struct OwnerConstraints<'a> {
     /// Under the `Local` policy, the nodes with a backend. If none of them can answer, another
     /// does: connections may still be draining, and a refusal is better than silence.
     pub preferred: BTreeSet<&'a str>,
-    /// The nodes whose own backends all fail their probes. They may not be able to forward.
+    /// The nodes whose own backends all fail their health checks. They may not be able to forward.
     pub failing: BTreeSet<&'a str>,
 }
 

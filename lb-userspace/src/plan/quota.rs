@@ -154,13 +154,13 @@ impl Spec<'_> {
     /// Its charge. Tables that the datapath manages to share are charged all the same.
     pub fn usage(&self, rules: &Rules) -> Usage {
         let policy = &*self.policy;
-        let has_memory = policy.affinity.is_some()
+        let is_stateful = policy.affinity.is_some()
             || policy.connection_limit.is_some()
             || !matches!(policy.balancing, Balancing::Hash(_));
         let nodes = rules.nodes.len().max(1);
         // The nodes that choose and their total, and the listeners.
         let helpers =
-            usize::from(has_memory) * (nodes + 1) + usize::from(policy.http.is_some()) * nodes;
+            usize::from(is_stateful) * (nodes + 1) + usize::from(policy.http.is_some()) * nodes;
         let of_family = |family| {
             let addresses = policy.addresses.iter().filter(|&&it| Family::of(it) == family);
             let has_a_stand_in = addresses.clone().any(|&address| rules.is_node_address(address));
@@ -176,7 +176,7 @@ impl Spec<'_> {
         };
         let usage = of_family(Family::V4) + of_family(Family::V6);
         Usage {
-            table_bytes: usage.table_bytes << usize::from(has_memory || policy.local),
+            table_bytes: usage.table_bytes << usize::from(is_stateful || policy.local),
             ranges: self.filters.range_count().saturating_sub(FREE_RANGES),
             ..usage
         }

@@ -107,7 +107,7 @@ impl ServicePlan {
                     .filter(|_| plan.reach == Reach::Node),
                 idle: plan.idle,
                 connect: plan.connect,
-                counts: plan.memory.as_ref().is_some_and(StatefulMethod::counts),
+                counts: plan.stateful.as_ref().is_some_and(StatefulMethod::counts),
             }
         })
     }

@@ -157,7 +157,7 @@ impl FrontendPlan {
         })
     }
 
-    /// Probes pass all the same, since a node sends those itself. So does a listener its requests.
+    /// Health checks pass all the same, since a node sends those itself. So does a listener its requests.
     /// A plain server's packets are forwarded by the node at which they enter.
     fn forwarding_symptom(&self, cluster: &Cluster, entry_node: &str) -> Option<Symptom> {
         let missing = |backend: &Backend| {

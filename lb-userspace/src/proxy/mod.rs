@@ -121,8 +121,8 @@ impl Proxy {
         let closing = Arc::new(Notify::new());
         let (accepting, closed) =
             (acceptor::accept(listener, shared.clone()), closing.clone().notified_owned());
-        shutdown::spawn_vital_until("the HTTP listener", accepting, closed);
-        shutdown::spawn_vital("the closing of idle HTTP connections", reap(shared.clone()));
+        shutdown::spawn_critical_until("the HTTP listener", accepting, closed);
+        shutdown::spawn_critical("the closing of idle HTTP connections", reap(shared.clone()));
         Ok(Self { shared, closing, plans: Plans::new(), secrets, grace: options.http_grace })
     }
 

@@ -11,7 +11,8 @@ const GOSSIP_LAG: Duration = Duration::from_secs(1);
 impl Core {
     pub(super) fn live_flows(&self) -> LiveFlows {
         let plans = self.desired.services.values().flat_map(|plan| &plan.frontends);
-        let counted = plans.filter(|plan| plan.memory.as_ref().is_some_and(StatefulMethod::counts));
+        let counted =
+            plans.filter(|plan| plan.stateful.as_ref().is_some_and(StatefulMethod::counts));
         let counts = counted.flat_map(|plan| {
             let backends = plan.targets().iter().map(Some).chain([None]);
             backends.map(|it| (plan.frontend, it.map(|it| it.address), self.flows_of(plan, it)))

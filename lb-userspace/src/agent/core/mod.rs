@@ -7,6 +7,7 @@
 //! 2. [`services`]: which version of each Service serves, and its plan, a slice at a time;
 //! 3. [`vips`]: once that slice is in the kernel, the owner, routes and rules of its addresses.
 
+mod checkpoint;
 mod conflicts;
 mod keys;
 mod live_flows;
@@ -32,19 +33,20 @@ use std::{
 use lb_common::wire::claim::{NeighbourEvent, Term};
 use tracing::{info, warn};
 
+pub use self::{
+    checkpoint::Checkpoint,
+    keys::KeyRotation,
+    membership::{Members, Membership},
+};
 use self::{
     conflicts::Conflicts,
     services::{Context, Pace, Services},
     vips::Vips,
 };
-pub use self::{
-    keys::KeyRotation,
-    membership::{Members, Membership},
-};
-use super::checkpoint::Checkpoint;
+
 use crate::{
     backoff::Backoff,
-    cluster::{self, Key, NodeState, Peers, Rotation},
+    cluster::{Key, NodeState, Peers, Rotation, TICK as ELECTION_TICK},
     election::Actions,
     health::{CheckResult, HealthTable},
     model::{Host, Name, Problem, Snapshot},
@@ -104,7 +106,7 @@ pub enum Event {
     /// The dataplane has applied the last [`Effects::changes`].
     Observed(Observed),
     Tick,
-    /// Every [`cluster::TICK`], while [`Core::has_election_timers`].
+    /// Every [`ELECTION_TICK`], while [`Core::has_election_timers`].
     ElectionTick,
     /// Nothing else waits, so the backlog may have another slice.
     Idle,
@@ -180,7 +182,7 @@ impl Core {
         (objects, host): (Arc<Snapshot>, Arc<Host>),
         Inheritance { checkpoint: mut saved, exported, has_just_booted }: Inheritance,
     ) -> Self {
-        saved.reports.retain(|service, _| objects.catalog.services.contains_key(service));
+        saved.reports.retain(|service, _| objects.store.services.contains_key(service));
         membership.members = saved.members;
         let route_metric = exported.iter().map(|&(_, metric)| metric).min();
         let exported = exported.into_iter().map(|(vip, _)| vip).collect();
@@ -346,7 +348,7 @@ impl Core {
         if !self.is_ready {
             return;
         }
-        self.vips.election.rest(TICK.div_duration_f32(cluster::TICK).round() as u32);
+        self.vips.election.rest(TICK.div_duration_f32(ELECTION_TICK).round() as u32);
         self.services.share_out();
         self.is_node_stale |= self.conflicts.has_news(now);
         (self.changes.tick, self.changes.live_flows) = (true, self.live_flows());

@@ -31,7 +31,7 @@ impl Inputs {
                 || self.peers.differ_only_in_backends(&other.peers))
             && (Arc::ptr_eq(ours, theirs)
                 || (ours.problems == theirs.problems
-                    && ours.catalog.differs_only_in_slices(&theirs.catalog)))
+                    && ours.store.differs_only_in_slices(&theirs.store)))
     }
 }
 
@@ -42,9 +42,9 @@ impl Core {
         let is_stale = replace(&mut self.is_node_stale, false)
             || !self.inputs.differ_only_in_backends(&before);
         if is_stale {
-            self.services.admit(&before.objects.catalog, &objects.catalog, self.rules());
+            self.services.admit(&before.objects.store, &objects.store, self.rules());
         }
-        self.services.follow_slices(&before.objects.catalog, &objects.catalog);
+        self.services.follow_slices(&before.objects.store, &objects.store);
         self.follow_peers(&before.peers, &peers);
         if is_stale { self.review_node(now) } else { Ok(()) }
     }
@@ -53,7 +53,7 @@ impl Core {
     fn rules(&self) -> Rules {
         let Inputs { objects, host, peers } = &self.inputs;
         let own_ports = self.config.own_ports.clone();
-        let mut rules = Rules { own_ports, ..Rules::new(&objects.catalog, true) };
+        let mut rules = Rules { own_ports, ..Rules::new(&objects.store, true) };
         let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
             let addresses = peer.state.network.addresses.iter();
             addresses.map(move |&address| (address, format!("an address of node {name}")))
@@ -84,7 +84,7 @@ impl Core {
         let mut problems =
             BTreeSet::from_iter(objects.problems.iter().cloned().map(Problem::Source));
         problems.extend(peers.problem.clone().map(|cause| Problem::NoGossip { cause }));
-        let adopted = self.membership.adopt(&objects.catalog.nodes, &host);
+        let adopted = self.membership.adopt(&objects.store.nodes, &host);
         problems.extend(adopted.err().map(|error| Problem::NodeList { cause: cause(error) }));
         self.membership.keys.follow(&peers);
         self.is_unsaved |= self.membership.enrol(&peers);

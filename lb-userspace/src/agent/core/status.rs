@@ -129,7 +129,7 @@ fn frontend(
     plan: &FrontendPlan,
 ) -> FrontendStatus {
     let frontend = plan.frontend;
-    let counts = plan.memory.as_ref().is_some_and(StatefulMethod::counts);
+    let counts = plan.stateful.as_ref().is_some_and(StatefulMethod::counts);
     let backend = |backend: &plan::Backend| Backend {
         address: backend.address.ip(),
         port: backend.address.port(),

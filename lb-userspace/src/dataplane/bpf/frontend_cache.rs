@@ -1,4 +1,4 @@
-//! Gives each frontend its lane, if it can use one and its place is free.
+//! Gives each frontend its entry in the cache, if it can use one and its place is free.
 
 use std::collections::BTreeMap;
 

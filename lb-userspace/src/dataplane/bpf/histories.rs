@@ -31,15 +31,15 @@ pub fn table_inputs<'a>(
     this: &str,
 ) -> Box<dyn Iterator<Item = TableInputs>> {
     let next = |plan: &FrontendPlan| {
-        let homes = plan.homes();
+        let entries = plan.table_entries();
         match known.get(&plan.frontend) {
-            Some(known) if known.is_at(plan.method, &homes) => (known.clone(), false),
+            Some(known) if known.is_at(plan.method, &entries) => (known.clone(), false),
             Some(known) => {
                 let mut next = History::clone(known);
-                next.advance(plan.method, homes);
+                next.advance(plan.method, entries);
                 (next.into(), true)
             }
-            None => (History::begin(plan.method, homes, this).into(), true),
+            None => (History::begin(plan.method, entries, this).into(), true),
         }
     };
     Box::new(prebuild(plans.map(next).collect()))
@@ -50,8 +50,8 @@ fn prebuild(mut histories: Vec<(Arc<History>, bool)>) -> impl Iterator<Item = Ta
     // The ports of a Service mostly have the same backends, and then share one table.
     for at in 1..histories.len() {
         let shares = |at: usize| {
-            let homes = histories[at].0.rotations().next().unwrap_or_default();
-            homes.iter().map(|home| (home.backend.ip(), home.weight))
+            let entries = histories[at].0.rotations().next().unwrap_or_default();
+            entries.iter().map(|entry| (entry.backend.ip(), entry.weight))
         };
         histories[at].1 &= shares(at).ne(shares(at - 1));
     }
@@ -76,18 +76,18 @@ mod tests {
     use lb_common::wire::hash::Method;
 
     use super::*;
-    use crate::plan::Home;
+    use crate::plan::TableEntry;
 
     #[test]
     fn each_table_comes_with_its_own_history() {
         let history = |number: u8| {
-            let home = |last| Home {
+            let entry = |last| TableEntry {
                 backend: ([10, 0, number, last], 80).into(),
                 node: "n2".into(),
                 weight: 1,
             };
             (
-                History::begin(Method::FIVE_TUPLE, vec![home(1), home(2)], "n1").into(),
+                History::begin(Method::FIVE_TUPLE, vec![entry(1), entry(2)], "n1").into(),
                 !number.is_multiple_of(3),
             )
         };

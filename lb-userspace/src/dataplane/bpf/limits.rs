@@ -16,7 +16,8 @@ pub struct Limits {
     #[arg(long, env = "PENSTOCK_MAX_HALF_OPEN", default_value_t = 1 << 16)]
     #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
     pub max_half_open: u32,
-    /// Choices of round robin and its kin, and as many clients with affinity or on side networks
+    /// The size of three tables: round-robin and least-connections choices, client affinities, and
+    /// return paths on secondary networks
     #[arg(long, env = "PENSTOCK_MAX_CLIENTS", default_value_t = 1 << 15)]
     #[arg(value_parser = value_parser!(u32).range(1024..=1 << 24))]
     pub max_clients: u32,
@@ -46,7 +47,7 @@ impl Limits {
         }
     }
 
-    /// A flow has two records.
+    /// A flow has two entries.
     pub(super) fn capacity(&self, kind: Kind) -> u32 {
         match kind {
             Kind::Flows => 2 * self.max_flows,

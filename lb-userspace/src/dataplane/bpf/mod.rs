@@ -1,5 +1,4 @@
-//! The kernel's side: loads the programs, attaches them, and brings their maps in line with the
-//! plan.
+//! Loads the eBPF programs, attaches them, and writes their maps.
 
 mod attach;
 mod capture;
@@ -174,7 +173,7 @@ impl Datapath {
         map.set(0, Raw(*settings), 0)?;
         if lapsed {
             // The programs may have given an address up by themselves.
-            self.vips.doubt();
+            self.vips.invalidate();
         }
         Ok(lapsed)
     }

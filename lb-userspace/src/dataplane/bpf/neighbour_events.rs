@@ -20,7 +20,7 @@ pub fn follow(ebpf: &Ebpf) -> Result<mpsc::Receiver<NeighbourEvent>> {
     let mut ring: RingBuf<MapData> = load::map(ebpf, "HEARD")?;
     let (sender, heard) = mpsc::channel(BACKLOG);
     thread::spawn(move || {
-        let _vital = shutdown::vital("the reader of others' claims");
+        let _critical = shutdown::critical("the reader of others' claims");
         while !sender.is_closed() {
             let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
             while let Some(item) = ring.next() {

@@ -22,7 +22,7 @@ use super::{
     slots::{SlotRange, Slots},
     sys::Bulk,
 };
-use crate::plan::Homes;
+use crate::plan::NodeTable;
 
 pub struct Pages {
     lines: Bulk<u32, Line>,
@@ -37,18 +37,18 @@ pub enum Recipe {
     Hashed(Box<[(IpAddr, u16)]>),
     /// Those of one round of turns with these weights.
     Round(Box<[u16]>),
-    /// A whole table of previous homes. For each set of backends, it has their addresses and weights,
+    /// A whole table of previous nodes. For each set of backends, it has their addresses and weights,
     /// the numbers of their live paths, and whether their nodes are dead.
-    Homes(Box<[Box<[HomeKey]>]>),
+    PreviousNodes(Box<[Box<[EntryKey]>]>),
     /// The same, for the one set under a former method of hashing.
-    FormerHomes(Box<[HomeKey]>),
+    FormerNodes(Box<[EntryKey]>),
 }
 
-pub type HomeKey = (IpAddr, u16, u32, bool);
+pub type EntryKey = (IpAddr, u16, u32, bool);
 
 /// Lines that stay taken for as long as this is held.
 pub struct Part {
-    /// Its legend counts only if that is among the lines too.
+    /// Its backend slots count only if they are among the lines too.
     table: Table,
     _lines: Vec<SlotRange>,
 }
@@ -68,7 +68,7 @@ impl Pages {
         self.slots.grow_to(larger.slots.len());
     }
 
-    /// A table with a legend of its own, and the buckets of a recipe.
+    /// A table with backend slots of its own, and the buckets of a recipe.
     pub fn backends(
         &mut self,
         slots: &[Backend],
@@ -91,23 +91,23 @@ impl Pages {
         Ok(table)
     }
 
-    pub fn homes<'a>(
+    pub fn node_table<'a>(
         &mut self,
         recipe: Recipe,
-        build: impl FnOnce() -> Homes<'a>,
+        build: impl FnOnce() -> NodeTable<'a>,
         path: impl Fn(&str) -> PathId,
         parts: &mut Parts,
     ) -> Result<Table> {
         self.share(recipe, parts, |pages| {
-            let homes = build();
-            if homes.buckets.is_empty() {
+            let nodes = build();
+            if nodes.buckets.is_empty() {
                 return Ok(Part { table: Table::default(), _lines: Vec::new() });
             }
-            let paths = Vec::from_iter(homes.slots().map(|node| node.map_or(PathId::NONE, &path)));
+            let paths = Vec::from_iter(nodes.slots().map(|node| node.map_or(PathId::NONE, &path)));
             let slots = pages.write(pack_slots(&paths))?;
-            let buckets = pages.write(pack_buckets(paths.len(), &homes.buckets))?;
+            let buckets = pages.write(pack_buckets(paths.len(), &nodes.buckets))?;
             let table =
-                Table::new((slots.start(), paths.len()), (buckets.start(), homes.buckets.len()));
+                Table::new((slots.start(), paths.len()), (buckets.start(), nodes.buckets.len()));
             Ok(Part { table, _lines: vec![slots, buckets] })
         })
     }

@@ -16,17 +16,17 @@ const SOURCES: u32 = 1 << 27;
 
 impl Sizes {
     /// For an agent that starts with these Services, by a guess from before any is planned.
-    pub fn for_start(catalog: &Store, ceiling: Usage) -> Self {
+    pub fn for_start(store: &Store, ceiling: Usage) -> Self {
         let mut usage = Usage::default();
-        for (name, service) in &catalog.services {
+        for (name, service) in &store.services {
             for family in Family::BOTH {
-                let slices = catalog.slices.get(name).into_iter().flatten();
+                let slices = store.slices.get(name).into_iter().flatten();
                 let slices = slices.filter(|slice| slice.family == family);
                 let Some(backends) = slices.map(|it| it.endpoints.len()).reduce(|a, b| a + b)
                 else {
                     continue;
                 };
-                let lent = catalog.grants.get(name).into_iter().flat_map(|it| &it.node_addresses);
+                let lent = store.grants.get(name).into_iter().flat_map(|it| &it.node_addresses);
                 let addresses = 1 + lent.filter(|&&address| Family::of(address) == family).count();
                 let frontends = addresses * service.ports.len();
                 let own = Usage::of_frontends(frontends, frontends * backends);
@@ -44,7 +44,7 @@ impl Sizes {
         Self {
             frontends: twice(usage.frontends, ceiling.frontends, LEAST.frontends),
             backends: twice(usage.backends, ceiling.backends, LEAST.backends),
-            // Most frontends have a table of previous homes too, which is not charged.
+            // Most frontends have a table of previous nodes too, which is not charged.
             lines: twice(lines(2 * usage.table_bytes), lines(2 * ceiling.table_bytes), LEAST.lines),
         }
         .within_the_kernels()
@@ -70,7 +70,7 @@ impl Sizes {
             ("FRONTEND_STATS", frontends),
             ("BACKENDS", backends),
             ("BACKEND_HOSTS", backends),
-            // One that keeps its destination is a member under the VIP too.
+            // One that keeps its destination has a state under the VIP too.
             ("MEMBERS", backends.saturating_add(frontends)),
             ("BACKEND_STATS", backends),
             ("BUCKETS", lines),

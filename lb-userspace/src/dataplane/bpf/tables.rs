@@ -15,7 +15,7 @@ use super::{
     pages::{Pages, Parts, Recipe},
 };
 use crate::plan::{
-    Backend, FrontendPlan, History, Home, Homes,
+    Backend, FrontendPlan, History, NodeTable, TableEntry,
     maglev::{self, Weighted},
 };
 
@@ -72,7 +72,7 @@ impl Tables {
         let inputs = Inputs {
             history: history.clone(),
             paths: history.nodes().map(path).collect(),
-            pick: plan.memory.as_ref().map_or(Algorithm::NONE, |memory| memory.pick),
+            pick: plan.stateful.as_ref().map_or(Algorithm::NONE, |stateful| stateful.pick),
             local: shares(&|backend| {
                 backend.open_outside && plan.prefers_local && backend.place == Locality::HERE
             })
@@ -86,10 +86,10 @@ impl Tables {
 
         let mut writer = Writer { pages, parts: Parts::new(), entry_of: entries.of };
         let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
-        let (entry, outside) = match &plan.memory {
-            Some(memory) => {
+        let (entry, outside) = match &plan.stateful {
+            Some(stateful) => {
                 let schedulers =
-                    Vec::from_iter(memory.schedulers.iter().map(|it| (it.backend, it.weight)));
+                    Vec::from_iter(stateful.schedulers.iter().map(|it| (it.backend, it.weight)));
                 (
                     writer.built(&schedulers, || present.clone())?,
                     writer.pool(&inputs.outside, inputs.pick)?,
@@ -108,29 +108,30 @@ impl Tables {
         let local = writer.hashed(&inputs.local)?;
 
         let Writer { pages, mut parts, .. } = writer;
-        let keys = |homes: &[Home]| {
-            let key = |it: &Home| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
-            Box::from_iter(homes.iter().map(key))
+        let keys = |rotation: &[TableEntry]| {
+            let key =
+                |it: &TableEntry| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
+            Box::from_iter(rotation.iter().map(key))
         };
         let previous = match history.rotations().nth(1) {
             None => Table::default(),
             Some(_) => {
-                let recipe = Recipe::Homes(history.rotations().map(keys).collect());
+                let recipe = Recipe::PreviousNodes(history.rotations().map(keys).collect());
                 let build =
-                    || history.previous_homes(&present, |node| path(node) != PathId::NONE, is_dead);
-                pages.homes(recipe, build, path, &mut parts)?
+                    || history.previous_nodes(&present, |node| path(node) != PathId::NONE, is_dead);
+                pages.node_table(recipe, build, path, &mut parts)?
             }
         };
         let former = match history.former() {
             None => Default::default(),
-            Some((method, homes)) => {
-                let recipe = Recipe::FormerHomes(keys(homes));
-                (method, pages.homes(recipe, || Homes::of(homes), path, &mut parts)?)
+            Some((method, rotation)) => {
+                let recipe = Recipe::FormerNodes(keys(rotation));
+                (method, pages.node_table(recipe, || NodeTable::of(rotation), path, &mut parts)?)
             }
         };
-        // Choosers remember their flows through any change of backends.
+        // Schedulers remember their flows through any change of backends.
         let unmoved = old.filter(|old| {
-            (plan.memory.is_some() || old.inputs == inputs)
+            (plan.stateful.is_some() || old.inputs == inputs)
                 && (&old.inputs.history, &old.inputs.paths) == (&inputs.history, &inputs.paths)
         });
         let moved = unmoved.map_or_else(super::now, |old| old.moved);

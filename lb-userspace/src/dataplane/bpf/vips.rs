@@ -40,7 +40,7 @@ impl Vips {
     }
 
     /// Has [`Self::set`] write them all again.
-    pub(super) fn doubt(&mut self) {
+    pub(super) fn invalidate(&mut self) {
         self.written.values_mut().for_each(|written| *written = None);
     }
 

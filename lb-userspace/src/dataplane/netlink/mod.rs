@@ -94,7 +94,7 @@ pub async fn watch(
         Link, Neigh, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route,
     ])
     .context("cannot subscribe to netlink events")?;
-    shutdown::spawn_vital("the subscription to netlink events", connection);
+    shutdown::spawn_critical("the subscription to netlink events", connection);
     let first = peers.borrow_and_update().clone();
     let (host, mut ours) =
         snapshot::take(&netlink, &first).await.context("cannot read the host's network")?;
@@ -103,7 +103,7 @@ pub async fn watch(
     let (entry_publisher, mut entries) = watch::channel(ours.clone());
     entries.mark_changed();
 
-    shutdown::spawn_vital("the reader of the host's network", async move {
+    shutdown::spawn_critical("the reader of the host's network", async move {
         let _subscription = handle;
         let mut resync = tokio::time::interval(RESYNC);
         let mut pause = SETTLE;

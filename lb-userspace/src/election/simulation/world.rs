@@ -1,6 +1,6 @@
 //! Nodes that run the real [`FailureDetector`] and [`Election`] on a network that loses, delays and splits.
 //!
-//! Gossip is modelled by what it does: a word arrives some ticks late, and an agent that cannot be
+//! Gossip is modelled by what it does: a node's state arrives some ticks late, and an agent that cannot be
 //! heard falls silent after [`SILENCE`].
 
 use std::{
@@ -42,17 +42,17 @@ pub struct Node {
     /// What its datapath answers for.
     pub answers: BTreeMap<IpAddr, Claim>,
     saved: OwnedVips,
-    /// Echoes and alarms.
+    /// Heartbeats and suspicions.
     pub sent: u64,
 }
 
 struct Agent {
-    liveness: FailureDetector,
+    detector: FailureDetector,
     election: Election,
     /// It does nothing about VIPs until then.
     ready_at: u64,
     view: View,
-    words: BTreeMap<usize, OwnedVips>,
+    claims: BTreeMap<usize, OwnedVips>,
     is_stale: bool,
 }
 
@@ -72,8 +72,8 @@ struct Lines {
 
 pub enum Event {
     Reply { from: usize },
-    Alarm(Vec<String>),
-    Word { from: usize },
+    Suspicion(Vec<String>),
+    Gossip { from: usize },
     Silence { of: usize },
     Claim(IpAddr, Claim),
     Announce(IpAddr),
@@ -111,7 +111,7 @@ impl World {
         };
         for node in 0..nodes {
             let mut agent = world.agent(node, View::default());
-            world.names.iter().for_each(|peer| agent.liveness.hear_of(peer, true));
+            world.names.iter().for_each(|peer| agent.detector.agent_changed(peer, true));
             world.nodes[node].agent = Some(agent);
         }
         world.run(SECOND);
@@ -121,10 +121,10 @@ impl World {
     fn agent(&self, node: usize, view: View) -> Agent {
         let peers = self.names.iter().filter(|name| index(name) != node);
         Agent {
-            liveness: FailureDetector::new(&self.names[node], peers, TIMING),
+            detector: FailureDetector::new(&self.names[node], peers, TIMING),
             election: Election::new(self.nodes[node].saved.clone()),
             ready_at: self.now + if view.silent.is_empty() { 0 } else { SILENCE.into() },
-            words: BTreeMap::new(),
+            claims: BTreeMap::new(),
             is_stale: true,
             view,
         }
@@ -173,7 +173,7 @@ impl World {
     /// What each agent makes of a node.
     pub fn presences(&self, node: usize) -> impl Iterator<Item = Presence> {
         let agents = self.others(node).filter_map(|other| self.nodes[other].agent.as_ref());
-        agents.map(move |agent| agent.liveness.presence(&self.names[node]))
+        agents.map(move |agent| agent.detector.presence(&self.names[node]))
     }
 
     pub fn joins(&self, plane: Plane, a: usize, b: usize) -> bool {
@@ -195,7 +195,7 @@ impl World {
     fn link(&mut self, a: usize, b: usize) {
         for (to, from) in [(a, b), (b, a)] {
             let (delay, event) = match self.gossips(a, b) {
-                true => (1, Event::Word { from }),
+                true => (1, Event::Gossip { from }),
                 false => (SILENCE.into(), Event::Silence { of: from }),
             };
             let delay = delay + self.random.u64(..6);
@@ -208,7 +208,7 @@ impl World {
             // Each round of gossip brings all that the earlier ones lost.
             let lost = (0..).take_while(|_| self.random.f32() < self.loss).count() as u64;
             let delay = self.random.u64(1..6) + lost * GOSSIP_ROUND;
-            self.post(to, delay, Event::Word { from });
+            self.post(to, delay, Event::Gossip { from });
         }
     }
 
@@ -254,8 +254,8 @@ impl World {
     }
 
     fn deliver(&mut self, to: usize, event: Event) {
-        let word = match event {
-            Event::Word { from } | Event::Silence { of: from } if self.gossips(to, from) => {
+        let gossip = match event {
+            Event::Gossip { from } | Event::Silence { of: from } if self.gossips(to, from) => {
                 Some((self.nodes[from].saved.clone(), self.nodes[from].is_draining))
             }
             _ => None,
@@ -269,21 +269,23 @@ impl World {
             }
             return;
         };
-        match (event, word) {
-            (Event::Reply { from }, _) => agent.liveness.answered(&self.names[from]),
-            (Event::Alarm(names), _) => names.iter().for_each(|name| agent.liveness.suspect(name)),
-            (Event::Word { from }, Some((owned, is_draining))) => {
-                agent.words.insert(from, owned);
-                agent.words.retain(|&node, held| node != to && !held.is_empty());
+        match (event, gossip) {
+            (Event::Reply { from }, _) => agent.detector.answered(&self.names[from]),
+            (Event::Suspicion(names), _) => {
+                names.iter().for_each(|name| agent.detector.suspect(name))
+            }
+            (Event::Gossip { from }, Some((owned, is_draining))) => {
+                agent.claims.insert(from, owned);
+                agent.claims.retain(|&node, held| node != to && !held.is_empty());
                 agent.view.silent.remove(&from);
                 agent.view.draining.retain(|&node| node != from);
                 agent.view.draining.extend(is_draining.then_some(from));
-                agent.liveness.hear_of(&self.names[from], true);
+                agent.detector.agent_changed(&self.names[from], true);
                 agent.is_stale = true;
             }
             (Event::Silence { of }, None) => {
                 agent.is_stale |= agent.view.silent.insert(of);
-                agent.liveness.hear_of(&self.names[of], false);
+                agent.detector.agent_changed(&self.names[of], false);
             }
             (Event::Claim(vip, claim), _) => {
                 let mut actions = Actions::default();
@@ -293,29 +295,29 @@ impl World {
             (Event::Announce(vip), _) => {
                 answers.get(&vip).copied().inspect(|&claim| self.broadcast(to, vip, claim));
             }
-            (Event::Word { .. } | Event::Silence { .. }, _) => {}
+            (Event::Gossip { .. } | Event::Silence { .. }, _) => {}
         }
     }
 
     fn watch(&mut self, node: usize) {
         let agent = self.nodes[node].agent.as_mut().unwrap();
-        let round = agent.liveness.tick();
-        let echoes = Vec::from_iter(round.echoes.iter().map(|(name, _)| index(name)));
+        let round = agent.detector.tick();
+        let heartbeats = Vec::from_iter(round.heartbeats.iter().map(|(name, _)| index(name)));
         let suspects = Vec::from_iter(round.suspects.iter().map(|&name| name.to_owned()));
-        let has_news = agent.liveness.take_news();
+        let has_news = agent.detector.take_changed();
         if has_news {
-            (agent.view.dead, agent.is_stale) = (agent.liveness.dead().map(index).collect(), true);
+            (agent.view.dead, agent.is_stale) = (agent.detector.dead().map(index).collect(), true);
         }
         for vip in Vec::from_iter(self.nodes[node].answers.keys().copied().filter(|_| has_news)) {
             self.announce(node, vip);
         }
-        for from in echoes {
+        for from in heartbeats {
             self.nodes[node].sent += 1;
             self.send(Plane::Tunnel, (from, node), 2, Event::Reply { from });
         }
         for to in self.others(node).take(if suspects.is_empty() { 0 } else { usize::MAX }) {
             self.nodes[node].sent += 1;
-            self.send(Plane::Gossip, (node, to), 1, Event::Alarm(suspects.clone()));
+            self.send(Plane::Gossip, (node, to), 1, Event::Suspicion(suspects.clone()));
         }
     }
 
@@ -333,10 +335,10 @@ impl World {
             let quorum = QuorumState::of(
                 this,
                 cluster,
-                agent.liveness.is_isolated(),
+                agent.detector.is_isolated(),
                 Term((*now / SECOND) as u32),
             );
-            let peers = || agent.words.iter().map(|(&peer, held)| (&*names[peer], held));
+            let peers = || agent.claims.iter().map(|(&peer, held)| (&*names[peer], held));
             let input = |(&vip, candidates): (&IpAddr, &Vec<Candidate>)| {
                 let is_new = !agent.election.has_had_an_owner(vip);
                 (

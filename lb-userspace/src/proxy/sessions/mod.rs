@@ -69,8 +69,8 @@ impl Sessions {
             rebalancing: ().into(),
             queries: Mutex::default(),
         });
-        shutdown::spawn_vital("the listener for HTTP sessions", sessions.clone().listen());
-        shutdown::spawn_vital("the sharing of HTTP sessions", sessions.clone().rebalance());
+        shutdown::spawn_critical("the listener for HTTP sessions", sessions.clone().listen());
+        shutdown::spawn_critical("the sharing of HTTP sessions", sessions.clone().rebalance());
         Ok(sessions)
     }
 

@@ -93,7 +93,7 @@ impl FileCache {
         }
         let chosen = chosen.into_iter().map(|(id, (_, manifest))| (id.clone(), manifest.clone()));
         Snapshot {
-            catalog: self.builder.follow(chosen.collect()),
+            store: self.builder.follow(chosen.collect()),
             files: self.files.iter().map(|(path, it)| (path.clone(), it.good.clone())).collect(),
             problems,
             invalid: self.files.values().flat_map(|file| file.invalid.iter().cloned()).collect(),
@@ -173,7 +173,7 @@ mod tests {
             let mut directory = Self(tempfile::tempdir().unwrap(), FileCache::default());
             let first = directory.write("web.yaml", text);
             assert_eq!(first.problems, [""; 0]);
-            (directory, first.catalog)
+            (directory, first.store)
         }
 
         fn write(&mut self, name: &str, text: &str) -> Snapshot {
@@ -193,7 +193,7 @@ mod tests {
         for text in ["", " \n", "spec: [", "\0\0\0"] {
             directory.1 = FileCache::new(directory.read().files);
             let snapshot = directory.write("web.yaml", text);
-            assert!(snapshot.catalog == good && snapshot.problems[0].contains(KEPT), "{text:?}");
+            assert!(snapshot.store == good && snapshot.problems[0].contains(KEPT), "{text:?}");
         }
     }
 
@@ -207,29 +207,29 @@ mod tests {
             "# Nothing for now.\n",
         ] {
             let snapshot = Directory::with(&whole).0.write("web.yaml", edited);
-            assert_eq!((snapshot.catalog, snapshot.problems), (Directory::with(edited).1, vec![]));
+            assert_eq!((snapshot.store, snapshot.problems), (Directory::with(edited).1, vec![]));
         }
     }
 
     #[test]
     fn a_bad_last_object_does_not_keep_a_removed_one() {
         let (mut directory, good) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
-        let catalog = directory.write("web.yaml", &SERVICE.replace("8080", "eighty")).catalog;
-        assert!(catalog.services == good.services && catalog.slices.is_empty());
+        let store = directory.write("web.yaml", &SERVICE.replace("8080", "eighty")).store;
+        assert!(store.services == good.services && store.slices.is_empty());
     }
 
     #[test]
     fn source_ranges_without_a_value_keep_the_last_good_version_even_one_that_was_saved_so() {
         let valueless = format!("{SERVICE}  loadBalancerSourceRanges:\n");
         let (mut directory, good) = Directory::with(&format!("{valueless}  - 10.0.0.0/8\n"));
-        assert_eq!(directory.write("web.yaml", &valueless).catalog, good);
+        assert_eq!(directory.write("web.yaml", &valueless).store, good);
 
         // As 0.1.0 accepted it, and `state.json` holds it.
         let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
         let file = Accepted { manifests: [saved].into() };
         directory.1 = FileCache::new([(directory.0.path().join("web.yaml"), file)].into());
         let snapshot = directory.read();
-        assert_eq!(snapshot.catalog.services.len(), 1);
+        assert_eq!(snapshot.store.services.len(), 1);
         assert!(snapshot.problems[0].contains("has no value"), "{:?}", snapshot.problems);
     }
 
@@ -237,9 +237,9 @@ mod tests {
     fn removing_the_last_endpoint_or_object_is_an_edit() {
         let (mut directory, _) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
         let fewer = format!("{SERVICE}---\n{}", SLICE.replace("- addresses: [10.0.0.2]\n", ""));
-        let catalog = directory.write("web.yaml", &fewer).catalog;
-        assert_eq!(catalog.slices.values().next().unwrap()[0].endpoints.len(), 1);
-        assert!(directory.write("web.yaml", SERVICE).catalog.slices.is_empty());
+        let store = directory.write("web.yaml", &fewer).store;
+        assert_eq!(store.slices.values().next().unwrap()[0].endpoints.len(), 1);
+        assert!(directory.write("web.yaml", SERVICE).store.slices.is_empty());
     }
 
     #[test]
@@ -248,8 +248,8 @@ mod tests {
         let edited =
             format!("{}---\n{}", SERVICE.replace("8080", "eighty"), SLICE.replace(".2]", ".3]"));
         let snapshot = directory.write("web.yaml", &edited);
-        assert_eq!(snapshot.catalog.services, good.services);
-        assert_ne!(snapshot.catalog.slices, good.slices);
+        assert_eq!(snapshot.store.services, good.services);
+        assert_ne!(snapshot.store.slices, good.slices);
         for part in
             ["web.yaml", "Service default/web", "spec.ports[0].port", "write a whole number", KEPT]
         {
@@ -262,10 +262,10 @@ mod tests {
         let (mut directory, good) = Directory::with(SERVICE);
         directory.write("slice.yaml", SLICE);
         fs::remove_file(directory.0.path().join("slice.yaml")).unwrap();
-        assert_eq!(directory.read().catalog, good);
+        assert_eq!(directory.read().store, good);
         fs::remove_dir_all(directory.0.path()).unwrap();
         let snapshot = directory.read();
-        assert_eq!((snapshot.catalog, snapshot.problems.len()), (good, 1));
+        assert_eq!((snapshot.store, snapshot.problems.len()), (good, 1));
     }
 
     #[test]
@@ -280,10 +280,7 @@ mod tests {
             whole.replace("kind: Service", "kind: Servcie"),
         ] {
             let snapshot = directory.write("web.yaml", &text);
-            assert!(
-                snapshot.catalog == good && snapshot.problems.concat().contains(KEPT),
-                "{text}"
-            );
+            assert!(snapshot.store == good && snapshot.problems.concat().contains(KEPT), "{text}");
         }
     }
 
@@ -291,7 +288,7 @@ mod tests {
     fn a_second_definition_is_reported() {
         let (mut directory, good) = Directory::with(SERVICE);
         let snapshot = directory.write("zzz.yaml", &SERVICE.replace("8080", "81"));
-        assert_eq!(snapshot.catalog, good);
+        assert_eq!(snapshot.store, good);
         assert!(snapshot.problems[0].contains("already defined in"));
     }
 }

@@ -42,7 +42,7 @@ pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snaps
     let (publisher, snapshots) = watch::channel(Arc::new(scanner.scan()));
 
     thread::spawn(move || {
-        let (_keep_open, _vital) = (keep_open, shutdown::vital("the reader of manifests"));
+        let (_keep_open, _critical) = (keep_open, shutdown::critical("the reader of manifests"));
         while !publisher.is_closed() {
             let pause = if scanner.watcher.is_some() { RESCAN } else { POLL };
             if let Ok(first) = events.recv_timeout(pause) {

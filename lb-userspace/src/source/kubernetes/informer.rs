@@ -136,10 +136,10 @@ pub fn watch(
     let reflectors = informer.reflectors.clone();
     let mark_stale = move |since| reflectors.iter().for_each(|it| it.mark_stale(since));
     let check = api_health::follow(client.clone(), mark_stale);
-    shutdown::spawn_vital("the check of the API server", check);
+    shutdown::spawn_critical("the check of the API server", check);
     let (publisher, snapshots) =
         watch::channel(Arc::new(Snapshot { is_partial: true, ..Snapshot::default() }));
-    shutdown::spawn_vital("the reader of the cluster's objects", async move {
+    shutdown::spawn_critical("the reader of the cluster's objects", async move {
         let (began, mut is_whole) = (Instant::now(), false);
         let mut builder = StoreBuilder::of_granted_services();
         loop {
@@ -168,12 +168,12 @@ pub fn watch(
 fn snapshot(informer: &mut Informer, builder: &mut StoreBuilder) -> Snapshot {
     let mut problems: Vec<_> = informer.problems().collect();
     let (manifests, rejected) = informer.read();
-    let catalog = builder.follow(manifests.clone());
+    let store = builder.follow(manifests.clone());
     let cluster = manifests.clone();
     let matters = |Rejected { id, .. }: &&Rejected| {
-        id.kind != Kind::Service || catalog.grants.contains_key(&id.name)
+        id.kind != Kind::Service || store.grants.contains_key(&id.name)
     };
     problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
     let invalid = rejected.iter().filter(matters).filter_map(Rejected::as_service).collect();
-    Snapshot { catalog, cluster, problems, invalid, ..Snapshot::default() }
+    Snapshot { store, cluster, problems, invalid, ..Snapshot::default() }
 }

@@ -77,7 +77,7 @@ impl<T: Reflected> Reflector<T> {
         let relist = Arc::new(Notify::new());
         let (watched, state, signal) = (resource.clone(), writer.clone(), relist.clone());
         let readers = writer.clone();
-        shutdown::spawn_vital_until(
+        shutdown::spawn_critical_until(
             "a watch of the API server",
             async move { run(&watched, &state, &signal).await },
             async move { readers.closed().await },

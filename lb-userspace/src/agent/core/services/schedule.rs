@@ -151,7 +151,7 @@ impl Services {
 impl Context<'_> {
     /// Sets a Service's health checks, and returns whether that has changed its report.
     fn check(&mut self, name: &Name, plan: &ServicePlan) -> bool {
-        let has_changed = self.health.set(name, &plan.probes);
+        let has_changed = self.health.set(name, &plan.health_checks);
         self.effects.publish |= has_changed;
         has_changed
     }

@@ -203,7 +203,7 @@ impl Lab {
         let keys = KeyRotation::new(Ok(Key::derive(key.as_bytes())), None);
         let ports = Ports { tunnel: 7680, membership: 7681 };
         let mut membership = Membership::new(format!("n{number}"), ports, timing, keys);
-        membership.adopt(&self.objects.catalog.nodes, host).unwrap();
+        membership.adopt(&self.objects.store.nodes, host).unwrap();
         Core::new(config, membership, (self.objects.clone(), host.clone().into()), inheritance)
     }
 
@@ -244,8 +244,8 @@ impl Lab {
             let manifest = Manifest::read(document).unwrap().unwrap();
             self.manifests.insert(manifest.id.clone(), manifest);
         }
-        let catalog = self.store.follow(self.manifests.clone());
-        self.objects = Snapshot { catalog, ..Snapshot::default() }.into();
+        let store = self.store.follow(self.manifests.clone());
+        self.objects = Snapshot { store, ..Snapshot::default() }.into();
     }
 
     pub fn send(&mut self, number: usize, event: Event) {
@@ -255,8 +255,8 @@ impl Lab {
     }
 
     pub fn pass(&mut self, time: Duration) {
-        for _ in 0..time.div_duration_f32(cluster::TICK).round() as u32 {
-            self.elapsed += cluster::TICK;
+        for _ in 0..time.div_duration_f32(ELECTION_TICK).round() as u32 {
+            self.elapsed += ELECTION_TICK;
             let (now, ticks) =
                 (self.now(), self.elapsed.as_millis().is_multiple_of(TICK.as_millis()));
             for node in self.live() {

@@ -38,7 +38,7 @@ fn frontend(plan: &FrontendPlan) -> String {
         flag(plan.prefers_local, "local backends first"),
         flag(plan.keeps_destination, "no DNAT"),
         flag(plan.http.is_some(), "HTTP"),
-        plan.memory.as_ref().map(|it| format!("{} schedulers", it.schedulers.len())),
+        plan.stateful.as_ref().map(|it| format!("{} schedulers", it.schedulers.len())),
     ])
 }
 

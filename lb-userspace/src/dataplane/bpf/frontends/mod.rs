@@ -60,8 +60,8 @@ pub struct Frontends {
 
 struct Maps {
     frontends: Hash<FrontendKey, maps::Frontend>,
-    members: Hash<BackendKey, BackendState>,
-    new_members: Bulk<BackendKey, BackendState>,
+    backend_states: Hash<BackendKey, BackendState>,
+    new_backend_states: Bulk<BackendKey, BackendState>,
     backends: Bulk<u32, maps::Backend>,
     frontend_stats: PerCpuArray<MapData, Raw<Traffic>>,
     backend_stats: PerCpuArray<MapData, Raw<BackendTraffic>>,
@@ -72,9 +72,9 @@ struct Installed {
     service: Name,
     id: Rc<SlotRange>,
     entry: maps::Frontend,
-    /// Under a policy with memory, the choosers too.
+    /// Under a stateful method, the schedulers too.
     backends: BTreeMap<SocketAddr, InstalledBackend>,
-    /// Indexes the tally of all backends together.
+    /// Indexes the counts of all backends together.
     total: Option<Rc<SlotRange>>,
     filter: Rc<FilterId>,
     tables: Rc<Tables>,
@@ -92,7 +92,7 @@ impl Installed {
 struct InstalledBackend {
     id: Rc<SlotRange>,
     entry: maps::Backend,
-    member: BackendState,
+    state: BackendState,
 }
 
 impl Frontends {
@@ -100,8 +100,8 @@ impl Frontends {
         Ok(Self {
             maps: Maps {
                 frontends: load::map(ebpf, "FRONTENDS")?,
-                members: load::map(ebpf, "MEMBERS")?,
-                new_members: load::bulk(ebpf, "MEMBERS")?,
+                backend_states: load::map(ebpf, "MEMBERS")?,
+                new_backend_states: load::bulk(ebpf, "MEMBERS")?,
                 backends: load::bulk(ebpf, "BACKENDS")?,
                 frontend_stats: load::map(ebpf, "FRONTEND_STATS")?,
                 backend_stats: load::map(ebpf, "BACKEND_STATS")?,
@@ -289,11 +289,12 @@ impl Maps {
     ) -> Result<()> {
         let changed = new.backends.iter().filter(|(address, backend)| {
             let before = old.and_then(|old| old.backends.get(address));
-            before.map(|before| (before.entry, before.member))
-                != Some((backend.entry, backend.member))
+            before.map(|before| (before.entry, before.state))
+                != Some((backend.entry, backend.state))
         });
         self.backends.write(changed.clone().map(|(_, it)| (it.id.start(), it.entry)))?;
-        self.new_members.write(changed.map(|(&at, it)| (member_key(frontend, at), it.member)))?;
+        self.new_backend_states
+            .write(changed.map(|(&at, it)| (backend_key(frontend, at), it.state)))?;
         if old.map(|old| old.entry) != Some(new.entry) {
             self.frontends.insert(Raw(key(frontend)), Raw(new.entry), 0)?;
         }
@@ -303,7 +304,7 @@ impl Maps {
         Ok(())
     }
 
-    /// Removes the members that `gone` has and `kept` does not. Removal fails only for what is not
+    /// Removes the states that `gone` has and `kept` does not. Removal fails only for what is not
     /// there.
     fn withdraw(&mut self, frontend: Frontend, gone: &Installed, kept: Option<&Installed>) {
         for &address in gone
@@ -311,7 +312,7 @@ impl Maps {
             .keys()
             .filter(|address| kept.is_none_or(|kept| !kept.backends.contains_key(address)))
         {
-            let _ = self.members.remove(&Raw(member_key(frontend, address)));
+            let _ = self.backend_states.remove(&Raw(backend_key(frontend, address)));
         }
     }
 }
@@ -320,6 +321,6 @@ fn key(frontend: Frontend) -> FrontendKey {
     FrontendKey::new(frontend.protocol.into(), &frontend.socket().into())
 }
 
-fn member_key(frontend: Frontend, backend: SocketAddr) -> BackendKey {
+fn backend_key(frontend: Frontend, backend: SocketAddr) -> BackendKey {
     BackendKey { frontend: key(frontend), backend: backend.into() }
 }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// After a change from `Local` to `Cluster`, how long an entry node still keeps the flows that it
-/// holds. By then the others have had the change too, and search for them.
+/// holds. By then the others have had the change too, and look them up.
 const LOCAL_GRACE: Duration = Duration::from_secs(3);
 
 impl Frontends {
@@ -44,7 +44,7 @@ impl Frontends {
         };
         let backends = self.backends(plan, nodes, old)?;
         let total = match old.and_then(|old| old.total.clone()) {
-            None if plan.memory.is_some() => Some(self.backend_id(None)?),
+            None if plan.stateful.is_some() => Some(self.backend_id(None)?),
             kept => kept,
         };
         let differs = |(address, was): (_, &InstalledBackend)| {
@@ -74,13 +74,13 @@ impl Frontends {
         };
         let own =
             plan.targets().iter().filter(is_able).find(|backend| !backend.place.is_on_a_peer());
-        let memory =
-            plan.memory.as_ref().zip(total.as_ref()).map(|(memory, total)| maps::Scheduler {
-                pick: memory.pick,
-                method: memory.method,
+        let stateful =
+            plan.stateful.as_ref().zip(total.as_ref()).map(|(stateful, total)| maps::Scheduler {
+                pick: stateful.pick,
+                method: stateful.method,
                 zero: [0; 2],
-                affinity: memory.affinity.unwrap_or_default().into(),
-                limit: memory.limit.unwrap_or(u32::MAX),
+                affinity: stateful.affinity.unwrap_or_default().into(),
+                limit: stateful.limit.unwrap_or(u32::MAX),
                 total: BackendId(total.start()),
             });
         let filter = self.filters.write(plan.filter.as_ref())?;
@@ -112,7 +112,7 @@ impl Frontends {
             keeps_destination: plan.keeps_destination.into(),
             proxy: plan.proxy,
             trusts_inside: (tables.inside.hashed != tables.entry || plan.keeps_destination).into(),
-            memory: memory.unwrap_or_default(),
+            memory: stateful.unwrap_or_default(),
             outside: tables.outside,
             inside: tables.inside,
             is_node_address: (plan.reach == Reach::Node).into(),
@@ -143,7 +143,7 @@ impl Frontends {
             let (address, place) = (backend.address, backend.place);
             let id = self.backend_id(before(address))?;
             let since = match before(address) {
-                Some(before) if before.member.serving.is_set() => before.member.since,
+                Some(before) if before.state.serving.is_set() => before.state.since,
                 // Under an earlier agent, it may have been serving all along.
                 _ if old.is_none() => Timestamp::default(),
                 _ => now(),
@@ -156,7 +156,7 @@ impl Frontends {
                 weight: backend.weight,
                 id: BackendId(id.start()),
             };
-            let member = BackendState {
+            let state = BackendState {
                 id: entry.id,
                 place,
                 serving: backend.serving.into(),
@@ -164,14 +164,14 @@ impl Frontends {
                 open_inside: backend.open_inside.into(),
                 since,
             };
-            let installed = InstalledBackend { id, entry, member };
+            let installed = InstalledBackend { id, entry, state };
             if plan.keeps_destination && place == Locality::HERE {
-                // Its flows' records name the VIP in its place.
+                // Its flows' entries name the VIP in its place.
                 backends.insert(plan.frontend.socket(), installed.clone());
             }
             backends.insert(address, installed);
         }
-        for scheduler in plan.memory.iter().flat_map(|memory| &memory.schedulers) {
+        for scheduler in plan.stateful.iter().flat_map(|stateful| &stateful.schedulers) {
             let (id, path) = (
                 self.backend_id(before(scheduler.backend))?,
                 nodes.path_to(&scheduler.node, family),
@@ -185,12 +185,12 @@ impl Frontends {
                 id: BackendId(id.start()),
                 ..Default::default()
             };
-            let member = BackendState {
+            let state = BackendState {
                 id: entry.id,
                 place: Locality::PEER_HOST,
                 ..BackendState::default()
             };
-            backends.insert(scheduler.backend, InstalledBackend { id, entry, member });
+            backends.insert(scheduler.backend, InstalledBackend { id, entry, state });
         }
         Ok(backends)
     }

@@ -1,4 +1,4 @@
-//! Removes the entries of flows that have ended or fallen silent, and counts the rest. During a
+//! Garbage collection: removes the entries of flows that have ended or fallen silent, and counts the rest. During a
 //! map migration it moves them too, so that nothing else in the agent touches the tables meanwhile.
 
 mod pass;
@@ -82,13 +82,13 @@ impl FlowGc {
         })
     }
 
-    /// Sweeps on a thread of its own, since a full table takes a while. It begins with its first
+    /// Runs on a thread of its own, since a full table takes a while. It begins with its first
     /// settings: without them, it might end flows that have longer to live.
     pub fn start(mut self) -> (mpsc::Sender<GcSettings>, watch::Receiver<GcReport>) {
         let ((settings, inbox), (publisher, report)) =
             (mpsc::channel(), watch::channel(GcReport::default()));
         thread::spawn(move || {
-            let _vital = shutdown::vital("the sweep of flows");
+            let _critical = shutdown::critical("the sweep of flows");
             self.run(&inbox, &publisher)
         });
         (settings, report)
@@ -104,8 +104,8 @@ impl FlowGc {
             let (started, before) = (Instant::now(), self.arrivals());
             let stage = self.stage.borrow().clone();
             let report =
-                stage.carry_over().and_then(|()| self.sweep(&stage, &settings, is_crowded));
-            // Short timeouts and counts call for more sweeps, up to a tenth of a CPU's time.
+                stage.carry_over().and_then(|()| self.collect(&stage, &settings, is_crowded));
+            // Short timeouts and counts call for more passes, up to a tenth of a CPU's time.
             let took = started.elapsed();
             let wanted = if stage.is_moving() { Duration::ZERO } else { settings.pause() };
             let pause = wanted.max(BRISK).max(9 * took).min(self.timers.sweep_interval);
@@ -139,7 +139,7 @@ impl FlowGc {
     }
 
     /// In a crowded table, the flows that have ended do not linger.
-    fn sweep(
+    fn collect(
         &mut self,
         stage: &Stage,
         settings: &GcSettings,

@@ -84,7 +84,7 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
         bytes: 0,
     };
     thread::spawn(move || {
-        let _vital = shutdown::vital("the handler of fragments");
+        let _critical = shutdown::critical("the handler of fragments");
         loop {
             let timeout = if porter.waiting.is_empty() { PollTimeout::NONE } else { PACE.into() };
             let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], timeout);

@@ -6,28 +6,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     io::{self, Write},
     net::IpAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::SystemTime,
 };
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tracing::warn;
 
-use super::core::Members;
+use super::Members;
 use crate::{
     election::OwnedVips,
     health::Reports,
     model::{Accepted, Frontend, Manifest, Name, Object, Service},
     plan::{Failure, History, KeyQuorum, Quota},
-    private_file,
 };
 
-pub const FILE: &str = "state.json";
 /// A field may be added under the same version, since unknown ones are passed over.
 const VERSION: u32 = 1;
 
@@ -80,20 +76,7 @@ struct Format<M> {
 }
 
 impl Checkpoint {
-    pub fn load(dir: &Path) -> Self {
-        let path = dir.join(FILE);
-        let saved = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Self::default(),
-            bytes => bytes.and_then(|bytes| Self::parse(&bytes)),
-        };
-        let saved = saved
-            .inspect_err(|error| warn!("starting without {}: {error}", path.display()))
-            .unwrap_or_default();
-        let written = || fs::metadata(&path).and_then(|file| file.modified()).ok();
-        Self { stale_since: saved.stale_since.or_else(written), ..saved }
-    }
-
-    fn parse(bytes: &[u8]) -> io::Result<Self> {
+    pub fn parse(bytes: &[u8]) -> io::Result<Self> {
         let format: Format<Value> = serde_json::from_slice(bytes)?;
         if format.version != VERSION {
             return Err(io::Error::other(format!(
@@ -125,7 +108,7 @@ impl Checkpoint {
         })
     }
 
-    fn write(self, out: impl Write) -> io::Result<()> {
+    pub fn write(self, out: impl Write) -> io::Result<()> {
         let format = Format {
             version: VERSION,
             files: self
@@ -149,10 +132,6 @@ impl Checkpoint {
         };
         Ok(serde_json::to_writer(out, &format)?)
     }
-
-    pub fn store(self, dir: &Path) -> anyhow::Result<()> {
-        private_file::write(&dir.join(FILE), |out| self.write(out))
-    }
 }
 
 #[cfg(test)]
@@ -162,7 +141,7 @@ mod tests {
     /// Every later release must still open this.
     #[test]
     fn version_1_opens_whole() {
-        let fixture = include_str!("../../tests/fixtures/state-v1.json");
+        let fixture = include_str!("../../../tests/fixtures/state-v1.json");
         let saved = Checkpoint::parse(fixture.as_bytes()).unwrap();
         let counts = [
             saved.files.values().map(|file| file.manifests.len()).sum(),

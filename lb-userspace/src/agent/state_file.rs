@@ -1,7 +1,8 @@
-//! Writes the checkpoint in the background, one write at a time.
+//! Reads the checkpoint from its file, and writes it there in the background, one write at a time.
 
 use std::{
-    path::PathBuf,
+    fs, io,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -10,17 +11,32 @@ use futures_util::FutureExt;
 use tokio::task::{JoinError, JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{checkpoint::Checkpoint, core::Core};
+use super::core::{Checkpoint, Core};
 use crate::{
     dataplane::bpf::Histories,
     model::{Problem, cause},
+    private_file,
 };
 
+pub const FILE: &str = "state.json";
 /// With thousands of Services a write takes a while, and is followed by a pause this many times as
 /// long.
 const PAUSE: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
+
+pub fn load(dir: &Path) -> Checkpoint {
+    let path = dir.join(FILE);
+    let saved = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Checkpoint::default(),
+        bytes => bytes.and_then(|bytes| Checkpoint::parse(&bytes)),
+    };
+    let saved = saved
+        .inspect_err(|error| warn!("starting without {}: {error}", path.display()))
+        .unwrap_or_default();
+    let written = || fs::metadata(&path).and_then(|file| file.modified()).ok();
+    Checkpoint { stale_since: saved.stale_since.or_else(written), ..saved }
+}
 
 /// Keeps the outcome of writing a file as a problem for the status, and logs one that is new.
 pub fn note_failure(known: &mut Option<Problem>, outcome: Result<()>) {
@@ -87,10 +103,10 @@ impl CheckpointWriter {
         let ((checkpoint, objects), histories, dir) =
             (core.checkpoint(), histories.clone(), self.dir.clone());
         self.running = Some(spawn_blocking(move || {
-            let (began, cluster) = (Instant::now(), objects.catalogued().cloned().collect());
-            let outcome =
-                Checkpoint { files: objects.files.clone(), cluster, histories, ..checkpoint }
-                    .store(&dir);
+            let (began, cluster) = (Instant::now(), objects.in_use().cloned().collect());
+            let checkpoint =
+                Checkpoint { files: objects.files.clone(), cluster, histories, ..checkpoint };
+            let outcome = private_file::write(&dir.join(FILE), |out| checkpoint.write(out));
             (Instant::now() + LONGEST_PAUSE.min(PAUSE * began.elapsed()), outcome)
         }));
     }
