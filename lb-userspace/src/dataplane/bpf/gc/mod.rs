@@ -58,7 +58,7 @@ pub struct FlowGc {
     counters: Counters,
     resets: Resets,
     timers: Timers,
-    /// The half-open flows that are known to have been report or evicted.
+    /// The half-open flows that are known to have been collected or evicted.
     accounted: Option<u64>,
     /// The count of [`Self::arrivals`] at which there was last no flow at all.
     empty_at: Option<u64>,
