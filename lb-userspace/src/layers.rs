@@ -26,7 +26,7 @@ const DATA: &str = "api::GatedPod api::Verdict api::status api::peer::AgentEndpo
     cluster::MemberList cluster::NodeState cluster::Peer cluster::Peers cluster::Ports cluster::Presence \
     cluster::Rotation cluster::TICK cluster::Timing";
 const IO: &str = "aya getrandom hyper::client hyper::server kube::Api kube::Client nix rtnetlink socket2 tokio \
-    std::env std::fs std::os std::process std::net::TcpStream std::net::UdpSocket \
+    std::env std::fs std::os std::process std::thread std::net::TcpStream std::net::UdpSocket \
     Instant::now SystemTime::now std::time::Instant::now std::time::SystemTime::now";
 
 fn is_within(path: &str, parent: &str) -> bool {

@@ -99,7 +99,7 @@ impl AgentHandle {
     /// `None` if that is this node.
     async fn peer(&self, name: &str) -> Result<Option<AgentEndpoint>> {
         let (diagnostics, own) = self.diagnostics().await?;
-        if name == diagnostics.this {
+        if *name == *diagnostics.this {
             return Ok(None);
         }
         let node =

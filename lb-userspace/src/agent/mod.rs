@@ -98,7 +98,7 @@ pub async fn run(options: Options) -> Result<()> {
     let ports = Ports { tunnel: options.tunnel_port, membership: options.membership_port };
     let key_file = KeyFile::new(options.key_file.clone(), state_dir);
     let keys = KeyRotation::new(key_file.read(), key_file.stored.clone());
-    let mut membership = Membership::new(name, ports, options.timing, keys);
+    let mut membership = Membership::new(name.into(), ports, options.timing, keys);
     let (host, _) = netlink::read_host(&netlink).await?;
     membership.adopt(&objects.borrow().store.nodes, &host)?;
 

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use chitchat::{Chitchat, ChitchatId, Heartbeat, Version};
 
 use super::NodeState;
+use crate::model::NodeName;
 
 /// An agent is silent after this many ticks without gossip: two seconds.
 pub const SILENCE: u32 = 40;
@@ -16,7 +17,7 @@ pub const SILENCE: u32 = 40;
 pub struct Agents {
     /// With the ticks since each advanced. An agent that restarts is there twice for a while.
     heartbeats: BTreeMap<ChitchatId, (Heartbeat, u32)>,
-    known: BTreeMap<String, KnownAgent>,
+    known: BTreeMap<NodeName, KnownAgent>,
 }
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ impl Agents {
     }
 
     /// Returns those of the `listed` nodes whose agent has come, gone or changed its state.
-    pub fn poll(&mut self, gossip: &Chitchat, listed: impl Fn(&str) -> bool) -> Vec<String> {
+    pub fn poll(&mut self, gossip: &Chitchat, listed: impl Fn(&str) -> bool) -> Vec<NodeName> {
         let states = gossip.node_states();
         self.heartbeats.retain(|id, _| states.contains_key(id));
         self.known.retain(|node, _| listed(node));

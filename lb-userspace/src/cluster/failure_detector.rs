@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{TICK, Timing};
-use crate::plan::node_hash;
+use crate::{model::NodeName, plan::node_hash};
 
 /// How many agents monitor each node.
 const MONITORS: usize = 3;
@@ -24,10 +24,10 @@ const IDLE_ROUND: usize = 20;
 const SUSPICION_REPEATS: u32 = 2;
 
 pub struct FailureDetector {
-    this: String,
+    this: NodeName,
     /// From the node after this one, round to the one before.
     ring: Vec<Peer>,
-    indices: BTreeMap<String, usize>,
+    indices: BTreeMap<NodeName, usize>,
     /// The live peers with an unanswered heartbeat.
     awaited: BTreeSet<usize>,
     dead: BTreeSet<usize>,
@@ -49,7 +49,7 @@ pub struct FailureDetector {
 
 #[derive(Clone)]
 struct Peer {
-    name: String,
+    name: NodeName,
     unanswered: u32,
     /// It has an agent, which monitors peers as this one does.
     is_monitoring: bool,
@@ -79,7 +79,7 @@ pub struct Round<'a> {
 
 impl FailureDetector {
     /// The `peers` that an agent finds as it starts are most likely forwarding already.
-    pub fn new<'a>(this: &str, peers: impl Iterator<Item = &'a String>, timing: Timing) -> Self {
+    pub fn new<'a>(this: &str, peers: impl Iterator<Item = &'a NodeName>, timing: Timing) -> Self {
         let ticks = |span: Duration| span.div_duration_f32(TICK).round();
         let mut detector = Self {
             this: this.into(),
@@ -102,14 +102,14 @@ impl FailureDetector {
     }
 
     /// A peer that is added later counts as dead until it answers.
-    pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = &'a String> + Clone) {
+    pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = &'a NodeName> + Clone) {
         if !peers.clone().eq(self.indices.keys()) {
             self.build_ring(peers, Some(self.grace_clock));
         }
     }
 
-    fn build_ring<'a>(&mut self, peers: impl Iterator<Item = &'a String>, died: Option<u64>) {
-        let peer = |name: &String| match self.indices.get(name) {
+    fn build_ring<'a>(&mut self, peers: impl Iterator<Item = &'a NodeName>, died: Option<u64>) {
+        let peer = |name: &NodeName| match self.indices.get(name) {
             Some(&index) => self.ring[index].clone(),
             None => {
                 let name = name.clone();
@@ -264,18 +264,20 @@ mod tests {
     const TIMING: Timing =
         Timing { node_timeout: Duration::from_millis(500), node_grace: Duration::from_secs(1) };
 
-    fn with_peers(count: usize) -> (FailureDetector, Vec<String>) {
-        let names: Vec<_> = (0..count).map(|number| format!("n{number:02}")).collect();
+    fn with_peers(count: usize) -> (FailureDetector, Vec<NodeName>) {
+        let names: Vec<_> =
+            (0..count).map(|number| NodeName::from(format!("n{number:02}"))).collect();
         let mut detector = FailureDetector::new("this", names.iter(), TIMING);
         names.iter().for_each(|name| detector.agent_changed(name, true));
         run(&mut detector, 1, &[]);
         (detector, names)
     }
 
-    fn run(detector: &mut FailureDetector, ticks: u32, silent: &[String]) {
+    fn run(detector: &mut FailureDetector, ticks: u32, silent: &[NodeName]) {
         for _ in 0..ticks {
             let heartbeats = detector.tick().heartbeats;
-            let asked: Vec<_> = heartbeats.into_iter().map(|(name, _)| name.to_owned()).collect();
+            let asked: Vec<_> =
+                heartbeats.into_iter().map(|(name, _)| NodeName::from(name)).collect();
             asked.iter().filter(|name| !silent.contains(name)).for_each(|it| detector.answered(it));
         }
     }

@@ -38,7 +38,7 @@ pub use self::{
     keyring::{Keyring, Keys, Rotation},
     node_state::NodeState,
 };
-use crate::{flags::duration, shutdown};
+use crate::{flags::duration, model::NodeName, shutdown};
 
 pub const MEMBERSHIP_PORT: u16 = 7681;
 pub const TICK: Duration = Duration::from_millis(50);
@@ -68,15 +68,15 @@ pub struct MemberList {
     pub identity: Identity,
     pub keys: Keys,
     /// Each peer's tunnel addresses.
-    pub peers: BTreeMap<String, Vec<IpAddr>>,
+    pub peers: BTreeMap<NodeName, Vec<IpAddr>>,
     /// Those that have had an agent.
-    pub members: Vec<String>,
+    pub members: Vec<NodeName>,
 }
 
 /// This node's part in the cluster. A change to it starts the membership anew.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Identity {
-    pub name: String,
+    pub name: NodeName,
     /// Its tunnel addresses. The membership uses the first.
     pub addresses: Vec<IpAddr>,
     pub ports: Ports,
@@ -85,7 +85,7 @@ pub struct Identity {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peers {
-    pub nodes: BTreeMap<String, Peer>,
+    pub nodes: BTreeMap<NodeName, Peer>,
     /// Every peer has been heard from, or has timed out.
     pub settled: bool,
     /// See [`failure_detector::FailureDetector::is_isolated`].

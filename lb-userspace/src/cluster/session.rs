@@ -17,6 +17,7 @@ use super::{
     heartbeats::Heartbeats,
     transport::EncryptedUdp,
 };
+use crate::model::NodeName;
 
 /// The library gossips with so many peers, so often. That will do while they are all there are.
 const GOSSIP_PEERS: usize = 3;
@@ -31,16 +32,16 @@ const SILENT_GOSSIP_TICKS: usize = 2;
 
 pub struct Session {
     list: MemberList,
-    names: BTreeMap<IpAddr, String>,
+    names: BTreeMap<IpAddr, NodeName>,
     gossip: ChitchatHandle,
     transport: EncryptedUdp,
     agents: Agents,
     heartbeats: Heartbeats,
     detector: FailureDetector,
     /// For how many ticks each agent has said that it forwards, while its node has not answered.
-    unreachable: BTreeMap<String, u32>,
+    unreachable: BTreeMap<NodeName, u32>,
     /// For each silent agent whose gossip does not decrypt, the tick in which some last came.
-    other_keys: BTreeMap<String, u64>,
+    other_keys: BTreeMap<NodeName, u64>,
     ticks: u64,
 }
 
@@ -232,7 +233,7 @@ impl Session {
         }
     }
 
-    fn view(&self) -> BTreeMap<String, Peer> {
+    fn view(&self) -> BTreeMap<NodeName, Peer> {
         let peer = |name: &str| Peer {
             presence: self.detector.presence(name),
             agent_alive: self.hears(name),

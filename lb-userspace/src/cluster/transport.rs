@@ -18,6 +18,7 @@ use tokio::{
 use tracing::debug;
 
 use super::{Key, Keys, aead::Cipher, bind};
+use crate::model::NodeName;
 
 /// The gossip library fills a datagram to the brim, so an encrypted message may need two.
 const MAX_PART: usize = 60_000;
@@ -33,7 +34,7 @@ const MAX_SUSPECTS: usize = 4096;
 pub struct EncryptedUdp {
     socket: Arc<UdpSocket>,
     keys: watch::Sender<Keys>,
-    suspects: (mpsc::Sender<String>, mpsc::Receiver<String>),
+    suspects: (mpsc::Sender<NodeName>, mpsc::Receiver<NodeName>),
     undecryptable: (mpsc::Sender<IpAddr>, mpsc::Receiver<IpAddr>),
 }
 
@@ -65,7 +66,7 @@ impl EncryptedUdp {
     }
 
     /// The nodes that other nodes suspect.
-    pub fn suspects(&mut self) -> impl Iterator<Item = String> {
+    pub fn suspects(&mut self) -> impl Iterator<Item = NodeName> {
         std::iter::from_fn(|| self.suspects.1.try_recv().ok()).take(MAX_SUSPECTS)
     }
 
@@ -108,7 +109,7 @@ pub(super) fn datagrams(message: &[u8], key: &Key) -> Result<Vec<Vec<u8>>> {
 #[derive(Debug, PartialEq)]
 pub(super) enum Message {
     Gossip(Vec<u8>),
-    Suspicion(Vec<String>),
+    Suspicion(Vec<NodeName>),
 }
 
 #[derive(Default)]
@@ -142,7 +143,7 @@ impl Decoder {
 struct EncryptedSocket {
     socket: Arc<UdpSocket>,
     keys: watch::Receiver<Keys>,
-    suspects: mpsc::Sender<String>,
+    suspects: mpsc::Sender<NodeName>,
     undecryptable: mpsc::Sender<IpAddr>,
     decoder: Decoder,
     /// The last sender and its key, for the reply. A node that has missed a rotation may have no other.

@@ -58,13 +58,13 @@ impl Diagnostics {
             _ => None,
         };
         let next = self.node_at(answer.path.dst.into()).map(|node| Next {
-            node: node.clone(),
+            node: node.to_string(),
             device: self.device(answer.path.device).map(|it| it.name.clone()).unwrap_or_default(),
             mac: format!("{:?}", answer.path.template.next_hop),
         });
         let reason = Reason::numbered(answer.reason).filter(|_| basis == Basis::Refusal);
         Ok(Hop {
-            node: self.this.clone(),
+            node: self.this.to_string(),
             basis,
             reason: reason.map(|reason| reason.label().into()),
             method: method.into(),

@@ -15,14 +15,14 @@ use lb_common::net::IfIndex;
 use crate::{
     api::{NodeInfo, status::Status},
     dataplane::bpf::Pins,
-    model::{Device, Host, Node},
+    model::{Device, Host, Node, NodeName},
     plan::{Links, Network},
 };
 
 /// A copy of what diagnostics need of the agent's state, so that they can run away from its loop.
 pub struct Diagnostics {
-    pub this: String,
-    pub nodes: BTreeMap<String, Arc<Node>>,
+    pub this: NodeName,
+    pub nodes: BTreeMap<NodeName, Arc<Node>>,
     pub host: Arc<Host>,
     pub links: Links,
     pub pins: Pins,
@@ -41,7 +41,7 @@ impl Diagnostics {
         }
     }
 
-    fn node_at(&self, address: IpAddr) -> Option<&String> {
+    fn node_at(&self, address: IpAddr) -> Option<&NodeName> {
         self.nodes.iter().find(|(_, node)| node.internal.contains(&address)).map(|(name, _)| name)
     }
 

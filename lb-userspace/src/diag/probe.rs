@@ -111,7 +111,8 @@ impl Diagnostics {
                     .context("it is not on that network")
             }
             Via::Node(name) => {
-                let addresses = self.nodes.get(name).into_iter().flat_map(|node| &node.internal);
+                let addresses =
+                    self.nodes.get(name.as_str()).into_iter().flat_map(|node| &node.internal);
                 let mut hops = addresses.filter_map(|address| self.host.next_hops.get(address));
                 let hop = hops.find_map(|hop| Some((hop.device, hop.mac?.octets())));
                 let (device, mac) = hop.with_context(|| format!("it has no next hop to {name}"))?;

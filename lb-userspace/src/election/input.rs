@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use lb_common::wire::claim::{NodeHash, Term};
 
 use super::{OwnedVips, Rank};
-use crate::plan::{Candidate, Cluster, node_hash};
+use crate::{
+    model::NodeName,
+    plan::{Candidate, Cluster, node_hash},
+};
 
 /// This node's part in the cluster, whatever the VIP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +42,7 @@ impl QuorumState {
 #[derive(Clone, Copy)]
 pub struct Leader<'a> {
     rank: Rank,
-    node: &'a str,
+    node: &'a NodeName,
     is_offered: bool,
 }
 
@@ -47,9 +50,9 @@ pub struct Leader<'a> {
 pub fn leader<'a>(
     vip: IpAddr,
     cluster: &Cluster,
-    peers: impl Iterator<Item = (&'a str, &'a OwnedVips)>,
+    peers: impl Iterator<Item = (&'a NodeName, &'a OwnedVips)>,
 ) -> Option<Leader<'a>> {
-    let claim = |(node, owned): (&'a str, &OwnedVips)| {
+    let claim = |(node, owned): (&'a NodeName, &OwnedVips)| {
         let (hold, view) = (owned.get(&vip)?, cluster.nodes.get(node)?);
         let counts = view.agent_alive && (view.alive || (view.is_unreachable && hold.is_quorate));
         counts.then(|| Leader {
@@ -75,10 +78,15 @@ pub struct ElectionInput {
 impl ElectionInput {
     /// A VIP that `is_new` waits a little for a node that is starting. Otherwise, the first of a
     /// cluster's nodes to be ready would take them all, for good.
-    pub fn of(this: &str, candidates: &[Candidate], leader: Option<Leader>, is_new: bool) -> Self {
+    pub fn of(
+        this: &NodeName,
+        candidates: &[Candidate],
+        leader: Option<Leader>,
+        is_new: bool,
+    ) -> Self {
         let is_candidate = |it: &&Candidate| it.is_ready || (is_new && leader.is_none());
         let priority =
-            |node: &str| candidates.iter().find(|it| it.node == node).map(|it| it.priority);
+            |node: &NodeName| candidates.iter().find(|it| it.node == node).map(|it| it.priority);
         let (own, best) = (priority(this), candidates.iter().find(|it| it.is_ready));
         let position = candidates.iter().filter(is_candidate).position(|it| it.node == this);
         Self {

@@ -5,9 +5,8 @@ use std::net::IpAddr;
 use k8s_openapi::api::discovery::v1 as api;
 use lb_common::net::Family;
 use serde_json::Value;
-use smol_str::SmolStr;
 
-use super::{Invalid, Name, ServicePort, at, manifest::typed, parse_address, parse_each};
+use super::{Invalid, Name, NodeName, ServicePort, at, manifest::typed, parse_address, parse_each};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -23,7 +22,7 @@ pub struct EndpointSlice {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub address: IpAddr,
-    pub node: Option<SmolStr>,
+    pub node: Option<NodeName>,
     /// Its pod's name, or else its host name.
     pub name: Option<String>,
     pub ready: bool,
@@ -96,7 +95,7 @@ impl Endpoint {
         // Unset means true to the API. But who writes only `ready: false` means "not serving".
         let serving = conditions.serving.unwrap_or(ready || terminating);
         let name = endpoint.target_ref.and_then(|target| target.name).or(endpoint.hostname);
-        let node = endpoint.node_name.map(SmolStr::from);
+        let node = endpoint.node_name.map(NodeName::from);
         Ok(Self { address, node, name, ready, serving, terminating })
     }
 }

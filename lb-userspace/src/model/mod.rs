@@ -31,7 +31,7 @@ pub use self::{
     frontend::Frontend,
     host::{Device, ExportedRoute, Host, NextHop},
     manifest::{CLASS, Manifest, Rejected},
-    node::Node,
+    node::{Node, NodeName},
     pool::{AddressPool, Announce, PoolStatus, Replies},
     problem::{Problem, cause},
     reservation::{Grant, Holder, Port, Reservation, ReservationSpec, Subject},

@@ -1,13 +1,51 @@
 //! A Node.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{borrow::Borrow, collections::BTreeMap, fmt, net::IpAddr, ops::Deref};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 use lb_common::net::Family;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use smol_str::SmolStr;
 
 use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range};
+
+/// It is in many sets and backends, so a copy allocates nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeName(SmolStr);
+
+impl NodeName {
+    pub fn as_str(&self) -> &str {
+        self
+    }
+}
+
+impl<T: Into<SmolStr>> From<T> for NodeName {
+    fn from(name: T) -> Self {
+        Self(name.into())
+    }
+}
+
+impl Deref for NodeName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for NodeName {
+    fn borrow(&self) -> &str {
+        self
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self)
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {

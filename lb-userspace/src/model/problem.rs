@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use lb_common::maps::MAX_UPLINKS;
 
-use super::Name;
+use super::{Name, NodeName};
 
 /// Each message says what to do. A `cause` is the text of a lower layer's error.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -21,21 +21,21 @@ pub enum Problem {
     #[error(
         "node {node} is on the wire, but its gossip does not arrive; let UDP {ports} pass between it and {this}"
     )]
-    GossipBlocked { node: String, this: String, ports: String },
+    GossipBlocked { node: NodeName, this: NodeName, ports: String },
     #[error(
         "the agent of node {node} is heard, but its datapath is not; let UDP port {port} pass between it and {this}"
     )]
-    TunnelBlocked { node: String, this: String, port: u16 },
+    TunnelBlocked { node: NodeName, this: NodeName, port: u16 },
     #[error(
         "node {node} has no known next hop on an uplink; check the route to {address} and --interface"
     )]
-    NoNextHop { node: String, address: IpAddr },
+    NoNextHop { node: NodeName, address: IpAddr },
     #[error("the new cluster key waits for node {node}; give every node the same key file")]
-    KeyRotationBlocked { node: String },
+    KeyRotationBlocked { node: NodeName },
     #[error(
         "the cluster keys of node {node} and {this} differ{consequence}; give every node the same key file"
     )]
-    KeysDiffer { node: String, this: String, consequence: &'static str },
+    KeysDiffer { node: NodeName, this: NodeName, consequence: &'static str },
     #[error(
         "{mac}, which is no node with this cluster's key, also claims {vip}; give one of them another address"
     )]

@@ -11,7 +11,7 @@ use std::{
 use imbl::{OrdMap, ordmap::DiffItem};
 
 use super::{
-    AddressPool, EndpointSlice, Grant, Id, Manifest, Name, Node, Object, Reservation,
+    AddressPool, EndpointSlice, Grant, Id, Manifest, Name, Node, NodeName, Object, Reservation,
     SecurityGroup, Service,
 };
 
@@ -22,7 +22,7 @@ pub struct Store {
     pub services: OrdMap<Name, Arc<Service>>,
     /// By the Service that they belong to.
     pub slices: OrdMap<Name, Vec<Arc<EndpointSlice>>>,
-    pub nodes: BTreeMap<String, Arc<Node>>,
+    pub nodes: BTreeMap<NodeName, Arc<Node>>,
     pub pools: Vec<Arc<AddressPool>>,
     pub groups: BTreeMap<String, Arc<SecurityGroup>>,
     /// By the Service that they are for.
@@ -45,7 +45,7 @@ impl<'a> FromIterator<&'a Manifest> for Store {
         for Manifest { id, object, .. } in manifests {
             match object.clone() {
                 Object::Service(service) => drop(store.services.insert(id.name.clone(), service)),
-                Object::Node(node) => drop(store.nodes.insert(id.name.name.to_string(), node)),
+                Object::Node(node) => drop(store.nodes.insert(id.name.name.clone().into(), node)),
                 Object::AddressPool(pool) => store.pools.push(pool),
                 Object::AddressReservation(reservation) => {
                     let Reservation { subject, spec } = &*reservation;

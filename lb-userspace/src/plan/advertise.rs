@@ -4,46 +4,20 @@
 //! beat it: they give their own routes a better metric, which BGP carries as MED. While no agent
 //! lives nobody is beaten, and traffic goes on.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, FrontendSummary, NodeView};
+use super::{Cluster, NodeView, Placement};
+use crate::model::NodeName;
 
 /// The metric of a route that beats nobody.
 const USUAL_METRIC: u8 = 100;
 
-/// What one frontend asks of the nodes that advertise its address.
-pub struct RouteConstraints<'a> {
-    /// The nodes that must take none of its traffic.
-    barred: &'a BTreeSet<String>,
-    /// Under the `Local` policy, the nodes with a backend in rotation.
-    preferred: BTreeSet<&'a str>,
-    /// Under that policy, it has no backend at all: another site may have one.
-    has_no_backend: bool,
-}
-
-impl<'a> RouteConstraints<'a> {
-    pub fn of(summary: &'a FrontendSummary) -> Self {
-        Self {
-            barred: &summary.barred,
-            preferred: summary.preferred.iter().map(String::as_str).collect(),
-            has_no_backend: summary.has_no_backend,
-        }
-    }
-
-    /// That of a Service which all but these nodes serve.
-    pub fn barring(barred: &'a BTreeSet<String>) -> Self {
-        Self { barred, preferred: BTreeSet::new(), has_no_backend: false }
-    }
-}
-
 /// Whether no live agent's node is fitter than this one for an address with these frontends. So a
 /// node that drains, or has no backend under `Local`, steps in only when nobody else would.
-pub fn advertises(constraints: &[RouteConstraints], cluster: &Cluster) -> bool {
-    let priority = |(name, node): (&String, &NodeView)| {
-        let taken = constraints.iter().filter(|it| !it.has_no_backend && !it.barred.contains(name));
-        let preferred = constraints.iter().filter(|it| it.preferred.contains(name.as_str()));
+pub fn advertises(placements: &[&Placement], cluster: &Cluster) -> bool {
+    let priority = |(name, node): (&NodeName, &NodeView)| {
+        let taken = placements.iter().filter(|it| !it.has_no_backend && !it.barred.contains(name));
+        let preferred = placements.iter().filter(|it| it.preferred.contains(name));
         (taken.count(), preferred.count(), !node.is_draining)
     };
     let others =
@@ -92,17 +66,24 @@ impl RoutePreference {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     /// The nodes that advertise an address with one frontend, each by its own view.
     fn advertisers(cluster: &Cluster, barred: &[&str], preferred: &[&str]) -> String {
-        let barred = barred.iter().map(|&name| name.into()).collect();
-        let preferred = preferred.iter().copied().collect();
-        let constraints = [RouteConstraints { barred: &barred, preferred, has_no_backend: false }];
+        let set = |nodes: &[&str]| BTreeSet::from_iter(nodes.iter().map(|&node| node.into()));
+        let placement = Placement {
+            barred: set(barred).into(),
+            preferred: set(preferred),
+            ..Placement::default()
+        };
         let live = cluster.nodes.iter().filter(|(_, node)| node.agent_alive).map(|(name, _)| name);
-        let seen_from = |this: &String| Cluster { this: this.clone(), ..cluster.clone() };
-        Vec::from_iter(live.filter(|this| advertises(&constraints, &seen_from(this))).cloned())
-            .join(" ")
+        let seen_from = |this: &NodeName| Cluster { this: this.clone(), ..cluster.clone() };
+        Vec::from_iter(
+            live.filter(|this| advertises(&[&placement], &seen_from(this))).map(|it| &**it),
+        )
+        .join(" ")
     }
 
     #[test]

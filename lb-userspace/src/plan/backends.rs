@@ -12,11 +12,10 @@ use lb_common::{
     net::{Family, mark::Nat},
 };
 use serde::{Deserialize, Serialize};
-use smol_str::SmolStr;
 
 use super::{Cluster, Failure, NodeView, maglev::MAX_BACKENDS};
 use crate::{
-    model::{Endpoint, EndpointSlice, ServicePort},
+    model::{Endpoint, EndpointSlice, NodeName, ServicePort},
     policy::Policy,
 };
 
@@ -24,7 +23,7 @@ use crate::{
 pub struct Backend {
     pub address: SocketAddr,
     /// Empty for a plain server.
-    pub node: SmolStr,
+    pub node: NodeName,
     pub place: Locality,
     pub nat: Nat,
     pub state: State,
@@ -61,7 +60,7 @@ impl Backend {
     pub(super) fn new(
         address: SocketAddr,
         endpoint: &Endpoint,
-        node: Option<&String>,
+        node: Option<&NodeName>,
         verdict: Option<Option<&Failure>>,
         policy: &Policy,
         cluster: &Cluster,
@@ -95,10 +94,7 @@ impl Backend {
         };
         Self {
             address,
-            node: match (node, &endpoint.node) {
-                (Some(node), Some(same)) if node == same => same.clone(),
-                _ => node.map(SmolStr::from).unwrap_or_default(),
-            },
+            node: node.cloned().unwrap_or_default(),
             place,
             nat,
             state,
@@ -173,7 +169,7 @@ pub(super) fn missing_setting(backend: &Backend, node: &NodeView) -> Option<&'st
 }
 
 /// An endpoint's node; none for a plain server.
-pub fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a String> {
+pub fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a NodeName> {
     let address = endpoint.address;
     if let Some(node) = &endpoint.node {
         let named = cluster.nodes.get_key_value(node.as_str()).map(|(name, _)| name);

@@ -16,7 +16,7 @@ use lb_common::{
 };
 
 use super::{Cluster, GcSettings, HttpPlan, Links, NatRules, Reach, ServicePlan, Tunnels, Usage};
-use crate::model::{ExportedRoute, Frontend, Host, Name, Problem};
+use crate::model::{ExportedRoute, Frontend, Host, Name, NodeName, Problem};
 
 /// All that this node's kernel and HTTP listener should have.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,7 +52,7 @@ pub struct NodeConfig {
 pub struct DesiredVip {
     pub reach: Reach,
     /// The node that answers ARP or NDP for it.
-    pub owner: Option<String>,
+    pub owner: Option<NodeName>,
     /// If that is this node.
     pub announcement: Option<Announcement>,
     /// The uplink to which the host's own packets for it are routed.
@@ -64,7 +64,7 @@ pub struct DesiredVip {
     pub is_on_host: bool,
     pub is_filtered: bool,
     /// The node that sends its replies, if they go back through an entry node.
-    pub relay: Option<String>,
+    pub relay: Option<NodeName>,
 }
 
 /// Where this node sends ARP or NDP about a VIP, and the claim that goes with it.

@@ -18,7 +18,7 @@ use super::{
     backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
 };
 use crate::{
-    model::{Endpoint, Frontend, Name, Protocol},
+    model::{Endpoint, Frontend, Name, NodeName, Protocol},
     policy::{Balancing, Filter, Policy, Rules},
 };
 
@@ -26,7 +26,7 @@ use crate::{
 pub struct ServicePlan {
     pub frontends: Vec<FrontendPlan>,
     /// The nodes that take none of its traffic from outside.
-    pub barred: BTreeSet<String>,
+    pub barred: BTreeSet<NodeName>,
     /// The backends that this node delivers to, and how to check them.
     pub health_checks: BTreeMap<Target, HealthCheck>,
     pub warnings: BTreeSet<String>,
@@ -78,7 +78,7 @@ impl StatefulMethod {
     fn of(
         policy: &Policy,
         frontend: Frontend,
-        barred: &BTreeSet<String>,
+        barred: &BTreeSet<NodeName>,
         cluster: &Cluster,
     ) -> Option<Self> {
         let (affinity, limit) = (policy.affinity, policy.connection_limit);
@@ -88,9 +88,9 @@ impl StatefulMethod {
             Balancing::RoundRobin => (Algorithm::TURN, Method::default()),
             Balancing::LeastConnections => (Algorithm::LEAST, Method::default()),
         };
-        let scheduler = |(name, view): (&String, &NodeView)| {
+        let scheduler = |(name, view): (&NodeName, &NodeView)| {
             let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
-            TableEntry { backend: SocketAddr::new(*address, 0), node: name.into(), weight: 1 }
+            TableEntry { backend: SocketAddr::new(*address, 0), node: name.clone(), weight: 1 }
         };
         let able =
             cluster.nodes.iter().filter(|(name, view)| view.alive && !barred.contains(*name));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{EndpointSlice, Protocol},
+    model::{EndpointSlice, NodeName, Protocol},
     policy::{HealthCheckSpec, HealthChecks, Policy},
 };
 
@@ -45,7 +45,7 @@ pub(super) struct Verdicts<'a, F> {
     /// The sockets that are checked, if any port is not.
     checked: BTreeMap<SocketAddr, Protocol>,
     reports: F,
-    by_node: BTreeMap<String, BTreeMap<Target, &'a Failure>>,
+    by_node: BTreeMap<NodeName, BTreeMap<Target, &'a Failure>>,
 }
 
 impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use lb_common::{maps::FAILOVER_REACH, wire::hash::Method};
 use serde::{Deserialize, Serialize};
-use smol_str::SmolStr;
 
 use super::maglev;
+use crate::model::NodeName;
 
 /// How many earlier sets of backends are kept. Each costs a table's building at every change.
 const DEPTH: usize = 12;
@@ -17,7 +17,7 @@ const REACH: u32 = 256;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableEntry {
     pub backend: SocketAddr,
-    pub node: SmolStr,
+    pub node: NodeName,
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub weight: u16,
 }
@@ -47,7 +47,7 @@ impl History {
     /// It may have just joined, and its backends with it. If so, the flows that its backends'
     /// buckets bring it are where they would be without those backends.
     pub fn begin(method: Method, rotation: Vec<TableEntry>, this: &str) -> Self {
-        let others = rotation.iter().filter(|entry| entry.node != this).cloned().collect();
+        let others = rotation.iter().filter(|entry| *entry.node != *this).cloned().collect();
         let mut history = Self { current: others, method: method.0, ..Self::default() };
         history.advance(method, rotation);
         history.current.shrink_to_fit();

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, Cluster, NodeView, ServicePlan, State, backends};
 use crate::{
-    model::{Endpoint, Name},
+    model::{Endpoint, Name, NodeName},
     policy::{Balancing, Http, Policy, Timeouts},
 };
 
@@ -85,12 +85,12 @@ impl ServicePlan {
         vip: IpAddr,
         cluster: &Cluster,
     ) -> Vec<Backend> {
-        let listener = |(name, view): (&String, &NodeView)| {
+        let listener = |(name, view): (&NodeName, &NodeView)| {
             let Listener { port, is_leaving, .. } = view.live_listener()?;
             let place = if *name == cluster.this { Locality::HERE } else { Locality::PEER_HOST };
             Some(Backend {
                 address: (view.address_in(Family::of(vip))?, port).into(),
-                node: name.into(),
+                node: name.clone(),
                 place,
                 nat: Nat::NONE,
                 state: if is_leaving { State::Draining } else { State::Healthy },

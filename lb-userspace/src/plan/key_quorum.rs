@@ -5,6 +5,7 @@ use std::{cmp::Ordering, collections::BTreeMap};
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
+use crate::model::NodeName;
 
 /// Whether the other agents accept this one's key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub enum Acceptance {
 /// A node that falls silent stays on its side. Otherwise a death would leave the majority tied, and
 /// unable to take over from the dead node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KeyQuorum(BTreeMap<String, bool>);
+pub struct KeyQuorum(BTreeMap<NodeName, bool>);
 
 impl KeyQuorum {
     /// Returns whether anything has changed.

@@ -15,7 +15,7 @@ use lb_common::{
 };
 
 use super::{Cluster, Interior, Network, NodeView};
-use crate::model::{Device, Host, Problem};
+use crate::model::{Device, Host, NodeName, Problem};
 
 const TCP_HEADER_LEN: u32 = 20;
 
@@ -122,7 +122,7 @@ impl Links {
         self.uplinks(host).find(|device| device.has_carrier && device.is_bare())
     }
 
-    pub fn interior(&self, host: &Host, nodes: &BTreeMap<String, NodeView>) -> Interior {
+    pub fn interior(&self, host: &Host, nodes: &BTreeMap<NodeName, NodeView>) -> Interior {
         let inner = || host.devices.values().filter(|device| !self.uplinks.contains(&device.index));
         let leads_to_pods = |route: &IpNet| {
             let mut ranges = nodes.values().flat_map(|view| &view.node.pod_ranges);
@@ -219,7 +219,7 @@ impl Cluster {
 }
 
 /// By peer, in the order of [`Family::BOTH`].
-pub type Tunnels = BTreeMap<String, [Option<TunnelRoute>; 2]>;
+pub type Tunnels = BTreeMap<NodeName, [Option<TunnelRoute>; 2]>;
 
 pub fn tunnels(cluster: &Cluster, host: &Host, links: &Links) -> Tunnels {
     let outers = Family::BOTH.map(|inner| cluster.tunnel_family(inner));

@@ -34,7 +34,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    advertise::{Level, RouteConstraints, RoutePreference, advertises},
+    advertise::{Level, RoutePreference, advertises},
     backends::{Backend, FORWARDING_SETTINGS, State, locate},
     desired::{
         Announcement, Changes, DesiredState, DesiredVip, Frames, LiveFlows, NodeConfig, Observed,
@@ -50,20 +50,20 @@ pub use self::{
     links::{Links, TunnelRoute, Tunnels, segment_sizes, tunnels},
     load::{Estimate, Loads},
     nat::NatRules,
-    owner::{Candidate, OwnerConstraints, candidates, node_hash},
+    owner::{Candidate, candidates, node_hash},
     quota::{Account, Quota, Spec, Usage},
     reach::Reach,
     relay::relay,
-    summary::{FrontendSummary, has_relays},
+    summary::{FrontendSummary, Placement, has_relays},
     symptom::{Cause, Symptom},
 };
-use crate::model::Node;
+use crate::model::{Node, NodeName};
 
 /// The nodes as this one sees them. It is always among them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    pub this: String,
-    pub nodes: BTreeMap<String, NodeView>,
+    pub this: NodeName,
+    pub nodes: BTreeMap<NodeName, NodeView>,
     /// There are no Node objects, so every backend is here, whatever node its endpoint names.
     pub standalone: bool,
     pub interior: Interior,
@@ -123,12 +123,12 @@ impl NodeView {
 }
 
 impl Cluster {
-    pub fn peers(&self) -> impl Iterator<Item = (&String, &NodeView)> {
+    pub fn peers(&self) -> impl Iterator<Item = (&NodeName, &NodeView)> {
         self.nodes.iter().filter(|(name, _)| **name != self.this)
     }
 
     /// As it is to a Service that these nodes cannot serve.
-    pub fn without(&self, nodes: &[&str]) -> Cow<'_, Self> {
+    pub fn without(&self, nodes: &[&NodeName]) -> Cow<'_, Self> {
         let mut cluster = Cow::Borrowed(self);
         for &node in nodes {
             if let Some(view) = cluster.to_mut().nodes.get_mut(node) {
@@ -159,7 +159,7 @@ impl Cluster {
                 has_bare_uplink: false,
             };
             (
-                format!("n{number}"),
+                format!("n{number}").into(),
                 NodeView {
                     node,
                     network,

@@ -1,33 +1,11 @@
 //! Lines up the nodes that could answer for a VIP on its subnet.
 
-use std::{cmp::Reverse, collections::BTreeSet, net::IpAddr};
+use std::{cmp::Reverse, net::IpAddr};
 
 use lb_common::wire::{claim::NodeHash, hash::Hasher};
 
-use super::{Cluster, FrontendSummary, NodeView};
-
-/// What one frontend asks of its address's owner.
-#[derive(Default)]
-pub struct OwnerConstraints<'a> {
-    /// The nodes that must take none of its traffic.
-    pub barred: Option<&'a BTreeSet<String>>,
-    /// Under the `Local` policy, the nodes with a backend. If none of them can answer, another
-    /// does: connections may still be draining, and a refusal is better than silence.
-    pub preferred: BTreeSet<&'a str>,
-    /// The nodes whose own backends all fail their health checks. They may not be able to forward.
-    pub failing: BTreeSet<&'a str>,
-}
-
-impl<'a> OwnerConstraints<'a> {
-    pub fn of(summary: &'a FrontendSummary) -> Self {
-        let names = |nodes: &'a BTreeSet<String>| nodes.iter().map(String::as_str).collect();
-        Self {
-            barred: Some(&summary.barred),
-            preferred: names(&summary.preferred),
-            failing: names(&summary.failing),
-        }
-    }
-}
+use super::{Cluster, NodeView, Placement};
+use crate::model::NodeName;
 
 /// What makes one node a fitter owner than another, and so is worth a move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +16,7 @@ pub struct OwnerPriority {
 }
 
 pub struct Candidate<'a> {
-    pub node: &'a str,
+    pub node: &'a NodeName,
     pub priority: OwnerPriority,
     pub is_ready: bool,
 }
@@ -57,23 +35,20 @@ pub(super) fn rank(vip: IpAddr, node: &str) -> u64 {
     hash(Hasher::default().addr(&vip.into()), node)
 }
 
-/// The nodes with a live agent that could own `vip`, the first choice first. `constraints` are those of
-/// all its frontends.
+/// The nodes with a live agent that could own `vip`, the first choice first. It has a
+/// placement for each frontend.
 pub fn candidates<'a>(
     vip: IpAddr,
-    constraints: &[OwnerConstraints],
+    placements: &[&Placement],
     cluster: &'a Cluster,
 ) -> Vec<Candidate<'a>> {
-    let count = |holds_for: &dyn Fn(&OwnerConstraints) -> bool| {
-        constraints.iter().filter(|constraint| holds_for(constraint)).count()
-    };
-    let candidate = |(name, view): (&'a String, &NodeView)| {
+    let count =
+        |holds: &dyn Fn(&Placement) -> bool| placements.iter().filter(|it| holds(it)).count();
+    let candidate = |(name, view): (&'a NodeName, &NodeView)| {
         let priority = OwnerPriority {
-            frontends: count(&|constraint| {
-                constraint.barred.is_none_or(|barred| !barred.contains(name))
-            }),
+            frontends: count(&|it| !it.barred.contains(name)),
             is_staying: !view.is_draining,
-            preferred: count(&|constraint| constraint.preferred.contains(name.as_str())),
+            preferred: count(&|it| it.preferred.contains(name)),
         };
         let is_ready = view.alive && view.is_ready;
         (view.agent_alive && priority.frontends > 0).then_some(Candidate {
@@ -86,7 +61,7 @@ pub fn candidates<'a>(
         cluster.able_to_answer(vip).into_iter().filter_map(candidate).collect();
 
     candidates.sort_by_cached_key(|&Candidate { node, priority, .. }| {
-        let is_sound = count(&|constraint| constraint.failing.contains(node)) == 0;
+        let is_sound = count(&|it| it.failing.contains(node)) == 0;
         Reverse((priority, is_sound, rank(vip, node), node))
     });
     candidates
@@ -96,21 +71,15 @@ pub fn candidates<'a>(
 mod tests {
     use super::*;
 
-    fn elect<'a>(
-        vip: IpAddr,
-        constraints: &[OwnerConstraints],
-        cluster: &'a Cluster,
-    ) -> Option<&'a str> {
-        candidates(vip, constraints, cluster).first().map(|first| first.node)
+    fn elect<'a>(vip: IpAddr, placement: &Placement, cluster: &'a Cluster) -> Option<&'a str> {
+        candidates(vip, &[placement], cluster).first().map(|first| &**first.node)
     }
 
     fn owners(preferred: &[&str], cluster: &Cluster) -> Vec<String> {
-        let constraints = [OwnerConstraints {
-            preferred: preferred.iter().copied().collect(),
-            ..OwnerConstraints::default()
-        }];
+        let preferred = preferred.iter().map(|&node| node.into()).collect();
+        let placement = Placement { preferred, ..Placement::default() };
         (100..=250)
-            .map(|n| elect([192, 0, 2, n].into(), &constraints, cluster).unwrap().into())
+            .map(|n| elect([192, 0, 2, n].into(), &placement, cluster).unwrap().into())
             .collect()
     }
 
@@ -119,7 +88,7 @@ mod tests {
         let mut cluster = Cluster::example(3);
         let before = owners(&[], &cluster);
         for node in cluster.nodes.keys() {
-            assert!(before.iter().filter(|owner| *owner == node).count() > 30);
+            assert!(before.iter().filter(|owner| **owner == **node).count() > 30);
         }
         cluster.nodes.get_mut("n2").unwrap().agent_alive = false;
         let after = owners(&[], &cluster);
@@ -139,11 +108,10 @@ mod tests {
     fn a_node_that_drains_or_cannot_reach_its_pods_comes_last() {
         let mut cluster = Cluster::example(3);
         cluster.nodes.get_mut("n1").unwrap().is_draining = true;
-        let constraints =
-            [OwnerConstraints { failing: ["n2"].into(), ..OwnerConstraints::default() }];
+        let placement = Placement { failing: ["n2".into()].into(), ..Placement::default() };
         for vip in (100..=250).map(|n| [192, 0, 2, n].into()) {
-            let candidates = candidates(vip, &constraints, &cluster);
-            assert!(candidates.iter().map(|it| it.node).eq(["n3", "n2", "n1"]));
+            let candidates = candidates(vip, &[&placement], &cluster);
+            assert!(candidates.iter().map(|it| &**it.node).eq(["n3", "n2", "n1"]));
         }
     }
 
@@ -151,12 +119,11 @@ mod tests {
     fn off_the_subnet_any_node_with_a_link_may_own() {
         let mut cluster = Cluster::example(2);
         let owner = |cluster: &Cluster| {
-            elect([203, 0, 113, 1].into(), &[OwnerConstraints::default()], cluster)
-                .map(str::to_owned)
+            elect([203, 0, 113, 1].into(), &Placement::default(), cluster).map(str::to_owned)
         };
         for _ in 0..2 {
             let cut_off = owner(&cluster).unwrap();
-            cluster.nodes.get_mut(&cut_off).unwrap().network.subnets.clear();
+            cluster.nodes.get_mut(&*cut_off).unwrap().network.subnets.clear();
         }
         assert_eq!(owner(&cluster), None);
     }

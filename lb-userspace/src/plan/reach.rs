@@ -6,7 +6,7 @@ use lb_common::{net::Family, wire::hash::Hasher};
 
 use super::{Cluster, NodeView};
 use crate::{
-    model::{Announce, Name},
+    model::{Announce, Name, NodeName},
     policy::Rules,
 };
 
@@ -58,7 +58,7 @@ pub fn stand_in(service: &Name, family: Family) -> IpAddr {
 impl Cluster {
     /// The nodes on a VIP's subnet or, if it is on nobody's, those with an uplink that has no
     /// address.
-    fn neighbours_of(&self, vip: IpAddr) -> Vec<(&String, &NodeView)> {
+    fn neighbours_of(&self, vip: IpAddr) -> Vec<(&NodeName, &NodeView)> {
         let on_subnet = self.nodes_that(|node| node.is_connected_to(vip));
         if on_subnet.is_empty() {
             self.nodes_that(|node| node.network.has_bare_uplink)
@@ -68,7 +68,7 @@ impl Cluster {
     }
 
     /// The nodes that could answer for a VIP: its neighbours or, with none, all that have a link.
-    pub(super) fn able_to_answer(&self, vip: IpAddr) -> Vec<(&String, &NodeView)> {
+    pub(super) fn able_to_answer(&self, vip: IpAddr) -> Vec<(&NodeName, &NodeView)> {
         let neighbours = self.neighbours_of(vip);
         if neighbours.is_empty() {
             self.nodes_that(|node| !node.network.subnets.is_empty())
@@ -77,7 +77,7 @@ impl Cluster {
         }
     }
 
-    fn nodes_that(&self, fit: impl Fn(&NodeView) -> bool) -> Vec<(&String, &NodeView)> {
+    fn nodes_that(&self, fit: impl Fn(&NodeView) -> bool) -> Vec<(&NodeName, &NodeView)> {
         self.nodes.iter().filter(|(_, node)| fit(node)).collect()
     }
 }

@@ -25,7 +25,7 @@ pub fn relay<'a>(
             let fitness = |node: &NodeView| (node.agent_alive && node.is_ready, !node.is_draining);
             let best = able.clone().map(|(_, node)| fitness(node)).max()?;
             let able: Vec<_> = able.filter(|(_, node)| fitness(node) == best).collect();
-            let place = nodes.take_while(|(name, _)| *name != cluster.this);
+            let place = nodes.take_while(|(name, _)| **name != *cluster.this);
             let place = place.filter(|(name, _)| !takes(name)).count();
             able.get(place.checked_rem(able.len())?).map(|(name, _)| *name)
         }
@@ -36,10 +36,11 @@ pub fn relay<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::NodeName;
 
     /// The relay of each node, for a VIP that is routed to n1 and n3.
     fn relays(cluster: &Cluster) -> String {
-        let of = |this: &String| {
+        let of = |this: &NodeName| {
             let cluster = Cluster { this: this.clone(), ..cluster.clone() };
             let takes = |node: &str| ["n1", "n3"].contains(&node);
             let vip = [203, 0, 113, 1].into();

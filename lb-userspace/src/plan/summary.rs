@@ -17,7 +17,7 @@ use lb_common::{
 
 use super::{Cluster, FrontendPlan, Reach, ServicePlan, State, StatefulMethod};
 use crate::{
-    model::{Frontend, Name, Replies},
+    model::{Frontend, Name, NodeName, Replies},
     policy::{Filter, Rules},
 };
 
@@ -27,14 +27,7 @@ pub struct FrontendSummary {
     pub service: Name,
     pub reach: Reach,
     pub filter: Option<Filter>,
-    /// The nodes that take none of its traffic from outside.
-    pub barred: Arc<BTreeSet<String>>,
-    /// Under the `Local` policy, the nodes with a backend in rotation.
-    pub preferred: BTreeSet<String>,
-    /// Under that policy, it has no backend at all.
-    pub has_no_backend: bool,
-    /// The nodes that have backends, of which none is healthy.
-    pub failing: BTreeSet<String>,
+    pub placement: Placement,
     /// A backend on this node is handed the VIP as destination.
     pub needs_local_vip: bool,
     /// Some backend's flows are to be masqueraded, and some backend's must not be.
@@ -52,6 +45,20 @@ pub struct FrontendSummary {
     pub counts: bool,
     /// Its replies go back through an entry node.
     pub is_relayed: bool,
+}
+
+/// What a frontend asks of the nodes that own its address, or advertise it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// The nodes that take none of its traffic from outside.
+    pub barred: Arc<BTreeSet<NodeName>>,
+    /// Under the `Local` policy, the nodes with a backend in rotation. If none of them can take the
+    /// address, another does: connections may be draining, and a refusal is better than silence.
+    pub preferred: BTreeSet<NodeName>,
+    /// Under that policy, it has no backend at all. Another site may have one.
+    pub has_no_backend: bool,
+    /// The nodes that have backends, of which none is healthy. They may not be able to forward.
+    pub failing: BTreeSet<NodeName>,
 }
 
 impl FrontendSummary {
@@ -87,14 +94,16 @@ impl ServicePlan {
                 is_relayed: relays_any && (plan.reach == Reach::StandIn || is_relayed(plan)),
                 reach: plan.reach,
                 filter: plan.filter.clone(),
-                barred: barred.clone(),
-                preferred: plan
-                    .rotation()
-                    .filter(|_| is_local)
-                    .map(|it| it.node.to_string())
-                    .collect(),
-                has_no_backend: is_local && plan.backends.is_empty(),
-                failing: failing(plan),
+                placement: Placement {
+                    barred: barred.clone(),
+                    preferred: plan
+                        .rotation()
+                        .filter(|_| is_local)
+                        .map(|it| it.node.clone())
+                        .collect(),
+                    has_no_backend: is_local && plan.backends.is_empty(),
+                    failing: failing(plan),
+                },
                 needs_local_vip: plan.keeps_destination && own.clone().next().is_some(),
                 masquerades: needs(Nat::MASQUERADE),
                 exempts: needs(Nat::EXEMPT),
@@ -118,16 +127,14 @@ impl ServicePlan {
     }
 }
 
-fn failing(plan: &FrontendPlan) -> BTreeSet<String> {
+fn failing(plan: &FrontendPlan) -> BTreeSet<NodeName> {
     let nodes = |state| {
         let backends = plan.backends.iter().filter(move |backend| backend.state == state);
         backends.map(|backend| &backend.node)
     };
-    let mut failing = BTreeSet::from_iter(nodes(State::Unhealthy));
-    for node in nodes(State::Healthy).chain(nodes(State::Unprobed)) {
-        failing.remove(node);
-    }
-    failing.into_iter().map(ToString::to_string).collect()
+    let mut failing = BTreeSet::from_iter(nodes(State::Unhealthy).cloned());
+    nodes(State::Healthy).chain(nodes(State::Unprobed)).for_each(|node| _ = failing.remove(node));
+    failing
 }
 
 /// Whether any pool has its replies go back through an entry node.

@@ -16,7 +16,7 @@ use super::Core;
 use crate::{
     cluster::Ports,
     election::Actions,
-    model::Problem,
+    model::{NodeName, Problem},
     plan::{self, Cluster},
 };
 
@@ -34,7 +34,7 @@ pub struct Conflicts {
     /// The other host that claims a VIP, with when that was last defended.
     hosts: BTreeMap<IpAddr, (Mac, Instant)>,
     /// The nodes that were not heard otherwise, from their first frame to their last.
-    nodes: BTreeMap<String, Range<Instant>>,
+    nodes: BTreeMap<NodeName, Range<Instant>>,
     reported: Option<Instant>,
 }
 
@@ -66,7 +66,7 @@ impl Conflicts {
             let is_apart = cluster.nodes.get(name).is_some_and(|it| !(it.alive && it.agent_alive));
             is_apart && now < heard.end + NODE_MEMORY
         });
-        let blocked = |(name, heard): (&String, &Range<Instant>)| {
+        let blocked = |(name, heard): (&NodeName, &Range<Instant>)| {
             let view =
                 cluster.nodes.get(name).filter(|it| !it.agent_alive && !it.has_another_key)?;
             let ports = match view.alive {

@@ -1,6 +1,9 @@
 //! Rotates the cluster key, as far as the peers allow.
 
-use crate::cluster::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation};
+use crate::{
+    cluster::{Key, Keyring, Keys, Peer, Peers, Presence, Rotation},
+    model::NodeName,
+};
 
 pub struct KeyRotation {
     /// Or why the key file has not been read yet.
@@ -8,7 +11,7 @@ pub struct KeyRotation {
     /// Those that an earlier agent had in use.
     inherited: Option<Keys>,
     /// The peers that hold up a rotation.
-    pub behind: Vec<String>,
+    pub behind: Vec<NodeName>,
 }
 
 impl KeyRotation {
@@ -53,7 +56,7 @@ impl KeyRotation {
         let voters = voters.map(|(name, peer)| (name.as_str(), peer.state.keys.as_ref()));
         // On its own, a node takes both steps at once.
         for _ in 0..2 {
-            self.behind = ring.follow(voters.clone()).into_iter().map(str::to_owned).collect();
+            self.behind = ring.follow(voters.clone()).into_iter().map(NodeName::from).collect();
         }
     }
 }

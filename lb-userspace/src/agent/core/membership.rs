@@ -13,30 +13,30 @@ use super::KeyRotation;
 use crate::{
     api::peer::AgentEndpoint,
     cluster::{Identity, MemberList, Peers, Ports, Timing},
-    model::{Host, Node, Problem},
+    model::{Host, Node, NodeName, Problem},
     plan::{Acceptance, Cluster, Level, Links, Listener, NodeView},
 };
 
 /// The peers whose agents have ever been heard, each with the level at which it left its routes.
-pub type Members = BTreeMap<String, Level>;
+pub type Members = BTreeMap<NodeName, Level>;
 
 pub struct Membership {
-    pub name: String,
+    pub name: NodeName,
     pub ports: Ports,
     timing: Timing,
     pub keys: KeyRotation,
     pub members: Members,
     /// The last list of nodes that this one could join.
-    nodes: BTreeMap<String, Arc<Node>>,
+    nodes: BTreeMap<NodeName, Arc<Node>>,
 }
 
 impl Membership {
-    pub fn new(name: String, ports: Ports, timing: Timing, keys: KeyRotation) -> Self {
+    pub fn new(name: NodeName, ports: Ports, timing: Timing, keys: KeyRotation) -> Self {
         Self { name, ports, timing, keys, members: Members::new(), nodes: BTreeMap::new() }
     }
 
     /// Takes a new list of nodes or, with an error, keeps the old.
-    pub fn adopt(&mut self, nodes: &BTreeMap<String, Arc<Node>>, host: &Host) -> Result<()> {
+    pub fn adopt(&mut self, nodes: &BTreeMap<NodeName, Arc<Node>>, host: &Host) -> Result<()> {
         if *nodes == self.nodes {
             return Ok(());
         }
@@ -45,7 +45,7 @@ impl Membership {
             "the Node objects are gone; restore them, or restart the agent to run it on its own"
         );
         if !nodes.is_empty() && !nodes.contains_key(&self.name) {
-            let names: Vec<_> = nodes.keys().take(8).map(String::as_str).collect();
+            let names: Vec<_> = nodes.keys().take(8).map(NodeName::as_str).collect();
             bail!(
                 "no Node is named {}; add one, or give --node-name one of {}",
                 self.name,
@@ -93,7 +93,7 @@ impl Membership {
         self.peers().flat_map(|(_, addresses)| addresses).copied().collect()
     }
 
-    fn peers(&self) -> impl Iterator<Item = (&String, &Vec<IpAddr>)> {
+    fn peers(&self) -> impl Iterator<Item = (&NodeName, &Vec<IpAddr>)> {
         self.nodes
             .iter()
             .filter(|(name, _)| **name != self.name)
@@ -131,7 +131,7 @@ impl Membership {
         is_draining: bool,
         listener: Option<Listener>,
     ) -> Cluster {
-        let peer = |(name, node): (&String, &Arc<Node>)| {
+        let peer = |(name, node): (&NodeName, &Arc<Node>)| {
             let peer = peers.nodes.get(name).cloned().unwrap_or_default();
             let view = NodeView {
                 node: node.clone(),
@@ -180,7 +180,7 @@ impl Membership {
     }
 }
 
-fn shared_family(nodes: &BTreeMap<String, Arc<Node>>) -> Option<Family> {
+fn shared_family(nodes: &BTreeMap<NodeName, Arc<Node>>) -> Option<Family> {
     Family::BOTH
         .into_iter()
         .find(|&family| nodes.values().all(|node| node.internal_address(family).is_some()))

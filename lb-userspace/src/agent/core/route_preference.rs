@@ -49,7 +49,10 @@ mod tests {
         let peer = |(number, &alive): (usize, &bool)| {
             let presence = if alive { Presence::Alive } else { Presence::default() };
             let state = NodeState { forwarding: true, ..NodeState::default() }.into();
-            (number.to_string(), Peer { presence, agent_alive: alive, state, ..Peer::default() })
+            (
+                number.to_string().into(),
+                Peer { presence, agent_alive: alive, state, ..Peer::default() },
+            )
         };
         let peers = Peers { nodes: up.iter().enumerate().map(peer).collect(), ..Peers::default() };
         own(

@@ -17,7 +17,7 @@ use crate::{
 impl Core {
     pub fn status(&self, now: SystemTime) -> Status {
         let peers = self.desired.node.cluster.peers().map(|(name, peer)| Peer {
-            name: name.clone(),
+            name: name.to_string(),
             alive: peer.alive,
             agent_alive: peer.agent_alive,
             member: peer.is_member,
@@ -29,7 +29,7 @@ impl Core {
         problems.sort();
         problems.dedup();
         Status {
-            node: self.membership.name.clone(),
+            node: self.membership.name.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             ready: self.is_ready,
             draining: self.is_draining,
@@ -50,7 +50,7 @@ impl Core {
         let plans = self.desired.services.values().flat_map(|plan| &plan.frontends);
         let own = plans.flat_map(|plan| &plan.backends).filter(|it| it.place == Locality::HERE);
         DrainProgress {
-            node: self.membership.name.clone(),
+            node: self.membership.name.to_string(),
             draining: self.is_draining,
             addresses: self.vips.election.owned().len(),
             backends: own.filter(|backend| backend.is_in_rotation()).count(),
@@ -112,7 +112,7 @@ fn service(core: &Core, name: &Name, entry: &Entry, symptom: Option<Symptom>) ->
         symptom,
         warnings: delays.into_iter().flatten().chain(entry.plan.warnings.clone()).collect(),
         ip_mode: policy.map(|policy| policy.ip_mode).unwrap_or_default(),
-        excluded_nodes: entry.plan.barred.clone(),
+        excluded_nodes: entry.plan.barred.iter().map(ToString::to_string).collect(),
         connection_limit: policy.and_then(|policy| policy.connection_limit),
         description: pool.and_then(|pool| pool.description.clone()),
         tags: pool.map(|pool| pool.tags.clone()).unwrap_or_default(),
@@ -160,12 +160,16 @@ fn frontend(
         core.desired.node.cluster.nodes.iter().take_while(|_| plan.reach == Reach::Node);
     FrontendStatus {
         frontend,
-        owner: core.desired.vips.get(&frontend.address).and_then(|vip| vip.owner.clone()),
+        owner: core
+            .desired
+            .vips
+            .get(&frontend.address)
+            .and_then(|vip| Some(vip.owner.as_ref()?.to_string())),
         probed: policy.is_some_and(|it| it.health_checks.of(frontend.protocol).is_some()),
         announced: plan.reach == Reach::Layer2,
         lender: nodes
             .find(|(_, it)| it.node.addresses.contains(&frontend.address))
-            .map(|it| it.0.clone()),
+            .map(|it| it.0.to_string()),
         requests: Traffic::default(),
         backends: plan.backends.iter().map(backend).collect(),
         http,

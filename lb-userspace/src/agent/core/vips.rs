@@ -16,10 +16,10 @@ use super::services::Services;
 use crate::{
     cluster::Peers,
     election::{self, Election, ElectionInput, OwnedVips, QuorumState},
-    model::{ExportedRoute, Host},
+    model::{ExportedRoute, Host, NodeName},
     plan::{
         self, Acceptance, Announcement, Changes, Cluster, DesiredState, DesiredVip,
-        FrontendSummary, Links, NatRules, OwnerConstraints, Reach, RouteConstraints,
+        FrontendSummary, Links, NatRules, Placement, Reach,
     },
 };
 
@@ -99,7 +99,7 @@ impl Vips {
             set(&mut self.exempting, vip, any(|it| it.exempts));
 
             let owner = self.election.owner(vip).and_then(|hash| names.get(&hash).cloned());
-            let new = self.decide(vip, &frontends, owner, services.unserved_at(vip));
+            let new = self.decide(vip, &frontends, owner, services);
             if desired.vips.get(&vip) != new.as_ref() {
                 changes.vips.insert(vip);
                 match new {
@@ -152,20 +152,12 @@ impl Vips {
         term: Term,
     ) -> bool {
         let Topology { cluster, is_isolated, .. } = &self.topology;
-        let this = BTreeSet::from([cluster.this.clone()]);
+        let barring = self.barring();
         let input = |vip| {
-            let announced = services.installed_at(vip).filter(|it| it.reach == Reach::Layer2);
-            let mut constraints = Vec::from_iter(announced.map(OwnerConstraints::of));
-            if constraints.is_empty() {
-                return None;
-            }
-            // Its peers hold an unserved Service at this address against it, and so must this node.
-            let barring =
-                || OwnerConstraints { barred: Some(&this), ..OwnerConstraints::default() };
-            constraints.extend(std::iter::repeat_with(barring).take(services.unserved_at(vip)));
-            let mut candidates = plan::candidates(vip, &constraints, cluster);
+            let placements = placements(services, vip, Reach::Layer2, &barring)?;
+            let mut candidates = plan::candidates(vip, &placements, cluster);
             candidates.retain(|_| self.may_claim(vip));
-            let claims = peers.nodes.iter().map(|(name, it)| (name.as_str(), &it.state.owned_vips));
+            let claims = peers.nodes.iter().map(|(name, it)| (name, &it.state.owned_vips));
             let leader = election::leader(vip, cluster, claims);
             let is_new = !self.election.has_had_an_owner(vip);
             Some(ElectionInput::of(&cluster.this, &candidates, leader, is_new))
@@ -175,29 +167,31 @@ impl Vips {
     }
 
     /// The nodes by their hashes, if any VIP needs them.
-    fn names(&self, vips: &BTreeSet<IpAddr>) -> BTreeMap<NodeHash, String> {
+    fn names(&self, vips: &BTreeSet<IpAddr>) -> BTreeMap<NodeHash, NodeName> {
         let names = self.topology.cluster.nodes.keys().take_while(|_| !vips.is_empty());
         names.map(|name| (plan::node_hash(name), name.clone())).collect()
     }
 
-    /// `unserved` is the number of Services at this address that only other nodes serve.
     fn decide(
         &self,
         vip: IpAddr,
         frontends: &[&FrontendSummary],
-        owner: Option<String>,
-        unserved: usize,
+        owner: Option<NodeName>,
+        services: &Services,
     ) -> Option<DesiredVip> {
         let Topology { host, links, cluster, unattached, .. } = &self.topology;
         let reach = frontends.last()?.reach;
         let route = links.toward(host, vip).filter(|_| reach != Reach::Node).map(|it| it.index);
         let (table, metric) = (self.topology.route_table, self.topology.route_metric);
         let exports = |device: &IfIndex| {
-            !unattached.contains(device) && self.advertises(vip, frontends, unserved)
+            let barring = self.barring();
+            let is_fit = placements(services, vip, Reach::Routed, &barring)
+                .is_some_and(|it| plan::advertises(&it, cluster));
+            is_fit && self.may_claim(vip) && !unattached.contains(device)
         };
         let relayed = frontends.iter().filter(|it| it.is_relayed);
         let relay = relayed.clone().next().map(|_| {
-            let takes = |node: &str| relayed.clone().any(|it| !it.barred.contains(node));
+            let takes = |node: &str| relayed.clone().any(|it| !it.placement.barred.contains(node));
             plan::relay(vip, reach, owner.as_deref(), takes, cluster)
                 .unwrap_or(&cluster.this)
                 .into()
@@ -215,16 +209,12 @@ impl Vips {
         })
     }
 
-    fn advertises(&self, vip: IpAddr, frontends: &[&FrontendSummary], unserved: usize) -> bool {
-        let routed = frontends.iter().filter(|it| it.reach == Reach::Routed);
-        let mut constraints = Vec::from_iter(routed.map(|it| RouteConstraints::of(it)));
-        if constraints.is_empty() || !self.may_claim(vip) {
-            return false;
+    /// The placement of a Service that only other nodes serve.
+    fn barring(&self) -> Placement {
+        Placement {
+            barred: Arc::new([self.topology.cluster.this.clone()].into()),
+            ..Placement::default()
         }
-        // This node would refuse the ports of an unserved Service that shares the address.
-        let this = BTreeSet::from([self.topology.cluster.this.clone()]);
-        constraints.extend((0..unserved).map(|_| RouteConstraints::barring(&this)));
-        plan::advertises(&constraints, &self.topology.cluster)
     }
 
     /// With this node's claim or, if it has none, its query.
@@ -238,6 +228,20 @@ impl Vips {
             signing_key: *signing_key,
         })
     }
+}
+
+/// Those of a VIP's frontends, if any is reached in this way. This node would refuse the ports of a
+/// Service that it does not serve, so its peers hold that against it, and so must it.
+fn placements<'a>(
+    services: &'a Services,
+    vip: IpAddr,
+    reach: Reach,
+    barring: &'a Placement,
+) -> Option<Vec<&'a Placement>> {
+    let own = services.installed_at(vip).filter(|it| it.reach == reach).map(|it| &it.placement);
+    let mut placements = Some(Vec::from_iter(own)).filter(|own| !own.is_empty())?;
+    placements.extend(std::iter::repeat_n(barring, services.unserved_at(vip)));
+    Some(placements)
 }
 
 fn set(vips: &mut BTreeSet<IpAddr>, vip: IpAddr, is_among_them: bool) {

@@ -21,7 +21,7 @@ use super::{
     slots::{SlotRange, Slots},
     sys::{Hash, Raw},
 };
-use crate::plan::NodeConfig;
+use crate::{model::NodeName, plan::NodeConfig};
 
 pub struct Nodes {
     addresses: Hash<Addr, NodeId>,
@@ -29,7 +29,7 @@ pub struct Nodes {
     /// With what was last written.
     next_peers: (Array<MapData, Raw<NodeId>>, Vec<NodeId>),
     ids: Slots,
-    peers: BTreeMap<String, (SlotRange, [Option<Path>; 2])>,
+    peers: BTreeMap<NodeName, (SlotRange, [Option<Path>; 2])>,
     written: BTreeMap<IpAddr, NodeId>,
 }
 

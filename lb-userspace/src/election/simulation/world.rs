@@ -15,7 +15,8 @@ use lb_common::wire::claim::{Claim, Purpose, SigningKey, Term};
 use crate::{
     cluster::{Presence, Timing, agents::SILENCE, failure_detector::FailureDetector},
     election::{Actions, Election, ElectionInput, OwnedVips, QuorumState, leader},
-    plan::{Candidate, Cluster, NodeView, OwnerConstraints, candidates},
+    model::NodeName,
+    plan::{Candidate, Cluster, NodeView, Placement, candidates},
 };
 
 pub const SECOND: u64 = 20;
@@ -72,7 +73,7 @@ struct Lines {
 
 pub enum Event {
     Reply { from: usize },
-    Suspicion(Vec<String>),
+    Suspicion(Vec<NodeName>),
     Gossip { from: usize },
     Silence { of: usize },
     Claim(IpAddr, Claim),
@@ -86,7 +87,7 @@ pub struct World {
     pub vips: Vec<IpAddr>,
     /// Of every datagram and frame.
     pub loss: f32,
-    names: Vec<String>,
+    names: Vec<NodeName>,
     cut: Option<(BTreeSet<usize>, Plane)>,
     events: BTreeMap<u64, Vec<(usize, Event)>>,
     lines: BTreeMap<View, Lines>,
@@ -104,7 +105,7 @@ impl World {
             nodes: (0..nodes).map(|_| Node { is_on: true, ..Node::default() }).collect(),
             vips: (0..vips).map(|number| [192, 0, 2, 100 + number].into()).collect(),
             loss: 0.0,
-            names: (0..nodes).map(|number| format!("n{number:03}")).collect(),
+            names: (0..nodes).map(|number| format!("n{number:03}").into()).collect(),
             cut: None,
             events: BTreeMap::new(),
             lines: BTreeMap::new(),
@@ -303,7 +304,7 @@ impl World {
         let agent = self.nodes[node].agent.as_mut().unwrap();
         let round = agent.detector.tick();
         let heartbeats = Vec::from_iter(round.heartbeats.iter().map(|(name, _)| index(name)));
-        let suspects = Vec::from_iter(round.suspects.iter().map(|&name| name.to_owned()));
+        let suspects = Vec::from_iter(round.suspects.iter().map(|&name| NodeName::from(name)));
         let has_news = agent.detector.take_changed();
         if has_news {
             (agent.view.dead, agent.is_stale) = (agent.detector.dead().map(index).collect(), true);
@@ -338,7 +339,7 @@ impl World {
                 agent.detector.is_isolated(),
                 Term((*now / SECOND) as u32),
             );
-            let peers = || agent.claims.iter().map(|(&peer, held)| (&*names[peer], held));
+            let peers = || agent.claims.iter().map(|(&peer, held)| (&names[peer], held));
             let input = |(&vip, candidates): (&IpAddr, &Vec<Candidate>)| {
                 let is_new = !agent.election.has_had_an_owner(vip);
                 (
@@ -386,19 +387,17 @@ impl World {
 }
 
 impl Lines {
-    fn new(names: &[String], vips: &[IpAddr], view: &View) -> Self {
+    fn new(names: &[NodeName], vips: &[IpAddr], view: &View) -> Self {
         let usual = Cluster::example(1).nodes.remove("n1").unwrap();
-        let node = |(node, name): (usize, &String)| {
+        let node = |(node, name): (usize, &NodeName)| {
             let (alive, agent_alive) = (!view.dead.contains(&node), !view.silent.contains(&node));
             let is_draining = view.draining.contains(&node);
             (name.clone(), NodeView { alive, agent_alive, is_draining, ..usual.clone() })
         };
         let nodes = names.iter().enumerate().map(node).collect();
         let cluster = Box::leak(Box::new(Cluster { nodes, ..Cluster::default() }));
-        let of = vips
-            .iter()
-            .map(|&vip| candidates(vip, &[OwnerConstraints::default()], cluster))
-            .collect();
+        let of =
+            vips.iter().map(|&vip| candidates(vip, &[&Placement::default()], cluster)).collect();
         Self { cluster, of }
     }
 }

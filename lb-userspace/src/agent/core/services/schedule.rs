@@ -127,11 +127,11 @@ impl Services {
         };
         let peers = &context.peers.nodes;
         let without = peers.iter().filter(|(_, peer)| peer.state.unserved.contains(name));
-        let without = Vec::from_iter(without.map(|(node, _)| node.as_str()));
+        let without = Vec::from_iter(without.map(|(node, _)| node));
         let cluster = &*context.cluster.without(&without);
         let make = |health: &HealthTable| {
             let failures = |node: &str| -> &[Failure] {
-                let reports = match node == cluster.this {
+                let reports = match *node == *cluster.this {
                     true => Some(health.reports()),
                     false => peers.get(node).map(|peer| &peer.state.reports),
                 };
@@ -143,7 +143,7 @@ impl Services {
         if context.check(name, &plan) {
             plan = make(context.health);
         }
-        plan.barred.extend(without.into_iter().map(str::to_owned));
+        plan.barred.extend(without.into_iter().cloned());
         plan
     }
 }

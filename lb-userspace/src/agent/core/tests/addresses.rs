@@ -115,9 +115,9 @@ fn replies_follow_the_owner_where_a_pool_asks_for_that() {
         "all",
         json!({"addresses": ["192.0.2.0/24", "203.0.113.0/24"], "replies": "EntryNode"}),
     ));
-    assert_eq!(relay(&mut lab).unwrap(), "n3");
+    assert_eq!(relay(&mut lab).unwrap().as_str(), "n3");
     lab.kill(3);
-    assert_eq!(relay(&mut lab).unwrap(), "n2");
+    assert_eq!(relay(&mut lab).unwrap().as_str(), "n2");
 }
 
 #[test]

@@ -202,7 +202,7 @@ impl Lab {
         let timing = Timing { node_timeout: Duration::ZERO, node_grace: Duration::ZERO };
         let keys = KeyRotation::new(Ok(Key::derive(key.as_bytes())), None);
         let ports = Ports { tunnel: 7680, membership: 7681 };
-        let mut membership = Membership::new(format!("n{number}"), ports, timing, keys);
+        let mut membership = Membership::new(format!("n{number}").into(), ports, timing, keys);
         membership.adopt(&self.objects.store.nodes, host).unwrap();
         Core::new(config, membership, (self.objects.clone(), host.clone().into()), inheritance)
     }
@@ -370,7 +370,7 @@ impl Lab {
             let (name, it) =
                 (&node.core.membership.name, node.core.desired().vips.get(&vip.parse().unwrap())?);
             let export = it.export.map(|route| format!("{name}:{}", route.metric));
-            export.or(it.announcement.map(|_| name.clone()))
+            export.or(it.announcement.map(|_| name.to_string()))
         };
         Vec::from_iter(self.nodes.iter().filter(|it| it.is_agent_alive).filter_map(claim)).join(" ")
     }
