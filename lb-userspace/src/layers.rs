@@ -89,7 +89,7 @@ fn check(dir: &Path, parents: &[&str]) -> Vec<String> {
         let module = match path.file_stem().unwrap().to_str().unwrap() {
             "lib" | "main" => return Vec::new(),
             // These are compiled only for tests.
-            "fuzz" | "layers" | "reference" | "simulation" | "tests" => return Vec::new(),
+            "crds" | "fuzz" | "layers" | "reference" | "simulation" | "tests" => return Vec::new(),
             "mod" => parents.to_vec(),
             name => [parents, &[name]].concat(),
         };

@@ -29,8 +29,8 @@ use super::{
 };
 use crate::{
     api::peer::AgentEndpoint,
-    cluster::{self, MemberList, NodeState, Peers},
-    dataplane::{Dataplane, announce::unix_time, bpf::gc::GcReport},
+    cluster::{MemberList, NodeState, Peers},
+    dataplane::{Dataplane, announce::unix_time, bpf::gc::GcReport, netlink::Installed},
     health::{CheckResult, HealthChecker},
     model::{Host, Problem, Snapshot, cause},
     monitoring::Watchdog,
@@ -58,6 +58,7 @@ pub struct Agent {
 pub struct Sources {
     pub objects: watch::Receiver<Arc<Snapshot>>,
     pub host: watch::Receiver<Arc<Host>>,
+    pub installed: watch::Receiver<Installed>,
     pub peers: watch::Receiver<Arc<Peers>>,
     pub health: mpsc::Receiver<CheckResult>,
     pub gc: watch::Receiver<GcReport>,
@@ -80,7 +81,7 @@ impl Agent {
         watchdog: Watchdog,
         mut stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<()> {
-        let (mut ticks, mut election_ticks) = (every(core::TICK), every(cluster::TICK));
+        let (mut ticks, mut election_ticks) = (every(core::TICK), every(core::ELECTION_TICK));
         let mut failure = pin!(shutdown::failure());
         // Once the agent is told to stop, the HTTP requests that it waits for.
         let mut requests = None;
@@ -88,12 +89,13 @@ impl Agent {
             if self.core.is_ready() {
                 watchdog.feed();
             }
-            let Sources { objects, host, peers, health, gc, neighbours, commands } =
+            let Sources { objects, host, installed, peers, health, gc, neighbours, commands } =
                 &mut self.sources;
             let event = tokio::select! {
                 () = yield_now(), if self.core.has_backlog() => Event::Idle,
                 Ok(()) = objects.changed() => Event::Objects(objects.borrow_and_update().clone()),
                 Ok(()) = host.changed() => Event::Host(host.borrow_and_update().clone()),
+                Ok(()) = installed.changed() => Event::Netlink,
                 Ok(()) = peers.changed() => Event::Peers(peers.borrow_and_update().clone()),
                 Some(first) = health.recv() => Event::HealthChecks(batch(first, health)),
                 Some(first) = neighbours.recv() => Event::Neighbours(batch(first, neighbours)),

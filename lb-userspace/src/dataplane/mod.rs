@@ -86,10 +86,13 @@ impl Dataplane {
     pub async fn apply(&mut self, desired: &DesiredState, changes: &Changes) -> Observed {
         let now = Instant::now();
         let mut observed =
-            Observed { has_new_room: self.datapath.reclaim(now), ..Observed::default() };
-        self.mark_stale(desired, changes, now).await;
-        if self.interruption.is_none() || changes.has_writes() {
-            self.interruption = self.write(desired, changes, &mut observed, now).await.err();
+            Observed { has_freed_room: self.datapath.reclaim(now), ..Observed::default() };
+        self.mark_stale(changes);
+        let has_drifted = changes.tick && self.tick(desired, changes, now).await;
+        if self.interruption.is_none() || changes.has_writes() || has_drifted {
+            let failure = self.write(desired, changes, &mut observed, now).await.err();
+            self.interruption =
+                failure.or(self.interruption.take().filter(|_| !desired.is_complete));
         }
         if self.interruption.is_some() && desired.is_complete {
             self.announcer.send(&changes.frames, now);
@@ -145,7 +148,7 @@ impl Dataplane {
             self.datapath.vips.set(vip, entry).map_err(map_write)?;
         }
         if self.stale.hooks {
-            observed.has_new_room |= self.attach(desired).await?;
+            observed.has_grown = self.attach(desired).await?;
         }
 
         let is_local = |it: &Entry| !matches!(it, Entry::Group(..) | Entry::Export(..));
@@ -156,22 +159,19 @@ impl Dataplane {
         }
         self.announcer.send(&changes.frames, now);
         // New before old, or a change of metric would withdraw a VIP from BGP for a moment.
-        let has_changed = self.entries.add(&self.netlink, |_| true)
-            | self.entries.remove(&self.netlink, |_| true);
+        let unattached = &self.node.unattached;
+        let is_safe = |it: &Entry| !matches!(it, Entry::Export(_, route) if unattached.contains(&route.device));
+        self.entries.add(&self.netlink, is_safe);
+        self.entries.remove(&self.netlink, |_| true);
 
-        let is_first = !replace(&mut self.is_forwarding, true);
-        if is_first {
+        if !replace(&mut self.is_forwarding, true) {
             self.datapath.forget_the_unserved();
-        }
-        if has_changed || is_first {
-            self.node.route_metric = self.entries.exports().map(|(_, metric)| metric).min();
         }
         observed.is_forwarding = true;
         Ok(())
     }
 
-    /// Adds the `changes` to what is stale, and on a tick whatever has drifted.
-    async fn mark_stale(&mut self, desired: &DesiredState, changes: &Changes, now: Instant) {
+    fn mark_stale(&mut self, changes: &Changes) {
         self.stale.node |= changes.node;
         self.stale.nat |= changes.nat;
         self.stale.vips.extend(&changes.vips);
@@ -182,16 +182,21 @@ impl Dataplane {
             self.entries.retry();
         }
         self.datapath.growth_failure.take_if(|_| changes.retry);
-        if changes.tick {
-            let renewed = self.datapath.renew_lease();
-            let has_lapsed = renewed.inspect_err(|error| warn!("cannot renew the lease: {error}"));
-            self.recover_if(has_lapsed.unwrap_or(false), desired, now);
-            self.stale.nat |= self.nftables.is_lost(now);
-            self.stale.hooks |= self.datapath.needs_attaching().await;
-            if let Err(error) = self.datapath.frontends.correct(&changes.live_flows, now) {
-                warn!("cannot correct the counts of connections: {error}");
-            }
+    }
+
+    /// Renews the lease, and looks for what others have undone. Returns whether that needs a write.
+    async fn tick(&mut self, desired: &DesiredState, changes: &Changes, now: Instant) -> bool {
+        let renewed = self.datapath.renew_lease();
+        let has_lapsed =
+            renewed.inspect_err(|error| warn!("cannot renew the lease: {error}")).unwrap_or(false);
+        self.recover_if(has_lapsed, desired, now);
+        if let Err(error) = self.datapath.frontends.correct(&changes.live_flows, now) {
+            warn!("cannot correct the counts of connections: {error}");
         }
+        let (nat, hooks) = (self.nftables.is_lost(now), self.datapath.needs_attaching().await);
+        self.stale.nat |= nat;
+        self.stale.hooks |= hooks;
+        has_lapsed || nat || hooks
     }
 
     /// While the lease had lapsed, the programs may have given VIPs up by themselves.
@@ -230,7 +235,10 @@ impl Dataplane {
             self.entries.set(vip, entries.unwrap_or_default());
         }
         if self.installed.has_changed().unwrap_or(false) {
-            self.entries.compare(&self.installed.borrow_and_update());
+            let installed = self.installed.borrow_and_update();
+            self.entries.compare(&installed);
+            self.node.route_metric =
+                installed.iter().filter_map(Entry::as_export).map(|(_, metric)| metric).min();
         }
     }
 

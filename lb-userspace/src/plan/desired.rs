@@ -86,6 +86,8 @@ pub struct Changes {
     pub vips: BTreeSet<IpAddr>,
     pub nat: bool,
     pub frames: Frames,
+    /// The host's entries have been read again.
+    pub netlink: bool,
     /// The lease is to be renewed, and the hooks and the rules checked.
     pub tick: bool,
     /// The writes that have failed are to be tried again.
@@ -134,8 +136,9 @@ impl Changes {
 pub struct Observed {
     /// For each [`ServiceChange`], unless it was interrupted before them.
     pub services: Vec<ServiceOutcome>,
-    /// Services that have found the maps full may fit now.
-    pub has_new_room: bool,
+    /// With either, Services that have found the maps full may fit now.
+    pub has_grown: bool,
+    pub has_freed_room: bool,
     /// A complete state has been applied, so the programs are attached.
     pub is_forwarding: bool,
     pub node: ObservedNode,

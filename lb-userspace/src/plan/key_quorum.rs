@@ -20,6 +20,13 @@ pub enum Acceptance {
     Rejected,
 }
 
+impl Acceptance {
+    /// Whether this node may own an address, or export a route to it.
+    pub fn admits(self, has_it_already: bool) -> bool {
+        self == Self::Accepted || (self == Self::Tied && has_it_already)
+    }
+}
+
 /// For as long as an agent with another key is heard, whether each node has had this one's.
 ///
 /// A node that falls silent stays on its side. Otherwise a death would leave the majority tied, and

@@ -80,13 +80,6 @@ impl Links {
         self.uplinks.iter().filter_map(|index| host.devices.get(index))
     }
 
-    /// The host without the pods' devices that have no address, which come and go all the time.
-    pub fn without_pods(&self, host: &Host) -> Host {
-        let mut host = host.clone();
-        host.devices.retain(|index, it| !self.pods.contains(index) || !it.addresses.is_empty());
-        host
-    }
-
     pub fn network(&self, host: &Host) -> Network {
         let subnets = self
             .uplinks(host)

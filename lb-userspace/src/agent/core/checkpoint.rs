@@ -64,7 +64,7 @@ struct Format<M> {
     histories: Vec<(Frontend, Arc<History>)>,
     reports: Vec<(Name, Arc<[Failure]>)>,
     #[serde(default, skip_serializing_if = "OwnedVips::is_empty")]
-    owned: OwnedVips,
+    holdings: OwnedVips,
     #[serde(default, skip_serializing_if = "KeyQuorum::is_empty")]
     key_census: KeyQuorum,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -99,7 +99,7 @@ impl Checkpoint {
             served: format.served.into_iter().filter_map(service).collect(),
             histories: format.histories.into_iter().collect(),
             reports: format.reports.into_iter().collect(),
-            owned: format.owned,
+            owned: format.holdings,
             quotas: format.shares.into_iter().collect(),
             key_quorum: format.key_census,
             kept_in_a_tie: format.kept_in_a_tie,
@@ -123,7 +123,7 @@ impl Checkpoint {
             served: self.served.values().map(|service| service.document.clone()).collect(),
             histories: self.histories.into_iter().collect(),
             reports: self.reports.into_iter().collect(),
-            owned: self.owned,
+            holdings: self.owned,
             shares: self.quotas.into_iter().collect(),
             key_census: self.key_quorum,
             kept_in_a_tie: self.kept_in_a_tie,
@@ -136,6 +136,8 @@ impl Checkpoint {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// Every later release must still open this.
@@ -156,5 +158,24 @@ mod tests {
         let mut expected: Value = serde_json::from_str(fixture).unwrap();
         expected["files"].as_array_mut().unwrap().iter_mut().for_each(|file| file[1] = "".into());
         assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), expected);
+    }
+
+    /// The fixture has none of these, since they are left out while they are empty.
+    #[test]
+    fn the_optional_fields_keep_their_names() {
+        let usage = json!({"frontends": 1, "backends": 2, "table_bytes": 3, "ranges": 4});
+        let stored = json!({
+            "version": 1, "files": [], "served": [], "histories": [], "reports": [],
+            "stale_since": {"secs_since_epoch": 5, "nanos_since_epoch": 0},
+            "holdings": {"192.0.2.200": {"term": 6, "is_quorate": true, "is_offered": false}},
+            "is_draining": true,
+            "members": {"n2": 1},
+            "shares": [[{"namespace": "default", "name": "web"}, {"usage": usage, "endpoints": ["10.0.0.1"]}]],
+            "key_census": {"n2": false},
+            "kept_in_a_tie": ["192.0.2.200"],
+        });
+        let mut written = Vec::new();
+        Checkpoint::parse(stored.to_string().as_bytes()).unwrap().write(&mut written).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), stored);
     }
 }

@@ -46,7 +46,7 @@ use self::{
 
 use crate::{
     backoff::Backoff,
-    cluster::{Key, NodeState, Peers, Rotation, TICK as ELECTION_TICK},
+    cluster::{Key, NodeState, Peers, Rotation},
     election::Actions,
     health::{CheckResult, HealthTable},
     model::{Host, Name, Problem, Snapshot},
@@ -58,6 +58,8 @@ use crate::{
 
 /// How often [`Event::Tick`] comes.
 pub const TICK: Duration = Duration::from_millis(250);
+/// And [`Event::ElectionTick`].
+pub const ELECTION_TICK: Duration = crate::cluster::TICK;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// A failure that stands must not cost a write every second.
 const LONGEST_RETRY: Duration = Duration::from_secs(16);
@@ -106,8 +108,10 @@ pub enum Event {
     /// The dataplane has applied the last [`Effects::changes`].
     Observed(Observed),
     Tick,
-    /// Every [`ELECTION_TICK`], while [`Core::has_election_timers`].
+    /// It comes only while [`Core::has_election_timers`].
     ElectionTick,
+    /// The routes, addresses and neighbour entries that are ours have been read again.
+    Netlink,
     /// Nothing else waits, so the backlog may have another slice.
     Idle,
 }
@@ -167,6 +171,7 @@ pub struct Core {
     /// What the next polls have to do and to yield.
     is_node_stale: bool,
     may_plan: bool,
+    may_start_listener: bool,
     /// A node has changed, so an election is waiting.
     is_hurried: bool,
     changes: Changes,
@@ -214,6 +219,7 @@ impl Core {
             backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
             is_node_stale: true,
             may_plan: true,
+            may_start_listener: true,
             is_hurried: false,
             changes: Changes::default(),
             effects: Effects::default(),
@@ -261,6 +267,7 @@ impl Core {
                 let actions = self.vips.election.tick();
                 self.act(actions);
             }
+            Event::Netlink => self.changes.netlink = true,
             Event::Idle => {}
         }
         Ok(())
@@ -269,12 +276,16 @@ impl Core {
     /// Fails as [`Self::handle`] does.
     pub fn poll(&mut self, now: Now) -> Result<Option<Effects>, Problem> {
         self.follow_inputs(now.instant)?;
-        if self.listener.is_none() && self.services.has_an_http_pool() {
+        if self.services.has_an_http_pool() && take(&mut self.may_start_listener) {
             return Ok(Some(Effects { start_listener: true, ..Effects::default() }));
         }
         // An agent changes nothing before it has the whole picture.
         if self.is_ready || self.inputs.peers.settled {
-            self.effects.changes = self.plan_a_slice().or_else(|| self.complete(now));
+            if let changes @ Some(_) = self.plan_a_slice() {
+                let health_checks = take(&mut self.effects.health_checks);
+                return Ok(Some(Effects { health_checks, changes, ..Effects::default() }));
+            }
+            self.effects.changes = self.complete(now);
         }
         Ok(Some(take(&mut self.effects)).filter(|effects| *effects != Effects::default()))
     }
@@ -323,8 +334,8 @@ impl Core {
         if let Some(problem) = observed.interruption.take_if(|_| !self.is_ready) {
             return Err(problem);
         }
-        if observed.has_new_room {
-            self.services.resume();
+        if observed.has_grown || observed.has_freed_room {
+            self.services.resume(observed.has_grown);
         }
         self.services.observe(observed.services, &mut self.desired);
         self.is_interrupted = observed.interruption.is_some();
@@ -356,8 +367,8 @@ impl Core {
             self.services.has_failures() || self.problems().any(Problem::is_retryable);
         if self.backoff.is_due(has_failures, now) {
             self.services.retry();
-            self.is_node_stale |= self.listener.take_if(|listener| listener.is_err()).is_some();
-            self.changes.retry = true;
+            self.may_start_listener |= matches!(self.listener, Some(Err(_)));
+            (self.changes.retry, self.may_plan) = (true, true);
         }
     }
 

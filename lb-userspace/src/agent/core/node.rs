@@ -38,7 +38,7 @@ impl Inputs {
 impl Core {
     pub(super) fn follow_inputs(&mut self, now: Instant) -> Result<(), Problem> {
         let before = replace(&mut self.seen, self.inputs.clone());
-        let Inputs { objects, peers, .. } = self.inputs.clone();
+        let Inputs { objects, host, peers } = self.inputs.clone();
         let is_stale = replace(&mut self.is_node_stale, false)
             || !self.inputs.differ_only_in_backends(&before);
         if is_stale {
@@ -46,6 +46,9 @@ impl Core {
         }
         self.services.follow_slices(&before.objects.store, &objects.store);
         self.follow_peers(&before.peers, &peers);
+        if !Arc::ptr_eq(&before.host, &host) {
+            self.vips.set_host_addresses(&host);
+        }
         if is_stale { self.review_node(now) } else { Ok(()) }
     }
 
@@ -115,7 +118,11 @@ impl Core {
         let members = &self.membership.members;
         self.route_preference = route_preference::own(self.observed.route_metric, &peers, members);
         self.vips.set_topology(Topology {
-            host: links.without_pods(&host),
+            host: Host {
+                devices: links.uplinks(&host).map(|it| (it.index, it.clone())).collect(),
+                next_hops: host.next_hops.clone(),
+                ..Host::default()
+            },
             links: Links { pods: BTreeSet::new(), ..links.clone() },
             unattached: self.observed.unattached.clone(),
             cluster: cluster.clone(),

@@ -23,9 +23,11 @@ use crate::{
     },
 };
 
-/// All that bears on every VIP. Beside it, one depends only on its Services and its claims.
+/// All that bears on every VIP. Beside it, one depends only on its own Services and claims, and on
+/// whether the host has it.
 #[derive(Default, PartialEq)]
 pub struct Topology {
+    /// With no device but the uplinks.
     pub host: Host,
     pub links: Links,
     pub unattached: BTreeSet<IfIndex>,
@@ -44,10 +46,11 @@ pub struct Vips {
     pub dirty: BTreeSet<IpAddr>,
     topology: Topology,
     has_new_topology: bool,
-    /// While as many nodes have another key as this one's, the VIPs that it had as that began.
+    /// While as many nodes have another key as this one's, the VIPs that it owned as that began.
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
-    /// Those that an earlier agent has exported, until the first refresh.
-    inherited_exports: Option<BTreeSet<IpAddr>>,
+    has_elected: bool,
+    exported: BTreeSet<IpAddr>,
+    host_addresses: BTreeSet<IpAddr>,
     /// Those with a frontend that needs rules on the host, SNAT, or an exemption from the CNI's.
     on_host: BTreeSet<IpAddr>,
     masquerading: BTreeSet<IpAddr>,
@@ -60,8 +63,16 @@ impl Vips {
         kept_in_a_tie: Option<BTreeSet<IpAddr>>,
         exported: BTreeSet<IpAddr>,
     ) -> Self {
-        let (election, inherited_exports) = (Election::new(owned), Some(exported));
-        Self { election, kept_in_a_tie, inherited_exports, ..Self::default() }
+        let (election, dirty) = (Election::new(owned), exported.clone());
+        Self { election, dirty, kept_in_a_tie, exported, ..Self::default() }
+    }
+
+    /// kube-proxy's IPVS mode gives every VIP to the host, so there may be many thousands.
+    pub fn set_host_addresses(&mut self, host: &Host) {
+        let addresses =
+            host.devices.values().flat_map(|device| &device.addresses).copied().collect();
+        self.dirty.extend(self.host_addresses.symmetric_difference(&addresses));
+        self.host_addresses = addresses;
     }
 
     pub fn set_topology(&mut self, topology: Topology) {
@@ -83,7 +94,7 @@ impl Vips {
         let mut has_news = false;
         if has_new_topology {
             dirty.extend(desired.vips.keys());
-            has_news = self.follow_tie(desired);
+            has_news = self.follow_tie();
         }
         if has_new_topology || !dirty.is_empty() {
             has_news |= self.elect(&dirty, services, peers, term);
@@ -100,6 +111,7 @@ impl Vips {
 
             let owner = self.election.owner(vip).and_then(|hash| names.get(&hash).cloned());
             let new = self.decide(vip, &frontends, owner, services);
+            set(&mut self.exported, vip, new.as_ref().is_some_and(|it| it.export.is_some()));
             if desired.vips.get(&vip) != new.as_ref() {
                 changes.vips.insert(vip);
                 match new {
@@ -123,25 +135,13 @@ impl Vips {
     }
 
     /// Returns whether [`Self::kept_in_a_tie`] has changed.
-    fn follow_tie(&mut self, desired: &DesiredState) -> bool {
-        let before = self.kept_in_a_tie.take();
-        let exported = desired.vips.iter().filter(|(_, it)| it.export.is_some()).map(|it| *it.0);
-        self.kept_in_a_tie = match (self.topology.acceptance, self.inherited_exports.take()) {
-            // What an earlier agent owned before the tie may have had another owner since.
-            (Acceptance::Tied, Some(exported)) => {
-                Some(&before.clone().unwrap_or_default() | &exported)
-            }
-            (Acceptance::Tied, None) => (before.clone())
-                .or_else(|| Some(self.election.owned().into_keys().chain(exported).collect())),
-            _ => None,
-        };
-        self.kept_in_a_tie != before
-    }
-
-    /// Whether this node's key lets it own a VIP, or export a route to it.
-    fn may_claim(&self, vip: IpAddr) -> bool {
-        let is_kept = || self.kept_in_a_tie.as_ref().is_some_and(|kept| kept.contains(&vip));
-        self.topology.acceptance == Acceptance::Accepted || is_kept()
+    fn follow_tie(&mut self) -> bool {
+        // What an earlier agent owned before the tie may have had another owner since.
+        let has_elected = std::mem::replace(&mut self.has_elected, true);
+        let owned = || self.election.owned().into_keys().filter(|_| has_elected).collect();
+        let is_tied = self.topology.acceptance == Acceptance::Tied;
+        let kept = is_tied.then(|| self.kept_in_a_tie.clone().unwrap_or_else(owned));
+        std::mem::replace(&mut self.kept_in_a_tie, kept) != self.kept_in_a_tie
     }
 
     fn elect(
@@ -151,12 +151,14 @@ impl Vips {
         peers: &Peers,
         term: Term,
     ) -> bool {
-        let Topology { cluster, is_isolated, .. } = &self.topology;
+        let Topology { cluster, is_isolated, acceptance, .. } = &self.topology;
         let barring = self.barring();
         let input = |vip| {
             let placements = placements(services, vip, Reach::Layer2, &barring)?;
             let mut candidates = plan::candidates(vip, &placements, cluster);
-            candidates.retain(|_| self.may_claim(vip));
+            candidates.retain(|_| {
+                acceptance.admits(self.kept_in_a_tie.as_ref().is_some_and(|it| it.contains(&vip)))
+            });
             let claims = peers.nodes.iter().map(|(name, it)| (name, &it.state.owned_vips));
             let leader = election::leader(vip, cluster, claims);
             let is_new = !self.election.has_had_an_owner(vip);
@@ -179,7 +181,7 @@ impl Vips {
         owner: Option<NodeName>,
         services: &Services,
     ) -> Option<DesiredVip> {
-        let Topology { host, links, cluster, unattached, .. } = &self.topology;
+        let Topology { host, links, cluster, unattached, acceptance, .. } = &self.topology;
         let reach = frontends.last()?.reach;
         let route = links.toward(host, vip).filter(|_| reach != Reach::Node).map(|it| it.index);
         let (table, metric) = (self.topology.route_table, self.topology.route_metric);
@@ -187,7 +189,9 @@ impl Vips {
             let barring = self.barring();
             let is_fit = placements(services, vip, Reach::Routed, &barring)
                 .is_some_and(|it| plan::advertises(&it, cluster));
-            is_fit && self.may_claim(vip) && !unattached.contains(device)
+            is_fit
+                && acceptance.admits(self.exported.contains(&vip))
+                && !unattached.contains(device)
         };
         let relayed = frontends.iter().filter(|it| it.is_relayed);
         let relay = relayed.clone().next().map(|_| {
@@ -202,7 +206,7 @@ impl Vips {
             route,
             export: route.filter(exports).map(|device| ExportedRoute { device, table, metric }),
             needs_address: frontends.iter().any(|it| it.needs_local_vip),
-            is_on_host: host.devices.values().any(|device| device.addresses.contains(&vip)),
+            is_on_host: self.host_addresses.contains(&vip),
             is_filtered: frontends.iter().any(|it| it.filter.is_some()),
             relay,
             owner,

@@ -18,6 +18,8 @@ pub struct Entries {
     /// Those that are to be added if they are wanted, and removed if they are not.
     pending: BTreeSet<Entry>,
     failed: BTreeMap<Entry, Problem>,
+    /// Those that the last reading has shown with our mark.
+    addresses: BTreeSet<Entry>,
     has_written: bool,
 }
 
@@ -44,6 +46,8 @@ impl Entries {
         if !self.has_written {
             self.pending.clear();
         }
+        self.addresses =
+            installed.iter().filter(|it| matches!(it, Entry::Address(_))).copied().collect();
         let missing = self.wanted.keys().filter(|entry| !installed.contains(entry));
         let stray = installed.iter().filter(|entry| !self.wanted.contains_key(entry));
         // One that has failed waits for its retry.
@@ -54,24 +58,29 @@ impl Entries {
         self.pending.extend(self.failed.keys());
     }
 
-    /// Adds the pending entries of some kinds. Returns whether there were any.
-    pub fn add(&mut self, netlink: &Handle, is_of_kind: fn(&Entry) -> bool) -> bool {
-        self.write(netlink, true, is_of_kind)
+    /// Adds the pending entries of some kinds.
+    pub fn add(&mut self, netlink: &Handle, is_of_kind: impl Fn(&Entry) -> bool) {
+        let due = self.take_due(true, is_of_kind);
+        self.write(netlink, true, &due);
     }
 
-    pub fn remove(&mut self, netlink: &Handle, is_of_kind: fn(&Entry) -> bool) -> bool {
-        self.write(netlink, false, is_of_kind)
+    pub fn remove(&mut self, netlink: &Handle, is_of_kind: impl Fn(&Entry) -> bool) {
+        let due = self.take_due(false, is_of_kind);
+        self.write(netlink, false, &Vec::from_iter(due.into_iter().rev()));
     }
 
-    fn write(&mut self, netlink: &Handle, adds: bool, is_of_kind: fn(&Entry) -> bool) -> bool {
+    fn take_due(&mut self, adds: bool, is_of_kind: impl Fn(&Entry) -> bool) -> Vec<Entry> {
         self.has_written = true;
         let is_due = |entry: &Entry| is_of_kind(entry) && self.wanted.contains_key(entry) == adds;
         let mut due = Vec::from_iter(self.pending.extract_if(.., is_due));
-        if !adds {
-            due.reverse();
-        }
+        due.iter().for_each(|entry| drop(self.failed.remove(entry)));
+        // The kernel would remove someone else's just as well. One of ours shows in the next reading.
+        due.retain(|it| adds || !matches!(it, Entry::Address(_)) || self.addresses.contains(it));
+        due
+    }
+
+    fn write(&mut self, netlink: &Handle, adds: bool, due: &[Entry]) {
         for some in due.chunks(batch::AT_ONCE) {
-            some.iter().for_each(|entry| drop(self.failed.remove(entry)));
             let refusals = batch::send(some.iter().map(|entry| entry.request(netlink, adds)));
             let refusals = match refusals {
                 Ok(each) => Vec::from_iter(each.iter().map(|(index, it)| (*index, it.to_string()))),
@@ -85,19 +94,10 @@ impl Entries {
                 ))
             }));
         }
-        !due.is_empty()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         self.failed.values().cloned()
-    }
-
-    /// The exported routes that are in the kernel, each as its VIP and its metric.
-    pub fn exports(&self) -> impl Iterator<Item = (IpAddr, u32)> {
-        let is_written = |entry: &&Entry| !self.failed.contains_key(entry);
-        let stuck = self.failed.keys().filter(|entry| !self.wanted.contains_key(entry));
-        let wanted = self.wanted.keys().rev().take_while(|entry| entry.as_export().is_some());
-        wanted.filter(is_written).chain(stuck).filter_map(Entry::as_export)
     }
 }
 
@@ -112,10 +112,18 @@ mod tests {
         IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 2)),
     ];
 
-    /// Stands in for a write.
     fn take_pending(entries: &mut Entries) -> Vec<Entry> {
-        entries.has_written = true;
-        std::mem::take(&mut entries.pending).into_iter().collect()
+        [true, false].map(|adds| entries.take_due(adds, |_| true)).concat()
+    }
+
+    #[test]
+    fn an_address_that_the_host_had_already_is_never_removed() {
+        let (mut entries, address) = (Entries::default(), Entry::Address(VIPS[0]));
+        entries.set(VIPS[0], vec![address]);
+        entries.compare(&BTreeSet::new());
+        assert_eq!(take_pending(&mut entries), [address]);
+        entries.set(VIPS[0], Vec::new());
+        assert_eq!(take_pending(&mut entries), []);
     }
 
     #[test]
@@ -134,7 +142,8 @@ mod tests {
 
     #[test]
     fn a_restart_writes_only_differences_and_an_old_reading_loses_no_write() {
-        let (mut entries, [kept, stray]) = (Entries::default(), VIPS.map(Entry::Address));
+        let (mut entries, [kept, stray]) =
+            (Entries::default(), VIPS.map(|vip| Entry::Route(vip, IfIndex(2))));
         entries.set(VIPS[0], vec![kept]);
         entries.compare(&[kept, stray].into());
         assert_eq!(take_pending(&mut entries), [stray]);

@@ -44,7 +44,7 @@ pub async fn read_host(netlink: &Handle) -> Result<(Host, Installed)> {
     snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
 }
 
-/// Whether an event calls for a new snapshot. Our own additions do not, and of the neighbours, which
+/// Whether an event calls for a new snapshot. A new VIP's route and neighbour entry do not, and of the neighbours, which
 /// come and go all the time, only the next hops and ours do.
 fn affects(
     host: &Host,
@@ -55,8 +55,7 @@ fn affects(
 
     let (entry, is_new) = match &message.payload {
         NetlinkPayload::InnerMessage(NewRoute(route)) => {
-            return ![entry::ROUTE_PROTOCOL, entry::EXPORT_PROTOCOL]
-                .contains(&route.header.protocol);
+            return route.header.protocol != entry::ROUTE_PROTOCOL;
         }
         NetlinkPayload::InnerMessage(NewNeighbour(entry)) => (entry, true),
         NetlinkPayload::InnerMessage(DelNeighbour(entry) | GetNeighbour(entry)) => (entry, false),

@@ -99,9 +99,17 @@ impl Services {
         self.queue.push(name, if is_new { Priority::New } else { priority });
     }
 
-    /// Tries those again that wait for space in the maps.
-    pub fn resume(&mut self) {
-        take(&mut self.waiting).iter().for_each(|name| self.mark_dirty(name));
+    /// Tries those again that wait for space in the maps. New ones may not use what an edit has freed.
+    pub fn resume(&mut self, new_ones_too: bool) {
+        let is_due = |name: &&Name| {
+            new_ones_too
+                || self
+                    .entries
+                    .get(name)
+                    .is_some_and(|it| self.installed_of(name, it).next().is_some())
+        };
+        let due = Vec::from_iter(self.waiting.iter().filter(is_due).cloned());
+        due.iter().for_each(|name| self.mark_dirty(name));
     }
 
     /// Tries those again that were past a ceiling, if others have given some room up.
@@ -114,10 +122,11 @@ impl Services {
     }
 
     pub fn has_failures(&self) -> bool {
-        !self.failed.is_empty()
+        !self.failed.is_empty() || !self.waiting.is_empty()
     }
 
     pub fn retry(&mut self) {
+        self.resume(true);
         take(&mut self.failed).iter().for_each(|name| self.mark_dirty(name));
     }
 

@@ -95,6 +95,11 @@ fn in_a_tie_of_keys_each_side_keeps_its_addresses_and_takes_no_more() {
     assert_eq!(owner(&lab), first);
     assert_eq!(lab.claimants(ROUTED).split(' ').count(), 2);
     assert_eq!(["192.0.2.201", "203.0.113.2"].map(|vip| lab.claimants(vip)), ["", ""]);
+
+    // Neither side has owned this one.
+    lab.apply(pool("far", json!({"addresses": ["203.0.113.0/24"], "announce": "Layer2"})));
+    lab.pass(5 * SECOND);
+    assert_eq!(lab.claimants(ROUTED), "");
 }
 
 #[test]

@@ -46,7 +46,7 @@ fn a_new_service_waits_for_the_maps_to_grow() {
         10.244.1.2:8080 on n1: Healthy
     ");
     lab.node(1).kernel.is_full = false;
-    lab.send(1, Event::Observed(Observed { has_new_room: true, ..Observed::default() }));
+    lab.send(1, Event::Observed(Observed { has_grown: true, ..Observed::default() }));
     assert_eq!(lab.claimants(VIP), "n1");
 }
 
