@@ -16,11 +16,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Members;
+use super::{Core, Members};
 use crate::{
     election::OwnedVips,
     health::Reports,
-    model::{Accepted, Frontend, Manifest, Name, Object, Service},
+    model::{Accepted, Frontend, Manifest, Name, Object, Service, Snapshot},
     plan::{Failure, History, KeyQuorum, Quota},
 };
 
@@ -131,6 +131,34 @@ impl Checkpoint {
             members: self.members,
         };
         Ok(serde_json::to_writer(out, &format)?)
+    }
+}
+
+impl Core {
+    /// Whether anything worth saving has changed since the last call.
+    pub fn take_unsaved(&mut self) -> bool {
+        self.dataplane.is_ready && std::mem::take(&mut self.pending.save)
+    }
+
+    /// All of it but the dataplane's histories and the objects, which come beside it.
+    pub fn checkpoint(&self) -> (Checkpoint, Arc<Snapshot>) {
+        let entries = || self.services.entries.iter();
+        let served = entries().filter_map(|(name, entry)| {
+            Some((name.clone(), entry.served.as_ref()?.service.clone()))
+        });
+        let checkpoint = Checkpoint {
+            stale_since: self.seen.objects.stale_since,
+            served: served.collect(),
+            quotas: entries().map(|(name, entry)| (name.clone(), entry.quota.clone())).collect(),
+            reports: self.health.reports().clone(),
+            owned: self.vips.election.owned(),
+            key_quorum: self.membership.key_quorum.clone(),
+            kept_in_a_tie: self.vips.kept_in_a_tie.clone(),
+            is_draining: self.this.is_draining,
+            members: self.membership.members.clone(),
+            ..Checkpoint::default()
+        };
+        (checkpoint, self.seen.objects.clone())
     }
 }
 

@@ -94,8 +94,8 @@ impl Core {
                 self.vips.election.hear(vip, &claim, &mut actions);
                 claimants.insert(claim.node_hash());
             } else if self.conflicts.hear_host(vip, sender, now) {
-                self.changes.frames.defences.insert(vip);
-                self.is_node_stale = true;
+                self.pending.changes.frames.defences.insert(vip);
+                self.pending.review_node = true;
             }
         }
         let apart =

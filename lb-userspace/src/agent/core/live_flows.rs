@@ -17,7 +17,7 @@ impl Core {
             let backends = plan.targets().iter().map(Some).chain([None]);
             backends.map(|it| (plan.frontend, it.map(|it| it.address), self.flows_of(plan, it)))
         });
-        LiveFlows { counts: counts.collect(), max_age: GOSSIP_LAG + 2 * self.loads.1 }
+        LiveFlows { counts: counts.collect(), max_age: GOSSIP_LAG + 2 * self.this.loads.1 }
     }
 
     /// The flows of a backend or, with none, of a whole frontend, as the live nodes last said.
@@ -25,7 +25,7 @@ impl Core {
         let peers = self.inputs.peers.nodes.iter().filter(|(_, peer)| peer.is_alive());
         let peers = peers.map(|(name, peer)| (name, &peer.state.loads));
         let mut live = 0u32;
-        for (node, loads) in peers.chain([(&self.membership.name, &self.loads.0)]) {
+        for (node, loads) in peers.chain([(&self.membership.name, &self.this.loads.0)]) {
             let Some(load) = loads.get(&plan.frontend) else { continue };
             // A flow that keeps its destination is counted under the VIP.
             let held = |backend: &Backend| {

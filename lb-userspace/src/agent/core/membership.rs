@@ -14,7 +14,7 @@ use crate::{
     api::peer::AgentEndpoint,
     cluster::{Identity, MemberList, Peers, Ports, Timing},
     model::{Host, Node, NodeName, Problem},
-    plan::{Acceptance, Cluster, Level, Links, Listener, NodeView},
+    plan::{Acceptance, Cluster, KeyQuorum, Level, Links, Listener, NodeView},
 };
 
 /// The peers whose agents have ever been heard, each with the level at which it left its routes.
@@ -26,13 +26,15 @@ pub struct Membership {
     timing: Timing,
     pub keys: KeyRotation,
     pub members: Members,
+    pub key_quorum: KeyQuorum,
     /// The last list of nodes that this one could join.
     nodes: BTreeMap<NodeName, Arc<Node>>,
 }
 
 impl Membership {
     pub fn new(name: NodeName, ports: Ports, timing: Timing, keys: KeyRotation) -> Self {
-        Self { name, ports, timing, keys, members: Members::new(), nodes: BTreeMap::new() }
+        let (members, key_quorum, nodes) = Default::default();
+        Self { name, ports, timing, keys, members, key_quorum, nodes }
     }
 
     /// Takes a new list of nodes or, with an error, keeps the old.
@@ -157,8 +159,8 @@ impl Membership {
     }
 
     /// What keeps the nodes from working together.
-    pub fn problems(&self, peers: &Peers, acceptance: Acceptance) -> Vec<Problem> {
-        let consequence = match acceptance {
+    pub fn problems(&self, peers: &Peers) -> Vec<Problem> {
+        let consequence = match self.key_quorum.acceptance() {
             Acceptance::Accepted => "",
             Acceptance::Tied => ", so neither side takes any more addresses",
             Acceptance::Rejected => ", so this node claims no address",

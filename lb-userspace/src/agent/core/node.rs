@@ -39,7 +39,7 @@ impl Core {
     pub(super) fn follow_inputs(&mut self, now: Instant) -> Result<(), Problem> {
         let before = replace(&mut self.seen, self.inputs.clone());
         let Inputs { objects, host, peers } = self.inputs.clone();
-        let is_stale = replace(&mut self.is_node_stale, false)
+        let is_stale = replace(&mut self.pending.review_node, false)
             || !self.inputs.differ_only_in_backends(&before);
         if is_stale {
             self.services.admit(&before.objects.store, &objects.store, self.rules());
@@ -90,33 +90,34 @@ impl Core {
         let adopted = self.membership.adopt(&objects.store.nodes, &host);
         problems.extend(adopted.err().map(|error| Problem::NodeList { cause: cause(error) }));
         self.membership.keys.follow(&peers);
-        self.is_unsaved |= self.membership.enrol(&peers);
+        self.pending.save |= self.membership.enrol(&peers);
 
         let links = self.links(&host, &mut problems);
-        let listener = self.listener.clone().transpose().unwrap_or_else(|problem| {
+        let listener = self.this.listener.clone().transpose().unwrap_or_else(|problem| {
             problems.extend(self.services.has_an_http_pool().then_some(problem));
             None
         });
         let mut cluster = self.desired.node.cluster.clone();
-        let view = self.membership.view(&peers, &host, &links, self.is_draining, listener);
+        let view = self.membership.view(&peers, &host, &links, self.this.is_draining, listener);
         if view != *cluster {
-            if self.is_ready {
+            if self.dataplane.is_ready {
                 log_changes(&cluster, &view);
             }
-            (cluster, self.may_plan, self.is_hurried) = (view.into(), true, true);
+            (cluster, self.pending.plan, self.pending.hurry) = (view.into(), true, true);
             self.services.mark_all_dirty();
             // Another node may have claimed a VIP while the two were apart.
-            self.changes.frames.repeat_all = true;
+            self.pending.changes.frames.repeat_all = true;
         }
         if peers.settled {
-            self.is_unsaved |= self.key_quorum.follow(&cluster);
+            self.pending.save |= self.membership.key_quorum.follow(&cluster);
         }
-        let acceptance = self.key_quorum.acceptance();
-        problems.extend(self.membership.problems(&peers, acceptance));
+
+        problems.extend(self.membership.problems(&peers));
         problems.extend(self.conflicts.problems(&cluster, self.membership.ports, now));
 
         let members = &self.membership.members;
-        self.route_preference = route_preference::own(self.observed.route_metric, &peers, members);
+        self.this.route_preference =
+            route_preference::own(self.dataplane.node.route_metric, &peers, members);
         self.vips.set_topology(Topology {
             host: Host {
                 devices: links.uplinks(&host).map(|it| (it.index, it.clone())).collect(),
@@ -124,10 +125,10 @@ impl Core {
                 ..Host::default()
             },
             links: Links { pods: BTreeSet::new(), ..links.clone() },
-            unattached: self.observed.unattached.clone(),
+            unattached: self.dataplane.node.unattached.clone(),
             cluster: cluster.clone(),
             is_isolated: peers.is_isolated,
-            acceptance,
+            acceptance: self.membership.key_quorum.acceptance(),
             signing_key: self
                 .membership
                 .keys
@@ -135,7 +136,7 @@ impl Core {
                 .map(|keys| keys.sending.signing_key())
                 .unwrap_or_default(),
             route_table: self.config.route_table,
-            route_metric: route_preference::metric(self.route_preference, &peers),
+            route_metric: route_preference::metric(self.this.route_preference, &peers),
         });
 
         // One that the membership has yet to hear of is missing, too.
@@ -146,20 +147,20 @@ impl Core {
             settings: self.settings(&cluster, &host, &links),
             misses_a_node,
             tunnels: plan::tunnels(&cluster, &host, &links),
-            native: self.observed.native.clone(),
+            native: self.dataplane.node.native.clone(),
             cluster,
             host,
             links,
         };
-        (self.changes.node, self.effects.publish) = (true, true);
+        (self.pending.changes.node, self.pending.effects.publish) = (true, true);
 
-        if self.is_ready {
+        if self.dataplane.is_ready {
             problems.extend(missing_next_hops(&self.desired.node));
         } else if let Some(problem) = problems.iter().find(|problem| problem.prevents_start()) {
             return Err(problem.clone());
         }
         // Before it has heard its peers, a node does not know all its uplinks and next hops.
-        if self.is_ready || peers.settled {
+        if self.dataplane.is_ready || peers.settled {
             report(&mut self.input_problems, problems);
         }
         Ok(())
@@ -198,7 +199,7 @@ impl Core {
                 device: device.index,
                 mac: device.mac.unwrap_or_default(),
                 is_bridge: device.is_bridge.into(),
-                behind_xdp: links.uplinks.is_subset(&self.observed.native).into(),
+                behind_xdp: links.uplinks.is_subset(&self.dataplane.node.native).into(),
                 address: address.map_or([0; 4], |&address| Addr::from(address).v4()),
                 network: links.network_of(host, device),
                 zero: 0,

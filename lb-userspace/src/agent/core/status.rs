@@ -31,8 +31,8 @@ impl Core {
         Status {
             node: self.membership.name.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
-            ready: self.is_ready,
-            draining: self.is_draining,
+            ready: self.dataplane.is_ready,
+            draining: self.this.is_draining,
             key: self.membership.keys.rotation(),
             peers: peers.collect(),
             services: services(self),
@@ -51,7 +51,7 @@ impl Core {
         let own = plans.flat_map(|plan| &plan.backends).filter(|it| it.place == Locality::HERE);
         DrainProgress {
             node: self.membership.name.to_string(),
-            draining: self.is_draining,
+            draining: self.this.is_draining,
             addresses: self.vips.election.owned().len(),
             backends: own.filter(|backend| backend.is_in_rotation()).count(),
             ..DrainProgress::default()

@@ -24,7 +24,7 @@ impl Core {
             Problem::NoCarrier { .. } => is_alone,
             problem => matches!(problem, Problem::MapGrowth { .. } | Problem::Nftables { .. }),
         };
-        self.dataplane_problems.iter().chain(&self.input_problems).filter(matters).collect()
+        self.dataplane.problems.iter().chain(&self.input_problems).filter(matters).collect()
     }
 
     pub(super) fn symptom(
@@ -66,6 +66,6 @@ impl Core {
         let found = later.filter_map(|(name, entry)| {
             Some((name.clone(), self.symptom((name, entry), &obstacles, &conflicts)?))
         });
-        (self.is_ready && is_in_touch).then(|| found.take(count).collect())
+        (self.dataplane.is_ready && is_in_touch).then(|| found.take(count).collect())
     }
 }

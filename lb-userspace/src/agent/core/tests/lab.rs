@@ -1,7 +1,7 @@
 //! Runs the cores of a cluster against stand-ins for the kernel, the gossip and the clock.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -18,9 +18,10 @@ use super::{
 };
 use crate::{
     api::status::Status,
-    cluster::{Peer, Ports, Presence, Timing},
-    model::{Frontend, Manifest, Manifests, Protocol, StoreBuilder},
-    plan::{DesiredVip, ServiceOutcome, Target, WriteFailure},
+    cluster::{Key, Peer, Ports, Presence, Timing},
+    health::CheckResult,
+    model::{Frontend, Manifest, Manifests, Name, Protocol, StoreBuilder},
+    plan::{DesiredVip, Observed, ObservedNode, ServiceOutcome, Target, WriteFailure},
 };
 
 /// Nodes `n1` and up, at 192.0.2.11 and up, whose pods are in 10.244.1.0/24 and up.
@@ -54,7 +55,7 @@ pub struct Kernel {
     pub refuses: BTreeSet<Name>,
     pub problems: BTreeSet<Problem>,
     pub unattached: BTreeSet<IfIndex>,
-    exported: Vec<(IpAddr, u32)>,
+    exported: BTreeMap<IpAddr, u32>,
 }
 
 impl Kernel {
@@ -76,7 +77,7 @@ impl Kernel {
             let export = |(&vip, it): (&IpAddr, &DesiredVip)| Some((vip, it.export?.metric));
             self.exported = desired.vips.iter().filter_map(export).collect();
         }
-        let route_metric = self.exported.iter().map(|&(_, metric)| metric).min();
+        let route_metric = self.exported.values().copied().min();
         Observed {
             services,
             is_forwarding: desired.is_complete,
@@ -141,7 +142,7 @@ impl Node {
 
         self.core.seen.objects = Arc::default();
         self.core.vips.set_topology(Default::default());
-        self.core.is_node_stale = true;
+        self.core.pending.review_node = true;
         self.send(Event::Idle, now);
         while self.core.has_backlog() {
             self.send(Event::Idle, now);
