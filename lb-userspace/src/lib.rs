@@ -1,17 +1,12 @@
 //! Penstock, a pass-through load balancer in eBPF.
 //!
-//! Data flows one way, and only the edges do I/O:
-//!
 //! ```text
-//! files ──────┐                               ┌─▶ datapath, host routes
-//!             ├─▶ objects ─▶ resolve ─▶ plan ─┼─▶ elect ─▶ announce
-//! kubernetes ─┘                 │        ▲    └─▶ probes ─┐
-//!     ▲                         ▼        └─ host, peers ◀─┘
-//!     └────── controller ◀── allocate
+//! source ─▶ model ─▶ policy ─▶ plan, election ─▶ dataplane      agent, on every node
+//! source ─▶ model ─▶ policy ─▶ ipam ─▶ reservations, status     controller, in a cluster
 //! ```
 //!
-//! Beside that way, `errands` are what an agent finds out when asked, and `doctor` is what asks.
-//! `http` is one more edge, for the Services whose requests must be read.
+//! Only the two ends do I/O. `docs/architecture.md` says what each module holds, and follows a change
+//! through them. Start at `agent/mod.rs` or `controller/mod.rs`.
 //!
 //! The product's interface is its command line; this library only holds it.
 
