@@ -1,4 +1,4 @@
-//! Whether two processors that handle different flows get in each other's way.
+//! Whether two CPUs that handle different flows get in each other's way.
 
 use std::{thread, time::Instant};
 
@@ -12,14 +12,14 @@ use crate::{
 
 const ROUNDS: usize = 9;
 
-/// Millions of packets a second, with each feeder on a processor of its own. It goes by the wall
+/// Millions of packets a second, with each feeder on a CPU of its own. It goes by the wall
 /// clock, so that feeders which took turns would gain nothing.
 fn together(feeders: &mut [Feeder], load: &Load, clients: u32) -> f64 {
     let began = Instant::now();
     thread::scope(|scope| {
         for (number, feeder) in feeders.iter_mut().enumerate() {
             scope.spawn(move || {
-                crate::pin_on(crate::processors::<2>()[number]);
+                crate::pin_on(crate::cpus::<2>()[number]);
                 feeder.gross(&load.clients(number as u32 * clients, clients))
             });
         }

@@ -1,6 +1,6 @@
 //! Real connections from a client, through an entry node, to a pod on another node.
 //!
-//! Every link has the same offloads. Client, balancer and server share one processor, so each figure
+//! Every link has the same offloads. Client, balancer and server share one CPU, so each figure
 //! shows what the whole way costs.
 
 use std::{
@@ -125,14 +125,14 @@ fn latency(vip: IpAddr) -> f64 {
 
 fn compare(attach: Attach, mode: &str) -> Table {
     let lab = Lab::wire(Config { nodes: 5, ..attach.into() });
-    let [ours, home, nftables, haproxy, _] = &lab.nodes[..] else { unreachable!() };
+    let [ours, backend_node, nftables, haproxy, _] = &lab.nodes[..] else { unreachable!() };
     if attach == Attach::Native {
-        // As on the nodes' links. Penstock's replies cross no other, and would stay merged.
+        // As on the nodes' links. Penstock's replies cross no other, and would stay GSO packets.
         lab.switch.run("ethtool -K neighbour-port tx off gro on");
     }
     let pods = lab.pods([1, 4]);
     lab.declare_nodes(&lab.nodes[..2]);
-    [ours, home].iter().for_each(|node| node.agent.spawn());
+    [ours, backend_node].iter().for_each(|node| node.agent.spawn());
     lab.settle();
     let service = Service::web(&pods[..1]).at("web", ROUTED_VIPS).over("TCP").to_port(SERVER_PORT);
     lab.apply(&service.annotate("loadbalancer.openstack.org/enable-health-monitor", "false"));

@@ -1,7 +1,7 @@
 //! What it costs an entry node to forward a packet that a real socket has sent.
 //!
 //! The sender is on the far end of the node's own link, and so is a sink for what comes back. All of
-//! it runs on one processor, inside the sender's system call. What a node adds is the time beyond
+//! it runs on one CPU, inside the sender's system call. What a node adds is the time beyond
 //! that to a node which drops the packet at its first hook of the same kind.
 
 use std::{
@@ -68,9 +68,11 @@ impl Contestant {
 
 pub fn run() -> Table {
     let lab = Lab::wire(Config { nodes: 6, ..Attach::Native.into() });
-    let [ours, home, theirs, xdp_floor, tc_floor, mirror] = &lab.nodes[..] else { unreachable!() };
+    let [ours, backend_node, theirs, xdp_floor, tc_floor, mirror] = &lab.nodes[..] else {
+        unreachable!()
+    };
     lab.declare_nodes(&lab.nodes[..2]);
-    [ours, home].iter().for_each(|node| node.agent.spawn());
+    [ours, backend_node].iter().for_each(|node| node.agent.spawn());
     lab.settle();
     lab.apply(&far_service(&lab));
     kube_proxy(theirs, "203.0.113.3", "10.244.2.100:8080");

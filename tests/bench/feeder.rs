@@ -145,8 +145,9 @@ impl Feeder {
             Expected::Translated(to) => destination(&out) == to && out.len() == last.len(),
         };
         assert!(is_right, "{out:02x?}");
-        let wrapped = (XDP_TX, u64::from(load.repeats) - 1);
-        let expected = if load.expected == Expected::Wrapped { wrapped } else { (XDP_PASS, 0) };
+        let encapsulated = (XDP_TX, u64::from(load.repeats) - 1);
+        let expected =
+            if load.expected == Expected::Wrapped { encapsulated } else { (XDP_PASS, 0) };
         assert_eq!((verdict, feed.grown), expected);
         nanoseconds
     }

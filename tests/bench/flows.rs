@@ -62,7 +62,7 @@ fn measure(flows: u32) -> [Figure; 8] {
         node.enter(|| wires.for_each(|wire| work([wire, Wire { dst: backend, ..wire }])));
     };
     let wait_for_a_count = |count: u32| {
-        wait_until("the sweep's count", || agent.status()["flows"]["established"] == count);
+        wait_until("the flow GC's count", || agent.status()["flows"]["established"] == count);
     };
 
     for_each(&|way @ [sent, delivered]| {

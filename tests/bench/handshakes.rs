@@ -80,14 +80,14 @@ fn measure(case: &Case, baton: &Baton) -> [Figure; 4] {
     let lab = Lab::start(case.attach);
     let service = far_service(&lab);
     lab.apply(&case.annotation.iter().fold(service, |it, (key, value)| it.ask(key, value)));
-    let (home, dst_mac) = (&lab.nodes[1], lab.nodes[0].device("eth0").1);
+    let (backend_node, dst_mac) = (&lab.nodes[1], lab.nodes[0].device("eth0").1);
     let first = if case.attach == Attach::Native { "empty" } else { "empty_tc" };
     let nodes = Vec::from_iter(lab.nodes.iter().map(|node| {
         let hooks = [(case.attach, first), (Attach::Tc, "empty_tc")]
             .map(|(attach, name)| Timed(node.ingress(attach), empty(node, name)));
         (node.device("eth0").1, hooks)
     }));
-    let egress = Timed(home.egress(), empty(home, "empty_tc"));
+    let egress = Timed(backend_node.egress(), empty(backend_node, "empty_tc"));
 
     crate::pin();
     let mut clients = (FIRST_CLIENT.to_bits()..).map(Ipv4Addr::from_bits);
@@ -103,7 +103,7 @@ fn measure(case: &Case, baton: &Baton) -> [Figure; 4] {
         carry(&nodes, each("A", 1_001, 1).collect(), &mut ack);
         [syn, syn_ack, ack].map(|spent| spent / CLIENTS as f64).into()
     });
-    assert_eq!(home.agent.status()["flow_events"]["established"], ROUNDS * CLIENTS);
+    assert_eq!(backend_node.agent.status()["flow_events"]["established"], ROUNDS * CLIENTS);
     lab.assert_no_drops_but(&[]);
     let [syn, syn_ack, ack] = [0, 1, 2].map(|part| rounds.figure(|round| round[part]));
     [syn, syn_ack, ack, rounds.figure(|round| round.iter().sum())]

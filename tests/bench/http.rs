@@ -1,6 +1,6 @@
 //! An HTTP pool beside HAProxy, each with a cookie of its own, in front of the same kind of nginx.
 //!
-//! Each proxy has one thread and one processor. wrk and nginx share the other.
+//! Each proxy has one thread and one CPU. wrk and nginx share the other.
 
 use std::{fs, net::IpAddr, process::Command};
 
@@ -65,8 +65,8 @@ fn load(client: &Netns, url: &str, cookie: &str, proxy: u32) -> [f64; 3] {
 pub fn run() -> Table {
     let lab = Lab::wire(Config { nodes: 2, flags: vec!["--http-threads=1"], ..Attach::Tc.into() });
     let ([ours, theirs], pods) = ([0, 1].map(|node| &lab.nodes[node]), lab.pods([0, 0, 1, 1]));
-    let [own_processor, others] = crate::processors();
-    crate::pin_on(own_processor);
+    let [own_cpu, others] = crate::cpus();
+    crate::pin_on(own_cpu);
     ours.agent.start();
     theirs.ip(&format!("addr add {HAPROXY}/32 dev lo"));
     let vips: [IpAddr; 2] = [ROUTED_VIPS[0], HAPROXY.parse().unwrap()];
@@ -105,7 +105,7 @@ pub fn run() -> Table {
              {persistence}\n{}",
             pods[2..].iter().map(server).collect::<String>()
         );
-        crate::pin_on(own_processor);
+        crate::pin_on(own_cpu);
         let haproxy = Server::haproxy(theirs, PORT, &configuration);
         crate::pin_on(others);
 

@@ -10,10 +10,10 @@ use lab::{Agent, Attach, Lab, Service};
 
 use crate::report::{Figure, Table};
 
-/// It holds a round of probes, two sweeps and a new look at the host.
+/// It holds a round of health checks, two passes of the flow GC and a new look at the host.
 const SPAN: Duration = Duration::from_secs(10);
 
-/// In percent of a processor, over the next while.
+/// In percent of a CPU, over the next while.
 pub fn processor_share<const N: usize>(agents: [&Agent; N]) -> Figure {
     let (before, began) = (agents.map(Agent::processor_time), Instant::now());
     thread::sleep(SPAN);

@@ -37,7 +37,7 @@ use crate::report::Table;
 struct Options {
     /// What to measure [default: all of these]
     parts: Vec<Part>,
-    /// Another balancer's pinned XDP program, which wraps what is sent to 203.0.113.1:80/TCP for one
+    /// Another balancer's pinned XDP program, which encapsulates what is sent to 203.0.113.1:80/TCP for one
     /// of 100 backends
     #[arg(long, value_name = "PIN")]
     peer: Option<PathBuf>,
@@ -69,7 +69,7 @@ enum Part {
     Handshakes,
     /// What a plain Service pays for the others' features
     Features,
-    /// Two processors against one
+    /// Two CPUs against one
     Cores,
     /// What forwarding costs the entry node, beside nftables
     Entry,
@@ -108,6 +108,7 @@ impl Part {
 }
 
 fn main() {
+    lab::use_default_tables();
     let options = Options::parse();
     fs::create_dir_all(&options.output).unwrap();
     let mut results = Map::new();
@@ -129,25 +130,25 @@ fn main() {
     }
 }
 
-/// A lab belongs to its thread, and so does the choice of processor.
+/// A lab belongs to its thread, and so does the choice of CPU.
 fn apart<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|it| panic::resume_unwind(it))
 }
 
-/// Keeps this thread, and those that it starts, on one processor.
+/// Keeps this thread, and those that it starts, on one CPU.
 fn pin() {
-    let [last] = processors();
+    let [last] = cpus();
     pin_on(last);
 }
 
 /// The last of those that this thread may run on.
-fn processors<const N: usize>() -> [usize; N] {
+fn cpus<const N: usize>() -> [usize; N] {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
     let mut allowed = (0..CpuSet::count()).rev().filter(|&cpu| allowed.is_set(cpu) == Ok(true));
     std::array::from_fn(|_| allowed.next().expect("there are too few processors"))
 }
 
-fn pin_on(processor: usize) {
+fn pin_on(cpu: usize) {
     let mut one = CpuSet::new();
-    one.set(processor).and_then(|()| sched_setaffinity(Pid::from_raw(0), &one)).unwrap();
+    one.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &one)).unwrap();
 }

@@ -133,14 +133,16 @@ fn measure(case: &Case, baton: &Baton) -> [Figure; 4] {
             .filter(|(steps, ..)| steps.len() == case.hops)
     };
     let (mut steps, wire, _stream) = lab.aliases(vip).into_iter().find_map(open).unwrap();
-    let (delivered, home) = (Wire { dst: backend, ..wire }, &lab.nodes[1]);
-    steps.push(Step::new(home.egress(), frame(delivered.answer())));
+    let (delivered, backend_node) = (Wire { dst: backend, ..wire }, &lab.nodes[1]);
+    steps.push(Step::new(backend_node.egress(), frame(delivered.answer())));
     for (step, expected) in steps[case.hops - 1..].iter().zip([delivered, wire.answer()]) {
         let Fate::Passed(out) = &step.fate else { panic!("{}: {:?}", case.name, step.fate) };
         assert_eq!(out[ETHERNET_LEN..], frame(expected)[ETHERNET_LEN..], "{}", case.name);
     }
     let ingress = if case.attach == Attach::Native { "empty" } else { "empty_tc" };
-    steps.extend([ingress, "empty_tc"].map(|name| Step::new(empty(home, name), frame(wire))));
+    steps.extend(
+        [ingress, "empty_tc"].map(|name| Step::new(empty(backend_node, name), frame(wire))),
+    );
 
     crate::pin();
     let rounds = Rounds::all(ROUNDS, || {

@@ -44,6 +44,7 @@ fn gap(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn main() -> ExitCode {
+    lab::use_default_tables();
     let Options { seed, faults, soak, gap, streams, attach, against, log } = Options::parse();
     let mut setup = Setup { against, ..attach.into() };
     setup.load.streams = streams;

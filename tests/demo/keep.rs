@@ -18,10 +18,10 @@ const HOLD: &str = "--hold";
 const LAST_LINE: &str = "Take it down with `cargo xtask demo --down`.";
 
 /// Passes on what the holder prints. Interrupted, this closes the pipe, and that ends the holder.
-pub fn start_holder(in_kubernetes: bool) {
+pub fn start_holder(name: &str, in_kubernetes: bool) {
     let (output, writer) = std::io::pipe().unwrap();
     Command::new(env::current_exe().unwrap())
-        .arg(HOLD)
+        .args([HOLD, name])
         .args(in_kubernetes.then_some("--kubernetes"))
         .stdin(Stdio::null())
         .stdout(writer.try_clone().unwrap())
@@ -58,8 +58,8 @@ and there try:
     }
 }
 
-pub fn take_down() {
-    let command_line = format!("{}\0{HOLD}\0", env::current_exe().unwrap().display());
+pub fn take_down(name: &str) {
+    let command_line = format!("{}\0{HOLD}\0{name}\0", env::current_exe().unwrap().display());
     let holds = |id: &i32| {
         fs::read(format!("/proc/{id}/cmdline"))
             .is_ok_and(|line| line.starts_with(command_line.as_bytes()))

@@ -23,19 +23,23 @@ struct Flags {
     /// Take down a lab that was left up
     #[arg(long)]
     down: bool,
-    /// Be the process that keeps the lab up
+    /// Tells a lab that is kept from others, so that the tests do not take down a user's
+    #[arg(long, hide = true, default_value = "demo")]
+    name: String,
+    /// Be the process that keeps the lab of this name up
     #[arg(long, hide = true)]
-    hold: bool,
+    hold: Option<String>,
 }
 
 fn main() {
+    lab::use_default_tables();
     match Flags::parse() {
-        Flags { down: true, .. } => keep::take_down(),
-        Flags { keep: true, kubernetes, .. } => keep::start_holder(kubernetes),
-        Flags { hold: true, kubernetes: true, .. } => {
+        Flags { down: true, name, .. } => keep::take_down(&name),
+        Flags { keep: true, kubernetes, name, .. } => keep::start_holder(&name, kubernetes),
+        Flags { hold: Some(_), kubernetes: true, .. } => {
             keep::hold(kubernetes::show, kubernetes::hints)
         }
-        Flags { hold: true, .. } => keep::hold(show, hints),
+        Flags { hold: Some(_), .. } => keep::hold(show, hints),
         Flags { kubernetes, .. } => {
             if kubernetes {
                 drop(kubernetes::show())
@@ -117,8 +121,8 @@ fn hints(lab: &Lab) -> String {
     {} status --state-dir {}
     $EDITOR {}/web.yaml    # each node has its own copy",
         lab::binary().display(),
-        n1.folder("state").display(),
-        n1.folder("manifests").display(),
+        n1.path("state").display(),
+        n1.path("manifests").display(),
     )
 }
 

@@ -5,13 +5,13 @@ use std::time::Duration;
 use lab::{
     Attach,
     chaos::{Run, Schedule},
-    wait_until,
+    scenario, wait_until,
 };
 
-#[test]
-fn no_connection_breaks_under_every_kind_of_fault_at_once() {
+#[scenario(full)]
+fn no_connection_breaks_under_every_kind_of_fault_at_once(attach: Attach) {
     let schedule = Schedule::of(Schedule::ROUND, 1, Duration::from_millis(700));
-    let mut run = Run::start(Attach::Native.into(), &schedule);
+    let mut run = Run::start(attach.into(), &schedule);
     let report = run.finish();
     assert!(report.is_clean(), "{report}");
 

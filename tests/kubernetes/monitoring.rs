@@ -56,7 +56,7 @@ fn the_metrics_pass_promtool_and_fill_the_dashboard() {
     wait_until("the Service to be named", || {
         lab.nodes[0].agent.http("GET", "/metrics").unwrap().1.contains(degraded)
     });
-    let file = |name| lab.nodes[0].agent.folder(name);
+    let file = |name| lab.nodes[0].agent.path(name);
     let hosts = [&lab.nodes[0].netns, &lab.nodes[1].netns, &cluster.netns];
     for host in hosts {
         fs::write(file("metrics"), host.http("GET", "/metrics").unwrap().1).unwrap();

@@ -1,8 +1,8 @@
 //! The agent as a reader of a real API server, which is not always there for it.
 
-mod absence;
-mod gate;
+mod api_proxy;
 mod load;
+mod outages;
 mod sharing;
 
 use std::{fs, net::IpAddr, path::PathBuf};

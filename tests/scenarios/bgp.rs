@@ -11,7 +11,7 @@ use lab::{
     items,
     kubernetes::Daemon,
     load::Load,
-    scaled, wait_until,
+    scaled, scenario, wait_until,
 };
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -19,14 +19,14 @@ use serde_json::{Value, json};
 const ALL: &[&str] = &["n1", "n2", "n3"];
 const PROMISED: Duration = Duration::from_secs(1);
 
-#[test]
-fn bird_leads_traffic_to_the_nodes_that_should_have_it() {
-    story(Speaker::Bird, Attach::Native);
+#[scenario(native)]
+fn bird_leads_traffic_to_the_nodes_that_should_have_it(attach: Attach) {
+    story(Speaker::Bird, attach);
 }
 
-#[test]
-fn frr_leads_traffic_to_the_nodes_that_should_have_it() {
-    story(Speaker::Frr, Attach::Tc);
+#[scenario(tc)]
+fn frr_leads_traffic_to_the_nodes_that_should_have_it(attach: Attach) {
+    story(Speaker::Frr, attach);
 }
 
 fn story(speaker: Speaker, attach: Attach) {
@@ -46,7 +46,7 @@ fn story(speaker: Speaker, attach: Attach) {
     let (load, began) = (Load::start(&lab.client, &ROUTED_VIPS), Instant::now());
     lab.nodes.iter().for_each(assert_is_an_entry_node);
     policies_choose_the_next_hops(&lab, &router, &pods);
-    live_agents_outbid_the_others(&lab, &router, &load);
+    live_agents_have_the_preferred_routes(&lab, &router, &load);
     load.assert_unharmed(began);
     lab.apply(&routed(&pods[..1]));
     load.excuse(&pods[1].name);
@@ -105,7 +105,7 @@ fn policies_choose_the_next_hops(lab: &Lab, router: &Router, pods: &[Pod; 2]) {
     }
 }
 
-fn live_agents_outbid_the_others(lab: &Lab, router: &Router, load: &Load) {
+fn live_agents_have_the_preferred_routes(lab: &Lab, router: &Router, load: &Load) {
     let [n1, n2, n3] = [0, 1, 2].map(|index| &lab.nodes[index].agent);
     n1.kill();
     router.wait_for_next_hops(&["n2", "n3"]);
@@ -130,7 +130,10 @@ fn traffic_leaves_a_lost_node(lab: &Lab, router: &Router, speakers: &[Daemon], l
     let cut = Instant::now();
     lab.set_link(n2, false);
     router.wait_for_next_hops(&["n1", "n3"]);
-    println!("without BFD, the other agents outbid a lost node in {:?}", cut.elapsed());
+    println!(
+        "without BFD, the other nodes' routes were preferred to a lost one's in {:?}",
+        cut.elapsed()
+    );
     lab.set_link(n2, true);
     // Until n2 has a session again, the router shows what it had before the cut.
     wait_until("n2 to have its sessions, and every node its usual routes", || {
@@ -138,14 +141,14 @@ fn traffic_leaves_a_lost_node(lab: &Lab, router: &Router, speakers: &[Daemon], l
         let sessions = n2.run("ss -Htn state established dport 179");
         sessions.lines().count() == ROUTED_VIPS.len() && lab.nodes.iter().all(is_usual)
     });
-    wait_until("the bidding to end", || {
+    wait_until("every route to have the usual preference", || {
         router.ask("show route all").matches("BGP.med: 100").count()
             == ALL.len() * ROUTED_VIPS.len()
     });
     router.wait_for_next_hops(ALL);
     router.wait_for_bfd(n3);
 
-    // All at once, so that none outbids another.
+    // All at once, so that none makes its routes the preferred ones.
     lab.agents().for_each(|agent| agent.signal(Signal::SIGSTOP));
     lab.agents().for_each(Agent::kill);
     let power_off = |index: usize| {

@@ -1,13 +1,8 @@
 //! "It fights the CNI" (loxilb-io/kube-loxilb#158): overlays, firewalls and network policies.
 
-use lab::{Attach, Cni, Config, Lab, Service, VIPS};
+use lab::{Attach, Cni, Config, Lab, Service, VIPS, scenario};
 
 use crate::hairpin::{check, check_source};
-
-in_both_modes!(
-    strict_rules_let_the_vip_through_and_not_the_denied_client,
-    every_cell_works_over_vxlan
-);
 
 /// As kube-proxy has it in iptables mode, and for the host too.
 fn drop_invalid(lab: &Lab) {
@@ -21,6 +16,7 @@ fn drop_invalid(lab: &Lab) {
     });
 }
 
+#[scenario(native)]
 fn strict_rules_let_the_vip_through_and_not_the_denied_client(attach: Attach) {
     let lab = Lab::start(Config { cni: Cni::Routed, ..attach.into() });
     drop_invalid(&lab);
@@ -69,6 +65,7 @@ fn strict_rules_let_the_vip_through_and_not_the_denied_client(attach: Attach) {
     assert_eq!(backend.heard(), [""; 0]);
 }
 
+#[scenario(tc)]
 fn every_cell_works_over_vxlan(attach: Attach) {
     let lab = Lab::wire(attach);
     for (node, n) in lab.nodes.iter().zip(1..) {

@@ -19,8 +19,9 @@ const DEMO: &str = env!("CARGO_BIN_EXE_demo");
 fn demo(mark: &str) -> Command {
     // Tests that a script starts in the background inherit SIGINT as ignored.
     let mut command = Command::new("env");
-    command.args(["--default-signal=INT", DEMO]);
-    command.env("DEMO_MARK", format!("{mark}-{}", std::process::id())).process_group(0);
+    let mark = format!("{mark}-{}", std::process::id());
+    command.args(["--default-signal=INT", DEMO, "--name", &mark]);
+    command.env("DEMO_MARK", mark).process_group(0);
     command
 }
 

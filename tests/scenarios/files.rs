@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service, VIPS, scenario, wait_until};
 
-fn lone_node(flags: &[&'static str]) -> (Lab, [Pod; 2]) {
-    let lab = Lab::start(Config { nodes: 1, flags: flags.into(), ..Attach::Tc.into() });
+fn lone_node(attach: Attach, flags: &[&'static str]) -> (Lab, [Pod; 2]) {
+    let lab = Lab::start(Config { nodes: 1, flags: flags.into(), ..attach.into() });
     let pods = lab.pods([0, 0]);
     (lab, pods)
 }
@@ -19,19 +19,19 @@ fn is_served_by(lab: &Lab, pod: &Pod) -> bool {
     lab.client.connect(VIPS[0]).is_ok_and(|stream| stream.greeting.pod == pod.name)
 }
 
-#[test]
-fn an_edit_applies_within_a_second_however_it_is_saved() {
-    let (lab, [a, b]) = lone_node(&[]);
-    let folder = lab.nodes[0].agent.folder("manifests");
+#[scenario(tc)]
+fn an_edit_applies_within_a_second_however_it_is_saved(attach: Attach) {
+    let (lab, [a, b]) = lone_node(attach, &[]);
+    let dir = lab.nodes[0].agent.path("manifests");
     lab.apply(&Service::web([&b]));
-    let (file, text) = (folder.join("web.yaml"), |pod| Service::web([pod]).manifest());
+    let (file, text) = (dir.join("web.yaml"), |pod| Service::web([pod]).manifest());
 
-    // As the kubelet updates a ConfigMap: a new hidden folder, and a link swapped to it.
+    // As the kubelet updates a ConfigMap: a new hidden directory, and a link swapped to it.
     let config_map = |version: &str, text: String| {
-        fs::create_dir(folder.join(version)).unwrap();
-        fs::write(folder.join(version).join("web.yaml"), text).unwrap();
-        symlink(version, folder.join("..new"))
-            .and_then(|()| fs::rename(folder.join("..new"), folder.join("..data")))
+        fs::create_dir(dir.join(version)).unwrap();
+        fs::write(dir.join(version).join("web.yaml"), text).unwrap();
+        symlink(version, dir.join("..new"))
+            .and_then(|()| fs::rename(dir.join("..new"), dir.join("..data")))
             .unwrap();
     };
     let edits: [(&Pod, &dyn Fn(String)); 4] = [
@@ -39,8 +39,8 @@ fn an_edit_applies_within_a_second_however_it_is_saved() {
         (&b, &|text| lab.write("web.yaml", &text)),
         (&a, &|text| {
             config_map("..v1", text);
-            symlink("..data/web.yaml", folder.join(".link"))
-                .and_then(|()| fs::rename(folder.join(".link"), &file))
+            symlink("..data/web.yaml", dir.join(".link"))
+                .and_then(|()| fs::rename(dir.join(".link"), &file))
                 .unwrap();
         }),
         (&b, &|text| config_map("..v2", text)),
@@ -63,9 +63,9 @@ fn an_edit_applies_within_a_second_however_it_is_saved() {
     assert!(!lab.nodes[0].run("ip route").contains(&VIPS[0].to_string()));
 }
 
-#[test]
-fn the_last_good_version_keeps_serving_and_status_says_so() {
-    let (lab, [a, b]) = lone_node(&[]);
+#[scenario(tc)]
+fn the_last_good_version_keeps_serving_and_status_says_so(attach: Attach) {
+    let (lab, [a, b]) = lone_node(attach, &[]);
     let (agent, good) = (&lab.nodes[0].agent, Service::web([&a]));
     let refused = good.clone().annotate("loadbalancer.openstack.org/x-forwarded-for", "maybe");
     let whole = good.manifest();
@@ -93,16 +93,16 @@ fn the_last_good_version_keeps_serving_and_status_says_so() {
     assert_eq!(agent.status()["services"][0]["serving_last_good"], true);
 }
 
-#[test]
-fn a_file_is_not_read_while_its_writer_has_it_open() {
-    let (lab, [a, b]) = lone_node(&[]);
+#[scenario(tc)]
+fn a_file_is_not_read_while_its_writer_has_it_open(attach: Attach) {
+    let (lab, [a, b]) = lone_node(attach, &[]);
     let agent = &lab.nodes[0].agent;
     lab.apply(&Service::web([&a]));
     let text = Service::web([&b]).manifest();
     // Up to here it is valid, and has no backends.
     let (start, rest) = text.split_at(text.find("\n---").unwrap());
 
-    let mut file = File::create(agent.folder("manifests").join("web.yaml")).unwrap();
+    let mut file = File::create(agent.path("manifests").join("web.yaml")).unwrap();
     file.write_all(start.as_bytes()).unwrap();
     wait_until("the agent to notice", || agent.describe().contains("is being written"));
     assert!(is_served_by(&lab, &a));
@@ -111,9 +111,9 @@ fn a_file_is_not_read_while_its_writer_has_it_open() {
     wait_until("the edit to apply", || is_served_by(&lab, &b));
 }
 
-#[test]
-fn a_service_over_a_limit_waits_and_the_others_serve() {
-    let (lab, [a, b]) = lone_node(&["--max-frontends=4"]);
+#[scenario(tc)]
+fn a_service_over_a_limit_waits_and_the_others_serve(attach: Attach) {
+    let (lab, [a, b]) = lone_node(attach, &["--max-frontends=4"]);
     let agent = &lab.nodes[0].agent;
     lab.route_vips_to(0);
     lab.apply(&Service::web([&a]));
@@ -122,7 +122,7 @@ fn a_service_over_a_limit_waits_and_the_others_serve() {
     wait_until(refusal, || agent.describe().contains(refusal));
     assert!(is_served_by(&lab, &a));
 
-    fs::remove_file(agent.folder("manifests").join("web.yaml")).unwrap();
+    fs::remove_file(agent.path("manifests").join("web.yaml")).unwrap();
     agent.wait_for("room to come free", |it| {
         it["services"][0]["warnings"] == serde_json::json!([])
             && it["services"][0]["verdict"] == "served"
@@ -130,16 +130,16 @@ fn a_service_over_a_limit_waits_and_the_others_serve() {
     assert_eq!(lab.client.connect(ROUTED_VIPS[0]).unwrap().greeting.pod, b.name);
 }
 
-#[test]
-fn losing_the_node_objects_or_the_folder_changes_nothing() {
-    let lab = Lab::start(Config { nodes: 2, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn losing_the_node_objects_or_the_directory_changes_nothing(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1])));
     let [first, second] = [0, 1].map(|node| &lab.nodes[node].agent);
-    fs::remove_file(first.folder("manifests").join("nodes.json")).unwrap();
+    fs::remove_file(first.path("manifests").join("nodes.json")).unwrap();
     wait_until("a complaint", || first.describe().contains("the Node objects are gone"));
 
     second.stop();
-    fs::remove_dir_all(second.folder("manifests")).unwrap();
+    fs::remove_dir_all(second.path("manifests")).unwrap();
     second.start();
     assert!(second.describe().contains("still in use"));
     lab.settle();
@@ -148,7 +148,7 @@ fn losing_the_node_objects_or_the_folder_changes_nothing() {
 
 #[test]
 fn a_service_cannot_take_the_nodes_own_address_or_its_routers() {
-    let (lab, [a, _]) = lone_node(&[]);
+    let (lab, [a, _]) = lone_node(Attach::Tc, &[]);
     let agent = &lab.nodes[0].agent;
     for (owner, said) in
         [(&lab.nodes[0].netns, "this node's address on eth0"), (&lab.router, "this node's router")]

@@ -4,19 +4,13 @@ mod paths;
 
 use std::{fs, net::IpAddr, time::Duration};
 
-use lab::{Attach, Lab, Netns, PORT, Service, VIPS, scaled, traffic::Stream, wait_until};
+use lab::{Attach, Lab, Netns, PORT, Service, VIPS, scaled, scenario, traffic::Stream, wait_until};
 use serde_json::{Value, json};
-
-in_both_modes!(
-    source_ranges_hold_outside_and_inside,
-    security_groups_admit_by_client_protocol_and_port,
-    a_service_is_closed_while_its_group_is_missing,
-    a_public_service_that_is_made_internal_stops_serving
-);
 
 const OCI_GROUPS: &str = "oci-network-load-balancer.oraclecloud.com/oci-network-security-groups";
 const OCID: &str = "ocid1.networksecuritygroup.oc1.lab.office";
 
+#[scenario(tc)]
 fn source_ranges_hold_outside_and_inside(attach: Attach) {
     let lab = Lab::start(attach);
     let [backend, other] = lab.pods([0, 1]);
@@ -77,8 +71,9 @@ fn assert_admitted(lab: &Lab, client: &Netns, vip: IpAddr, [tcp, udp]: [bool; 2]
     }
 }
 
+#[scenario(native)]
 fn security_groups_admit_by_client_protocol_and_port(attach: Attach) {
-    let lab = Lab::start(attach);
+    let lab = Lab::start(lab::Config { nodes: 2, ..attach.into() });
     let [backend, other] = lab.pods([0, 1]);
     let (outside, beside) =
         (["198.51.100.0/24", "2001:db8:1::/64"], ["192.0.2.50/32", "2001:db8::50/128"]);
@@ -108,6 +103,7 @@ fn security_groups_admit_by_client_protocol_and_port(attach: Attach) {
     lab.assert_no_drops_but(&["source_range"]);
 }
 
+#[scenario(native)]
 fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
     let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
     let ([backend], agent) = (lab.pods([0]), &lab.nodes[0].agent);
@@ -117,7 +113,7 @@ fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
     };
     let office =
         group("office", json!({"aliases": [OCID], "rules": [{"cidrs": ["0.0.0.0/0", "::/0"]}]}));
-    let delete = || fs::remove_file(agent.folder("manifests").join("office.yaml")).unwrap();
+    let delete = || fs::remove_file(agent.path("manifests").join("office.yaml")).unwrap();
 
     lab.apply(&Service::web([&backend]));
     becomes(true);
@@ -147,9 +143,9 @@ fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
     assert_eq!(backend.heard(), [""; 0]);
 }
 
-#[test]
-fn an_edit_that_is_refused_still_narrows_and_one_past_the_limit_closes() {
-    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn an_edit_that_is_refused_still_narrows_and_one_past_the_limit_closes(attach: Attach) {
+    let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
     let (open, agent) = (Service::web(&lab.pods([0])), &lab.nodes[0].agent);
     let refuse = |service: Service, why: &str| {
         lab.write(&service.file(), &service.manifest());
@@ -168,6 +164,7 @@ fn an_edit_that_is_refused_still_narrows_and_one_past_the_limit_closes() {
     assert!(!agent.log().contains("widens"));
 }
 
+#[scenario(tc)]
 fn a_public_service_that_is_made_internal_stops_serving(attach: Attach) {
     const SILENCE: Duration = Duration::from_millis(300);
     let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });

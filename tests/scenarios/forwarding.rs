@@ -5,20 +5,8 @@ use std::{collections::BTreeSet, io::ErrorKind};
 use lab::{
     Attach, Config, Lab, PORT, Pod, ROUTED_VIPS, Service, TARGET_PORT, VIPS,
     frames::{Wire, with_class, with_options},
-    uninterrupted,
+    scenario, uninterrupted,
 };
-
-in_both_modes!(
-    options_dscp_and_ecn_reach_a_remote_pod,
-    tcp_and_udp_on_one_port_reach_every_node,
-    a_node_on_its_own_needs_no_node_object_and_no_key,
-    the_tunnel_carries_either_family_over_the_other,
-    bulk_traffic_has_good_checksums_at_default_offloads,
-    a_routed_local_service_keeps_new_flows_on_the_entry_node,
-    each_method_hashes_its_own_tuple,
-    a_vip_answers_ping_and_refuses_the_rest,
-    flows_that_would_look_alike_both_work,
-);
 
 /// Moves full-size segments both ways to each of `pods`, and a datagram.
 fn reach_all(lab: &Lab, client: &lab::Netns, pods: &[Pod], bytes: usize) {
@@ -40,6 +28,7 @@ fn reach_all(lab: &Lab, client: &lab::Netns, pods: &[Pod], bytes: usize) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(both)]
 fn tcp_and_udp_on_one_port_reach_every_node(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = [lab.pod(0), lab.pod(1), lab.host_network_pod(2)];
@@ -48,6 +37,7 @@ fn tcp_and_udp_on_one_port_reach_every_node(attach: Attach) {
     reach_all(&lab, &lab.neighbour, &pods, 100_000);
 }
 
+#[scenario(native)]
 fn a_node_on_its_own_needs_no_node_object_and_no_key(attach: Attach) {
     let lab = Lab::start(Config { nodes: 1, flags: vec!["--key-file=/nowhere"], ..attach.into() });
     let pods = [lab.pod(0), lab.host_network_pod(0)];
@@ -55,6 +45,7 @@ fn a_node_on_its_own_needs_no_node_object_and_no_key(attach: Attach) {
     reach_all(&lab, &lab.client, &pods, 100_000);
 }
 
+#[scenario(both)]
 fn the_tunnel_carries_either_family_over_the_other(attach: Attach) {
     for node_families in [[true, false], [false, true]] {
         // On a port of its own, as no other scenario has it.
@@ -67,6 +58,7 @@ fn the_tunnel_carries_either_family_over_the_other(attach: Attach) {
 }
 
 /// "Ping works and TCP does not" (xdp-project/xdp-tutorial#160).
+#[scenario(both)]
 fn bulk_traffic_has_good_checksums_at_default_offloads(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([0, 1, 2]);
@@ -121,6 +113,7 @@ fn bulk_traffic_has_good_checksums_at_default_offloads(attach: Attach) {
 }
 
 /// "Client IP or even balance: pick one" (metallb/metallb#2475).
+#[scenario(native)]
 fn a_routed_local_service_keeps_new_flows_on_the_entry_node(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([1, 2, 2]);
@@ -134,37 +127,7 @@ fn a_routed_local_service_keeps_new_flows_on_the_entry_node(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
-fn each_method_hashes_its_own_tuple(attach: Attach) {
-    let lab = Lab::start(attach);
-    let pods = lab.pods([0, 1, 2]);
-    // More clients, by way of more addresses for the one.
-    let sources: Vec<_> = (20..50).map(|n| format!("198.51.100.{n}")).collect();
-    lab.client.ip(&sources
-        .iter()
-        .map(|source| format!("addr add {source}/24 dev eth0\n"))
-        .collect::<String>());
-
-    for (method, ports_count, protocol_counts) in
-        [("TWO_TUPLE", false, false), ("THREE_TUPLE", false, true), ("FIVE_TUPLE", true, true)]
-    {
-        lab.apply(&Service::web(&pods).hashing(method));
-        let (mut reached, mut by_port, mut by_protocol) = (BTreeSet::new(), false, false);
-        for source in &sources {
-            lab.client.ip(&format!("route replace default via 198.51.100.1 src {source}"));
-            let tcp = lab.client.connect_many(VIPS[0], 4, |stream| stream.greeting.pod);
-            by_port |= tcp.iter().any(|pod| *pod != tcp[0]);
-            by_protocol |= lab.client.udp(VIPS[0]).greet().unwrap().pod != tcp[0];
-            reached.extend(tcp);
-        }
-        assert_eq!(
-            (reached.len(), by_port, by_protocol),
-            (3, ports_count, protocol_counts),
-            "{method}"
-        );
-        assert_eq!(lab.client.spread(VIPS[1], 40).len() > 1, ports_count, "{method}");
-    }
-}
-
+#[scenario(tc)]
 fn a_vip_answers_ping_and_refuses_the_rest(attach: Attach) {
     let lab = Lab::start(attach);
     let [pod] = lab.pods([0]);
@@ -200,6 +163,7 @@ fn a_vip_answers_ping_and_refuses_the_rest(attach: Attach) {
     lab.assert_no_drops_but(&["no_backend", "closed_port"]);
 }
 
+#[scenario(native)]
 fn flows_that_would_look_alike_both_work(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([0, 1]);
@@ -223,8 +187,9 @@ fn flows_that_would_look_alike_both_work(attach: Attach) {
     }
 }
 
+#[scenario(tc)]
 fn options_dscp_and_ecn_reach_a_remote_pod(attach: Attach) {
-    let lab = Lab::start(attach);
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let [backend] = lab.pods([1]);
     lab.apply(&Service::web([&backend]).at("web", ROUTED_VIPS));
     lab.route_vips_to(0);

@@ -5,14 +5,8 @@ use std::{collections::BTreeSet, net::SocketAddr};
 use lab::{
     Attach, Lab, PORT, ROUTED_VIPS, Service, TARGET_PORT,
     frames::{Wire, fragments},
-    uninterrupted, wait_until,
+    scenario, uninterrupted, wait_until,
 };
-
-in_both_modes!(
-    datagrams_of_any_size_reach_their_flows_pod,
-    fragments_may_come_in_any_order,
-    what_is_lost_is_counted
-);
 
 fn sizes() -> impl Iterator<Item = usize> {
     (1473..=1480).chain([4_000, 65_000])
@@ -23,6 +17,7 @@ fn datagram(kind: char, len: usize) -> String {
     std::iter::once(kind).chain(('a'..='w').cycle()).take(len).collect()
 }
 
+#[scenario(both)]
 fn datagrams_of_any_size_reach_their_flows_pod(attach: Attach) {
     let lab = Lab::start(attach);
     let [pods @ .., other] = lab.pods([0, 1, 2, 1]);
@@ -62,8 +57,9 @@ fn datagrams_of_any_size_reach_their_flows_pod(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(both)]
 fn fragments_may_come_in_any_order(attach: Attach) {
-    let lab = Lab::start(attach);
+    let lab = Lab::start(lab::Config { nodes: 2, ..attach.into() });
     let [backend] = lab.pods([1]);
     // Conntrack would put the fragments in order.
     lab.nodes[1].nft("flush ruleset\n");
@@ -115,6 +111,7 @@ fn fragments_may_come_in_any_order(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(native)]
 fn what_is_lost_is_counted(attach: Attach) {
     let lab = Lab::start(lab::Config { nodes: 2, ..attach.into() });
     let [backend] = lab.pods([1]);

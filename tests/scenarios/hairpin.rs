@@ -2,14 +2,7 @@
 
 use std::net::IpAddr;
 
-use lab::{Attach, Cni, Config, Lab, Netns, Pod, ROUTED_VIPS, Service, VIPS, wait_until};
-
-in_both_modes!(
-    every_cell_works_with_bridged_pods,
-    every_cell_works_with_routed_pods,
-    a_routed_vip_works_from_inside_without_a_route_to_it,
-    pod_devices_are_followed_as_they_come_and_go,
-);
+use lab::{Attach, Cni, Config, Lab, Netns, Pod, ROUTED_VIPS, Service, VIPS, scenario, wait_until};
 
 /// One cell of the matrix, for TCP and for connected and unconnected UDP.
 pub fn check(client: &Netns, vip: IpAddr, backend: &Pod) {
@@ -51,15 +44,18 @@ fn matrix(config: Config) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(native)]
 fn every_cell_works_with_bridged_pods(attach: Attach) {
     matrix(Config { cni: Cni::Bridged, ..attach.into() });
 }
 
+#[scenario(tc)]
 fn every_cell_works_with_routed_pods(attach: Attach) {
     matrix(Config { cni: Cni::Routed, ..attach.into() });
 }
 
 /// Also OCI's documented limit: `Local`, `proxy` mode, and client and backend on one node.
+#[scenario(tc)]
 fn a_routed_vip_works_from_inside_without_a_route_to_it(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, node_families: [true, false], ..attach.into() });
     let [backend, mate, remote] = lab.pods([0, 0, 1]);
@@ -76,12 +72,13 @@ fn a_routed_vip_works_from_inside_without_a_route_to_it(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(native)]
 fn pod_devices_are_followed_as_they_come_and_go(attach: Attach) {
     let lab = Lab::start(Config { nodes: 1, ..attach.into() });
     let [backend] = lab.pods([0]);
     lab.apply(&Service::web([&backend]));
     let agent = &lab.nodes[0].agent;
-    let attachments = || std::fs::read_dir(agent.folder("pins").join("links")).unwrap().count();
+    let attachments = || std::fs::read_dir(agent.path("pins").join("links")).unwrap().count();
     // An address among the pods' own must not make their bridge count as an uplink.
     lab.apply(
         &Service::web([&backend])

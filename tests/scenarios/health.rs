@@ -1,16 +1,10 @@
 //! "Traffic keeps going to pods on a dead node" (metallb/metallb#2796).
 
 mod dialects;
-mod probes;
+mod protocols;
 mod responder;
 
-use lab::{Attach, Lab, Pod, Service, VIPS, items, wait_for, wait_until};
-
-in_both_modes!(
-    a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis,
-    if_every_probe_fails_the_ready_pods_stay_in_use,
-    a_dead_node_loses_its_backends_but_a_dead_agent_does_not,
-);
+use lab::{Attach, Lab, Pod, Service, VIPS, items, scenario, wait_for, wait_until};
 
 fn wait_for_state(lab: &Lab, pod: &Pod, state: &str) {
     let all_agree = || {
@@ -26,44 +20,47 @@ fn assert_served_by(lab: &Lab, pods: &[&Pod]) {
     }
 }
 
+#[scenario(tc)]
 fn a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis(attach: Attach) {
     let lab = Lab::start(attach);
     let [a, silent, c] = &lab.pods([0, 1, 2]);
-    lab.apply(&Service::web([a, silent, c]).probing_fast(3));
+    lab.apply(&Service::web([a, silent, c]).checked_often(3));
     assert_served_by(&lab, &[a, silent, c]);
 
-    // One status holds both a backend's state and its probes, so the counts are exact.
-    let home = &lab.nodes[1].agent;
-    let probes_when = |count: &str, what: &str, condition: &dyn Fn(&serde_json::Value) -> bool| {
-        let backend = wait_for(what, || Some(home.backend(VIPS[0], silent)).filter(condition));
+    // One status holds both a backend's state and its health checks, so the counts are exact.
+    let backend_node = &lab.nodes[1].agent;
+    let checks_when = |count: &str, what: &str, condition: &dyn Fn(&serde_json::Value) -> bool| {
+        let backend =
+            wait_for(what, || Some(backend_node.backend(VIPS[0], silent)).filter(condition));
         (backend["probes"][count].as_u64().unwrap(), backend["in_rotation"] == true)
     };
     silent.block("meta l4proto { tcp, udp }");
     assert_eq!(
-        probes_when("failed", "the first failure", &|backend| backend["error"].is_string()),
+        checks_when("failed", "the first failure", &|backend| backend["error"].is_string()),
         (1, true)
     );
     assert_eq!(
-        probes_when("failed", "its removal", &|backend| backend["state"] == "unhealthy"),
+        checks_when("failed", "its removal", &|backend| backend["state"] == "unhealthy"),
         (3, false)
     );
     wait_for_state(&lab, silent, "unhealthy");
     assert_served_by(&lab, &[a, c]);
 
-    let (passed, _) = probes_when("passed", "its probes", &|_| true);
+    let (passed, _) = checks_when("passed", "its probes", &|_| true);
     silent.unblock();
     assert_eq!(
-        probes_when("passed", "its return", &|backend| backend["state"] == "healthy"),
+        checks_when("passed", "its return", &|backend| backend["state"] == "healthy"),
         (passed + 3, true)
     );
     wait_for_state(&lab, silent, "healthy");
     assert_served_by(&lab, &[a, silent, c]);
 }
 
-fn if_every_probe_fails_the_ready_pods_stay_in_use(attach: Attach) {
+#[scenario(native)]
+fn if_every_health_check_fails_the_ready_pods_stay_in_use(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([0, 1, 2]);
-    lab.apply(&Service::web(&pods).probing_fast(1));
+    lab.apply(&Service::web(&pods).checked_often(1));
     for pod in &pods {
         pod.block("ip saddr 10.244.0.0/16 tcp dport 8080 drop; ip6 saddr fd00::/16 tcp dport 8080");
     }
@@ -75,6 +72,7 @@ fn if_every_probe_fails_the_ready_pods_stay_in_use(attach: Attach) {
     }
 }
 
+#[scenario(native)]
 fn a_dead_node_loses_its_backends_but_a_dead_agent_does_not(attach: Attach) {
     let lab = Lab::start(attach);
     let [a, b, c] = &lab.pods([0, 1, 2]);
@@ -96,16 +94,16 @@ fn a_dead_node_loses_its_backends_but_a_dead_agent_does_not(attach: Attach) {
     assert_served_by(&lab, &[a, c]);
 }
 
-#[test]
-fn a_ready_endpoint_is_probed_at_once_and_udp_only_on_request() {
-    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn a_ready_endpoint_is_checked_at_once_and_udp_only_on_request(attach: Attach) {
+    let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
     let ([pod], agent) = (lab.pods([0]), &lab.nodes[0].agent);
     pod.nft("table inet closed { chain in { type filter hook input priority 0; th dport 8080 reject; }; }\n");
     let backend = |status: &serde_json::Value, frontend: usize| {
         status["services"][0]["frontends"][frontend]["backends"][0].clone()
     };
 
-    // At the default interval, the second probe is ten seconds away.
+    // At the default interval, the second health check is ten seconds away.
     lab.apply(&Service::web([&pod]));
     agent.wait_for("a failed probe", |status| backend(status, 0)["probes"]["failed"] == 1);
     let status = agent.status();
@@ -115,7 +113,7 @@ fn a_ready_endpoint_is_probed_at_once_and_udp_only_on_request() {
     );
     assert!(backend(&status, 1)["probes"].is_null());
 
-    // UDP follows the probe of the same port, and with none to follow it is not called healthy.
+    // UDP follows the health check of the same port, and with none to follow it is not called healthy.
     lab.apply(&Service::web([&pod]).ask("health-interval", "100ms"));
     agent.wait_for("UDP to follow TCP", |status| backend(status, 1)["state"] == "unhealthy");
     lab.apply(&Service::web([&pod]).over("UDP"));
@@ -124,7 +122,7 @@ fn a_ready_endpoint_is_probed_at_once_and_udp_only_on_request() {
 
     let monitored =
         Service::web([&pod]).annotate("loadbalancer.openstack.org/enable-health-monitor", "true");
-    lab.apply(&monitored.probing_fast(1));
+    lab.apply(&monitored.checked_often(1));
     agent.wait_for("the UDP backend failing", |status| backend(status, 1)["state"] == "unhealthy");
     pod.nft("delete table inet closed\n");
     agent.wait_for("the UDP backend passing", |status| backend(status, 1)["state"] == "healthy");

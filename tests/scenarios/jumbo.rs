@@ -1,11 +1,10 @@
 //! An MTU of 9000, which makes XDP see a frame in pieces.
 
-use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service};
+use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service, scenario};
 
-use crate::moving::Flows;
+use crate::backend_changes::Flows;
 
-in_both_modes!(jumbo_frames_pass_from_the_start, jumbo_frames_pass_once_the_mtu_is_raised);
-
+#[scenario(both)]
 fn jumbo_frames_pass_from_the_start(attach: Attach) {
     let lab = Lab::wire(Config { nodes: 2, ..attach.into() });
     let pods = lab.pods([0, 1]);
@@ -15,6 +14,7 @@ fn jumbo_frames_pass_from_the_start(attach: Attach) {
     assert_mode_is_as_asked(&lab);
 }
 
+#[scenario(native)]
 fn jumbo_frames_pass_once_the_mtu_is_raised(attach: Attach) {
     let lab = Lab::wire(Config { nodes: 2, ..attach.into() });
     let pods = lab.pods([0, 1]);

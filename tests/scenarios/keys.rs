@@ -5,28 +5,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, items, load::Load, wait_until};
+use lab::{
+    Attach, Config, Lab, Node, ROUTED_VIPS, Service, VIPS, items, load::Load, scenario, wait_until,
+};
 use serde_json::{Value, json};
-
-in_both_modes!(a_stranger_cannot_take_an_address);
 
 /// How long after its agent a datapath decides for itself, and a little more.
 const LEASE: Duration = Duration::from_millis(1600);
 
 fn give(node: &Node, key: u8) {
-    let draft = node.agent.folder("draft-key");
-    fs::write(&draft, [key; 32])
-        .and_then(|()| fs::rename(draft, node.agent.folder("key")))
-        .unwrap();
+    let draft = node.agent.path("draft-key");
+    fs::write(&draft, [key; 32]).and_then(|()| fs::rename(draft, node.agent.path("key"))).unwrap();
 }
 
-fn with_a_key_file_each(nodes: u8) -> Lab {
-    let lab = Lab::wire(Config { nodes, ..Attach::Native.into() });
+fn with_a_key_file_each(config: impl Into<Config>) -> Lab {
+    let lab = Lab::wire(config);
     lab.declare_nodes(&lab.nodes);
     for node in &lab.nodes {
         give(node, 1);
-        let flag = format!("--key-file={}", node.agent.folder("key").display());
-        node.agent.set_flags(&["--attach=native", &flag]);
+        let flag = format!("--key-file={}", node.agent.path("key").display());
+        node.agent.set_flags(&[lab.config.attach.flag(), &flag]);
     }
     lab.start_agents();
     lab
@@ -37,7 +35,7 @@ fn return_with_another_key(lab: &Lab) -> &Node {
     let lost = lab.owner(VIPS[0]);
     lab.power_off(lost);
     VIPS.into_iter().for_each(|vip| _ = lab.successor(vip, lost));
-    fs::remove_file(lost.agent.folder("state").join("keys.json")).unwrap();
+    fs::remove_file(lost.agent.path("state").join("keys.json")).unwrap();
     give(lost, 9);
     lab.power_on(lost);
     lost
@@ -58,9 +56,9 @@ fn assert_claims_nothing(lab: &Lab, stranger: &Node) {
     assert_eq!(stranger.agent.status()["attracts"], json!([]));
 }
 
-#[test]
-fn a_node_that_its_peers_do_not_accept_claims_nothing() {
-    let lab = with_a_key_file_each(3);
+#[scenario(native)]
+fn a_node_that_its_peers_do_not_accept_claims_nothing(attach: Attach) {
+    let lab = with_a_key_file_each(attach);
     let pods = lab.pods([0, 1, 2]);
     lab.apply(&Service::web(&pods));
     lab.apply(&Service::web(&pods).at("routed", ROUTED_VIPS));
@@ -73,9 +71,10 @@ fn a_node_that_its_peers_do_not_accept_claims_nothing() {
     lab.agents().for_each(|agent| agent.wait_for("no problem", |it| it["problems"] == json!([])));
 }
 
-#[test]
-fn the_majority_fails_over_beside_a_node_with_another_key() {
-    let lab = with_a_key_file_each(3);
+#[scenario(native)]
+fn the_majority_fails_over_beside_a_node_with_another_key(attach: Attach) {
+    // The stranger takes over from an agent that is away for 3 s, so a restart has a deadline.
+    let lab = with_a_key_file_each(Config { alone: true, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1, 2])));
     let stranger = return_with_another_key(&lab);
     assert_claims_nothing(&lab, stranger);
@@ -97,9 +96,10 @@ fn the_majority_fails_over_beside_a_node_with_another_key() {
     assert_takes_over();
 }
 
-#[test]
-fn of_two_nodes_whose_keys_differ_the_owner_stays() {
-    let lab = with_a_key_file_each(2);
+#[scenario(native)]
+fn of_two_nodes_whose_keys_differ_the_owner_stays(attach: Attach) {
+    // The restart has a deadline here too.
+    let lab = with_a_key_file_each(Config { nodes: 2, alone: true, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1])));
     let stranger = return_with_another_key(&lab);
     assert_claims_nothing(&lab, stranger);
@@ -113,9 +113,9 @@ fn of_two_nodes_whose_keys_differ_the_owner_stays() {
     assert_eq!(lab.successor(VIPS[0], owner).name(), stranger.name());
 }
 
-#[test]
-fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
-    let lab = with_a_key_file_each(3);
+#[scenario(native)]
+fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out(attach: Attach) {
+    let lab = with_a_key_file_each(attach);
     lab.apply(&Service::web(&lab.pods([0, 1, 2])));
     let ([n1, n2, n3], load) = ([0, 1, 2].map(|n| &lab.nodes[n]), Load::start(&lab.client, &VIPS));
     let (began, old) = (Instant::now(), n1.agent.status()["key"]["newest"].clone());
@@ -146,7 +146,7 @@ fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
 
     // The control, and a stranger: it has the old key and nothing else.
     n3.agent.kill();
-    fs::remove_file(n3.agent.folder("state").join("keys.json")).unwrap();
+    fs::remove_file(n3.agent.path("state").join("keys.json")).unwrap();
     give(n3, 1);
     n3.agent.start();
     n1.agent.wait_for("its peer and not the stranger", |status| {
@@ -160,6 +160,7 @@ fn a_new_key_takes_over_without_a_loss_and_shuts_the_old_one_out() {
     lab.settle();
 }
 
+#[scenario(tc)]
 fn a_stranger_cannot_take_an_address(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1])));
@@ -170,8 +171,8 @@ fn a_stranger_cannot_take_an_address(attach: Attach) {
     let stranger = lab.add_host("stranger", "192.0.2.66", "2001:db8::66");
     let intrude = || {
         let agent = lab::Agent::new(stranger.clone(), &Attach::Tc.into());
-        fs::write(agent.folder("key"), [6; 32]).unwrap();
-        agent.set_flags(&["--attach=tc", &format!("--key-file={}", agent.folder("key").display())]);
+        fs::write(agent.path("key"), [6; 32]).unwrap();
+        agent.set_flags(&["--attach=tc", &format!("--key-file={}", agent.path("key").display())]);
         agent.write("web.yaml", &Service::web([]).manifest());
         agent.start();
         wait_until("the stranger to claim them", || {

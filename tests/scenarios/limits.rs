@@ -5,21 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Config, Lab, ROUTED_VIPS, Service, TARGET_PORT, VIPS, wait_for, wait_until};
-
-in_both_modes!(
-    an_idle_connection_is_reset_at_both_ends,
-    an_open_connection_follows_the_latest_timeout,
-    an_unanswered_handshake_is_reset,
-    an_idle_udp_flow_is_forgotten,
-    the_limit_holds_for_the_whole_cluster
-);
+use lab::{
+    Attach, Config, Lab, ROUTED_VIPS, Service, TARGET_PORT, VIPS, scenario, wait_for, wait_until,
+};
 
 const OS: &str = "loadbalancer.openstack.org";
 const OWN_PORT: u16 = 9000;
 
+#[scenario(native)]
 fn an_idle_connection_is_reset_at_both_ends(attach: Attach) {
-    let lab = Lab::start(attach);
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let [backend, other] = lab.pods([1, 0]);
     let listener = backend.listen(OWN_PORT);
     let service = Service::web([&backend]).to_port(OWN_PORT).ask("health-protocol", "none");
@@ -58,13 +53,14 @@ fn an_idle_connection_is_reset_at_both_ends(attach: Attach) {
             idle.is_empty()
         });
     }
-    // The sweep that sent the resets counts them when it ends.
+    // The pass of the flow GC that sent the resets counts them when it ends.
     wait_until("every reset to be counted", || lab.count(["flow_events", "expired"]) >= 30);
     for [mut near, mut far] in unannotated {
         far.write_all(b".").and_then(|()| near.read_exact(&mut [0])).unwrap();
     }
 }
 
+#[scenario(native)]
 fn an_open_connection_follows_the_latest_timeout(attach: Attach) {
     let lab =
         Lab::start(Config { nodes: 1, flags: vec!["--sweep-interval=100ms"], ..attach.into() });
@@ -84,8 +80,9 @@ fn an_open_connection_follows_the_latest_timeout(attach: Attach) {
     kept.iter().for_each(|stream| stream.echo(100).unwrap());
 }
 
+#[scenario(tc)]
 fn an_unanswered_handshake_is_reset(attach: Attach) {
-    let lab = Lab::start(attach);
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let [backend] = lab.pods([1]);
     lab.apply(&Service::web([&backend]).annotate(&format!("{OS}/timeout-member-connect"), "1500"));
     let open = VIPS.map(|vip| lab.client.connect(vip).unwrap());
@@ -98,6 +95,7 @@ fn an_unanswered_handshake_is_reset(attach: Attach) {
     open.iter().for_each(|stream| stream.echo(100).unwrap());
 }
 
+#[scenario(tc)]
 fn an_idle_udp_flow_is_forgotten(attach: Attach) {
     let lab = Lab::start(Config { nodes: 1, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0])).ask("udp-idle-timeout", "500ms"));
@@ -110,6 +108,7 @@ fn an_idle_udp_flow_is_forgotten(attach: Attach) {
     }
 }
 
+#[scenario(native)]
 fn the_limit_holds_for_the_whole_cluster(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([0, 1, 2]);

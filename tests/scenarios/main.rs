@@ -1,65 +1,46 @@
 //! The promises and features, each shown with real agents and real traffic. These need root.
 
-/// Runs each of these functions as two tests: with native XDP, and with tc.
-macro_rules! in_both_modes {
-    ($($scenario:ident),+ $(,)?) => {$(
-        mod $scenario {
-            #[test]
-            fn native() {
-                super::$scenario(lab::Attach::Native);
-            }
-
-            #[test]
-            fn tc() {
-                super::$scenario(lab::Attach::Tc);
-            }
-        }
-    )+};
-}
-
-mod announcing;
-mod attaching;
+mod agent_problems;
+mod announcements;
+mod attach_modes;
+mod backend_changes;
 mod bgp;
-mod capturing;
-mod choosing;
+mod capacity;
+mod capture;
 mod cni;
-mod crowding;
+mod coexistence;
 mod demo;
-mod diagnosing;
-mod draining;
-mod explaining;
-mod failing_over;
+mod doctor;
+mod drain;
+mod ecmp;
+mod explain;
+mod failover;
 mod files;
 mod filtering;
-mod flooding;
+mod floods;
+mod flow_gc;
 mod forwarding;
 mod fragments;
 mod hairpin;
 mod health;
 mod http;
-mod installing;
 mod jumbo;
 mod keys;
 mod limits;
-mod members;
-mod moving;
-mod multipath;
-mod networks;
+mod map_migration;
+mod methods;
+mod nat;
 mod node_addresses;
-mod observing;
+mod node_selectors;
+mod observability;
+mod packages;
 mod packets;
+mod partitions;
 mod path_mtu;
+mod pool_members;
 mod port_security;
-mod proxy;
-mod restarting;
-mod scaling;
-mod searching;
-mod selecting;
-mod sharing;
-mod splitting;
-mod standing;
-mod starting;
-mod sweeping;
-mod translating;
+mod proxy_protocol;
+mod restarts;
+mod secondary_networks;
+mod startup;
 mod udp;
-mod upgrading;

@@ -9,21 +9,13 @@ use std::{
 use lab::{
     Attach, Cni, Config, Lab, Netns, PORT, Pod, Service, TARGET_PORT,
     frames::{Wire, fragments},
-    items,
+    items, scenario,
     traffic::Greeting,
     uninterrupted, wait_until,
 };
 use serde_json::json;
 
-use crate::restarting::snapshot;
-
-in_both_modes!(
-    every_client_reaches_every_backend_by_every_node,
-    a_backend_may_have_the_very_port_that_is_declared,
-    all_that_is_undeclared_is_untouched,
-    a_lone_node_lends_a_port_and_gets_it_back,
-    a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers,
-);
+use crate::restarts::snapshot;
 
 fn start(config: Config) -> Lab {
     let lab = Lab::wire(config);
@@ -73,6 +65,7 @@ fn check(client: &Netns, vip: IpAddr, backend: &Pod) {
     }
 }
 
+#[scenario(native)]
 fn every_client_reaches_every_backend_by_every_node(attach: Attach) {
     let lab = two_nodes(attach);
     let [backend, mate, remote] = lab.pods([0, 0, 1]);
@@ -96,6 +89,7 @@ fn every_client_reaches_every_backend_by_every_node(attach: Attach) {
     }
 }
 
+#[scenario(native)]
 fn a_backend_may_have_the_very_port_that_is_declared(attach: Attach) {
     let lab = two_nodes(attach);
     let [first, second] = [0, 1].map(|node| lab.host_network_pod_at(node, PORT));
@@ -119,7 +113,7 @@ fn a_backend_may_have_the_very_port_that_is_declared(attach: Attach) {
             assert!(greetings.windows(2).all(|pair| pair[0].pod != pair[1].pod), "{greetings:?}");
         }
     }
-    // As probes do, the kubelet's among them.
+    // As health checks do, the kubelet's among them.
     for (node, own) in lab.nodes.iter().zip([&first, &second]) {
         for vip in node.addresses {
             assert_eq!(node.spread(vip, 4), [(own.name.clone(), 4)].into());
@@ -136,6 +130,7 @@ fn a_backend_may_have_the_very_port_that_is_declared(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(tc)]
 fn all_that_is_undeclared_is_untouched(attach: Attach) {
     let lab = two_nodes(attach);
     let (pods, ssh) = (lab.pods([0, 1]), [0, 1].map(|node| lab.host_network_pod(node)));
@@ -201,6 +196,7 @@ fn all_that_is_undeclared_is_untouched(attach: Attach) {
     check_all();
 }
 
+#[scenario(tc)]
 fn a_lone_node_lends_a_port_and_gets_it_back(attach: Attach) {
     let lab = start(Config { nodes: 1, ..attach.into() });
     let (node, [pod], own) = (&lab.nodes[0], lab.pods([0]), lab.host_network_pod_at(0, PORT));
@@ -220,7 +216,7 @@ fn a_lone_node_lends_a_port_and_gets_it_back(attach: Attach) {
     answers(&pod);
     // The Service goes while the agent is away.
     node.agent.stop();
-    fs::remove_file(node.agent.folder("manifests").join(service.file())).unwrap();
+    fs::remove_file(node.agent.path("manifests").join(service.file())).unwrap();
     node.agent.start();
     answers(&own);
 
@@ -237,16 +233,16 @@ fn a_lone_node_lends_a_port_and_gets_it_back(attach: Attach) {
     answers(&own);
 }
 
-#[test]
-fn the_address_that_stands_in_for_a_hosts_own_does_not_show() {
-    let lab = two_nodes(Attach::Native);
+#[scenario(native)]
+fn the_address_that_stands_in_for_a_hosts_own_does_not_show(attach: Attach) {
+    let lab = two_nodes(attach);
     let (node, [pod]) = (&lab.nodes[0], lab.pods([1]));
     let server = pod.listen(9000);
     let service = on_the_nodes(&lab, [&pod]).to_port(9000).over("TCP");
     lab.apply(&service.annotate("loadbalancer.openstack.org/proxy-protocol", "true"));
     for vip in node.addresses {
         let port = node.dial(vip).unwrap().local_addr().unwrap().port();
-        // Probes come too.
+        // Health checks come too.
         let mut headers =
             server.incoming().filter_map(|stream| BufReader::new(stream.unwrap()).lines().next());
         let header =
@@ -270,9 +266,9 @@ fn the_address_that_stands_in_for_a_hosts_own_does_not_show() {
     assert!(lab.count(["drops", "excluded"]) >= 2);
 }
 
-#[test]
-fn what_a_nodes_address_rules_out_is_reported_and_the_service_still_works() {
-    let lab = two_nodes(Attach::Tc);
+#[scenario(tc)]
+fn what_a_nodes_address_rules_out_is_reported_and_the_service_still_works(attach: Attach) {
+    let lab = two_nodes(attach);
     let backend = lab.host_network_pod(0);
     for (key, value, warning) in [
         ("preserve-destination", "true", "cannot be kept as destination"),
@@ -288,9 +284,9 @@ fn what_a_nodes_address_rules_out_is_reported_and_the_service_still_works() {
     }
 }
 
-#[test]
-fn two_services_may_have_one_port_on_different_nodes() {
-    let lab = two_nodes(Attach::Tc);
+#[scenario(tc)]
+fn two_services_may_have_one_port_on_different_nodes(attach: Attach) {
+    let lab = two_nodes(attach);
     let pods = lab.pods([1, 0]);
     for (node, pod) in lab.nodes.iter().zip(&pods) {
         lab.apply(&Service::web([pod]).at(node.name(), node.addresses));
@@ -302,6 +298,7 @@ fn two_services_may_have_one_port_on_different_nodes() {
     }
 }
 
+#[scenario(native)]
 fn a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers(attach: Attach) {
     let lab = two_nodes(attach);
     let ([pod, backend], node) = (lab.pods([0, 1]), &lab.nodes[0]);

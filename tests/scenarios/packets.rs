@@ -2,8 +2,11 @@
 
 mod answers;
 mod delivery;
+mod flow_lookup;
 mod fuzz;
+mod hashing;
 mod odd;
+mod scale;
 mod tunnel;
 mod unusual;
 
@@ -18,22 +21,37 @@ use lab::{
 const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x99];
 
 /// Two nodes. [`VIPS`] have their one backend on n1, and [`ROUTED_VIPS`] theirs on n2.
-struct Bench {
+struct Fixture {
     lab: Lab,
     pods: [Pod; 2],
-    ingress: [Hook; 2],
+    /// Of each node that has an agent.
+    ingress: Vec<Hook>,
     egress: Hook,
     macs: [[u8; 6]; 2],
 }
 
-impl Bench {
+impl Fixture {
+    /// Only n1 has an agent, which takes n2 for alive. Loading the programs is most of a test's cost.
     fn new(attach: Attach) -> Self {
-        let lab = Lab::start(Config { nodes: 2, ..attach.into() });
+        let lab = Lab::wire(Config { nodes: 2, flags: vec!["--node-timeout=1h"], ..attach.into() });
+        lab.declare_nodes(&lab.nodes);
+        lab.nodes[0].agent.spawn();
+        lab.settle();
+        Self::in_lab(lab)
+    }
+
+    fn with_both_agents(attach: Attach) -> Self {
+        Self::in_lab(Lab::start(Config { nodes: 2, ..attach.into() }))
+    }
+
+    fn in_lab(lab: Lab) -> Self {
         let pods = lab.pods([0, 1]);
         lab.apply(&Service::web(&pods[..1]).set("externalTrafficPolicy", "Local"));
         lab.apply(&Service::web(&pods[1..]).at("far", ROUTED_VIPS));
+        let running = lab.nodes.iter().filter(|node| node.agent.is_running());
+        let ingress = running.map(|node| node.ingress(lab.config.attach)).collect();
         Self {
-            ingress: [0, 1].map(|node| lab.nodes[node].ingress(attach)),
+            ingress,
             egress: lab.nodes[0].egress(),
             macs: [0, 1].map(|node| lab.nodes[node].device("eth0").1),
             lab,

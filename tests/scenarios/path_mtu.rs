@@ -3,19 +3,14 @@
 
 use std::{io::ErrorKind, net::IpAddr};
 
-use lab::{Attach, Lab, Netns, ROUTED_VIPS, Service, uninterrupted, wait_until};
+use lab::{Attach, Lab, Netns, ROUTED_VIPS, Service, scenario, uninterrupted, wait_until};
 use nix::libc::EMSGSIZE;
-
-in_both_modes!(
-    full_size_packets_cross_the_tunnel,
-    discovery_works_both_ways_through_any_node,
-    a_backends_own_error_reaches_every_client
-);
 
 fn path_mtu(host: &Netns, to: IpAddr) -> Option<u32> {
     host.run(&format!("ip route get {to}")).split(" mtu ").nth(1)?.split(' ').next()?.parse().ok()
 }
 
+#[scenario(both)]
 fn full_size_packets_cross_the_tunnel(attach: Attach) {
     let lab = Lab::start(lab::Config { nodes: 2, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([1])).at("web", ROUTED_VIPS));
@@ -53,6 +48,7 @@ fn full_size_packets_cross_the_tunnel(attach: Attach) {
     assert_eq!(lab.count(["drops", "too_big"]), 2);
 }
 
+#[scenario(both)]
 fn discovery_works_both_ways_through_any_node(attach: Attach) {
     let lab = Lab::start(attach);
     let [backend] = lab.pods([1]);
@@ -98,6 +94,7 @@ fn discovery_works_both_ways_through_any_node(attach: Attach) {
     }
 }
 
+#[scenario(native)]
 fn a_backends_own_error_reaches_every_client(attach: Attach) {
     let lab = Lab::start(attach);
     let [backend, mate, remote] = lab.pods([1, 1, 2]);

@@ -6,23 +6,22 @@ use std::{
 };
 
 use lab::{
-    Attach, Cni, Config, Lab, Node, PORT, Pod, ROUTED_VIPS, Service, VIPS, load::Load,
+    Attach, Cni, Config, Lab, Node, PORT, Pod, ROUTED_VIPS, Service, VIPS, load::Load, scenario,
     uninterrupted, wait_for, wait_until,
 };
 use serde_json::json;
 
-use crate::moving::Flows;
-
-in_both_modes!(replies_return_through_a_node_that_may_send_them);
+use crate::backend_changes::Flows;
 
 /// Three nodes with a pod each.
 struct Cloud {
     lab: Lab,
     pods: [Pod; 3],
     /// The node that owns neither of [`VIPS`].
-    home: usize,
+    backend_node: usize,
 }
 
+#[scenario(both)]
 fn replies_return_through_a_node_that_may_send_them(attach: Attach) {
     // On a bridge, `br_netfilter` would join a backend's IPv6 fragments up to the link's MTU again.
     let (cni, flags) = (Cni::Routed, vec!["--sweep-interval=200ms"]);
@@ -30,8 +29,8 @@ fn replies_return_through_a_node_that_may_send_them(attach: Attach) {
     let pods = lab.pods([0, 1, 2]);
     lab.apply(&Service::web(&pods));
     let owners = VIPS.map(|vip| lab.owner(vip).name());
-    let home = lab.nodes.iter().position(|node| !owners.contains(&node.name())).unwrap();
-    let cloud = Cloud { lab, pods, home };
+    let backend_node = lab.nodes.iter().position(|node| !owners.contains(&node.name())).unwrap();
+    let cloud = Cloud { lab, pods, backend_node };
 
     cloud.direct_replies_need_every_port();
     cloud.relayed_replies_need_only_the_owners();
@@ -46,7 +45,7 @@ fn replies_return_through_a_node_that_may_send_them(attach: Attach) {
 
 impl Cloud {
     fn backend(&self) -> &Pod {
-        &self.pods[self.home]
+        &self.pods[self.backend_node]
     }
 
     /// All of its replies start on a node that may not send them.
@@ -141,7 +140,7 @@ impl Cloud {
     fn resets_and_errors_return(&self) {
         let (lab, client) = (&self.lab, &self.lab.client);
         let streams = VIPS.map(|vip| client.connect(vip).unwrap());
-        lab.nodes[self.home].lose_flows();
+        lab.nodes[self.backend_node].lose_flows();
         for stream in streams {
             (&stream.socket).write_all(b"?").unwrap();
             let error = uninterrupted(|| (&stream.socket).read(&mut [0])).unwrap_err();
@@ -151,7 +150,7 @@ impl Cloud {
         lab.apply(&self.service().ask("idle-timeout", "300ms"));
         for stream in VIPS.map(|vip| client.connect(vip).unwrap()) {
             let error = uninterrupted(|| (&stream.socket).read(&mut [0])).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "the sweep's reset");
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "the flow GC's reset");
         }
 
         lab.apply(&self.service().to_port(9).over("UDP"));
@@ -206,9 +205,9 @@ impl Cloud {
     }
 
     fn a_selector_confines_routed_and_announced_vips(&self) {
-        let (lab, edge) = (&self.lab, (self.home + 1) % 3);
+        let (lab, edge) = (&self.lab, (self.backend_node + 1) % 3);
         let vips = [VIPS, ROUTED_VIPS].concat();
-        self.allow(&vips, |node, _| node.name() != lab.nodes[self.home].name());
+        self.allow(&vips, |node, _| node.name() != lab.nodes[self.backend_node].name());
         self.label_as_edge(|node| node == edge);
         lab.apply(&self.confined());
         lab.apply(&self.confined().at("routed", ROUTED_VIPS));
@@ -222,12 +221,12 @@ impl Cloud {
 
     fn replies_follow_a_failover(&self) {
         let (lab, client) = (&self.lab, &self.lab.client);
-        self.label_as_edge(|node| node != self.home);
+        self.label_as_edge(|node| node != self.backend_node);
         let listener = self.backend().listen(9);
         lab.apply(&self.confined().to_port(9).over("TCP"));
         let feeds = VIPS.map(|vip| {
             let listening = client.dial(vip).unwrap();
-            // Probes come here too.
+            // Health checks come here too.
             let speaking = wait_for("the client's connection", || {
                 let (stream, peer) = listener.accept().unwrap();
                 (peer.ip().to_canonical() == client.address_like(vip)).then_some(stream)
@@ -248,10 +247,10 @@ impl Cloud {
     }
 
     fn a_nodes_address_replies_through_that_node(&self) {
-        let (lab, home) = (&self.lab, &self.lab.nodes[self.home]);
+        let (lab, backend_node) = (&self.lab, &self.lab.nodes[self.backend_node]);
         let entry = lab.owner(VIPS[0]);
         lab.declare_pool("nodes", json!({"nodeAddresses": "InternalIP", "replies": "EntryNode"}));
-        lab.apply(&self.service().at("lent", home.addresses).ask("pool", "nodes"));
+        lab.apply(&self.service().at("lent", backend_node.addresses).ask("pool", "nodes"));
         for address in entry.addresses {
             // The host reaches its own address by way of a stand-in.
             for client in [&lab.client, &entry.netns] {

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Lab, PORT, Pod, Service, VIPS, traffic::Datagrams, wait_for, wait_until};
-
-in_both_modes!(a_one_way_flow_moves_when_its_pod_leaves_and_at_no_other_time);
+use lab::{
+    Attach, Lab, PORT, Pod, Service, VIPS, scenario, traffic::Datagrams, wait_for, wait_until,
+};
 
 /// One-way flows from fixed ports.
 struct Senders<'a> {
@@ -37,6 +37,7 @@ impl Senders<'_> {
     }
 }
 
+#[scenario(native)]
 fn a_one_way_flow_moves_when_its_pod_leaves_and_at_no_other_time(attach: Attach) {
     let lab = Lab::start(attach);
     let pods = lab.pods([0, 1, 2, 1]);
@@ -97,9 +98,9 @@ fn a_one_way_flow_moves_when_its_pod_leaves_and_at_no_other_time(attach: Attach)
 }
 
 /// Meanwhile the flow may have gone elsewhere, and the address may now be another pod's.
-#[test]
-fn a_pod_that_left_and_returned_has_no_claim_on_its_old_flows() {
-    let lab = Lab::start(lab::Config { nodes: 1, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn a_pod_that_left_and_returned_has_no_claim_on_its_old_flows(attach: Attach) {
+    let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
     let pods = lab.pods([0, 0]);
     lab.apply(&Service::web(&pods[..1]));
     let flows = (5000..5030).map(|port| lab.client.udp_from(port, (VIPS[0], PORT).into()));

@@ -9,7 +9,10 @@ use std::{
     os::unix::{net::UnixStream, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Output},
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use nix::{
@@ -18,7 +21,9 @@ use nix::{
 };
 use serde_json::Value;
 
-use crate::{Config, DIR, Netns, PATIENCE, Service, items, scaled, wait_for, wait_until};
+use crate::{
+    Config, DIR, Netns, PATIENCE, Service, WAS_COSTLY, items, scaled, wait_for, wait_until,
+};
 
 /// The `penstock` that was built with the same profile as this program.
 pub fn binary() -> PathBuf {
@@ -26,6 +31,20 @@ pub fn binary() -> PathBuf {
     let found =
         own.ancestors().skip(1).take(2).map(|dir| dir.join("penstock")).find(|path| path.is_file());
     found.expect("the agent is not built; use `cargo xtask`")
+}
+
+/// Allocating tables of the default sizes takes a tenth of an agent's start, and the flow GC walks
+/// them whole. A scenario's flags override these.
+const SMALL_TABLES: [(&str, &str); 3] = [
+    ("PENSTOCK_MAX_FLOWS", "65536"),
+    ("PENSTOCK_MAX_HALF_OPEN", "16384"),
+    ("PENSTOCK_MAX_CLIENTS", "8192"),
+];
+static HAS_DEFAULT_TABLES: AtomicBool = AtomicBool::new(false);
+
+/// For a program that shows or measures the agent as it is shipped.
+pub fn use_default_tables() {
+    HAS_DEFAULT_TABLES.store(true, Ordering::Relaxed);
 }
 
 pub struct Agent {
@@ -57,8 +76,8 @@ impl Agent {
         &self.netns.name
     }
 
-    /// `manifests`, `state` or `pins`.
-    pub fn folder(&self, name: &str) -> PathBuf {
+    /// In its own directory, which has `manifests`, `state` and `pins`.
+    pub fn path(&self, name: &str) -> PathBuf {
         self.dir.join(name)
     }
 
@@ -81,14 +100,15 @@ impl Agent {
         *self.binary.lock().unwrap() = binary;
     }
 
-    /// Sets this node's folders by the environment, so that flags can override them.
+    /// Sets this node's directories by the environment, so that flags can override them.
     pub fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command
             .env("PENSTOCK_NODE_NAME", self.node())
-            .env("PENSTOCK_MANIFESTS", self.folder("manifests"))
-            .env("PENSTOCK_STATE_DIR", self.folder("state"))
-            .env("PENSTOCK_PIN_DIR", self.folder("pins"))
+            .env("PENSTOCK_MANIFESTS", self.path("manifests"))
+            .env("PENSTOCK_STATE_DIR", self.path("state"))
+            .env("PENSTOCK_PIN_DIR", self.path("pins"))
             .env("PENSTOCK_KEY_FILE", format!("{DIR}/key"))
+            .envs(SMALL_TABLES.into_iter().filter(|_| !HAS_DEFAULT_TABLES.load(Ordering::Relaxed)))
     }
 
     /// `penstock` on this node, of the same release as its agent.
@@ -100,6 +120,7 @@ impl Agent {
 
     /// Runs it to its end.
     pub fn penstock(&self, arguments: &[&str]) -> Output {
+        WAS_COSTLY.set(true);
         self.command(arguments).output().unwrap()
     }
 
@@ -177,9 +198,9 @@ impl Agent {
         if let Some(child) = self.process.lock().unwrap().as_mut() {
             assert_eq!(child.try_wait().unwrap(), None, "the agent of {} has ended", self.node());
         }
-        // As `penstock status` does. Tests ask so often that starting that would take a processor.
+        // As `penstock status` does. Tests ask so often that starting that would take a CPU.
         let ask = || {
-            let mut socket = UnixStream::connect(self.folder("state").join("agent.sock")).ok()?;
+            let mut socket = UnixStream::connect(self.path("state").join("agent.sock")).ok()?;
             socket.set_read_timeout(Some(scaled(PATIENCE))).ok()?;
             socket.write_all(b"status\n").ok()?;
             serde_json::from_reader(BufReader::new(socket)).ok()
@@ -196,7 +217,7 @@ impl Agent {
     pub fn write(&self, file: &str, text: &str) {
         let draft = self.dir.join("draft");
         fs::write(&draft, text)
-            .and_then(|()| fs::rename(draft, self.folder("manifests").join(file)))
+            .and_then(|()| fs::rename(draft, self.path("manifests").join(file)))
             .unwrap();
     }
 
@@ -216,7 +237,7 @@ impl Agent {
                 && served["metadata"]["annotations"] == wanted["metadata"]["annotations"]
         };
         wait_until(&format!("{} to take the Service", self.node()), || {
-            let saved = fs::read(self.folder("state").join("state.json")).unwrap_or_default();
+            let saved = fs::read(self.path("state").join("state.json")).unwrap_or_default();
             items(&serde_json::from_slice::<Value>(&saved).unwrap_or_default()["served"])
                 .any(is_wanted)
         });

@@ -28,11 +28,11 @@ template bgp nodes { local as 64512; passive on; error wait time 1, 1; }
 ";
 
 /// FRR's daemons change their user, after which they would not die with the lab. So they get a PID
-/// namespace, and a mount namespace for the folders that they insist on.
+/// namespace, and a mount namespace for the directories that they insist on.
 const FRR: &str = r#"
 PATH=$PATH:/usr/lib/frr:/usr/libexec/frr
 mkdir -p /run/frr
-for folder in /run/frr /etc/frr /var/tmp; do mount -t tmpfs frr $folder; done
+for dir in /run/frr /etc/frr /var/tmp; do mount -t tmpfs frr $dir; done
 touch /etc/frr/vtysh.conf
 for daemon in zebra bfdd bgpd; do $daemon --daemon --vty_port 0 --log file:/run/frr/log; done
 vtysh --inputfile "$0"
@@ -140,7 +140,7 @@ fn bird(host: &Netns, config: &Path) -> Daemon {
     Daemon::spawn(&mut command, file(host, "bird.log"), 20)
 }
 
-/// All hosts of all labs share a few processors, and BFD must not wait for one.
+/// All hosts of all labs share a few CPUs, and BFD must not wait for one.
 fn urgently(host: &Netns, program: &str) -> Command {
     let mut command = host.command("nice");
     command.args(["-n", "-15", program]);

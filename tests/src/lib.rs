@@ -15,13 +15,14 @@ pub mod bgp;
 pub mod chaos;
 pub mod daemons;
 pub mod doctor;
+mod ecmp;
+mod exclusive;
 pub mod foreign;
 pub mod frames;
 mod jumbo;
 pub mod kubernetes;
 pub mod load;
 pub mod manifests;
-mod multipath;
 mod netns;
 mod network;
 mod port_security;
@@ -32,10 +33,10 @@ mod responders;
 pub mod server;
 mod switch;
 pub mod traffic;
-mod turns;
 mod usage;
 
 use std::{
+    cell::Cell,
     env, fs, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::atomic::AtomicU8,
@@ -49,8 +50,10 @@ use nix::{
 };
 use serde_json::Value;
 
+pub use lab_macros::scenario;
+
 pub use self::{
-    agent::{Agent, binary},
+    agent::{Agent, binary, use_default_tables},
     manifests::Service,
     netns::Netns,
     network::{Node, Pod},
@@ -103,7 +106,7 @@ pub struct Config {
     /// Whether the Node objects list an IPv4 address, and an IPv6 one.
     pub node_families: [bool; 2],
     pub flags: Vec<&'static str>,
-    /// No other lab runs meanwhile: this one has a deadline to meet, or takes all processors.
+    /// No other lab runs meanwhile: this one has a deadline to meet, or takes all CPUs.
     pub alone: bool,
 }
 
@@ -129,7 +132,7 @@ pub struct Lab {
     pub nodes: Vec<Node>,
     pods_made: AtomicU8,
     servers: server::Servers,
-    turn: Option<turns::Turn>,
+    turn: Option<exclusive::Turn>,
 }
 
 impl Lab {
@@ -259,6 +262,14 @@ pub fn uninterrupted<T>(mut receive: impl FnMut() -> io::Result<T>) -> io::Resul
     }
 }
 
+const LONG_PAUSE: Duration = Duration::from_millis(100);
+
+thread_local! {
+    /// Set by what takes milliseconds of CPU time, such as a request to the API server. A poll that
+    /// does that pauses for longer, or each waiting test would take a good part of a CPU.
+    static WAS_COSTLY: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Polls until `condition` gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, condition: impl FnMut() -> Option<T>) -> T {
@@ -268,7 +279,7 @@ pub fn wait_for<T>(what: &str, condition: impl FnMut() -> Option<T>) -> T {
 /// For what takes long on a busy machine, or may be held up by faults.
 #[track_caller]
 fn insist(what: &str, mut condition: impl FnMut() -> bool) {
-    poll(what, 4 * PATIENCE, Duration::from_millis(100), || condition().then_some(()));
+    poll(what, 4 * PATIENCE, LONG_PAUSE, || condition().then_some(()));
 }
 
 #[track_caller]
@@ -280,11 +291,12 @@ fn poll<T>(
 ) -> T {
     let deadline = Instant::now() + scaled(limit);
     loop {
+        WAS_COSTLY.set(false);
         if let Some(value) = condition() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(pause);
+        thread::sleep(if WAS_COSTLY.get() { pause.max(LONG_PAUSE) } else { pause });
     }
 }
 

@@ -76,7 +76,7 @@ pub struct Break {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Results {
     /// For each stream, when it sent the last chunk that came back.
     streams: Vec<Option<Instant>>,
     attempts: Vec<Attempt>,
@@ -90,20 +90,20 @@ struct Ledger {
 }
 
 /// A client's address, and a VIP of the same family.
-type Way = (IpAddr, IpAddr);
+type Pair = (IpAddr, IpAddr);
 
 #[derive(Clone, Default)]
-struct Shared(Arc<Mutex<Ledger>>);
+struct Shared(Arc<Mutex<Results>>);
 
 impl Shared {
-    fn get(&self) -> MutexGuard<'_, Ledger> {
+    fn get(&self) -> MutexGuard<'_, Results> {
         self.0.lock().unwrap()
     }
 }
 
 /// Dropping it ends the traffic.
 pub struct Load {
-    ledger: Shared,
+    results: Shared,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -120,40 +120,41 @@ impl Load {
     /// TCP comes from each of these `addresses` of the client in turn.
     pub fn among(client: &Netns, addresses: &[IpAddr], vips: &[IpAddr], shape: Shape) -> Self {
         let pairs = addresses.iter().flat_map(|&from| vips.iter().map(move |&vip| (from, vip)));
-        let ways: Vec<Way> = pairs.filter(|(from, vip)| from.is_ipv4() == vip.is_ipv4()).collect();
+        let pairs: Vec<Pair> =
+            pairs.filter(|(from, vip)| from.is_ipv4() == vip.is_ipv4()).collect();
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-        let ledger = Shared::default();
-        ledger.get().streams = vec![None; shape.streams];
-        ledger.get().datagrams = vec![Default::default(); vips.len()];
+        let results = Shared::default();
+        results.get().streams = vec![None; shape.streams];
+        results.get().datagrams = vec![Default::default(); vips.len()];
 
         let ((stop, stopped), (entered, is_inside)) = (oneshot::channel(), mpsc::channel());
-        let (client, vips, shared) = (client.clone(), vips.to_vec(), ledger.clone());
+        let (client, vips, shared) = (client.clone(), vips.to_vec(), results.clone());
         let thread = thread::spawn(move || {
             client.enter(|| {
                 entered.send(()).unwrap();
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
                 runtime.unwrap().block_on(async {
-                    for (index, &way) in (0..shape.streams).zip(ways.iter().cycle()) {
-                        tokio::spawn(keep_a_stream(index, way, shape, shared.clone()));
+                    for (index, &pair) in (0..shape.streams).zip(pairs.iter().cycle()) {
+                        tokio::spawn(keep_a_stream(index, pair, shape, shared.clone()));
                     }
                     for (index, &vip) in vips.iter().enumerate() {
                         tokio::spawn(send_datagrams(index, vip, shared.clone()));
                     }
-                    tokio::spawn(keep_connecting(ways, shape.rate, shared));
+                    tokio::spawn(keep_connecting(pairs, shape.rate, shared));
                     let _ = stopped.await;
                 });
             })
         });
         is_inside.recv().unwrap();
-        let load = Self { ledger, running: Some((stop, thread)) };
+        let load = Self { results, running: Some((stop, thread)) };
         load.check();
         load
     }
 
     /// Says that a pod is about to die. Its streams are replaced, and do not count as broken.
     pub fn excuse(&self, pod: &str) {
-        self.ledger.get().deaths.insert(pod.into(), Instant::now());
+        self.results.get().deaths.insert(pod.into(), Instant::now());
     }
 
     /// Waits until every stream and UDP flow has had an answer, and fails if a stream ever broke.
@@ -167,23 +168,23 @@ impl Load {
 
     /// How many streams and UDP flows have had no answer to anything sent since `then`.
     pub fn stalled(&self, then: Instant) -> usize {
-        let ledger = self.ledger.get();
-        let moves = ledger.streams.iter().chain(ledger.datagrams.iter().map(|(_, last)| last));
+        let results = self.results.get();
+        let moves = results.streams.iter().chain(results.datagrams.iter().map(|(_, last)| last));
         moves.filter(|&&last| last < Some(then)).count()
     }
 
     pub fn broken(&self) -> Vec<Break> {
-        self.ledger.get().broken.clone()
+        self.results.get().broken.clone()
     }
 
     /// The longest that a stream has stood still, and then gone on.
     pub fn longest_wait(&self) -> Duration {
-        self.ledger.get().longest_wait
+        self.results.get().longest_wait
     }
 
     /// Whether any UDP flow has been answered by two pods.
     pub fn has_moved_a_udp_flow(&self) -> bool {
-        self.ledger.get().datagrams.iter().any(|(pods, _)| pods.len() > 1)
+        self.results.get().datagrams.iter().any(|(pods, _)| pods.len() > 1)
     }
 
     /// The new connections of a span of time, once that is over and their fates are known.
@@ -191,7 +192,7 @@ impl Load {
         thread::sleep((from + span).saturating_duration_since(Instant::now()));
         let within = || {
             let is_within = |attempt: &&Attempt| (from..from + span).contains(&attempt.began);
-            self.ledger.get().attempts.iter().filter(is_within).cloned().collect::<Vec<_>>()
+            self.results.get().attempts.iter().filter(is_within).cloned().collect::<Vec<_>>()
         };
         wait_until("the last connections' fates", || within().iter().all(|it| it.fate.is_some()));
         let attempts = within();
@@ -233,7 +234,7 @@ impl Drop for Load {
     }
 }
 
-async fn connect((client, vip): Way) -> io::Result<(TcpStream, Greeting)> {
+async fn connect((client, vip): Pair) -> io::Result<(TcpStream, Greeting)> {
     let greeted = async {
         let socket = if vip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.bind((client, 0).into())?;
@@ -247,36 +248,36 @@ async fn connect((client, vip): Way) -> io::Result<(TcpStream, Greeting)> {
     timeout(scaled(GIVE_UP), greeted).await?
 }
 
-async fn keep_connecting(ways: Vec<Way>, rate: u32, ledger: Shared) {
+async fn keep_connecting(pairs: Vec<Pair>, rate: u32, results: Shared) {
     let mut ticks = interval(Duration::from_secs(1) / rate);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    for (index, &(client, vip)) in ways.iter().cycle().enumerate() {
+    for (index, &(client, vip)) in pairs.iter().cycle().enumerate() {
         ticks.tick().await;
-        let (began, ledger) = (Instant::now(), ledger.clone());
-        ledger.get().attempts.push(Attempt { began, client, vip, fate: None });
+        let (began, results) = (Instant::now(), results.clone());
+        results.get().attempts.push(Attempt { began, client, vip, fate: None });
         tokio::spawn(async move {
             let fate = match connect((client, vip)).await {
                 Ok((_, greeting)) if began.elapsed() < scaled(SECOND_SYN) => Fate::Served(greeting),
                 Ok(_) => Fate::Late,
                 Err(error) => Fate::Failed(error.kind()),
             };
-            ledger.get().attempts[index].fate = Some(fate);
+            results.get().attempts[index].fate = Some(fate);
         });
     }
 }
 
 /// Opens another whenever one ends.
-async fn keep_a_stream(index: usize, way @ (_, vip): Way, shape: Shape, ledger: Shared) {
+async fn keep_a_stream(index: usize, pair @ (_, vip): Pair, shape: Shape, results: Shared) {
     sleep(shape.pause.mul_f64(index as f64 / shape.streams as f64)).await;
     loop {
         let opened = Instant::now();
-        let Ok((mut stream, Greeting { pod, .. })) = connect(way).await else {
+        let Ok((mut stream, Greeting { pod, .. })) = connect(pair).await else {
             sleep(shape.pause).await;
             continue;
         };
         let client = stream.local_addr().unwrap();
         // A pod that was excused just before may still have answered.
-        let has_died = || ledger.get().deaths.get(&pod).is_some_and(|&at| at + GIVE_UP > opened);
+        let has_died = || results.get().deaths.get(&pod).is_some_and(|&at| at + GIVE_UP > opened);
         let death = async {
             while !has_died() {
                 sleep(shape.pause).await;
@@ -284,9 +285,9 @@ async fn keep_a_stream(index: usize, way @ (_, vip): Way, shape: Shape, ledger: 
         };
         tokio::select! {
             () = death => sleep(shape.pause).await,
-            error = converse(&mut stream, index, shape.pause, &ledger) => if !has_died() {
+            error = converse(&mut stream, index, shape.pause, &results) => if !has_died() {
                 let (at, error) = (Instant::now(), error.to_string());
-                ledger.get().broken.push(Break { at, client, vip, pod, error });
+                results.get().broken.push(Break { at, client, vip, pod, error });
             },
         }
     }
@@ -297,7 +298,7 @@ async fn converse(
     stream: &mut TcpStream,
     index: usize,
     pause: Duration,
-    ledger: &Shared,
+    results: &Shared,
 ) -> io::Error {
     let mut round = 0;
     loop {
@@ -314,16 +315,16 @@ async fn converse(
             Err(error) => return error,
             Ok(_) if echo != chunk.as_bytes() => return io::Error::other("it was corrupted"),
             Ok(_) => {
-                let mut ledger = ledger.get();
-                ledger.streams[index] = Some(sent);
-                ledger.longest_wait = ledger.longest_wait.max(sent.elapsed());
+                let mut results = results.get();
+                results.streams[index] = Some(sent);
+                results.longest_wait = results.longest_wait.max(sent.elapsed());
             }
         }
         sleep(pause).await;
     }
 }
 
-async fn send_datagrams(index: usize, vip: IpAddr, ledger: Shared) {
+async fn send_datagrams(index: usize, vip: IpAddr, results: Shared) {
     const PAUSE: Duration = Duration::from_millis(100);
     let socket = UdpSocket::bind(crate::traffic::any(vip, 0)).await.unwrap();
     let mut buffer = [0; 256];
@@ -335,7 +336,7 @@ async fn send_datagrams(index: usize, vip: IpAddr, ledger: Shared) {
             && let Ok(Greeting { pod, .. }) =
                 Greeting::parse(&String::from_utf8_lossy(&buffer[..len]))
         {
-            let (pods, last) = &mut ledger.get().datagrams[index];
+            let (pods, last) = &mut results.get().datagrams[index];
             pods.insert(pod);
             *last = Some(sent);
         }

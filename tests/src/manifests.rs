@@ -91,8 +91,8 @@ impl Service {
         self.annotate(&format!("{NLB}/backend-policy"), method)
     }
 
-    /// A probe every second, for half of one.
-    pub fn probing_fast(self, retries: u32) -> Self {
+    /// A health check every second, for half of one.
+    pub fn checked_often(self, retries: u32) -> Self {
         self.annotate(&format!("{NLB}/health-check-interval"), "1000")
             .annotate(&format!("{NLB}/health-check-timeout"), "500")
             .annotate(&format!("{NLB}/health-check-retries"), &retries.to_string())

@@ -59,10 +59,15 @@ impl Netns {
         command
     }
 
+    /// A command that ends by itself needs no wrappers, which would take as long to start as it does.
+    fn succeed(&self, command: &mut Command, input: &str) -> String {
+        self.enter(|| succeed(command, input))
+    }
+
     /// Runs a command line that must succeed, and returns its output.
     pub fn run(&self, line: &str) -> String {
         let mut words = line.split_whitespace();
-        succeed(self.command(words.next().unwrap()).args(words), "")
+        self.succeed(Command::new(words.next().unwrap()).args(words), "")
     }
 
     /// Runs lines of `ip` commands.
@@ -74,14 +79,14 @@ impl Netns {
                     && line.contains(':');
             format!("{line}{}\n", if adds_ipv6 { " nodad" } else { "" })
         };
-        succeed(
-            self.command("ip").args(["-batch", "-"]),
+        self.succeed(
+            Command::new("ip").args(["-batch", "-"]),
             &lines.lines().map(complete).collect::<String>(),
         );
     }
 
     pub fn nft(&self, rules: &str) {
-        succeed(self.command("nft").args(["-f", "-"]), rules);
+        self.succeed(Command::new("nft").args(["-f", "-"]), rules);
     }
 
     /// Drops what arrives for this host and matches an nftables expression, until

@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Agent, Attach, Cni, Config, Lab, Netns, ROUTED_VIPS, TARGET_PORT,
+    exclusive::Turn,
     netns::attempt,
     server::{Heard, Servers},
-    turns::Turn,
 };
 
 /// As a CNI does it: pods keep their addresses among themselves, and are masqueraded to all else.

@@ -29,7 +29,7 @@ impl Lab {
 impl Node {
     /// Takes all that is Penstock's out of its kernel.
     pub(crate) fn forget_all(&self) {
-        let no_state = self.agent.folder("no-state");
+        let no_state = self.agent.path("no-state");
         let wiped = self.agent.penstock(&["cleanup", "--state-dir", no_state.to_str().unwrap()]);
         assert!(wiped.status.success(), "{wiped:?}");
     }

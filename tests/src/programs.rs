@@ -67,7 +67,7 @@ impl Node {
     }
 
     pub fn pin(&self, name: &str) -> std::path::PathBuf {
-        self.agent.folder("pins").join(format!("v{LAYOUT_VERSION}/{name}"))
+        self.agent.path("pins").join(format!("v{LAYOUT_VERSION}/{name}"))
     }
 
     /// The VIP of each flow that it has chosen a backend for.
@@ -91,11 +91,11 @@ impl Node {
 
     /// Every program that its agent has loaded, by name.
     pub fn programs(&self) -> BTreeMap<String, ProgramInfo> {
-        let folder = self.agent.folder("pins");
+        let dir = self.agent.path("pins");
         // A later layout's come last, and so prevail.
         let program = |pin: String| {
             let name = pin.rsplit('/').next().filter(|name| name.starts_with("penstock_"))?;
-            Some((name.into(), ProgramInfo::from_pin(folder.join(&pin)).unwrap()))
+            Some((name.into(), ProgramInfo::from_pin(dir.join(&pin)).unwrap()))
         };
         self.pins().into_iter().filter_map(program).collect()
     }

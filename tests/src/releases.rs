@@ -1,4 +1,4 @@
-//! Other releases to upgrade to and from, and the tables that they hand each other.
+//! Other releases to upgrade to and from, and the maps that migrate between them.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +21,11 @@ const APPENDED: usize = 24;
 /// The last release's own binary. Its version ends in `+release`.
 pub fn last() -> PathBuf {
     let path = binary().ancestors().nth(2).unwrap().join("releases/0.1.0/penstock");
-    assert!(path.is_file(), "{} is not built; use `cargo xtask test --upgrade`", path.display());
+    assert!(
+        path.is_file(),
+        "{} is not built; use `cargo xtask test --stage upgrade`",
+        path.display()
+    );
     path
 }
 
@@ -53,10 +57,10 @@ fn edited(original: &Path, name: &str, from: &[u8], to: &[u8]) -> PathBuf {
 pub type Shape = (u32, u32);
 
 impl Node {
-    /// The names of all that is pinned, below the folder of pins.
+    /// The names of all that is pinned, below the directory of pins.
     pub fn pins(&self) -> Vec<String> {
-        let folder = self.agent.folder("pins");
-        let found = self.run(&format!("find {} -mindepth 2 -printf %P\\n", folder.display()));
+        let dir = self.agent.path("pins");
+        let found = self.run(&format!("find {} -mindepth 2 -printf %P\\n", dir.display()));
         let mut names: Vec<_> = found.lines().map(String::from).collect();
         names.sort();
         names
@@ -69,7 +73,7 @@ impl Node {
             Kind::ALL.iter().any(|kind| kind.name().eq_ignore_ascii_case(name))
         };
         let shape = |pin: String| {
-            let map = MapInfo::from_pin(self.agent.folder("pins").join(&pin)).unwrap();
+            let map = MapInfo::from_pin(self.agent.path("pins").join(&pin)).unwrap();
             (pin, (map.value_size(), map.max_entries()))
         };
         self.pins().into_iter().filter(is_table).map(shape).collect()
@@ -89,7 +93,7 @@ impl Node {
         for (name, (len, _)) in self.tables().iter().filter(|(name, _)| name.contains("/flows")) {
             let empty =
                 if *len as usize == LEN { empty::<LEN> } else { empty::<{ LEN + APPENDED }> };
-            empty(&self.agent.folder("pins").join(name));
+            empty(&self.agent.path("pins").join(name));
         }
     }
 }
@@ -101,7 +105,7 @@ fn open<const N: usize>(pin: &Path) -> HashMap<MapData, [u8; size_of::<Tuple>()]
 fn empty<const N: usize>(pin: &Path) {
     let mut table = open::<N>(pin);
     while let Some(key) = table.keys().next() {
-        // The agent's sweep may have been quicker.
+        // The agent's flow GC may have been quicker.
         let _ = table.remove(&key.unwrap());
     }
 }

@@ -63,7 +63,8 @@ impl Stream {
 
     /// Sends `len` bytes, and checks that the same come back.
     pub fn echo(&self, len: usize) -> io::Result<()> {
-        let sent: Vec<_> = (0..len).map(|index| (index % 251) as u8).collect();
+        let mut sent = Vec::from_iter(0..251_u8).repeat(len.div_ceil(251));
+        sent.truncate(len);
         let mut received = vec![0; len];
         thread::scope(|scope| {
             let writer = scope.spawn(|| (&self.socket).write_all(&sent));

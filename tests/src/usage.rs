@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fs, time::Duration};
 use crate::Agent;
 
 impl Agent {
-    fn entries(&self, folder: &str) -> impl Iterator<Item = fs::DirEntry> {
-        fs::read_dir(format!("/proc/{}/{folder}", self.id())).unwrap().flatten()
+    fn entries(&self, dir: &str) -> impl Iterator<Item = fs::DirEntry> {
+        fs::read_dir(format!("/proc/{}/{dir}", self.id())).unwrap().flatten()
     }
 
     /// A number in the kernel's status of its process, such as `VmRSS`.

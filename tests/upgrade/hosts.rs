@@ -17,7 +17,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use crate::{
-    assert_at_peace, forth_and_back,
+    assert_no_complaints, forth_and_back,
     pools::{Browser, gather, nginx, pool},
     replace, start_with_the_last_release,
 };
@@ -91,7 +91,7 @@ fn roll_forth_and_back(attach: Attach) {
                 lab.route_vips_to(index);
                 gather(&lab);
                 load.check();
-                assert_at_peace(&lab);
+                assert_no_complaints(&lab);
                 assert_drained(&lab, drained);
                 assert_saves_again(&node.agent, &web, &history);
                 for vip in VIPS {
@@ -118,7 +118,7 @@ fn roll_forth_and_back(attach: Attach) {
 }
 
 fn saved(agent: &Agent) -> Value {
-    serde_json::from_slice(&fs::read(agent.folder("state").join("state.json")).unwrap()).unwrap()
+    serde_json::from_slice(&fs::read(agent.path("state").join("state.json")).unwrap()).unwrap()
 }
 
 /// The sets of backends that the routed Service had before.
@@ -143,7 +143,7 @@ fn assert_drained(lab: &Lab, drained: &Agent) {
     }
 }
 
-/// `doctor` has the agents of both releases run errands.
+/// `doctor` sends requests to the agents of both releases.
 fn assert_examines_the_others(agent: &Agent) {
     let (is_healthy, report) = agent.json(&["doctor"]);
     assert!(is_healthy && report.to_string().contains("all 2 answer on every port"), "{report:#}");

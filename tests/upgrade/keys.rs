@@ -1,19 +1,19 @@
-//! Each release goes on with the keys that the other has left in the state folder.
+//! Each release goes on with the keys that the other has left in the state directory.
 
 use std::{fs, time::Instant};
 
 use lab::{Agent, Attach, Config, Lab, Node, Service, VIPS, load::Load};
 
 use crate::{
-    assert_at_peace, forth_and_back,
+    assert_no_complaints, forth_and_back,
     pools::{Browser, gather, nginx, pool},
     replace, start_with_the_last_release,
 };
 
 fn give(node: &Node, key: u8) {
-    let draft = node.agent.folder("draft-key");
+    let draft = node.agent.path("draft-key");
     fs::write(&draft, [key; 32]).unwrap();
-    fs::rename(draft, node.agent.folder("key")).unwrap();
+    fs::rename(draft, node.agent.path("key")).unwrap();
 }
 
 /// In the midst of it, only `keys.json` has the key that the peer still needs.
@@ -23,7 +23,7 @@ fn a_change_of_the_cluster_key_goes_on_under_the_other_release() {
     lab.declare_nodes(&lab.nodes);
     for node in &lab.nodes {
         give(node, 0);
-        let flag = format!("--key-file={}", node.agent.folder("key").display());
+        let flag = format!("--key-file={}", node.agent.path("key").display());
         node.agent.set_flags(&["--attach=tc", &flag]);
     }
     start_with_the_last_release(&lab);
@@ -44,7 +44,7 @@ fn a_change_of_the_cluster_key_goes_on_under_the_other_release() {
                 status["key"]["sending"] == keys["newest"] && status["key"]["accepts_two"] == false
             });
         }
-        assert_at_peace(&lab);
+        assert_no_complaints(&lab);
         replace(&lab, second, &release, Agent::stop);
     }
     load.assert_undisturbed(began);
@@ -63,7 +63,7 @@ fn a_node_with_no_cluster_key_keeps_its_cookies() {
     for release in forth_and_back() {
         // So that each release reads a file that the other has made.
         node.agent.stop();
-        fs::remove_file(node.agent.folder("state").join("cookie.key")).unwrap();
+        fs::remove_file(node.agent.path("state").join("cookie.key")).unwrap();
         node.agent.start();
         gather(&lab);
         let browser = Browser::log_in(&lab, VIPS[0], "/");

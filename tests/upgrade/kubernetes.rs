@@ -10,7 +10,7 @@ use lab::{
 };
 use serde_json::{Value, json};
 
-use crate::{assert_at_peace, forth_and_back, replace, start_with_the_last_release};
+use crate::{assert_no_complaints, forth_and_back, replace, start_with_the_last_release};
 
 const RESERVATIONS: &str = "/apis/penstock.dev/v1alpha1/addressreservations";
 const GROUPS: &str = "/apis/penstock.dev/v1alpha1/securitygroups";
@@ -36,7 +36,7 @@ fn objects_are_served_and_kept_whole() {
         for node in &lab.nodes {
             replace(lab, node, &release, Agent::stop);
             load.check();
-            assert_at_peace(lab);
+            assert_no_complaints(lab);
             vips.iter().for_each(|&vip| assert_serves(&cluster, vip, &pods));
         }
         let after = objects(&cluster);

@@ -1,6 +1,6 @@
 //! Upgrades from the last release and back, with that release's own binary.
 //!
-//! These need root, and `cargo xtask test --upgrade` runs them.
+//! These need root, and `cargo xtask test --stage upgrade` runs them.
 
 mod hosts;
 mod keys;
@@ -34,7 +34,7 @@ fn replace(lab: &Lab, node: &Node, release: &Path, stop: fn(&Agent)) {
 /// Fails if an agent takes another for an old peer, a rival or a problem. Only Services with
 /// "empty" in their names may have anything wrong with them.
 #[track_caller]
-fn assert_at_peace(lab: &Lab) {
+fn assert_no_complaints(lab: &Lab) {
     let is_well = |service: &Value| {
         service["name"].to_string().contains("empty")
             || (service["verdict"] == "served"

@@ -1,4 +1,4 @@
-//! What needs Debian's kernels, or QEMU's devices. `cargo xtask test --vm` runs these.
+//! What needs Debian's kernels, or QEMU's devices. `cargo xtask test --stage vm` runs these.
 
 mod bonds;
 mod ipvs;

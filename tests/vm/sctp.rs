@@ -44,7 +44,7 @@ fn carry(mut from: &Socket, mut to: &Socket) {
 fn associations_are_balanced_and_kept(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let [near, far, other] = lab.pods([0, 1, 0]);
-    // No wire carries merged SCTP packets, or an unfinished checksum.
+    // No wire carries SCTP GSO packets, or an unfinished checksum.
     lab.client.run("ethtool -K eth0 tx-sctp-segmentation off tx-checksum-sctp off");
     lab.route_vips_to(0);
     let service = Service::web([]).at("web", ROUTED_VIPS).over("SCTP").to_port(SERVER_PORT);

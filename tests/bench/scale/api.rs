@@ -1,6 +1,6 @@
 //! Plays an API server's lists and watches from memory.
 //!
-//! A real one would share the two processors with the agent, and could not say when it sent what.
+//! A real one would share the two CPUs with the agent, and could not say when it sent what.
 
 use std::{
     collections::BTreeMap,
@@ -46,7 +46,7 @@ impl Api {
             let (list, text) = state.stamp(object);
             state.objects.entry(list).or_default().push(text);
         }
-        let (file, server) = (node.agent.folder("kubeconfig"), listener.local_addr().unwrap());
+        let (file, server) = (node.agent.path("kubeconfig"), listener.local_addr().unwrap());
         let kubeconfig = json!({
             "current-context": "it", "contexts": [{"name": "it", "context": {"cluster": "it"}}],
             "clusters": [{"name": "it", "cluster": {"server": format!("http://{server}")}}],

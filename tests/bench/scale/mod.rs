@@ -105,15 +105,15 @@ fn cold_start(node: &Node, api: &Api) -> [f64; 2] {
 
 fn measure(services: u32) -> [Figure; 13] {
     let lab = Lab::wire(Attach::Native);
-    let [node, home, small] = &lab.nodes[..] else { unreachable!() };
+    let [node, backend_node, small] = &lab.nodes[..] else { unreachable!() };
     let IpAddr::V4(pod) = lab.pod(0).addresses[0] else { unreachable!() };
     let far = services - services / OWN_SHARE;
     let own = |number| (number >= far).then_some(pod);
-    let [api, ..] = [(node, services), (home, 0), (small, 1)].map(|(node, count)| {
+    let [api, ..] = [(node, services), (backend_node, 0), (small, 1)].map(|(node, count)| {
         let all = (0..count).flat_map(|number| objects::service(number, own(number)));
         Api::start(node, objects::surroundings(&lab, services).into_iter().chain(all))
     });
-    [home, small].iter().for_each(|node| node.agent.start());
+    [backend_node, small].iter().for_each(|node| node.agent.start());
 
     let starts = Vec::from_iter((0..STARTS).map(|_| cold_start(node, &api)));
     let [from_list, whole] = [0, 1].map(|index| starts.iter().map(|it| it[index]).collect());

@@ -24,7 +24,7 @@ fn ours(cluster: &Cluster, kinds: &str) -> Vec<Value> {
 
 #[test]
 fn an_upgrade_breaks_no_connection_and_keeps_the_key() {
-    let cluster = Cluster::with_penstock(Shape::default());
+    let cluster = Cluster::with_penstock(Shape { nodes: 2, ..Shape::default() });
     let (namespace, client) = (cluster.namespace(), &cluster.lab.client);
     let field = |kinds, pointer| -> Vec<_> {
         ours(&cluster, kinds)
@@ -38,7 +38,7 @@ fn an_upgrade_breaks_no_connection_and_keeps_the_key() {
             field("mutatingwebhookconfigurations", "/webhooks/0/clientConfig/caBundle"),
         ]
     };
-    let pods = namespace.run([0, 1, 2].map(Server::on));
+    let pods = namespace.run([0, 1, 1].map(Server::on));
     let vips = namespace.expose(&pods, json!({}), json!({}));
     let held: Vec<_> = (vips.iter().flat_map(|&vip| [(client, vip), (&pods[0], vip)]))
         .flat_map(|(client, vip)| client.connect_many(vip, 20, |stream| stream))
@@ -113,7 +113,7 @@ fn a_dead_node_does_not_block_the_uninstall() {
 
     cluster.helm(&["uninstall", "penstock"]);
     assert!(!has_finalizer(&namespace, "web"));
-    assert!(!cluster.lab.nodes[0].agent.folder("state").exists());
+    assert!(!cluster.lab.nodes[0].agent.path("state").exists());
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn assert_uninstalled(namespace: &Namespace) {
     assert!(!has_finalizer(namespace, "web"));
     assert_eq!(namespace.get("services/web")["status"]["loadBalancer"], json!({}));
     for agent in cluster.agents() {
-        assert!(!agent.folder("state").exists() && !agent.folder("bpf/penstock").exists());
+        assert!(!agent.path("state").exists() && !agent.path("bpf/penstock").exists());
     }
     let kinds = "all,secrets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations";
     wait_until("Penstock's objects to go", || ours(cluster, kinds).is_empty());

@@ -31,7 +31,9 @@ fn beside_nftables_with_routed_pods() {
     }));
 }
 
+/// The hairpin scenarios have no kube-proxy either, and two other tests install without one.
 #[test]
+#[ignore = "--full"]
 fn alone_with_bridged_pods() {
     check(&Cluster::with_penstock(Shape { nodes: 2, kube_proxy: None, ..Shape::default() }));
 }

@@ -12,7 +12,9 @@ use super::clients::{names, reached};
 
 const SSH: u16 = 22;
 
+/// The scenarios have a lone node too, and the next test has the rest.
 #[test]
+#[ignore = "--full"]
 fn a_lone_node_serves_on_its_own_address() {
     check(1);
 }

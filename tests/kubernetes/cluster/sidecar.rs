@@ -11,7 +11,8 @@ use super::chart::LAB_ROUTERS;
 
 #[test]
 fn it_exports_routed_vips_with_bfd() {
-    let cluster = Cluster::start(Shape { nodes: 1, kube_proxy: None, ..Shape::default() });
+    let cluster =
+        Cluster::start(Shape { nodes: 1, kube_proxy: None, has_bird: true, ..Shape::default() });
     let router = Router::start(&cluster.lab, |_| true);
     let image = format!("bgp.sidecar.image={BIRD_IMAGE}");
     cluster.install(&["bgp.sidecar.enabled=true,bgp.sidecar.program=/bird", &image, LAB_ROUTERS]);

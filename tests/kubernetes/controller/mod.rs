@@ -1,10 +1,10 @@
 //! The controller with nothing but an API server: no agent, no kubelet and, mostly, no Node.
 
 mod addresses;
-mod leading;
-mod leaving;
+mod leader_election;
+mod other_balancers;
+mod ownership;
 mod reservations;
-mod rivals;
 mod schemas;
 mod status;
 mod tenants;

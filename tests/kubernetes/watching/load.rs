@@ -6,9 +6,8 @@ use lab::{Agent, items, kubernetes::Plain, wait_until};
 use serde_json::{Value, json};
 
 use super::{
-    check, complains,
-    gate::{Gate, Mood},
-    is, requests, serve, wire,
+    api_proxy::{ApiProxy, Behaviour},
+    check, complains, is, requests, serve, wire,
 };
 
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases/penstock";
@@ -70,27 +69,27 @@ fn idle_load(cluster: &Plain) -> Load {
 #[test]
 fn an_overloaded_or_slow_api_server_moves_no_address() {
     let cluster = wire(2);
-    let (lab, gate) = (&cluster.lab, Gate::start(&cluster));
-    let (pods, _controller) = (lab.pods([0, 1]), cluster.controller_by(&gate.kubeconfig, &[]));
-    cluster.start_agents(&gate.kubeconfig);
+    let (lab, proxy) = (&cluster.lab, ApiProxy::start(&cluster));
+    let (pods, _controller) = (lab.pods([0, 1]), cluster.controller_by(&proxy.kubeconfig, &[]));
+    cluster.start_agents(&proxy.kubeconfig);
     let vip = serve(&cluster, &pods);
     let streams = lab.client.connect_many(vip, 10, |stream| stream);
     let moves = |agent: &Agent| agent.log().matches(&format!("answering for {vip}")).count();
     let state = || (lab.owner(vip).name(), Vec::from_iter(lab.agents().map(moves)));
     let before = state();
 
-    gate.set(Mood::Overloaded);
+    proxy.set(Behaviour::Overloaded);
     cluster.set_backends("web", &pods[..1]);
     cluster.add_service("late", json!({}));
     cluster.set_backends("late", &pods[1..]);
     for agent in lab.agents() {
         agent.wait_for("the refusals", |status| complains(status, "Too many requests"));
     }
-    wait_until("everyone to have tried a few times", || gate.turned_away() > 100);
+    wait_until("everyone to have tried a few times", || proxy.turned_away() > 100);
     check(&streams);
     assert_eq!(lab.client.spread(vip, 40).len(), 2);
 
-    gate.set(Mood::Slow(Duration::from_secs(5)));
+    proxy.set(Behaviour::Slow(Duration::from_secs(5)));
     cluster.wait_for_rotation(vip, &pods[..1]);
     let late = cluster.address("late");
     cluster.wait_for_rotation(late, &pods[1..]);

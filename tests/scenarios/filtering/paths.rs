@@ -9,7 +9,7 @@ use std::{
 use lab::{
     Attach, Config, Lab, Netns, Node, PORT, Service, TARGET_PORT, VIPS,
     frames::{ETHERNET_LEN, Wire, fragments},
-    scaled, uninterrupted, wait_until,
+    scaled, scenario, uninterrupted, wait_until,
 };
 use nix::{
     ifaddrs::getifaddrs,
@@ -17,12 +17,6 @@ use nix::{
 };
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
-
-in_both_modes!(
-    a_priority_tag_changes_nothing,
-    a_packet_that_hides_its_ports_does_not_reach_a_nodes_filtered_port,
-    a_barred_client_hears_no_more_from_its_backend,
-);
 
 const RANGES: &str = "loadBalancerSourceRanges";
 const CLIENTS: [&str; 2] = ["198.51.100.0/24", "2001:db8:1::/64"];
@@ -51,6 +45,7 @@ fn tagged(frame: &[u8], tags: usize) -> Vec<u8> {
     [addresses, &[0x81, 0, 0xa0, 0].repeat(tags), rest].concat()
 }
 
+#[scenario(both)]
 fn a_priority_tag_changes_nothing(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let ([backend], entry) = (lab.pods([1]), &lab.nodes[0]);
@@ -93,6 +88,7 @@ fn lone_node_at_its_own_addresses(attach: Attach) -> Lab {
     lab
 }
 
+#[scenario(both)]
 fn a_packet_that_hides_its_ports_does_not_reach_a_nodes_filtered_port(attach: Attach) {
     let lab = lone_node_at_its_own_addresses(attach);
     let (node, backend) = (&lab.nodes[0], lab.host_network_pod_at(0, PORT));
@@ -132,6 +128,7 @@ fn passes(from: &UdpSocket, to: SocketAddr, receiver: &UdpSocket) -> Option<Sock
     uninterrupted(|| receiver.recv_from(&mut [0])).ok().map(|(_, peer)| peer)
 }
 
+#[scenario(tc)]
 fn a_barred_client_hears_no_more_from_its_backend(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let [backend, pod] = lab.pods([0, 1]);
@@ -158,11 +155,11 @@ fn a_barred_client_hears_no_more_from_its_backend(attach: Attach) {
 }
 
 /// A VXLAN device stands for a VPN's, which has no hooks.
-#[test]
-fn filters_hold_at_the_hosts_own_sockets_for_traffic_by_any_device() {
+#[scenario(native)]
+fn filters_hold_at_the_hosts_own_sockets_for_traffic_by_any_device(attach: Attach) {
     const INSIDE: [&str; 2] = ["172.16.0.2/32", "fd16::2/128"];
 
-    let lab = lone_node_at_its_own_addresses(Attach::Native);
+    let lab = lone_node_at_its_own_addresses(attach);
     let (node, peer) = (&lab.nodes[0], &lab.neighbour);
     for (host, other, last) in [(&node.netns, peer, 1), (peer, &node.netns, 2)] {
         host.ip(&format!(
@@ -210,7 +207,7 @@ fn filters_hold_at_the_hosts_own_sockets_for_traffic_by_any_device() {
             "{to}"
         );
         assert!(passes(&lab.client.udp_to(*to).socket, *to, server).is_some(), "{to}");
-        // Probes must reach a backend at the node's address.
+        // Health checks must reach a backend at the node's address.
         assert_eq!(from_the_host(*to, server), !VIPS.contains(&to.ip()), "{to}");
     }
     assert!(node.run("nft list ruleset").contains("192.0.2.200 . udp . 80 : goto guard_in_0"));

@@ -1,8 +1,8 @@
-//! Each cloud's health keys set the probes' pace, deadline and counts, in that cloud's units.
+//! Each cloud's health keys set the health checks' pace, deadline and counts, in that cloud's units.
 
 use std::net::IpAddr;
 
-use lab::{Attach, Config, Lab, Pod, Service, wait_until};
+use lab::{Attach, Config, Lab, Pod, Service, scenario, wait_until};
 use serde_json::{Value, json};
 
 use super::responder::{PORT, Responder};
@@ -51,14 +51,14 @@ fn count(backend: &Value, result: &str) -> u64 {
     backend["probes"][result].as_u64().unwrap()
 }
 
-#[test]
-fn every_dialect_takes_a_pod_out_and_back_after_its_own_counts() {
-    let lab = Lab::start(Config { nodes: 1, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn every_dialect_takes_a_pod_out_and_back_after_its_own_counts(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 1, ..attach.into() });
     let (pods, agent) = (lab.pods([0, 0]), &lab.nodes[0].agent);
     let [well, sick] = &pods;
     let [_well_responder, responder] = pods.each_ref().map(|pod| Responder::start(pod, OK));
     let rows = rows(&pods);
-    // Its probes are what the others' pace is counted against.
+    // Its health checks are what the others' pace is counted against.
     let clock = service(6, &pods[..1], "penstock.dev/health-", &[("interval", "1s")]);
     rows.iter().map(|row| &row.service).chain([&clock]).for_each(|service| lab.apply(service));
 
@@ -71,7 +71,7 @@ fn every_dialect_takes_a_pod_out_and_back_after_its_own_counts() {
             assert!(spread.keys().eq(pods.iter().map(|pod| &pod.name)), "{vip}: {spread:?}");
         }
     };
-    // One status holds both a backend's state and its probes, so every look must fit the counts.
+    // One status holds both a backend's state and its health checks, so every look must fit the counts.
     let follow = |result: &str, needed: fn(&Row) -> u64, before: &[u64], in_rotation: bool| {
         wait_until(&format!("enough probes to have {result}"), || {
             let done = cells.iter().zip(before).filter(|&(&(row, vip), before)| {
@@ -89,7 +89,7 @@ fn every_dialect_takes_a_pod_out_and_back_after_its_own_counts() {
     assert_served_by(&pods);
     let start = pace();
 
-    // Only probes are dropped, so the pod would answer any client that was sent to it.
+    // Only health checks are dropped, so the pod would answer any client that was sent to it.
     sick.block("ip saddr 10.244.0.0/16 tcp dport 8080 drop; ip6 saddr fd00::/16 tcp dport 8080");
     responder.answer("HTTP/1.1 200 OK\r\n\r\n");
     follow("failed", |row| row.fall, &vec![0; cells.len()], false);

@@ -1,4 +1,4 @@
-//! A pod's health endpoint, which answers probes as it is told to.
+//! A pod's health endpoint, which answers health checks as it is told to.
 
 use std::{
     io,

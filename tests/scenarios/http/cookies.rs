@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, net::IpAddr};
 
-use lab::{Attach, Config, Lab, Node, Pod, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Node, Pod, VIPS, scenario, wait_until};
 
 use super::{curl, gather, nginx, pool, serve, url};
 
@@ -68,9 +68,9 @@ fn fail_over<'a>(lab: &Lab, pods: &'a [Pod]) -> Vec<&'a String> {
     pods.iter().filter(|pod| pod.node != owner.name()).map(|pod| &pod.name).collect()
 }
 
-#[test]
-fn penstocks_cookie_works_through_every_node_a_restart_and_a_failover() {
-    let lab = Lab::start(Attach::Native);
+#[scenario(native)]
+fn penstocks_cookie_works_through_every_node_a_restart_and_a_failover(attach: Attach) {
+    let lab = Lab::start(attach);
     let pods = lab.pods([0, 1, 2]);
     let mut servers = Vec::from(pods.each_ref().map(nginx));
     let service = pool(&pods).ask("method", "ROUND_ROBIN").ask("health-protocol", "none");
@@ -97,16 +97,16 @@ fn penstocks_cookie_works_through_every_node_a_restart_and_a_failover() {
         browser.stays_with(&now);
     }
 
-    // No probe tells of this one.
+    // No health check tells of this one.
     let (browser, pod) = Browser::visiting(&lab, 4, "/");
     servers.remove(pods.iter().position(|it| it.name == pod).unwrap());
     browser.stays_with(living.iter().find(|other| ***other != pod).unwrap());
 }
 
-#[test]
-fn a_node_with_no_cluster_key_keeps_its_cookies_and_bounds_its_sessions() {
+#[scenario(tc)]
+fn a_node_with_no_cluster_key_keeps_its_cookies_and_bounds_its_sessions(attach: Attach) {
     let flags = vec!["--key-file=/run/lab/none", "--max-sessions=8"];
-    let lab = Lab::start(Config { nodes: 1, flags, ..Attach::Tc.into() });
+    let lab = Lab::start(Config { nodes: 1, flags, ..attach.into() });
     let (node, pods) = (&lab.nodes[0], lab.pods([0, 0]));
     let _servers = pods.each_ref().map(nginx);
     let service = pool(&pods).ask("method", "ROUND_ROBIN");
@@ -125,9 +125,9 @@ fn a_node_with_no_cluster_key_keeps_its_cookies_and_bounds_its_sessions() {
 }
 
 /// With four nodes, one lacks each session and has to ask.
-#[test]
-fn the_applications_cookie_works_through_every_node_their_restarts_and_a_failover() {
-    let lab = Lab::start(Config { nodes: 4, ..Attach::Tc.into() });
+#[scenario(tc)]
+fn the_applications_cookie_works_through_every_node_their_restarts_and_a_failover(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 4, ..attach.into() });
     let pods = lab.pods([0, 1, 2, 3]);
     let _servers = pods.each_ref().map(nginx);
     let service = pool(&pods).ask("method", "ROUND_ROBIN");

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::Write, net::IpAddr};
 
-use lab::{Attach, Config, Lab, Service, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Service, VIPS, scenario, wait_until};
 
 use super::{SERVER_PORT, curl, events, nginx, pool, serve, url, wire};
 
@@ -17,9 +17,9 @@ fn shares(lab: &Lab) -> Vec<usize> {
     shares.into_values().collect()
 }
 
-#[test]
-fn methods_weights_health_and_the_limit_apply() {
-    let lab = Lab::start(Config { nodes: 2, ..Attach::Native.into() });
+#[scenario(native)]
+fn methods_weights_health_and_the_limit_apply(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let pods = lab.pods([0, 1, 1]);
     let [_first, _second, third] = pods.each_ref().map(nginx);
     let service = pool(&pods).ask("health-protocol", "none");

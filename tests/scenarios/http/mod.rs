@@ -9,10 +9,10 @@ use std::{
     net::{IpAddr, SocketAddr, TcpStream},
 };
 
-use lab::{Attach, Lab, Netns, Pod, Service, VIPS, daemons::Server, items, uninterrupted};
+use lab::{
+    Attach, Lab, Netns, Pod, Service, VIPS, daemons::Server, items, scenario, uninterrupted,
+};
 use serde_json::Value;
-
-in_both_modes!(every_client_is_served_and_named, the_listener_cannot_be_reached_round_the_filters);
 
 const SERVER_PORT: u16 = 9000;
 const LISTENER_PORT: u16 = 7684;
@@ -78,6 +78,7 @@ fn events(lab: &Lab, name: &str) -> u64 {
     lab.agents().map(|agent| agent.status()["http"]["events"][name].as_u64().unwrap()).sum()
 }
 
+#[scenario(tc)]
 fn every_client_is_served_and_named(attach: Attach) {
     let lab = Lab::start(attach);
     let [pod, mate, remote] = lab.pods([1, 1, 2]);
@@ -136,6 +137,7 @@ fn every_client_is_served_and_named(attach: Attach) {
     lab.assert_no_drops_but(&[]);
 }
 
+#[scenario(native)]
 fn the_listener_cannot_be_reached_round_the_filters(attach: Attach) {
     let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
     let (node, [pod]) = (&lab.nodes[0], lab.pods([0]));

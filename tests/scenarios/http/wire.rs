@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use lab::{Attach, Config, Lab, Netns, Pod, Service, VIPS, wait_until};
+use lab::{Attach, Config, Lab, Netns, Pod, Service, VIPS, scenario, wait_until};
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 
@@ -60,17 +60,17 @@ fn is_closed(stream: &mut TcpStream) -> bool {
 }
 
 /// One node, and a backend that the test speaks for.
-fn stage(flags: Vec<&'static str>) -> (Lab, Pod, TcpListener, Service) {
-    let lab = Lab::start(Config { nodes: 1, flags, ..Attach::Native.into() });
+fn stage(attach: Attach, flags: Vec<&'static str>) -> (Lab, Pod, TcpListener, Service) {
+    let lab = Lab::start(Config { nodes: 1, flags, ..attach.into() });
     let pod = lab.pod(0);
     let (backend, service) = (pod.listen(SERVER_PORT), pool([&pod]).ask("health-protocol", "none"));
     serve(&lab, &service);
     (lab, pod, backend, service)
 }
 
-#[test]
-fn bodies_stream_connections_are_kept_and_upgrades_pass() {
-    let (lab, _pod, backend, _) = stage(Vec::new());
+#[scenario(native)]
+fn bodies_stream_connections_are_kept_and_upgrades_pass(attach: Attach) {
+    let (lab, _pod, backend, _) = stage(attach, Vec::new());
     let mut client = ask(&lab, CHUNKED);
     let mut server = answer(&backend, b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
     assert_eq!(status(&mut client), 200);
@@ -127,9 +127,9 @@ fn bodies_stream_connections_are_kept_and_upgrades_pass() {
     assert_eq!(status(&mut client), 200);
 }
 
-#[test]
-fn no_connection_to_a_backend_outlives_its_use() {
-    let (lab, _pod, backend, service) = stage(Vec::new());
+#[scenario(native)]
+fn no_connection_to_a_backend_outlives_its_use(attach: Attach) {
+    let (lab, _pod, backend, service) = stage(attach, Vec::new());
     let sockets = || lab.nodes[0].run(&format!("ss -Htan dport {SERVER_PORT}"));
 
     // A backend may leave this body unread, so no other request follows it.
@@ -153,9 +153,9 @@ fn no_connection_to_a_backend_outlives_its_use() {
     wait_until("the unsent body to be given up", || sockets().is_empty());
 }
 
-#[test]
-fn bad_requests_are_refused_and_bad_backends_are_named() {
-    let (lab, _pod, backend, service) = stage(Vec::new());
+#[scenario(native)]
+fn bad_requests_are_refused_and_bad_backends_are_named(attach: Attach) {
+    let (lab, _pod, backend, service) = stage(attach, Vec::new());
     let post = |lines: &str| format!("POST / HTTP/1.1\r\nHost: a\r\n{lines}\r\n\r\n0\r\n\r\n");
     let refused = [
         (post("Content-Length: 5\r\nTransfer-Encoding: chunked"), 400),
@@ -216,9 +216,9 @@ fn bad_requests_are_refused_and_bad_backends_are_named() {
     assert_eq!(status(&mut ask(&lab, GET)), 503);
 }
 
-#[test]
-fn on_sigterm_requests_in_flight_finish_and_the_others_go_elsewhere() {
-    let lab = Lab::start(Config { nodes: 2, ..Attach::Native.into() });
+#[scenario(native)]
+fn on_sigterm_requests_in_flight_finish_and_the_others_go_elsewhere(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     let ([leaving, staying], pod) = ([0, 1].map(|node| &lab.nodes[node]), lab.pod(1));
     let backend = pod.listen(SERVER_PORT);
     serve(&lab, &pool([&pod]).ask("health-protocol", "none"));
@@ -250,9 +250,9 @@ fn on_sigterm_requests_in_flight_finish_and_the_others_go_elsewhere() {
     leaving.agent.stop();
 }
 
-#[test]
-fn a_pool_that_has_every_connection_gives_way_to_another() {
-    let (lab, pod, backend, service) = stage(vec!["--max-http-connections=2"]);
+#[scenario(native)]
+fn a_pool_that_has_every_connection_gives_way_to_another(attach: Attach) {
+    let (lab, pod, backend, service) = stage(attach, vec!["--max-http-connections=2"]);
     let vips = ["192.0.2.201", "2001:db8::201"].map(|it| it.parse().unwrap());
     lab.apply(&service.at("other", vips));
     lab.owner(vips[0]);
@@ -279,10 +279,10 @@ fn a_pool_that_has_every_connection_gives_way_to_another() {
     assert_eq!(["full", "displaced"].map(|name| events(&lab, name)), [1, 1]);
 }
 
-#[test]
-fn a_flood_takes_only_its_share_and_holds_up_no_probe_or_heartbeat() {
+#[scenario(tc)]
+fn a_flood_takes_only_its_quota_and_holds_up_no_health_check_or_heartbeat(attach: Attach) {
     let flags = vec!["--max-http-connections=64"];
-    let lab = Lab::start(Config { nodes: 2, flags, alone: true, ..Attach::Tc.into() });
+    let lab = Lab::start(Config { nodes: 2, flags, alone: true, ..attach.into() });
     let (node, pod) = (&lab.nodes[0], lab.pod(0));
     let _server = nginx(&pod);
     serve(&lab, &pool([&pod]).ask("health-interval", "100ms"));

@@ -6,26 +6,27 @@ use lab::{
     Attach, VIPS,
     frames::{ETHERNET_LEN, Wire},
     programs::Fate,
+    scenario,
 };
 
-use super::{Bench, ROUTER_MAC};
+use super::{Fixture, ROUTER_MAC};
 
-in_both_modes!(what_no_backend_takes_is_refused, only_the_owner_answers_arp_and_ndp);
-
+#[scenario(both)]
 fn what_no_backend_takes_is_refused(attach: Attach) {
-    let bench = Bench::new(attach);
+    let fixture = Fixture::new(attach);
     for vip in VIPS {
         let by_family = |v4: (u8, u8, u32), v6| if vip.is_ipv4() { v4 } else { v6 };
-        let wire = Wire { dst: (vip, 22).into(), ..bench.request(vip) };
+        let wire = Wire { dst: (vip, 22).into(), ..fixture.request(vip) };
         let refused = |frame: &[u8], reason, answer| {
-            bench.assert_counted(0, frame, reason, Fate::Sent(answer))
+            fixture.assert_counted(0, frame, reason, Fate::Sent(answer))
         };
-        let dropped = |frame: &[u8], reason| bench.assert_counted(0, frame, reason, Fate::Dropped);
+        let dropped =
+            |frame: &[u8], reason| fixture.assert_counted(0, frame, reason, Fate::Dropped);
 
         let ((ping, ..), (pong, ..)) =
             (by_family((8, 0, 0), (128, 0, 0)), by_family((0, 0, 0), (129, 0, 0)));
         assert_eq!(
-            bench.arrive(&wire.icmp(ping, 0, 0x1234_0001, b"odd")),
+            fixture.arrive(&wire.icmp(ping, 0, 0x1234_0001, b"odd")),
             Fate::Sent(wire.answer().icmp(pong, 0, 0x1234_0001, b"odd"))
         );
         dropped(&wire.icmp(pong, 0, 0, b""), "icmp");
@@ -68,17 +69,18 @@ fn what_no_backend_takes_is_refused(attach: Attach) {
         dropped(&from_group.udp(b""), "closed_port");
         dropped(&from_group.icmp(ping, 0, 0, b""), "icmp");
         assert_eq!(
-            bench.arrive(&Wire { dst_mac: [0xff; 6], ..bench.request(vip) }.udp(b"")),
+            fixture.arrive(&Wire { dst_mac: [0xff; 6], ..fixture.request(vip) }.udp(b"")),
             Fate::Dropped
         );
     }
-    assert!(bench.lab.count(["drops", "other_mac"]) >= 2);
+    assert!(fixture.lab.count(["drops", "other_mac"]) >= 2);
 }
 
+#[scenario(both)]
 fn only_the_owner_answers_arp_and_ndp(attach: Attach) {
-    let bench = Bench::new(attach);
-    let (mac, [IpAddr::V4(v4), IpAddr::V6(v6)]) = (bench.macs[0], VIPS) else { unreachable!() };
-    assert!(VIPS.iter().all(|&vip| bench.lab.owner(vip).name() == "n1"));
+    let fixture = Fixture::with_both_agents(attach);
+    let (mac, [IpAddr::V4(v4), IpAddr::V6(v6)]) = (fixture.macs[0], VIPS) else { unreachable!() };
+    assert!(VIPS.iter().all(|&vip| fixture.lab.owner(vip).name() == "n1"));
 
     let arp =
         |to: [u8; 6], operation: u8, sender: ([u8; 6], [u8; 4]), target: ([u8; 6], [u8; 4])| {
@@ -95,7 +97,10 @@ fn only_the_owner_answers_arp_and_ndp(attach: Attach) {
         };
     let router = (ROUTER_MAC, [192, 0, 2, 1]);
     let question = arp([0xff; 6], 1, router, ([0; 6], v4.octets()));
-    assert_eq!(bench.arrive(&question), Fate::Sent(arp(ROUTER_MAC, 2, (mac, v4.octets()), router)));
+    assert_eq!(
+        fixture.arrive(&question),
+        Fate::Sent(arp(ROUTER_MAC, 2, (mac, v4.octets()), router))
+    );
 
     let asking = |src: &str| {
         let (src, dst) = (src.parse().unwrap(), "[ff02::1:ff00:200]:0".parse().unwrap());
@@ -115,7 +120,7 @@ fn only_the_owner_answers_arp_and_ndp(attach: Attach) {
     let neighbour = asking("[fe80::1]:0");
     for options in [&[1, 1, 2, 0, 0, 0, 0, 0x99][..], &[]] {
         assert_eq!(
-            bench.arrive(&solicit(neighbour, v6, options)),
+            fixture.arrive(&solicit(neighbour, v6, options)),
             Fate::Sent(advertise(neighbour.answer(), 0x60))
         );
     }
@@ -126,7 +131,7 @@ fn only_the_owner_answers_arp_and_ndp(attach: Attach) {
         ..neighbour
     };
     assert_eq!(
-        bench.arrive(&solicit(asking("[::]:0"), v6, &[])),
+        fixture.arrive(&solicit(asking("[::]:0"), v6, &[])),
         Fate::Sent(advertise(to_all, 0x20))
     );
 
@@ -138,6 +143,6 @@ fn only_the_owner_answers_arp_and_ndp(attach: Attach) {
         (0, solicit(neighbour, "2001:db8::11".parse().unwrap(), &[])),
         (0, solicit(Wire { hop_limit: 254, ..neighbour }, v6, &[])),
     ] {
-        assert_eq!(bench.ingress[node].run(&frame), Fate::Passed(frame.clone()));
+        assert_eq!(fixture.ingress[node].run(&frame), Fate::Passed(frame.clone()));
     }
 }

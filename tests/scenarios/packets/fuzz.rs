@@ -35,7 +35,7 @@ const USUAL_EVENTS: &[Event] =
     &[Event::Established, Event::Asked, Event::Detoured, Event::Parked, Event::Relayed];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Place {
+enum HookPoint {
     Xdp,
     Ingress,
     Egress,
@@ -43,7 +43,7 @@ enum Place {
     ToPod,
 }
 
-impl Place {
+impl HookPoint {
     const ALL: [Self; 5] = [Self::Xdp, Self::Ingress, Self::Egress, Self::FromPod, Self::ToPod];
 
     fn faces_the_network(self) -> bool {
@@ -154,30 +154,30 @@ fn no_frame_makes_a_program_misbehave() {
     node.enter(|| {
         let (mut rng, mut before) = (Rng::with_seed(seed), accounted());
         for case in 0..cases.max(QUICK) {
-            let (place, frame) = frames::any(&world, &mut rng);
-            let Some(fate) = hooks[place as usize].try_run_inside(&frame) else { continue };
+            let (point, frame) = frames::any(&world, &mut rng);
+            let Some(fate) = hooks[point as usize].try_run_inside(&frame) else { continue };
             let now = accounted();
             let is_counted = std::mem::replace(&mut before, now) < now;
-            if let Err(fault) = oracle::judge(&world, place, &frame, &fate, is_counted) {
-                faults.entry((fault, place)).or_insert_with(|| describe(case, &frame, &fate));
+            if let Err(fault) = oracle::judge(&world, point, &frame, &fate, is_counted) {
+                faults.entry((fault, point)).or_insert_with(|| describe(case, &frame, &fate));
             }
             if matches!(&fate, Fate::Passed(out) if *out != frame) {
-                rewriters.insert(place);
+                rewriters.insert(point);
             }
         }
     });
 
-    for ((fault, place), first) in &faults {
-        eprintln!("{place:?}: {fault}. First in {first}");
+    for ((fault, point), first) in &faults {
+        eprintln!("{point:?}: {fault}. First in {first}");
     }
     assert!(faults.is_empty(), "with seed {seed}");
-    assert_eq!(Vec::from_iter(rewriters), Place::ALL, "the hooks that translated a frame");
+    assert_eq!(Vec::from_iter(rewriters), HookPoint::ALL, "the hooks that translated a frame");
     for &reason in USUAL_DROPS {
         assert!(drops(reason as u32) > 0, "no frame was dropped as {reason:?}");
     }
     for &event in USUAL_EVENTS {
         assert!(events(event as u32) > 0, "no frame was {event:?}");
     }
-    // The agent has cut or held all that was parked.
+    // The agent has cut or held all that was punted.
     assert!(node.agent.status()["ready"] == true && !node.agent.log().contains("panicked"));
 }

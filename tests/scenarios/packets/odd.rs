@@ -6,11 +6,10 @@ use lab::{
     Attach, ROUTED_VIPS, VIPS,
     frames::{ETHERNET_LEN, Wire, fragments, with_options},
     programs::Fate,
+    scenario,
 };
 
-use super::Bench;
-
-in_both_modes!(odd_packets_for_a_vip_are_dropped_by_name, all_other_traffic_passes_untouched);
+use super::Fixture;
 
 /// Frames with a fault each, and the name of that fault.
 fn faulty(wire: Wire) -> Vec<(Vec<u8>, &'static str)> {
@@ -49,24 +48,26 @@ fn faulty(wire: Wire) -> Vec<(Vec<u8>, &'static str)> {
     frames
 }
 
+#[scenario(both)]
 fn odd_packets_for_a_vip_are_dropped_by_name(attach: Attach) {
-    let bench = Bench::new(attach);
+    let fixture = Fixture::new(attach);
     for vip in [VIPS[0], ROUTED_VIPS[1]] {
-        for (frame, reason) in faulty(bench.request(vip)) {
-            bench.assert_counted(0, &frame, reason, Fate::Dropped);
+        for (frame, reason) in faulty(fixture.request(vip)) {
+            fixture.assert_counted(0, &frame, reason, Fate::Dropped);
         }
     }
 }
 
+#[scenario(both)]
 fn all_other_traffic_passes_untouched(attach: Attach) {
-    let bench = Bench::new(attach);
+    let fixture = Fixture::new(attach);
     let mut frames = Vec::new();
     for vip in VIPS {
-        let to = |address: IpAddr| Wire { dst: (address, 80).into(), ..bench.request(vip) };
-        let from_the_vip = Wire { dst_mac: bench.macs[0], ..bench.request(vip).answer() };
+        let to = |address: IpAddr| Wire { dst: (address, 80).into(), ..fixture.request(vip) };
+        let from_the_vip = Wire { dst_mac: fixture.macs[0], ..fixture.request(vip).answer() };
         for wire in [
-            to(bench.lab.nodes[0].address_like(vip)),
-            to(bench.pods[0].address_like(vip)),
+            to(fixture.lab.nodes[0].address_like(vip)),
+            to(fixture.pods[0].address_like(vip)),
             from_the_vip,
         ] {
             frames.extend([
@@ -84,18 +85,20 @@ fn all_other_traffic_passes_untouched(attach: Attach) {
         }
 
         // For a VIP, but cut before that can be told, in a VLAN, or under another EtherType.
-        let ours = bench.request(vip).udp(b"x");
-        frames
-            .extend((ETHERNET_LEN..bench.request(vip).transport()).map(|len| ours[..len].to_vec()));
+        let ours = fixture.request(vip).udp(b"x");
+        frames.extend(
+            (ETHERNET_LEN..fixture.request(vip).transport()).map(|len| ours[..len].to_vec()),
+        );
         frames.push([&ours[..12], &[0x81, 0, 0, 200], &ours[12..]].concat());
         frames.push([&ours[..12], &[0x88, 0xb5], &ours[14..]].concat());
     }
     let IpAddr::V4(v4) = VIPS[0] else { unreachable!() };
-    frames.push(Wire { dst: (v4.to_ipv6_mapped(), 80).into(), ..bench.request(VIPS[1]) }.udp(b"x"));
+    frames
+        .push(Wire { dst: (v4.to_ipv6_mapped(), 80).into(), ..fixture.request(VIPS[1]) }.udp(b"x"));
     frames.push([&[0xff; 12][..], &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1]].concat());
 
     for frame in frames {
-        for hook in [&bench.ingress[0], &bench.egress] {
+        for hook in [&fixture.ingress[0], &fixture.egress] {
             match hook.try_run(&frame) {
                 Some(fate) => assert_eq!(fate, Fate::Passed(frame.clone())),
                 None => assert!(
@@ -105,5 +108,5 @@ fn all_other_traffic_passes_untouched(attach: Attach) {
             }
         }
     }
-    bench.lab.assert_no_drops_but(&[]);
+    fixture.lab.assert_no_drops_but(&[]);
 }

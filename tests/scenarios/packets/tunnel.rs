@@ -6,17 +6,11 @@ use lab::{
     Attach, ROUTED_VIPS, Service,
     frames::{ETHERNET_LEN, Wire, with_class},
     programs::Fate,
+    scenario,
 };
 use serde_json::json;
 
-use super::Bench;
-
-in_both_modes!(
-    a_packet_crosses_the_tunnel_untouched,
-    the_tunnel_carries_dscp_and_ecn,
-    datagrams_that_return_from_a_search_share_one_choice,
-    the_tunnel_takes_only_what_a_peer_may_send
-);
+use super::Fixture;
 
 const STEER: u8 = 1;
 const ASK: u8 = 2;
@@ -29,19 +23,19 @@ const LAST_STEP: u16 = 0xffff;
 pub const COOKIE: [u8; 8] = [20, 166, 102, 204, 122, 188, 114, 15];
 
 /// From n1 to n2. The source port holds the flow's hash.
-fn between_nodes(bench: &Bench, vip: IpAddr) -> Wire {
-    let [src, dst] = [0, 1].map(|node| bench.lab.nodes[node].address_like(vip));
+fn between_nodes(fixture: &Fixture, vip: IpAddr) -> Wire {
+    let [src, dst] = [0, 1].map(|node| fixture.lab.nodes[node].address_like(vip));
     let hashed = if vip.is_ipv4() { 54_472 } else { 57_025 };
     Wire {
-        src_mac: bench.macs[0],
-        dst_mac: bench.macs[1],
+        src_mac: fixture.macs[0],
+        dst_mac: fixture.macs[1],
         src: (src, hashed).into(),
         dst: (dst, 7680).into(),
         hop_limit: 255,
     }
 }
 
-pub fn wrapped(outer: Wire, kind: u8, step: u16, named: SocketAddr, frame: &[u8]) -> Vec<u8> {
+pub fn encapsulated(outer: Wire, kind: u8, step: u16, named: SocketAddr, frame: &[u8]) -> Vec<u8> {
     let address = match named.ip() {
         IpAddr::V4(v4) => v4.to_ipv6_mapped(),
         IpAddr::V6(v6) => v6,
@@ -58,28 +52,32 @@ pub fn wrapped(outer: Wire, kind: u8, step: u16, named: SocketAddr, frame: &[u8]
     outer.udp_without_checksum(&[&header.concat(), &frame[ETHERNET_LEN..]].concat())
 }
 
+#[scenario(both)]
 fn a_packet_crosses_the_tunnel_untouched(attach: Attach) {
-    let bench = Bench::new(attach);
+    let fixture = Fixture::with_both_agents(attach);
     for (vip, room) in ROUTED_VIPS.into_iter().zip([1440, 1420]) {
         let (request, outer, backend) =
-            (bench.request(vip), between_nodes(&bench, vip), bench.backend(1, vip));
+            (fixture.request(vip), between_nodes(&fixture, vip), fixture.backend(1, vip));
         let filling = |len: usize| vec![7; len + ETHERNET_LEN - request.transport() - 20];
         let syn = request.tcp("S", 100, 0, &[], b"");
         for frame in [&syn, &request.tcp("A", 101, 901, &[], &filling(room))] {
-            assert_eq!(bench.arrive(frame), Fate::Sent(wrapped(outer, STEER, 0, backend, frame)));
+            assert_eq!(
+                fixture.arrive(frame),
+                Fate::Sent(encapsulated(outer, STEER, 0, backend, frame))
+            );
         }
         let delivered =
             Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, dst: backend, ..request };
-        let arrival = bench.ingress[1].run(&wrapped(outer, STEER, 0, backend, &syn));
+        let arrival = fixture.ingress[1].run(&encapsulated(outer, STEER, 0, backend, &syn));
         assert_eq!(arrival, Fate::Passed(delivered.tcp("S", 100, 0, &[], b"")));
 
         // One byte more, and the sender is told how much fits.
         let large = request.tcp("A", 101, 901, &[], &filling(room + 1));
         let (kind, code) = if vip.is_ipv4() { (3, 4) } else { (2, 0) };
         let error = request.answer().icmp(kind, code, room as u32, &large[ETHERNET_LEN..][..96]);
-        bench.assert_counted(0, &large, "too_big", Fate::Sent(error));
+        fixture.assert_counted(0, &large, "too_big", Fate::Sent(error));
 
-        // n2 holds this flow once its handshake is done, and answers a question accordingly.
+        // n2 holds this flow once its handshake is done, and answers a query accordingly.
         let own = SocketAddr::new(outer.dst.ip(), 0);
         let back = Wire {
             src: (outer.dst.ip(), outer.src.port()).into(),
@@ -87,55 +85,64 @@ fn a_packet_crosses_the_tunnel_untouched(attach: Attach) {
             ..outer.answer()
         };
         let ack = request.tcp("A", 101, 901, &[], b"");
-        let ask = |kind| bench.ingress[1].run(&wrapped(outer, kind, 1, own, &ack));
+        let ask = |kind| fixture.ingress[1].run(&encapsulated(outer, kind, 1, own, &ack));
         assert_eq!(
             [ask(ASK), ask(DETOUR)],
-            [(); 2].map(|()| Fate::Sent(wrapped(back, UNKNOWN, 1, own, &ack)))
+            [(); 2].map(|()| Fate::Sent(encapsulated(back, UNKNOWN, 1, own, &ack)))
         );
-        bench.lab.nodes[1].egress().run(&delivered.answer().tcp("SA", 900, 101, &[], b""));
-        assert_eq!(ask(ASK), Fate::Sent(wrapped(back, FOUND, 1, own, &ack)));
+        fixture.lab.nodes[1].egress().run(&delivered.answer().tcp("SA", 900, 101, &[], b""));
+        assert_eq!(ask(ASK), Fate::Sent(encapsulated(back, FOUND, 1, own, &ack)));
         assert_eq!(ask(DETOUR), Fate::Passed(delivered.tcp("A", 101, 901, &[], b"")));
     }
 }
 
+#[scenario(both)]
 fn the_tunnel_carries_dscp_and_ecn(attach: Attach) {
     const EXPEDITED: u8 = 46 << 2;
-    let bench = Bench::new(attach);
+    let fixture = Fixture::with_both_agents(attach);
     for vip in ROUTED_VIPS {
         let (request, outer, backend) =
-            (bench.request(vip), between_nodes(&bench, vip), bench.backend(1, vip));
+            (fixture.request(vip), between_nodes(&fixture, vip), fixture.backend(1, vip));
         let delivered =
             Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, dst: backend, ..request };
         let syn = |wire: Wire, ecn| with_class(&wire.tcp("S", 100, 0, &[], b""), EXPEDITED | ecn);
         let tunnelled = |inner, outer_ecn| {
             with_class(
-                &wrapped(outer, STEER, 0, backend, &syn(request, inner)),
+                &encapsulated(outer, STEER, 0, backend, &syn(request, inner)),
                 EXPEDITED | outer_ecn,
             )
         };
         for ecn in 0..4 {
-            assert_eq!(bench.arrive(&syn(request, ecn)), Fate::Sent(tunnelled(ecn, ecn)));
+            assert_eq!(fixture.arrive(&syn(request, ecn)), Fate::Sent(tunnelled(ecn, ecn)));
             assert_eq!(
-                bench.ingress[1].run(&tunnelled(ecn, ecn)),
+                fixture.ingress[1].run(&tunnelled(ecn, ecn)),
                 Fate::Passed(syn(delivered, ecn))
             );
         }
         // A switch between the nodes has marked it as congested.
-        assert_eq!(bench.ingress[1].run(&tunnelled(2, 3)), Fate::Passed(syn(delivered, 3)));
+        assert_eq!(fixture.ingress[1].run(&tunnelled(2, 3)), Fate::Passed(syn(delivered, 3)));
     }
 }
 
-fn datagrams_that_return_from_a_search_share_one_choice(attach: Attach) {
-    let bench = Bench::new(attach);
-    bench.lab.apply(&Service::web(&bench.pods).at("far", ROUTED_VIPS).ask("method", "round-robin"));
+#[scenario(both)]
+fn datagrams_that_return_from_a_lookup_share_one_choice(attach: Attach) {
+    let fixture = Fixture::with_both_agents(attach);
+    fixture
+        .lab
+        .apply(&Service::web(&fixture.pods).at("far", ROUTED_VIPS).ask("method", "round-robin"));
     for vip in ROUTED_VIPS {
         let returning = |port| {
             let request =
-                Wire { src: (bench.request(vip).src.ip(), port).into(), ..bench.request(vip) };
-            let outer = between_nodes(&bench, vip);
-            let answer =
-                wrapped(outer, UNKNOWN, LAST_STEP, (outer.src.ip(), 0).into(), &request.udp(b"x"));
-            [(); 3].map(|()| matches!(bench.ingress[1].run(&answer), Fate::Passed(_)))
+                Wire { src: (fixture.request(vip).src.ip(), port).into(), ..fixture.request(vip) };
+            let outer = between_nodes(&fixture, vip);
+            let answer = encapsulated(
+                outer,
+                UNKNOWN,
+                LAST_STEP,
+                (outer.src.ip(), 0).into(),
+                &request.udp(b"x"),
+            );
+            [(); 3].map(|()| matches!(fixture.ingress[1].run(&answer), Fate::Passed(_)))
         };
         let mut delivered_here = [1, 2].map(returning);
         delivered_here.sort();
@@ -143,25 +150,26 @@ fn datagrams_that_return_from_a_search_share_one_choice(attach: Attach) {
     }
 }
 
+#[scenario(both)]
 fn the_tunnel_takes_only_what_a_peer_may_send(attach: Attach) {
-    let bench = Bench::new(attach);
+    let fixture = Fixture::with_both_agents(attach);
     let ranges = ["198.51.100.0/24", "2001:db8:1::/64"];
-    bench.lab.apply(
-        &Service::web(&bench.pods[1..])
+    fixture.lab.apply(
+        &Service::web(&fixture.pods[1..])
             .at("far", ROUTED_VIPS)
             .set("loadBalancerSourceRanges", &ranges[..]),
     );
     for vip in ROUTED_VIPS {
         let (request, outer, backend) =
-            (bench.request(vip), between_nodes(&bench, vip), bench.backend(1, vip));
+            (fixture.request(vip), between_nodes(&fixture, vip), fixture.backend(1, vip));
         let syn = |wire: Wire| wire.tcp("S", 100, 0, &[], b"");
-        let steered = |outer, inner| wrapped(outer, STEER, 0, backend, &syn(inner));
+        let steered = |outer, inner| encapsulated(outer, STEER, 0, backend, &syn(inner));
         let changed = |at: usize| {
             let mut frame = steered(outer, request);
             frame[outer.transport() + 8 + at] ^= 0x40;
             frame
         };
-        let stranger = SocketAddr::new(bench.lab.neighbour.address_like(vip), 1);
+        let stranger = SocketAddr::new(fixture.lab.neighbour.address_like(vip), 1);
         for (frame, reason) in [
             (steered(Wire { src: stranger, ..outer }, request), "tunnel_sender"),
             (changed(0), "tunnel_version"),
@@ -171,16 +179,16 @@ fn the_tunnel_takes_only_what_a_peer_may_send(attach: Attach) {
             (steered(outer, Wire { src: stranger, ..request }), "source_range"),
             (outer.udp(b"short"), "malformed"),
             (
-                wrapped(outer, STEER, 0, backend, &syn(request)[..request.transport() + 19]),
+                encapsulated(outer, STEER, 0, backend, &syn(request)[..request.transport() + 19]),
                 "malformed",
             ),
         ] {
-            bench.assert_counted(1, &frame, reason, Fate::Dropped);
+            fixture.assert_counted(1, &frame, reason, Fate::Dropped);
         }
 
-        // A question is answered all the same, or the search would end here.
+        // A query is answered all the same, or the look-up would end here.
         let unserved = Wire { src: stranger, ..request }.tcp("A", 101, 901, &[], b"");
-        let answer = bench.ingress[1].run(&wrapped(outer, ASK, 1, backend, &unserved));
+        let answer = fixture.ingress[1].run(&encapsulated(outer, ASK, 1, backend, &unserved));
         assert!(matches!(answer, Fate::Sent(frame) if frame[outer.transport() + 9] == UNKNOWN));
 
         // Whatever the header names, a flow goes only to one of the node's own backends.
@@ -188,45 +196,46 @@ fn the_tunnel_takes_only_what_a_peer_may_send(attach: Attach) {
             Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, dst: backend, ..request };
         let ssh = SocketAddr::new(outer.dst.ip(), 22);
         assert_eq!(
-            bench.ingress[1].run(&wrapped(outer, STEER, 0, ssh, &syn(request))),
+            fixture.ingress[1].run(&encapsulated(outer, STEER, 0, ssh, &syn(request))),
             Fate::Passed(syn(delivered))
         );
-        let near = syn(bench.request(lab::VIPS[usize::from(vip.is_ipv6())]));
-        bench.assert_counted(
+        let near = syn(fixture.request(lab::VIPS[usize::from(vip.is_ipv6())]));
+        fixture.assert_counted(
             1,
-            &wrapped(outer, STEER, LAST_STEP, ssh, &near),
+            &encapsulated(outer, STEER, LAST_STEP, ssh, &near),
             "tunnel_backend",
             Fate::Dropped,
         );
 
         // The same port at any other address is not the tunnel.
         let passing = steered(Wire { dst: (backend.ip(), 7680).into(), ..outer }, request);
-        assert_eq!(bench.ingress[1].run(&passing), Fate::Passed(passing.clone()));
+        assert_eq!(fixture.ingress[1].run(&passing), Fate::Passed(passing.clone()));
     }
 }
 
+/// XDP leaves a relayed reply to tc.
 #[test]
 fn nothing_leaves_the_tunnel_under_a_source_that_is_not_asked_for() {
-    let bench = Bench::new(Attach::Tc);
+    let fixture = Fixture::with_both_agents(Attach::Tc);
     let addresses = ["203.0.113.0/24", "2001:db8:2::/64"];
-    bench.lab.declare_pool("far", json!({"addresses": addresses, "replies": "EntryNode"}));
+    fixture.lab.declare_pool("far", json!({"addresses": addresses, "replies": "EntryNode"}));
     let ranges = ["198.51.100.0/24", "2001:db8:1::/64", "224.0.0.0/4", "ff00::/8"];
-    let service = Service::web(&bench.pods[1..]).at("far", ROUTED_VIPS);
-    bench.lab.apply(&service.set("loadBalancerSourceRanges", &ranges[..]));
+    let service = Service::web(&fixture.pods[1..]).at("far", ROUTED_VIPS);
+    fixture.lab.apply(&service.set("loadBalancerSourceRanges", &ranges[..]));
     for ((vip, direct), group) in
         ROUTED_VIPS.into_iter().zip(lab::VIPS).zip(["224.0.0.1", "ff02::1"])
     {
-        let (outer, request) = (between_nodes(&bench, vip), bench.request(vip));
+        let (outer, request) = (between_nodes(&fixture, vip), fixture.request(vip));
         let reply = Wire { src_mac: outer.src_mac, dst_mac: outer.dst_mac, ..request.answer() };
-        let tunnelled = |kind, frame: &[u8]| wrapped(outer, kind, LAST_STEP, outer.src, frame);
+        let tunnelled = |kind, frame: &[u8]| encapsulated(outer, kind, LAST_STEP, outer.src, frame);
         let error = |wire: Wire| {
             wire.icmp(if vip.is_ipv4() { 3 } else { 1 }, 3, 0, &request.udp(b"?")[ETHERNET_LEN..])
         };
         for frame in [reply.udp(b"!"), error(reply)] {
-            assert_eq!(bench.ingress[1].run(&tunnelled(RELAY, &frame)), Fate::Sent(frame));
+            assert_eq!(fixture.ingress[1].run(&tunnelled(RELAY, &frame)), Fate::Sent(frame));
         }
 
-        let stranger = SocketAddr::new(bench.lab.neighbour.address_like(vip), 80);
+        let stranger = SocketAddr::new(fixture.lab.neighbour.address_like(vip), 80);
         let from = |src| Wire { src, ..reply };
         let to = |dst| Wire { dst, ..reply }.udp(b"!");
         for (frame, reason) in [
@@ -237,11 +246,11 @@ fn nothing_leaves_the_tunnel_under_a_source_that_is_not_asked_for() {
             (to(SocketAddr::new(group.parse().unwrap(), 80)), "tunnel_frontend"),
             (to(stranger), "source_range"),
         ] {
-            bench.assert_counted(1, &tunnelled(RELAY, &frame), reason, Fate::Dropped);
+            fixture.assert_counted(1, &tunnelled(RELAY, &frame), reason, Fate::Dropped);
         }
 
-        // A question that is too large to return is not refused in the stranger's name.
-        let question = tunnelled(ASK, &Wire { dst: stranger, ..request }.udp(&[7; 1450]));
-        bench.assert_counted(1, &question, "too_big", Fate::Dropped);
+        // A query that is too large to return is not refused in the stranger's name.
+        let query = tunnelled(ASK, &Wire { dst: stranger, ..request }.udp(&[7; 1450]));
+        fixture.assert_counted(1, &query, "too_big", Fate::Dropped);
     }
 }

@@ -24,7 +24,7 @@ pub enum Fault {
         node: usize,
         others: Vec<usize>,
         traffic: Traffic,
-        way: Way,
+        direction: Direction,
     },
     /// The router does without this next hop.
     Hop(usize),
@@ -39,15 +39,15 @@ pub enum Traffic {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     To,
     From,
     Both,
 }
 
-/// What a fault takes hold of. Those of one lane follow each other, and all others may overlap.
+/// What a fault acts on. Those of one target follow each other, and all others may overlap.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Lane {
+pub enum Target {
     Pods,
     Services,
     Machine(usize),
@@ -65,19 +65,19 @@ pub struct Episode {
 }
 
 impl Fault {
-    pub fn lane(&self) -> Lane {
+    pub fn target(&self) -> Target {
         match *self {
-            Self::Scale(_) | Self::Roll(_) => Lane::Pods,
-            Self::Visitor(_) => Lane::Services,
+            Self::Scale(_) | Self::Roll(_) => Target::Pods,
+            Self::Visitor(_) => Target::Services,
             Self::Kill(node)
             | Self::Freeze(node)
             | Self::Stop(node)
             | Self::Upgrade { node, .. }
             | Self::Drain(node)
-            | Self::PowerLoss(node) => Lane::Machine(node),
-            Self::Flap(node) | Self::Partition { node, .. } => Lane::Cable(node),
-            Self::Hop(node) => Lane::Route(node),
-            Self::ApiOutage => Lane::Api,
+            | Self::PowerLoss(node) => Target::Machine(node),
+            Self::Flap(node) | Self::Partition { node, .. } => Target::Cable(node),
+            Self::Hop(node) => Target::Route(node),
+            Self::ApiOutage => Target::Api,
         }
     }
 
@@ -104,7 +104,7 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let name = |node: &usize| format!("n{}", node + 1);
         write!(f, "{}", self.kind())?;
-        if let Lane::Machine(node) | Lane::Cable(node) | Lane::Route(node) = self.lane() {
+        if let Target::Machine(node) | Target::Cable(node) | Target::Route(node) = self.target() {
             write!(f, ", {}", name(&node))?;
         }
         match self {
@@ -112,18 +112,22 @@ impl fmt::Display for Fault {
             Self::Roll(pods) => write!(f, " of {pods} pods"),
             Self::Visitor(method) => write!(f, ", by {method}"),
             Self::Upgrade { max_flows, .. } => write!(f, " to {max_flows} flows"),
-            Self::Partition { others, traffic, way, .. } => {
-                let way = match way {
-                    Way::To => "to",
-                    Way::From => "from",
-                    Way::Both => "to and from",
+            Self::Partition { others, traffic, direction, .. } => {
+                let direction = match direction {
+                    Direction::To => "to",
+                    Direction::From => "from",
+                    Direction::Both => "to and from",
                 };
                 let traffic = match traffic {
                     Traffic::Tunnel => "tunnel",
                     Traffic::Gossip => "gossip",
                     Traffic::Both => "tunnel and gossip",
                 };
-                write!(f, " {way} {}: {traffic}", Vec::from_iter(others.iter().map(name)).join(" "))
+                write!(
+                    f,
+                    " {direction} {}: {traffic}",
+                    Vec::from_iter(others.iter().map(name)).join(" ")
+                )
             }
             _ => Ok(()),
         }

@@ -50,10 +50,10 @@ impl From<Attach> for Setup {
 pub struct Run {
     stage: Arc<Stage>,
     began: Instant,
-    lanes: Vec<Worker>,
+    workers: Vec<Worker>,
 }
 
-/// The thread that inflicts one lane's faults.
+/// The thread that inflicts one target's faults.
 struct Worker {
     done: mpsc::Receiver<Vec<Episode>>,
     /// The programs that a thread starts die with it, so it stays until this is dropped.
@@ -64,9 +64,9 @@ impl Run {
     /// Returns once the load runs and the faults have begun.
     pub fn start(setup: Setup, schedule: &Schedule) -> Self {
         let (stage, began) = (Arc::new(Stage::set(setup)), Instant::now());
-        let mut lanes = BTreeMap::<_, Vec<_>>::new();
+        let mut workers = BTreeMap::<_, Vec<_>>::new();
         for entry in &schedule.entries {
-            lanes.entry(entry.fault.lane()).or_default().push(entry.clone());
+            workers.entry(entry.fault.target()).or_default().push(entry.clone());
         }
         let work = |entries: Vec<schedule::Entry>| {
             let ((finish, done), (_keep, kept)) = (mpsc::channel(), mpsc::channel());
@@ -81,8 +81,8 @@ impl Run {
             });
             Worker { done, _keep }
         };
-        let lanes = lanes.into_values().map(work).collect();
-        Self { stage, began, lanes }
+        let workers = workers.into_values().map(work).collect();
+        Self { stage, began, workers }
     }
 
     pub fn lab(&self) -> &Lab {
@@ -95,7 +95,7 @@ impl Run {
 
     /// Waits until every fault is over, and every stream has had its chance to go on.
     pub fn finish(&mut self) -> Report {
-        let outcomes: Vec<_> = self.lanes.iter().map(|lane| lane.done.recv().ok()).collect();
+        let outcomes: Vec<_> = self.workers.iter().map(|worker| worker.done.recv().ok()).collect();
         let episodes = outcomes.into_iter().collect::<Option<Vec<_>>>();
         let episodes = episodes.expect("a fault could not be inflicted").concat();
         self.lab().settle();

@@ -6,12 +6,12 @@ use fastrand::Rng;
 
 use super::{
     NODES,
-    fault::{Fault, Traffic, Way},
+    fault::{Direction, Fault, Traffic},
 };
 
 /// In milliseconds. Even several in a row are shorter than the agents' `--node-grace`.
 const LENGTHS: Range<u64> = 300..6_000;
-/// Between two faults of a lane.
+/// Between two faults of a target.
 const REST: Duration = Duration::from_secs(1);
 
 /// Shuffled and dealt again and again, so that a short run has every kind too.
@@ -39,7 +39,7 @@ pub struct Schedule {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub fault: Fault,
-    /// Later, if the last of its lane is not over.
+    /// Later, if the last of its target is not over.
     pub begins: Duration,
     pub lasts: Duration,
 }
@@ -72,7 +72,7 @@ fn draw(seed: u64, gap: Duration, nodes: Range<usize>) -> impl Iterator<Item = E
         let fault = hand.pop().unwrap()(&mut rng, node);
         let lasts = Duration::from_millis(rng.u64(LENGTHS));
         now += gap.mul_f64(2.0 * rng.f64());
-        let free_at = free_at.entry(fault.lane()).or_default();
+        let free_at = free_at.entry(fault.target()).or_default();
         let begins = now.max(*free_at);
         *free_at = begins + lasts + REST;
         Entry { fault, begins, lasts }
@@ -87,6 +87,7 @@ fn partition(rng: &mut Rng, node: usize) -> Fault {
         others.sort();
     }
     let traffic = rng.choice([Traffic::Tunnel, Traffic::Gossip, Traffic::Both]).unwrap();
-    let way = rng.choice([Way::To, Way::From, Way::Both, Way::Both]).unwrap();
-    Fault::Partition { node, others, traffic, way }
+    let direction =
+        rng.choice([Direction::To, Direction::From, Direction::Both, Direction::Both]).unwrap();
+    Fault::Partition { node, others, traffic, direction }
 }

@@ -34,7 +34,7 @@ const GAUGES: [Gauge; 12] = [
     Gauge { name: "threads", read: |it| it.agent.process("Threads"), percent: 0, slack: 1 },
     Gauge { name: "descriptors", read: |it| it.agent.descriptors(), percent: 0, slack: 16 },
     Gauge { name: "kernel maps, KiB", read: |it| it.agent.map_memory(), percent: 2, slack: 0 },
-    Gauge { name: "pins", read: |it| files(&it.agent.folder("pins")), percent: 0, slack: 8 },
+    Gauge { name: "pins", read: |it| files(&it.agent.path("pins")), percent: 0, slack: 8 },
     Gauge { name: "saved state, KiB", read: |it| it.saved_state(), percent: 50, slack: 0 },
     Gauge { name: "flows", read: |it| it.status("/flows/established"), percent: 30, slack: 200 },
     Gauge { name: "half-open", read: |it| it.status("/flows/half_open"), percent: 30, slack: 100 },
@@ -66,13 +66,13 @@ impl Probe<'_> {
     }
 
     fn saved_state(&self) -> u64 {
-        fs::metadata(self.agent.folder("state").join("state.json")).unwrap().len() >> 10
+        fs::metadata(self.agent.path("state").join("state.json")).unwrap().len() >> 10
     }
 }
 
-fn files(folder: &Path) -> u64 {
+fn files(dir: &Path) -> u64 {
     let count = |entry: fs::DirEntry| if entry.path().is_dir() { files(&entry.path()) } else { 1 };
-    fs::read_dir(folder).unwrap().flatten().map(count).sum()
+    fs::read_dir(dir).unwrap().flatten().map(count).sum()
 }
 
 pub struct Trends(Vec<Trend>);

@@ -140,8 +140,8 @@ impl Stage {
                 wiring.plug_in(lab, node);
                 wiring.restore(lab, node);
             }
-            Fault::Partition { node, ref others, traffic, way } => {
-                wiring::cut(lab, node, others, traffic, way);
+            Fault::Partition { node, ref others, traffic, direction } => {
+                wiring::cut(lab, node, others, traffic, direction);
                 hold();
                 wiring::heal(lab, node);
             }

@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Mutex, thread, time::Duration};
 
 use super::{
     NODES,
-    fault::{Traffic, Way},
+    fault::{Direction, Traffic},
 };
 use crate::Lab;
 
@@ -62,7 +62,7 @@ impl Wiring {
 }
 
 /// At the switch, since XDP runs before a node's own firewall.
-pub fn cut(lab: &Lab, node: usize, others: &[usize], traffic: Traffic, way: Way) {
+pub fn cut(lab: &Lab, node: usize, others: &[usize], traffic: Traffic, direction: Direction) {
     let port = |&node: &usize| format!("{}-port", lab.nodes[node].name());
     let (near, far) = (port(&node), Vec::from_iter(others.iter().map(port)).join(", "));
     let ports = match traffic {
@@ -72,10 +72,10 @@ pub fn cut(lab: &Lab, node: usize, others: &[usize], traffic: Traffic, way: Way)
     };
     let rule =
         |from, to| format!("iifname {{ {from} }} oifname {{ {to} }} udp dport {{ {ports} }} drop;");
-    let rules = match way {
-        Way::To => rule(&near, &far),
-        Way::From => rule(&far, &near),
-        Way::Both => rule(&near, &far) + &rule(&far, &near),
+    let rules = match direction {
+        Direction::To => rule(&near, &far),
+        Direction::From => rule(&far, &near),
+        Direction::Both => rule(&near, &far) + &rule(&far, &near),
     };
     lab.switch.nft(&format!(
         "table bridge cut{node} {{ chain crossing {{ type filter hook forward priority 0; {rules} }}; }}\n"

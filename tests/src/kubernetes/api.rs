@@ -12,7 +12,7 @@ use rustls::{
 use serde_json::Value;
 
 use super::{ControlPlane, control_plane::API_PORT};
-use crate::{PATIENCE, items, scaled};
+use crate::{PATIENCE, WAS_COSTLY, items, scaled};
 
 /// Trusts only `authority`.
 pub fn tls(authority: CertificateDer<'static>) -> Arc<ClientConfig> {
@@ -60,6 +60,7 @@ impl ControlPlane {
 
     /// The status code and the body of any request. A body that is not JSON comes as a string.
     pub fn request(&self, method: &str, path: &str, body: &Value) -> io::Result<(u16, Value)> {
+        WAS_COSTLY.set(true);
         let address = self.netns.addresses[0];
         let socket = self.netns.enter(|| TcpStream::connect((address, API_PORT)))?;
         socket.set_nodelay(true)?;

@@ -9,9 +9,12 @@ use std::{
 
 use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::Value;
+use xtask::exit;
 
 use super::{ControlPlane, Daemon, control_plane, images, node::Machine, program};
-use crate::{Agent, Attach, Cni, Config, Lab, items, netns::attempt, wait_until};
+use crate::{
+    Agent, Attach, Cni, Config, Lab, exclusive::leave_the_pool, items, netns::attempt, wait_until,
+};
 
 /// The repository's `deploy/`.
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
@@ -30,6 +33,8 @@ pub struct Shape {
     pub attach: Attach,
     /// The namespace for Penstock.
     pub system: &'static str,
+    /// Whether the nodes have [`BIRD_IMAGE`](super::BIRD_IMAGE).
+    pub has_bird: bool,
 }
 
 impl Default for Shape {
@@ -41,6 +46,7 @@ impl Default for Shape {
             kube_proxy,
             attach: Attach::Native,
             system: "penstock-system",
+            has_bird: false,
         }
     }
 }
@@ -64,6 +70,7 @@ impl Cluster {
     ///
     /// [`Namespace`]: super::Namespace
     pub fn shared() -> &'static Self {
+        leave_the_pool(exit::RUN_IN_SHARED_CLUSTER);
         static SHARED: LazyLock<&Cluster> = LazyLock::new(|| {
             let (sender, receiver) = mpsc::channel();
             thread::spawn(move || {
@@ -77,7 +84,7 @@ impl Cluster {
             });
             receiver.recv().expect("the shared cluster did not start")
         });
-        // A thread that shares its working folder with others cannot change its mounts.
+        // A thread that shares its working directory with others cannot change its mounts.
         unshare(CloneFlags::CLONE_FS).unwrap();
         SHARED.home.iter().for_each(|namespace| setns(namespace, CloneFlags::empty()).unwrap());
         &SHARED
@@ -93,7 +100,7 @@ impl Cluster {
     pub fn start(shape: Shape) -> Self {
         // With routed pods the lab makes no bridge, and so leaves that to the real plugin.
         let lab = Lab::wire(Config { nodes: shape.nodes, cni: Cni::Routed, ..shape.attach.into() });
-        images::write();
+        images::write(shape.has_bird);
         let plane = ControlPlane::start_with(&lab, &[]);
         let manager = [
             "--root-ca-file=ca.crt",
@@ -244,7 +251,7 @@ pub fn holds(object: &Value, condition: &str) -> bool {
 
 fn start_controller(plane: &ControlPlane, name: &str, flags: &[&str]) -> Daemon {
     let mut command = plane.netns.command(program(name));
-    command.current_dir(control_plane::file("")).args(flags);
+    command.envs(control_plane::LAZY_GC).current_dir(control_plane::file("")).args(flags);
     command.args(["--kubeconfig=admin.kubeconfig", "--leader-elect=false", "--secure-port=0"]);
     Daemon::spawn(&mut command, control_plane::file(&format!("{name}.log")), 3)
 }

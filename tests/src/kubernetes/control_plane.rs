@@ -15,10 +15,13 @@ use rustls::{ClientConfig, pki_types::CertificateDer};
 use serde_json::{Value, json};
 
 use super::{Controller, Daemon, POOLS, api, program};
-use crate::{DIR, Lab, Netns, binary, insist, manifests, netns::attempt, wait_until};
+use crate::{DIR, Lab, Netns, WAS_COSTLY, binary, insist, manifests, netns::attempt, wait_until};
 
 /// All are administrators. They have names so that their requests can be told apart.
 pub const USERS: [&str; 4] = ["admin", "agent", "controller", "rival"];
+
+/// Has a Go program collect garbage less often. It halves the API server's CPU time at the start.
+pub(super) const LAZY_GC: [(&str, &str); 1] = [("GOGC", "400")];
 
 pub(super) const ADDRESS: &str = "192.0.2.5";
 pub(super) const API_PORT: u16 = 6443;
@@ -53,7 +56,7 @@ impl ControlPlane {
         write_users();
         write_audit_policy();
         let mut etcd = netns.command(program("etcd"));
-        etcd.current_dir(file("")).args(["--logger=zap", "--log-level=warn"]);
+        etcd.envs(LAZY_GC).current_dir(file("")).args(["--logger=zap", "--log-level=warn"]);
         // Its default is to wait a second before it elects itself.
         etcd.args(["--heartbeat-interval=20", "--election-timeout=100"]);
         etcd.arg("--listen-client-urls=http://127.0.0.1:2379");
@@ -97,8 +100,7 @@ impl ControlPlane {
             "--enable-aggregator-routing",
             "--kubelet-preferred-address-types=InternalIP",
         ]);
-        // Halves the processor time that it takes to start.
-        command.env("GOGC", "400");
+        command.envs(LAZY_GC);
         let api = Daemon::spawn(&mut command, file("api.log"), 5);
         let answers = |path| self.request("GET", path, &Value::Null).is_ok_and(|it| it.0 == 200);
         insist("the API server to be ready", || {
@@ -128,7 +130,7 @@ impl ControlPlane {
     pub fn client(&self, name: &str) -> Command {
         let mut command = self.netns.command(program(name));
         // They keep caches at home.
-        command.env("KUBECONFIG", self.kubeconfig()).env("HOME", file(""));
+        command.env("KUBECONFIG", self.kubeconfig()).env("HOME", file("")).envs(LAZY_GC);
         command
     }
 
@@ -175,6 +177,7 @@ impl ControlPlane {
 
     /// The audit log's events for a user: one as each request arrives, and one as it ends.
     pub fn audit(&self, user: &str) -> Vec<Value> {
+        WAS_COSTLY.set(true);
         let log = fs::read_to_string(file("audit.log")).unwrap_or_default();
         // The last line may be half written.
         (log.lines().filter(|line| line.contains(user)))

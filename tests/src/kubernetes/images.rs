@@ -10,7 +10,7 @@ pub const SANDBOX: &str = "localhost/sandbox:1";
 pub const SERVER: &str = "localhost/server:1";
 pub const BIRD: &str = "localhost/bird:1";
 
-pub fn write() {
+pub fn write(with_bird: bool) {
     let dir = Path::new(DIR).join("images");
     fs::create_dir(&dir).unwrap();
     let [penstock, pod] = ["penstock", "pod"].map(|program| {
@@ -19,14 +19,14 @@ pub fn write() {
         attempt(Command::new("strip").arg(built).arg("-o").arg(&stripped), "").unwrap();
         Image::of(&stripped).unwrap()
     });
-    let bird = attempt(Command::new("sh").args(["-c", "command -v bird"]), "").unwrap();
-    let bird = Image::of(Path::new(bird.trim())).unwrap();
-    for (file, archive) in [
-        ("penstock.tar", penstock.archive(PENSTOCK, &[])),
-        ("sandbox.tar", pod.archive(SANDBOX, &["sandbox"])),
-        ("server.tar", pod.archive(SERVER, &[])),
-        ("bird.tar", bird.archive(BIRD, &[])),
-    ] {
-        fs::write(dir.join(file), archive.unwrap()).unwrap();
+    let add = |file, image: &Image, name, arguments| {
+        fs::write(dir.join(file), image.archive(name, arguments).unwrap()).unwrap();
+    };
+    add("penstock.tar", &penstock, PENSTOCK, &[]);
+    add("sandbox.tar", &pod, SANDBOX, &["sandbox"]);
+    add("server.tar", &pod, SERVER, &[]);
+    if with_bird {
+        let bird = attempt(Command::new("sh").args(["-c", "command -v bird"]), "").unwrap();
+        add("bird.tar", &Image::of(Path::new(bird.trim())).unwrap(), BIRD, &[]);
     }
 }

@@ -27,8 +27,8 @@ impl Machine {
     pub fn boot(node: &Node, number: usize, shape: &Shape) -> Self {
         let dir = Path::new(DIR).join(node.name());
         let write = |file: &str, text: String| fs::write(dir.join(file), text).unwrap();
-        for folder in ["cni", "bpf"] {
-            fs::create_dir(dir.join(folder)).unwrap();
+        for name in ["cni", "bpf"] {
+            fs::create_dir(dir.join(name)).unwrap();
         }
         write("node.sh", include_str!("node.sh").into());
         write("containerd.toml", containerd(&dir));
@@ -39,7 +39,7 @@ impl Machine {
         }
         mount(Some("bpf"), &dir.join("bpf"), Some("bpf"), MsFlags::empty(), None::<&str>).unwrap();
         // So that `Agent` finds the agent in the pod as it would one of its own.
-        symlink("var/lib/penstock", node.agent.folder("state")).unwrap();
+        symlink("var/lib/penstock", node.agent.path("state")).unwrap();
 
         let (log, [v4, v6]) = (File::create(dir.join("node.log")).unwrap(), node.addresses);
         // Not `Netns::command`: this must outlive a killed test, to tidy up after it.
@@ -47,6 +47,7 @@ impl Machine {
             .arg(format!("--net={}", node.path()))
             .args(["sh", "node.sh", "fence", node.name(), &format!("{v4},{v6}")])
             .arg(program("kubelet").ancestors().nth(2).unwrap())
+            .envs(control_plane::LAZY_GC)
             .current_dir(&dir)
             .process_group(0)
             .stdin(Stdio::piped())
@@ -87,7 +88,7 @@ fn containerd(dir: &Path) -> String {
     let plugins = CNI_PLUGINS.into_iter().find(|dir| Path::new(dir).join("ptp").exists());
     format!(
         r#"version = 2
-        # It would make a folder in /opt.
+        # It would make a directory in /opt.
         disabled_plugins = ["io.containerd.internal.v1.opt"]
         [plugins."io.containerd.grpc.v1.cri"]
         sandbox_image = {sandbox:?}

@@ -2,7 +2,7 @@
 # Makes a Kubernetes node of the network namespace that it is started in, until its input closes.
 # That happens however the lab ends, and the node's processes, mounts and cgroups then go with it.
 #
-#     node.sh fence NAME ADDRESSES PROGRAMS     in the node's folder
+#     node.sh fence NAME ADDRESSES PROGRAMS     in the node's directory
 set -eu
 stage=$1 name=$2 addresses=$3 programs=$4
 cgroup=penstock-lab-$$
@@ -32,7 +32,7 @@ fence() {
 }
 
 enter() {
-    while read -r folder; do echo 0 >"$folder/cgroup.procs"; done <cgroups
+    while read -r dir; do echo 0 >"$dir/cgroup.procs"; done <cgroups
     exec unshare --cgroup sh "$0" boot "$name" "$addresses" "$programs"
 }
 
@@ -40,8 +40,8 @@ enter() {
 isolate() {
     echo "$name" >/proc/sys/kernel/hostname
 
-    while read -r folder; do
-        mount --bind "$folder" "$(findmnt --noheadings --output TARGET --target "$folder")"
+    while read -r dir; do
+        mount --bind "$dir" "$(findmnt --noheadings --output TARGET --target "$dir")"
     done <cgroups
     if [ -f /sys/fs/cgroup/cgroup.controllers ]; then
         mkdir /sys/fs/cgroup/init

@@ -12,12 +12,12 @@ use lab::{
 use lb_common::wire::claim;
 
 use super::{
-    Place, World,
+    HookPoint, World,
     reference::{TUNNEL_PORT, mend, octets},
 };
 use crate::packets::{
     ROUTER_MAC,
-    tunnel::{RELAY, wrapped},
+    tunnel::{RELAY, encapsulated},
     unusual::sctp,
 };
 
@@ -28,10 +28,10 @@ const TELLING_BYTES: [u8; 24] = [
 ];
 
 /// A frame, and the hook that it comes to.
-pub fn any(world: &World, rng: &mut Rng) -> (Place, Vec<u8>) {
+pub fn any(world: &World, rng: &mut Rng) -> (HookPoint, Vec<u8>) {
     let mut maker = Maker { world, family: rng.usize(..2), rng };
     let (natural, frame) = maker.frame();
-    let places = if maker.one_in(8) { &Place::ALL } else { natural };
+    let places = if maker.one_in(8) { &HookPoint::ALL } else { natural };
     (maker.pick(places), frame)
 }
 
@@ -69,8 +69,8 @@ impl Maker<'_> {
         Wire { src_mac: ROUTER_MAC, dst_mac: self.world.mac, ..Wire::between(src, dst) }
     }
 
-    fn frame(&mut self) -> (&'static [Place], Vec<u8>) {
-        const IN: &[Place] = &[Place::Xdp, Place::Ingress];
+    fn frame(&mut self) -> (&'static [HookPoint], Vec<u8>) {
+        const IN: &[HookPoint] = &[HookPoint::Xdp, HookPoint::Ingress];
 
         let number = self.rng.usize(..self.world.services.len());
         let vip = (self.world.services[number].vips[self.family], PORT);
@@ -78,17 +78,19 @@ impl Maker<'_> {
         let client = (host, 40_000 + 2 * number as u16 + self.rng.u16(..2));
         let backend = (self.world.pods[0][self.family], TARGET_PORT);
         let (request, restored) = (self.wire(client, vip), self.wire(vip, client));
-        let (places, frame): (&[Place], _) = match self.rng.u8(..16) {
+        let (places, frame): (&[HookPoint], _) = match self.rng.u8(..16) {
             0..4 => (IN, self.packet(request)),
-            4 => (&[Place::Egress, Place::FromPod], self.packet(request)),
-            5..9 => (&[Place::Egress, Place::ToPod], self.packet(self.wire(backend, client))),
+            4 => (&[HookPoint::Egress, HookPoint::FromPod], self.packet(request)),
+            5..9 => {
+                (&[HookPoint::Egress, HookPoint::ToPod], self.packet(self.wire(backend, client)))
+            }
             9..12 => (IN, self.tunnel(request, None)),
             12 => (IN, self.tunnel(restored, Some(RELAY))),
-            13 => (&[Place::Egress], self.packet(restored)),
+            13 => (&[HookPoint::Egress], self.packet(restored)),
             14 => (IN, self.discovery()),
             _ => {
                 let other = (self.host(), self.pick(&[22, PORT, TUNNEL_PORT, TARGET_PORT]));
-                (&Place::ALL, self.packet(self.wire(client, other)))
+                (&HookPoint::ALL, self.packet(self.wire(client, other)))
             }
         };
         (places, self.damage(frame))
@@ -166,10 +168,10 @@ impl Maker<'_> {
         let sender = if self.one_in(10) { self.host() } else { self.world.peer[self.family] };
         let outer = self.wire((sender, 50_000), (self.world.node[self.family], TUNNEL_PORT));
         if !self.one_in(8) {
-            return wrapped(outer, kind, step, named.into(), &packet);
+            return encapsulated(outer, kind, step, named.into(), &packet);
         }
         // With a way back between the header and the packet.
-        let frame = wrapped(outer, kind, step, named.into(), &packet);
+        let frame = encapsulated(outer, kind, step, named.into(), &packet);
         let mut payload = frame[outer.transport() + 8..].to_vec();
         payload[7] = 1;
         payload.splice(32..32, self.bytes(8));
@@ -183,19 +185,19 @@ impl Maker<'_> {
         let nobody = [IpAddr::from([0; 4]), IpAddr::from([0; 16])][self.family];
         let senders = [self.host(), target, nobody];
         let sender = self.pick(&senders);
-        let bid = [vec![self.pick(&[1, 2]), 1, 0, 0], self.bytes(20)].concat();
-        let bid = if self.one_in(2) { &bid[..] } else { &[] };
+        let claimed = [vec![self.pick(&[1, 2]), 1, 0, 0], self.bytes(20)].concat();
+        let claimed = if self.one_in(2) { &claimed[..] } else { &[] };
         if target.is_ipv4() {
             let header = [8, 6, 0, 1, 8, 0, 6, 4, 0, self.pick(&[1, 1, 2])];
             let (mac, spa, tpa) = (&ROUTER_MAC[..], octets(sender), octets(target));
-            return [&[0xff; 6], mac, &header, mac, &spa, &[0; 6], &tpa, bid].concat();
+            return [&[0xff; 6], mac, &header, mac, &spa, &[0; 6], &tpa, claimed].concat();
         }
         let mut body = octets(target);
         if sender != nobody {
             body.extend([1, 1].iter().chain(&ROUTER_MAC));
         }
-        if !bid.is_empty() {
-            body.extend(claim::OPTION.iter().chain(bid));
+        if !claimed.is_empty() {
+            body.extend(claim::OPTION.iter().chain(claimed));
         }
         let to = self.pick(&[target, "ff02::1:ff00:200".parse().unwrap()]);
         let wire = Wire { hop_limit: 255, ..self.wire((sender, 0), (to, 0)) };

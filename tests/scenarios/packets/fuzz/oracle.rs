@@ -6,7 +6,7 @@ use etherparse::IpNumber;
 use lab::{PORT, TARGET_PORT, programs::Fate};
 
 use super::{
-    Place, World,
+    HookPoint, World,
     reference::{Parsed, TUNNEL_PORT, addresses, octets},
 };
 use crate::packets::tunnel::{COOKIE, RELAY};
@@ -20,12 +20,12 @@ fn require(holds: bool, fault: &'static str) -> Judgement {
 /// `is_counted` tells that a drop was counted meanwhile, or that a frame went up to the agent.
 pub fn judge(
     world: &World,
-    place: Place,
+    point: HookPoint,
     frame: &[u8],
     fate: &Fate,
     is_counted: bool,
 ) -> Judgement {
-    let case = Case { world, place, frame };
+    let case = Case { world, point, frame };
     let is_untouched = matches!(fate, Fate::Passed(out) if out == frame);
     require(is_untouched || case.may_be_ours(), "it is not ours, and did not pass untouched")?;
     if case.is_forged() {
@@ -48,7 +48,9 @@ pub fn judge(
     }
     match fate {
         _ if case.tunnelled().is_some_and(|(header, _)| header[1] == RELAY) => case.relayed(out),
-        Fate::Passed(_) if matches!(place, Place::Egress | Place::ToPod) => case.restored(out),
+        Fate::Passed(_) if matches!(point, HookPoint::Egress | HookPoint::ToPod) => {
+            case.restored(out)
+        }
         Fate::Passed(_) => case.delivered(out),
         _ => case.sent(out, is_counted),
     }
@@ -56,7 +58,7 @@ pub fn judge(
 
 struct Case<'a> {
     world: &'a World,
-    place: Place,
+    point: HookPoint,
     frame: &'a [u8],
 }
 
@@ -68,31 +70,31 @@ impl Case<'_> {
 
     /// Where a frame is too damaged to tell, it may.
     fn may_be_ours(&self) -> bool {
-        let Self { world, place, frame } = *self;
+        let Self { world, point, frame } = *self;
         let names_a_vip =
             || world.services.iter().flat_map(|it| it.vips).any(|it| self.mentions(it));
         let Some([src, dst]) = addresses(frame) else {
-            return place.faces_the_network() && frame[12..14] == [8, 6] && names_a_vip();
+            return point.faces_the_network() && frame[12..14] == [8, 6] && names_a_vip();
         };
         let packet = Parsed::of(frame);
         let ports = packet.as_ref().and_then(Parsed::ports);
-        let speaks_to_the_barred = matches!(place, Place::Egress | Place::ToPod)
+        let speaks_to_the_barred = matches!(point, HookPoint::Egress | HookPoint::ToPod)
             && !world.client.contains(&dst)
             && match ports {
                 Some([port, _]) => port == PORT && world.filtered.contains(&src),
                 None => world.filtered.iter().any(|&vip| self.mentions(vip)),
             };
-        if speaks_to_the_barred || (world.is_a_vip(dst) && place != Place::ToPod) {
+        if speaks_to_the_barred || (world.is_a_vip(dst) && point != HookPoint::ToPod) {
             true
-        } else if place.faces_the_network() {
+        } else if point.faces_the_network() {
             let is_icmp = packet.is_none_or(|packet| packet.protocol == IpNumber::IPV6_ICMP);
             (world.node.contains(&dst) && ports.is_none_or(|[_, port]| port == TUNNEL_PORT))
                 || (is_icmp && names_a_vip())
-        } else if place == Place::Egress && world.relayed.contains(&src) {
+        } else if point == HookPoint::Egress && world.relayed.contains(&src) {
             ports.is_none_or(|[port, _]| port == PORT)
         } else {
             let mut backends = world.pods.into_iter().flatten();
-            place != Place::FromPod
+            point != HookPoint::FromPod
                 && match ports {
                     Some([port, _]) => port == TARGET_PORT && backends.any(|pod| pod == src),
                     None => backends.any(|pod| self.mentions(pod)),
@@ -104,7 +106,7 @@ impl Case<'_> {
     fn tunnelled(&self) -> Option<(&[u8], &[u8])> {
         let is_for_us = |packet: &Parsed| self.world.node.contains(&packet.dst);
         Parsed::of(self.frame)
-            .filter(|it| self.place.faces_the_network() && is_for_us(it))?
+            .filter(|it| self.point.faces_the_network() && is_for_us(it))?
             .tunnelled()
     }
 
@@ -149,14 +151,14 @@ impl Case<'_> {
     }
 
     fn sent(&self, out: &[u8], is_counted: bool) -> Judgement {
-        let Self { world, place, frame } = *self;
+        let Self { world, point, frame } = *self;
         let [src, dst] = addresses(out).ok_or("it is no IP packet any more")?;
         // An answer, or a request from inside that is turned round.
-        if world.is_a_vip(src) || (!place.faces_the_network() && self.delivered(out).is_ok()) {
+        if world.is_a_vip(src) || (!point.faces_the_network() && self.delivered(out).is_ok()) {
             return Ok(());
         }
         if !(world.node.contains(&src) && world.peer.contains(&dst)) {
-            // A reply that does not fit is refused in its client's name, or parked as translated.
+            // A reply that does not fit is refused in its client's name, or punted as translated.
             return require(
                 is_counted && world.relayed.contains(&dst),
                 "it was sent to a stranger",
@@ -169,6 +171,6 @@ impl Case<'_> {
         require(header[8..16] == COOKIE, "it has another cookie")?;
         let original = Parsed::of(frame).filter(|packet| world.is_a_vip(packet.dst));
         let is_kept = original.is_none_or(|packet| packet.whole() == inner);
-        require(is_kept || !place.faces_the_network(), "it was changed on its way to the tunnel")
+        require(is_kept || !point.faces_the_network(), "it was changed on its way to the tunnel")
     }
 }
