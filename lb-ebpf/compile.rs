@@ -24,35 +24,50 @@ fn build(name: &str) -> Result<(), String> {
     require_tools(&variable("RUSTC")?)?;
 
     let big_endian = variable("CARGO_CFG_TARGET_ENDIAN")? == "big";
-    let target = if big_endian { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
     let out = PathBuf::from(variable("OUT_DIR")?);
-    // Beside the profiles' folders, so that they share one build of `core`. It cannot be the outer
-    // build's own folder, which that holds a lock on.
+    // Beside the profiles' directories, so that they share one build of `core`. It cannot be the outer
+    // build's own directory, which that holds a lock on.
     let shared =
         out.ancestors().find(|dir| dir.ends_with("build")).and_then(|dir| dir.parent()?.parent());
     let target_dir = shared.unwrap_or(&out).join("kernel");
 
-    let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
-    // By default the linker turns each `memset` and `memmove` into a loop over single bytes.
-    let inline_copies = "-Clink-arg=--disable-expand-memcpy-in-order";
-    let flags = [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf", inline_copies];
-    let status = Command::new(variable("CARGO")?)
-        .args(["build", "--package=lb-ebpf", "--bin", name, "--profile=ebpf", "-Zbuild-std=core"])
-        .args(["--target", target, "--target-dir"])
-        .arg(&target_dir)
-        // The target has no prebuilt `core`, and building one is not stable yet.
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+    let arch = variable("CARGO_CFG_TARGET_ARCH")?;
+    let status = configure(&mut Command::new(variable("CARGO")?), big_endian, &arch, &target_dir)
+        .args(["--bin", name])
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     if !status.success() {
         return Err("the eBPF programs did not compile".into());
     }
-    let built = target_dir.join(target).join("ebpf").join(name);
+    let built = target_dir.join(target(big_endian)).join("ebpf").join(name);
     std::fs::copy(&built, out.join(name))
         .map(drop)
         .map_err(|error| format!("{}: {error}", built.display()))
+}
+
+fn target(big_endian: bool) -> &'static str {
+    if big_endian { "bpfeb-unknown-none" } else { "bpfel-unknown-none" }
+}
+
+/// Makes `cargo` build the programs for a kernel of this architecture.
+pub fn configure<'a>(
+    cargo: &'a mut Command,
+    big_endian: bool,
+    arch: &str,
+    target_dir: &Path,
+) -> &'a mut Command {
+    let arch = format!("--cfg=bpf_target_arch=\"{arch}\"");
+    // By default the linker turns each `memset` and `memmove` into a loop over single bytes.
+    let inline_copies = "-Clink-arg=--disable-expand-memcpy-in-order";
+    let flags = [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf", inline_copies];
+    cargo
+        .args(["build", "--package=lb-ebpf", "--profile=ebpf", "-Zbuild-std=core"])
+        .args(["--target", target(big_endian), "--target-dir"])
+        .arg(target_dir)
+        // The target has no prebuilt `core`, and building one is not stable yet.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
 }
 
 fn require_tools(rustc: &str) -> Result<(), String> {

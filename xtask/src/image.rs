@@ -37,7 +37,7 @@ impl Image {
         Ok(Self { entrypoint: Path::new("/").join(name), files })
     }
 
-    /// Writes its files into a folder.
+    /// Writes its files into a directory.
     pub fn unpack(&self, root: &Path) -> Result<()> {
         Ok(tar::Archive::new(&*pack(&self.files)?).unpack(root)?)
     }
@@ -128,9 +128,9 @@ fn pack(files: &Files) -> Result<Vec<u8>> {
         header
     };
     let mut tar = tar::Builder::new(Vec::new());
-    let folders: BTreeSet<_> = files.keys().flat_map(|file| file.ancestors().skip(1)).collect();
-    for folder in folders.into_iter().filter(|folder| *folder != Path::new("")) {
-        tar.append_data(&mut header(EntryType::Directory, 0), folder, io::empty())?;
+    let dirs: BTreeSet<_> = files.keys().flat_map(|file| file.ancestors().skip(1)).collect();
+    for dir in dirs.into_iter().filter(|dir| *dir != Path::new("")) {
+        tar.append_data(&mut header(EntryType::Directory, 0), dir, io::empty())?;
     }
     for (file, contents) in files {
         tar.append_data(&mut header(EntryType::Regular, contents.len()), file, &**contents)?;
@@ -147,8 +147,8 @@ mod tests {
     #[test]
     fn an_archive_does_not_depend_on_where_and_when_the_program_was_built() {
         let [first, second] = [SystemTime::UNIX_EPOCH, SystemTime::now()].map(|built| {
-            let folder = tempfile::tempdir().unwrap();
-            let program = folder.path().join("true");
+            let dir = tempfile::tempdir().unwrap();
+            let program = dir.path().join("true");
             fs::copy("/bin/true", &program).unwrap();
             File::open(&program).unwrap().set_modified(built).unwrap();
             Image::of(&program).unwrap().archive("localhost/true:1", &[]).unwrap()

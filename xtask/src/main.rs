@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, tests and shows Penstock, installing what that takes.
 
+mod programs;
 mod release;
 mod shell;
 mod test;
@@ -16,12 +17,14 @@ use std::{
 use anyhow::Result;
 use clap::Parser;
 use xtask::{
+    exit,
     image::{self, Image},
     package,
 };
 
 use crate::{
-    shell::{as_root, cargo, release_binary, replace_self, run, target_dir},
+    programs::compile_during,
+    shell::{as_root, cargo, release_binary, replace_self, run, target_dir, together},
     vm::Series,
 };
 
@@ -36,7 +39,7 @@ enum Task {
     Build,
     /// Make a static binary, and of it a container image, a tarball and a .deb in target/package/
     Package {
-        /// Write the image's files into this folder instead
+        /// Write the image's files into this directory instead
         #[arg(long, value_name = "DIR")]
         root: Option<PathBuf>,
     },
@@ -58,20 +61,8 @@ enum Task {
         #[arg(long, conflicts_with = "keep")]
         down: bool,
     },
-    /// Check formatting and lints, then run the unit tests, the scenarios and the Kubernetes tests
-    Test {
-        /// Run only the tests whose names contain this, and skip the checks
-        filter: Option<String>,
-        /// Run the verifier and the scenarios on Debian's kernels instead, under QEMU
-        #[arg(long)]
-        vm: bool,
-        /// Only on this one
-        #[arg(long, requires = "vm")]
-        kernel: Option<Series>,
-        /// Build the last release from git's history, and upgrade from it and back instead
-        #[arg(long, conflicts_with = "vm")]
-        upgrade: bool,
-    },
+    /// Build and run the lints and the tests, as CI does
+    Test(test::Options),
     /// Feed random input to the programs and to the parsers, for longer than the tests do
     Fuzz {
         /// Run only the fuzzers whose names contain this
@@ -118,76 +109,99 @@ fn main() -> ExitCode {
                 )
             })
         }
-        Task::Demo { kubernetes, keep, down } => {
-            demo(kubernetes, keep.then_some("--keep").or(down.then_some("--down")))
-        }
-        Task::Test { filter, upgrade: true, .. } => test::upgrade(&filter.unwrap_or_default()),
-        Task::Test { filter, vm: false, .. } => test::here(filter.as_deref()),
-        Task::Test { filter, vm: true, kernel, .. } => {
-            test::in_the_vm(kernel, &filter.unwrap_or_default())
-        }
-        Task::Fuzz { filter, seed, cases } => test::fuzz(filter.as_deref(), seed, cases),
+        Task::Demo { kubernetes, keep, down } => demo(kubernetes, keep, down),
+        Task::Test(options) => test::test(&options),
+        Task::Fuzz { filter, seed, cases } => test::fuzz(&filter.unwrap_or_default(), seed, cases),
         Task::Vm { kernel, command } => vm::run(kernel, &command),
-        Task::Chaos { flags } => {
-            lab_program("chaos", true).and_then(|mut chaos| replace_self(chaos.args(flags)))
-        }
-        Task::Bench { flags } => {
-            lab_program("bench", flags.iter().any(|flag| flag == "--kubernetes"))
-                .and_then(|mut bench| replace_self(bench.args(flags)))
-        }
+        Task::Chaos { flags } => chaos(&flags),
+        Task::Bench { flags } => bench(&flags),
     };
     result.map_or_else(
         |error| {
             eprintln!("xtask: {error:#}");
-            ExitCode::FAILURE
+            if error.is::<vm::CannotBoot>() { exit::UNAVAILABLE.into() } else { ExitCode::FAILURE }
         },
         |()| ExitCode::SUCCESS,
     )
 }
 
 fn build() -> Result<()> {
-    tools::for_building()?;
-    run(cargo().args(["build", "--release", "--bin=penstock"]).args(PACKAGES))
+    compile_during(|| run(cargo().args(["build", "--release", "--bin=penstock"]).args(PACKAGES)))
 }
 
 fn package(root: Option<PathBuf>) -> Result<()> {
-    tools::for_building()?;
     // Given for the last crate alone, the flag spares the build scripts, which cannot be static.
     let binary = ["--release", "--locked", "--package=lb-userspace", "--bin=penstock"];
     let flags = ["--", "-Ctarget-feature=+crt-static", "-Cstrip=debuginfo"];
-    run(cargo().arg("rustc").args(binary).args(flags))?;
+    compile_during(|| run(cargo().arg("rustc").args(binary).args(flags)))?;
     let binary = release_binary("penstock");
     let image = Image::of(&binary)?;
     if let Some(root) = root {
         return image.unpack(&root);
     }
-    let folder = target_dir().join("package");
-    let file = folder.join(format!("penstock-{}-{ARCH}.tar", env!("CARGO_PKG_VERSION")));
-    fs::create_dir_all(&folder)?;
+    let dir = target_dir().join("package");
+    let file = dir.join(format!("penstock-{}-{ARCH}.tar", env!("CARGO_PKG_VERSION")));
+    fs::create_dir_all(&dir)?;
     fs::write(&file, image.archive(image::PENSTOCK, &[])?)?;
     println!("{} holds the image {}.", file.display(), image::PENSTOCK);
     println!(
         "Load it with `ctr --namespace k8s.io images import FILE` or `docker load --input FILE`."
     );
     tools::for_packaging()?;
-    for file in [package::tarball(&binary, &folder)?, package::deb(&binary, &folder)?] {
+    for file in [package::tarball(&binary, &dir, 6)?, package::deb(&binary, &dir, 9)?] {
         println!("{} is for plain hosts.", file.display());
     }
     Ok(())
 }
 
-fn demo(with_kubernetes: bool, flag: Option<&str>) -> Result<()> {
-    let mut command = lab_program("demo", with_kubernetes)?;
-    replace_self(command.args(flag).args(with_kubernetes.then_some("--kubernetes")))
+/// The debug profile shows the same, and builds much sooner.
+fn demo(with_kubernetes: bool, keep: bool, down: bool) -> Result<()> {
+    let install = || {
+        tools::for_the_demo(keep)?;
+        if with_kubernetes { tools::for_kubernetes() } else { Ok(()) }
+    };
+    let flags = [("--kubernetes", with_kubernetes), ("--keep", keep), ("--down", down)];
+    let flags = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag));
+    replace_self(lab_program("demo", Profile::Debug, install)?.args(flags))
 }
 
-fn lab_program(program: &str, with_kubernetes: bool) -> Result<Command> {
-    tools::for_building()?;
-    tools::for_the_lab()?;
-    if with_kubernetes {
-        tools::for_kubernetes()?;
-    }
-    let programs = ["--bin=penstock", "--bin=pod", "--bin", program];
-    run(cargo().args(["build", "--release"]).args(programs).args(PACKAGES))?;
-    as_root(release_binary(program), "to make network namespaces")
+fn chaos(flags: &[String]) -> Result<()> {
+    let install = || tools::for_the_lab().and_then(|()| tools::for_a_control_plane());
+    replace_self(lab_program("chaos", Profile::Release, install)?.args(flags))
+}
+
+fn bench(flags: &[String]) -> Result<()> {
+    let install = || match flags.iter().any(|flag| flag == "--kubernetes") {
+        true => tools::for_the_lab().and_then(|()| tools::for_kubernetes()),
+        false => tools::for_the_benchmark(),
+    };
+    replace_self(lab_program("bench", Profile::Release, install)?.args(flags))
+}
+
+enum Profile {
+    Debug,
+    Release,
+}
+
+/// Builds one of the lab's programs and those that it starts, while `install` gets the others.
+fn lab_program(
+    program: &str,
+    profile: Profile,
+    install: impl FnOnce() -> Result<()> + Send,
+) -> Result<Command> {
+    let mut build = cargo();
+    build.args(["build", "--bin=penstock", "--bin=pod", "--bin", program]).args(PACKAGES);
+    let dir = match profile {
+        Profile::Debug => {
+            // These would only make a first build slower.
+            build.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
+            "debug"
+        }
+        Profile::Release => {
+            build.arg("--release");
+            "release"
+        }
+    };
+    together(install, || compile_during(|| run(&mut build)))?;
+    as_root(target_dir().join(dir).join(program), "to make network namespaces")
 }

@@ -35,17 +35,25 @@ const COMPLETIONS: [(&str, &str); 3] = [
 
 const MAINTAINER_SCRIPTS: [&str; 3] = ["postinst", "prerm", "postrm"];
 
-/// It unpacks into `/usr/local`.
-pub fn tarball(program: &Path, folder: &Path) -> Result<PathBuf> {
+/// It unpacks into `/usr/local`. `level` is that of gzip, from 1 to 9.
+pub fn tarball(program: &Path, dir: &Path, level: u8) -> Result<PathBuf> {
     let (stage, name) = (tempfile::tempdir()?, format!("penstock-{VERSION}"));
     lay_out(program, &stage.path().join(&name))?;
-    let file = folder.join(format!("{name}-{ARCH}-linux.tar.gz"));
+    let file = dir.join(format!("{name}-{ARCH}-linux.tar.gz"));
     let mut tar = Command::new("tar");
-    tar.args(["--create", "--gzip", "--sort=name", "--owner=0", "--group=0", "--file"]).arg(&file);
+    tar.args([
+        "--create",
+        &format!("--use-compress-program=gzip -{level}"),
+        "--sort=name",
+        "--owner=0",
+        "--group=0",
+        "--file",
+    ])
+    .arg(&file);
     output(tar.arg("--directory").arg(stage.path()).arg(name)).map(|_| file)
 }
 
-pub fn deb(program: &Path, folder: &Path) -> Result<PathBuf> {
+pub fn deb(program: &Path, dir: &Path, level: u8) -> Result<PathBuf> {
     let stage = tempfile::tempdir()?;
     let (root, debian) = (stage.path().join("root"), Path::new(REPOSITORY).join("deploy/debian"));
     lay_out(program, &root.join("usr"))?;
@@ -61,10 +69,14 @@ pub fn deb(program: &Path, folder: &Path) -> Result<PathBuf> {
     let control = fields + &fs::read_to_string(debian.join("control"))?;
     write(&root.join("DEBIAN/control"), control.as_bytes(), 0o644)?;
 
-    let file = folder.join(format!("penstock_{VERSION}_{architecture}.deb"));
+    let file = dir.join(format!("penstock_{VERSION}_{architecture}.deb"));
     let mut dpkg = Command::new("dpkg-deb");
-    output(dpkg.args(["--build", "--root-owner-group", "-Zgzip"]).arg(root).arg(&file))
-        .map(|_| file)
+    output(
+        dpkg.args(["--build", "--root-owner-group", "-Zgzip", &format!("-z{level}")])
+            .arg(root)
+            .arg(&file),
+    )
+    .map(|_| file)
 }
 
 fn lay_out(program: &Path, prefix: &Path) -> Result<()> {
@@ -84,7 +96,7 @@ fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
 }
 
 fn write(file: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    fs::create_dir_all(file.parent().context("a file lies in a folder")?)?;
+    fs::create_dir_all(file.parent().context("a file lies in a directory")?)?;
     fs::write(file, contents)?;
     Ok(fs::set_permissions(file, Permissions::from_mode(mode))?)
 }

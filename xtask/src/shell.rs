@@ -4,15 +4,19 @@ use std::{
     env,
     ffi::OsStr,
     os::unix::process::CommandExt,
+    panic::resume_unwind,
     path::{Path, PathBuf},
     process::Command,
+    thread,
 };
 
 use anyhow::{Context, Result, ensure};
 
+pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
 pub fn cargo() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    command.current_dir(REPOSITORY);
     // `cargo run` describes xtask in these. Passed on, they make build scripts run again.
     for (name, _) in env::vars_os() {
         if name.to_str().is_some_and(|name| {
@@ -28,6 +32,11 @@ pub fn cargo() -> Command {
 pub fn target_dir() -> PathBuf {
     let own = env::current_exe().unwrap_or_default();
     own.ancestors().nth(2).unwrap_or(Path::new("target")).into()
+}
+
+/// Not `current_exe`: a build may have replaced that file.
+pub fn own_binary() -> PathBuf {
+    target_dir().join("debug/xtask")
 }
 
 pub fn release_binary(name: &str) -> PathBuf {
@@ -92,6 +101,23 @@ pub fn output(command: &mut Command) -> Option<String> {
 /// So that signals and the exit code are the command's own.
 pub fn replace_self(command: &mut Command) -> Result<()> {
     Err(command.exec()).with_context(|| format!("cannot run {}", describe(command)))
+}
+
+/// Does both at once, and returns what the second gives.
+pub fn together<T>(
+    first: impl FnOnce() -> Result<()> + Send,
+    second: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    thread::scope(|scope| {
+        let first = scope.spawn(first);
+        let second = second();
+        first.join().unwrap_or_else(|cause| resume_unwind(cause)).and(second)
+    })
+}
+
+/// As one word of a shell's command line.
+pub fn quote(word: impl ToString) -> String {
+    format!("'{}'", word.to_string().replace('\'', r"'\''"))
 }
 
 fn describe(command: &Command) -> String {

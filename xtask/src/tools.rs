@@ -4,6 +4,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,35 +24,44 @@ const MANAGERS: [Manager; 3] =
 /// A program, and its package for each of [`MANAGERS`].
 type Need = (&'static str, [&'static str; 3]);
 
-const LAB: [Need; 15] = [
+/// What wires a lab.
+const LAB: [Need; 6] = [
     ("ip", ["iproute2", "iproute", "iproute2"]),
-    ("tc", ["iproute2", "iproute-tc", "iproute2"]),
     ("nft", ["nftables"; 3]),
     ("ethtool", ["ethtool"; 3]),
     ("ping", ["iputils-ping", "iputils", "iputils"]),
     ("nsenter", ["util-linux"; 3]),
     ("setpriv", ["util-linux"; 3]),
-    ("bpftool", ["bpftool", "bpftool", "bpf"]),
-    ("sysctl", ["procps", "procps-ng", "procps-ng"]),
-    ("curl", ["curl"; 3]),
-    ("nginx", ["nginx-light", "nginx", "nginx"]),
-    ("haproxy", ["haproxy"; 3]),
-    ("wrk", ["wrk"; 3]),
-    ("bird", ["bird2", "bird", "bird"]),
-    ("vtysh", ["frr"; 3]),
 ];
 
-const PACKAGING: [Need; 2] = [("dpkg-deb", ["dpkg"; 3]), ("strip", ["binutils"; 3])];
+const CURL: Need = ("curl", ["curl"; 3]);
+const STRIP: Need = ("strip", ["binutils"; 3]);
+const WRK: Need = ("wrk", ["wrk"; 3]);
 
-/// What reads the product's output in the tests.
-const READERS: [Need; 3] = [
+/// What the tests and the benchmark both use.
+const MEASURING: [Need; 4] = [
+    ("tc", ["iproute2", "iproute-tc", "iproute2"]),
+    CURL,
+    ("nginx", ["nginx-light", "nginx", "nginx"]),
+    ("haproxy", ["haproxy"; 3]),
+];
+
+const PACKAGING: [Need; 2] = [("dpkg-deb", ["dpkg"; 3]), STRIP];
+
+/// What only the tests use: the product's neighbours, and the readers of its output.
+const TESTING: [Need; 7] = [
+    ("sysctl", ["procps", "procps-ng", "procps-ng"]),
+    ("bpftool", ["bpftool", "bpftool", "bpf"]),
+    ("bird", ["bird2", "bird", "bird"]),
+    ("vtysh", ["frr"; 3]),
     ("tshark", ["tshark", "wireshark-cli", "wireshark-cli"]),
     ("prometheus", ["prometheus", "golang-github-prometheus", "prometheus"]),
     ("man", ["man-db"; 3]),
 ];
 
 /// What a node of a cluster needs besides.
-const NODE: [Need; 5] = [
+const NODE: [Need; 6] = [
+    STRIP,
     ("containerd", ["containerd"; 3]),
     ("runc", ["runc"; 3]),
     ("host-local", ["containernetworking-plugins", "containernetworking-plugins", "cni-plugins"]),
@@ -107,30 +117,44 @@ pub fn for_linting() -> Result<()> {
 }
 
 pub fn for_the_lab() -> Result<()> {
-    provide(&[&LAB[..], &PACKAGING].concat())
+    provide(&LAB)
+}
+
+/// A demo that is kept suggests commands with curl.
+pub fn for_the_demo(is_kept: bool) -> Result<()> {
+    provide(&Vec::from_iter(LAB.into_iter().chain(is_kept.then_some(CURL))))
+}
+
+pub fn for_the_benchmark() -> Result<()> {
+    provide(&[&LAB[..], &MEASURING, &[WRK]].concat())
 }
 
 pub fn for_the_tests() -> Result<()> {
-    provide(&[&LAB[..], &PACKAGING, &READERS].concat())
+    provide(&[&LAB[..], &MEASURING, &PACKAGING, &TESTING].concat())
 }
 
 pub fn for_packaging() -> Result<()> {
     provide(&PACKAGING)
 }
 
-/// Returns the folder that has `cargo-deny` and `cargo-machete`.
+/// Returns the directory that has `cargo-deny` and `cargo-machete`.
 pub fn for_auditing() -> Result<PathBuf> {
     provide(&[("shellcheck", ["shellcheck", "ShellCheck", "shellcheck"])])?;
     Ok(environment("audit", &AUDITORS)?.join("bin"))
 }
 
-/// Kubernetes' own programs go into `target/kubernetes/`.
+/// A whole cluster, with pods.
 pub fn for_kubernetes() -> Result<()> {
     provide(&NODE)?;
+    for_a_control_plane()
+}
+
+/// Kubernetes' own programs go into `target/kubernetes/`.
+pub fn for_a_control_plane() -> Result<()> {
     environment("kubernetes", &KUBERNETES).map(drop)
 }
 
-/// Installs conda-forge's packages into a folder of `target/`, and returns that.
+/// Installs conda-forge's packages into a directory of `target/`, and returns that.
 fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let prefix = target_dir().join(name);
     let (receipt, list) = (prefix.join("installed"), packages.join(" "));
@@ -202,7 +226,8 @@ pub fn update_apt() -> Result<()> {
 
 fn install(manager @ (program, arguments): Manager, packages: &[&str]) -> Result<()> {
     eprintln!("xtask: installing {} with {program}", packages.join(", "));
-    if manager == APT {
+    static IS_UPDATED: AtomicBool = AtomicBool::new(false);
+    if manager == APT && !IS_UPDATED.swap(true, Ordering::Relaxed) {
         update_apt()?;
     }
     run(as_root(program, "to install packages")?
@@ -248,7 +273,7 @@ fn from_conda_forge(version: &str, prefix: &Path, source: &Path) -> Result<()> {
     run(Command::new("cp").args(["-R", "-L", "-T"]).arg(prefix.join("lib/rustlib/src")).arg(source))
 }
 
-/// Installs the packages that are added to it, into a new folder.
+/// Installs the packages that are added to it, into a new directory.
 fn micromamba(prefix: &Path) -> Command {
     let mut command = Command::new("micromamba");
     command

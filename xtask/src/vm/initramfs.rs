@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::Kernel;
-use crate::shell::{installed, run};
+use super::{BOOTED, Kernel};
+use crate::shell::{installed, quote, run};
 
 /// The kernel loads all others when it needs them.
 const MODULES: [&str; 5] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "overlay"];
@@ -65,6 +65,7 @@ fn session(dir: &Path, command: &[String], busybox: &Path) -> String {
     let command: Vec<_> = command.iter().map(quote).collect();
     [
         format!("export PATH=/usr/sbin:/usr/bin:/sbin:/bin LAB_SLOWDOWN={SLOWDOWN}"),
+        format!("echo {BOOTED} > /dev/ttyS1"),
         format!("cd {} && {}", quote(dir.display()), command.join(" ")),
         "echo $? > /dev/ttyS1".into(),
         // Waits for the console to drain.
@@ -72,8 +73,4 @@ fn session(dir: &Path, command: &[String], busybox: &Path) -> String {
         format!("{} poweroff -f", quote(busybox.display())),
     ]
     .join("\n")
-}
-
-fn quote(word: impl ToString) -> String {
-    format!("'{}'", word.to_string().replace('\'', r"'\''"))
 }

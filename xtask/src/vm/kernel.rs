@@ -1,4 +1,4 @@
-//! Debian's kernels, unpacked into a folder and never installed.
+//! Debian's kernels, unpacked into a directory and never installed.
 
 use std::{
     fmt, fs,
@@ -15,7 +15,7 @@ use crate::{
 
 const PACKAGE_PREFIX: &str = "linux-image-";
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Series {
     /// The oldest that Penstock runs on: tc has no links, and the verifier is the strictest
     #[value(name = "6.1")]
@@ -78,7 +78,7 @@ impl Kernel {
         Ok(files)
     }
 
-    /// The folder appears whole or not at all.
+    /// The directory appears whole or not at all.
     fn download(&self, dir: &Path) -> Result<()> {
         let package = format!("{PACKAGE_PREFIX}{}", self.release);
         eprintln!("xtask: unpacking {package} into {}", self.root.display());

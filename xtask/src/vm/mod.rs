@@ -7,7 +7,7 @@ mod initramfs;
 mod kernel;
 
 use std::{
-    env, fs,
+    env, fmt, fs,
     io::{BufRead, BufReader},
     path::Path,
     process::{Child, Command, Stdio},
@@ -16,7 +16,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tempfile::TempDir;
 
 use self::kernel::Kernel;
 pub use self::kernel::Series;
@@ -25,26 +26,55 @@ use crate::{shell::target_dir, tools};
 /// A guest that prints nothing for this long has hung.
 const SILENCE: Duration = Duration::from_secs(15 * 60);
 
-/// Runs `command` as root, in the current folder, and fails if that does.
-pub fn run(series: Series, command: &[String]) -> Result<()> {
-    tools::for_the_vm()?;
-    let dir = target_dir().join("vm");
-    let kernel = Kernel::fetch(series, &dir)?;
-    let scratch = tempfile::tempdir_in(&dir)?;
-    let initramfs = initramfs::build(&kernel, &env::current_dir()?, command, scratch.path())?;
-    let status = scratch.path().join("status");
+/// What the guest writes to its second serial port before it runs the program.
+const BOOTED: &str = "booted";
 
-    eprintln!("xtask: booting Linux {}", kernel.release);
-    let mut guest = qemu(&kernel, &initramfs, &status).spawn().context("cannot run QEMU")?;
+/// The context of every error from before the program's start, which is the machine's fault.
+#[derive(Debug)]
+pub struct CannotBoot(Series);
+
+impl fmt::Display for CannotBoot {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "this machine cannot boot Debian's Linux {}", self.0)
+    }
+}
+
+/// Installs QEMU and fetches the kernel, unless they are there.
+pub fn prepare(series: Series) -> Result<Kernel> {
+    tools::for_the_vm()?;
+    Kernel::fetch(series, &target_dir().join("vm"))
+}
+
+/// Runs `command` as root, in the current directory, and fails if that does.
+pub fn run(series: Series, command: &[String]) -> Result<()> {
+    let (mut guest, scratch) = boot(series, command).context(CannotBoot(series))?;
     let relayed = relay_console(&mut guest);
     if relayed.is_err() {
         guest.kill()?;
     }
     guest.wait()?;
+    judge(series, &fs::read_to_string(scratch.path().join("status")).unwrap_or_default(), relayed)
+}
+
+/// Returns QEMU, and the directory that has its files.
+fn boot(series: Series, command: &[String]) -> Result<(Child, TempDir)> {
+    let kernel = prepare(series)?;
+    let scratch = tempfile::tempdir_in(target_dir().join("vm"))?;
+    let initramfs = initramfs::build(&kernel, &env::current_dir()?, command, scratch.path())?;
+    eprintln!("xtask: booting Linux {}", kernel.release);
+    let mut qemu = qemu(&kernel, &initramfs, &scratch.path().join("status"));
+    Ok((qemu.spawn().context("cannot run QEMU")?, scratch))
+}
+
+/// `status` is what the guest has written to its second serial port.
+fn judge(series: Series, status: &str, relayed: Result<()>) -> Result<()> {
+    let Some(code) = status.strip_prefix(BOOTED).map(str::trim) else {
+        let cause = relayed.err().unwrap_or(anyhow!("the guest ended before it ran anything"));
+        return Err(cause.context(CannotBoot(series)));
+    };
     relayed?;
-    let status = fs::read_to_string(status).unwrap_or_default();
-    ensure!(!status.is_empty(), "Linux {series} stopped before the program did");
-    ensure!(status.trim() == "0", "on Linux {series}, it ended with status {}", status.trim());
+    ensure!(!code.is_empty(), "Linux {series} stopped before the program did");
+    ensure!(code == "0", "on Linux {series}, it ended with status {code}");
     Ok(())
 }
 
@@ -80,5 +110,24 @@ fn relay_console(guest: &mut Child) -> Result<()> {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             Err(RecvTimeoutError::Timeout) => bail!("the guest has been silent for {SILENCE:?}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_guest_that_never_reached_the_program_is_the_machines_fault() {
+        let blames_the_machine = |status, relayed| {
+            judge(Series::Oldest, status, relayed).err().map(|error| error.is::<CannotBoot>())
+        };
+        assert_eq!(blames_the_machine("booted\r\n0\r\n", Ok(())), None);
+        assert_eq!(blames_the_machine("", Ok(())), Some(true));
+        assert_eq!(blames_the_machine("", Err(anyhow!("silence"))), Some(true));
+        // A test has failed, the kernel has crashed, or the program hangs.
+        assert_eq!(blames_the_machine("booted\r\n101\r\n", Ok(())), Some(false));
+        assert_eq!(blames_the_machine("booted\r\n", Ok(())), Some(false));
+        assert_eq!(blames_the_machine("booted\r\n", Err(anyhow!("silence"))), Some(false));
     }
 }
