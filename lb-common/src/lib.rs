@@ -1,9 +1,11 @@
 //! What the kernel programs and the agent must agree on, byte for byte.
 //!
-//! [`hash`], [`tunnel`] and [`claim`] are a protocol between nodes and between releases. [`flow`] is
-//! stored in pinned maps, under [`LAYOUT_VERSION`]. [`config`], [`explain`], [`fragment`],
-//! [`lane`], [`sieve`], [`table`] and [`tap`] are private to one release and its programs.
-//! [`counters`] are pinned too, and only grow.
+//! | Directory | What it holds | Who must agree |
+//! |---|---|---|
+//! | [`wire`] | The tunnel header, an owner's claim in ARP and NDP, and the flow hash | All nodes, of any release |
+//! | [`pinned`] | Flow entries and counters, which outlive the agent | One agent and the next |
+//! | [`maps`] | Frontends, backends, paths and settings, and what the programs hand up | One agent and its programs |
+//! | [`net`] | Addresses, checksums, marks, time and the PROXY header | Whoever uses them in the above |
 //!
 //! Nothing here may panic: the programs have no way to unwind.
 
@@ -14,7 +16,8 @@ pub mod net;
 pub mod pinned;
 pub mod wire;
 
-/// Names the layout of the maps that one agent hands to the next. [`layout`] says how it may change.
+/// Names the layout of the maps that one agent hands to the next. [`pinned::layout`] has the
+/// rules for changing it.
 pub const LAYOUT_VERSION: u32 = 1;
 
 /// Declares a set of one-byte codes for a map or a header.

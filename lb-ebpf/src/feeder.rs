@@ -40,7 +40,7 @@ fn linear_feeder(context: XdpContext) -> u32 {
 /// Returns only on failure.
 #[inline(always)]
 fn feed(context: &XdpContext) -> Option<()> {
-    // SAFETY: the kernel returned the pointer for a `Feed`, and one processor runs the benchmark.
+    // SAFETY: the kernel returned the pointer for a `Feed`, and one CPU runs the benchmark.
     let feed = unsafe { &mut *FEED.get_ptr_mut(0)? };
     let len = size_of_val(&feed.frame);
     let grown = core::hint::black_box(context.data_end() - context.data()) - len;
@@ -85,18 +85,18 @@ fn empty_tc(_: TcContext) -> i32 {
 #[xdp(frags)]
 fn sink(context: XdpContext) -> u32 {
     let len = core::hint::black_box(context.data_end() - context.data()) as u32;
-    let is_taken = swallows(len, context.data(), context.data_end());
+    let is_taken = takes(len, context.data(), context.data_end());
     if is_taken { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
 }
 
 #[classifier]
 fn sink_tc(context: TcContext) -> i32 {
-    let is_taken = swallows(context.len(), context.data(), context.data_end());
+    let is_taken = takes(context.len(), context.data(), context.data_end());
     if is_taken { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
 }
 
 #[inline(always)]
-fn swallows(len: u32, start: usize, end: usize) -> bool {
+fn takes(len: u32, start: usize, end: usize) -> bool {
     let Some(sink) = SINK.get_ptr_mut(0) else { return false };
     if start + DESTINATION_OFFSET + 4 > end {
         return false;

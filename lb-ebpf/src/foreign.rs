@@ -11,7 +11,7 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 
-/// How many packets they have seen. Processors that count at once may lose some.
+/// How many packets they have seen. CPUs that count at once may lose some.
 #[map]
 static SEEN: Array<u64> = Array::with_max_entries(1, 0);
 

@@ -1,27 +1,33 @@
-//! Penstock's XDP and tc programs.
+//! Penstock's XDP and tc programs. Start at [`programs`], and go on to [`forward`].
 //!
-//! A hook parses a packet, [`decide`]s what becomes of it without changing it, and has [`act`]
-//! carry that out. Both are written once, for either family and either kind of [`kernel::Frame`].
+//! Each directory imports only those below it in this table:
 //!
-//! Every function is `#[inline(always)]`. Those that should be called instead are named in a
-//! `subprogram!`.
+//! | Directory | What it holds |
+//! |---|---|
+//! | [`programs`] | The entry points, packet capture, and the dry run behind `penstock explain` |
+//! | [`forward`] | The forwarding decision at each hook, and the actions in which it ends |
+//! | [`conntrack`] | Flow entries, and the selection of a backend for a new flow |
+//! | [`rewrite`] | Changes to a frame: encapsulation, NAT, ICMP, the PROXY protocol, ARP and NDP |
+//! | [`packet`] | The parser, which reads either IP version into one [`packet::Packet`] |
+//! | [`sys`] | Safe access to frames, maps and helpers, and the verdicts |
+//!
+//! The code is written once for IPv4 and IPv6, and once for XDP and tc: a [`sys::Frame`] is either.
+//!
+//! Every function is `#[inline(always)]`. `name::call(..)` is a BPF-to-BPF call to the function
+//! `name`, which a `subprogram!` at the top of its file declares.
 //!
 //! The crate also builds for the host, so that it can be linted; it does nothing there.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
 #![deny(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
-mod act;
-mod backends;
-mod choices;
-mod decide;
-mod explain;
-mod express;
-mod flows;
-mod hooks;
-mod kernel;
+mod conntrack;
+mod forward;
 mod packet;
+mod programs;
+mod rewrite;
 mod runtime;
+mod sys;
 
 #[cfg(not(target_arch = "bpf"))]
 fn main() {}

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Of the IPv4 addresses in a frame.
+/// The offsets of the IPv4 addresses in a frame.
 pub const SOURCE_OFFSET: usize = 26;
 pub const DESTINATION_OFFSET: usize = 30;
 
@@ -20,7 +20,7 @@ pub struct Sink {
 pub struct Feed {
     /// A 64-byte IPv4 frame.
     pub frame: [u64; 8],
-    /// How many runs left the frame longer than they found it, as wrapping it does.
+    /// How many runs left the frame longer than they found it, as encapsulation does.
     pub grown: u64,
     pub sources: Cycle,
     pub destinations: Cycle,

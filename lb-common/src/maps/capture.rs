@@ -11,11 +11,11 @@ use crate::{
 /// How much of a frame is kept: all the headers that it can have in the tunnel, and some payload.
 pub const SNAP_LEN: usize = 256;
 
-/// Zero stands for anything. All zero is off.
+/// A field that is zero matches anything. If all are zero, nothing is captured.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Filter {
-    /// Then the programs turn it off, should its reader have been killed.
+    /// The programs stop capturing then, in case the reader has been killed.
     pub until: Timestamp,
     pub hosts: [Addr; 2],
     pub port: Port,
@@ -25,23 +25,24 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether it takes a packet that came with one tuple and left with the other.
-    pub fn takes(&self, came: &Tuple, left: &Tuple) -> bool {
-        self.takes_port(came, left) && self.hosts.iter().all(|host| is_among(host, came, left))
+    /// Whether the filter matches a packet with these tuples before and after a program.
+    pub fn takes(&self, before: &Tuple, after: &Tuple) -> bool {
+        self.takes_port(before, after)
+            && self.hosts.iter().all(|host| has_host(host, before, after))
     }
 
     #[inline(always)]
-    pub fn takes_port(&self, came: &Tuple, left: &Tuple) -> bool {
+    pub fn takes_port(&self, before: &Tuple, after: &Tuple) -> bool {
         let has_port = |it: &Tuple| it.src_port == self.port || it.dst_port == self.port;
-        (self.protocol == Protocol::default() || self.protocol == came.protocol)
-            && (self.port == Port::default() || has_port(came) || has_port(left))
+        (self.protocol == Protocol::default() || self.protocol == before.protocol)
+            && (self.port == Port::default() || has_port(before) || has_port(after))
     }
 }
 
 #[inline(always)]
-pub fn is_among(host: &Addr, came: &Tuple, left: &Tuple) -> bool {
-    let has_host = |it: &Tuple| it.src == *host || it.dst == *host;
-    *host == Addr::default() || has_host(came) || has_host(left)
+pub fn has_host(host: &Addr, before: &Tuple, after: &Tuple) -> bool {
+    let has = |it: &Tuple| it.src == *host || it.dst == *host;
+    *host == Addr::default() || has(before) || has(after)
 }
 
 codes! {
@@ -60,7 +61,7 @@ impl Hook {
 }
 
 codes! {
-    /// What became of it.
+    /// What became of a packet.
     Disposition {
         /// It went on to the host, a pod or the network, under other addresses.
         TRANSLATED = 0,
@@ -72,20 +73,20 @@ codes! {
     }
 }
 
-/// Comes before two frames of [`SNAP_LEN`] bytes: the packet as it came, and as it left.
+/// Comes before two frames of [`SNAP_LEN`] bytes: the packet before and after a program.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct CaptureHeader {
     /// By `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
-    /// If it came in the tunnel, that of the packet inside.
-    pub came: Tuple,
-    pub left: Tuple,
-    /// Of the two frames, before they were cut.
+    /// For an encapsulated packet, this is the inner tuple.
+    pub before: Tuple,
+    pub after: Tuple,
+    /// The lengths of the two frames, before they were cut.
     pub lengths: [u32; 2],
     pub device: IfIndex,
     pub hook: Hook,
-    pub fate: Disposition,
+    pub disposition: Disposition,
     /// One more than the number of the reason for which it was dropped or refused.
     pub reason: u8,
     pub was_encapsulated: Flag,

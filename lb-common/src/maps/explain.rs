@@ -1,4 +1,4 @@
-//! The question that `penstock explain` puts to the programs, and their answer.
+//! The query that `penstock explain` puts to the programs, and their answer.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,7 +10,7 @@ use crate::{
     wire::hash::Method,
 };
 
-/// Where both lie in the frame that the program is run on.
+/// Where the query and the answer lie in the frame that the program is run on.
 pub const OFFSET: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -19,7 +19,7 @@ pub struct Query {
     pub request: Tuple,
     /// The backend that another node has named.
     pub named: Endpoint,
-    /// It comes through the tunnel, rather than from a client.
+    /// The request comes through the tunnel, rather than from a client.
     pub is_steered: Flag,
     pub zero: [u8; 3],
 }
@@ -27,11 +27,11 @@ pub struct Query {
 codes! {
     /// What decides a packet's next step.
     Basis {
-        /// It has none, for a reason.
+        /// The packet is dropped or rejected.
         REFUSAL = 0,
         /// The bucket that its hash picks.
         TABLE = 1,
-        /// The record of its flow.
+        /// Its flow's entry.
         FLOW = 2,
         /// What this node has chosen for its flow.
         CHOICE = 3,
@@ -39,7 +39,7 @@ codes! {
         DETOUR = 4,
         /// What this node has chosen for its client.
         AFFINITY = 5,
-        /// The turn or the load, at the moment that it comes.
+        /// Round robin or least connections, at the moment that the flow begins.
         OPEN = 6,
     }
 }
@@ -51,12 +51,12 @@ pub struct Answer {
     pub record: FlowEntry,
     /// All zero if the packet stays on this node.
     pub path: Path,
-    /// Port zero stands for a node that chooses.
+    /// Port zero stands for a scheduler node.
     pub backend: Endpoint,
     pub hash: u32,
     pub buckets: u32,
     pub basis: Basis,
-    /// With [`Basis::REFUSAL`], its number.
+    /// With [`Basis::REFUSAL`], the number of the drop reason.
     pub reason: u8,
     pub method: Method,
     pub pick: Algorithm,

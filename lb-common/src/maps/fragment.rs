@@ -1,4 +1,4 @@
-//! What is known of fragmented datagrams, and how a frame goes up to the agent.
+//! What is known of fragmented datagrams, and how a frame is punted to the agent.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -23,7 +23,7 @@ pub struct Datagram {
     pub ack: u32,
     pub src_port: Port,
     pub dst_port: Port,
-    /// Without its IP headers. Zero until the last fragment has passed.
+    /// The datagram's length without IP headers. Zero until the last fragment has passed.
     pub len: u16,
     pub protocol: Protocol,
     pub flags: u8,
@@ -57,12 +57,11 @@ pub struct PuntHeader {
     /// The key of its [`Datagram`].
     pub key: Tuple,
     pub device: IfIndex,
-    /// Of the frame.
+    /// The frame's length.
     pub len: u32,
     /// For [`PuntAction::SPLIT`], the longest packet that fits.
-    pub room: u32,
-    pub errand: PuntAction,
-    /// It was on its way out of the device.
-    pub leaving: Flag,
+    pub mtu: u32,
+    pub action: PuntAction,
+    pub is_egress: Flag,
     pub zero: [u8; 2],
 }

@@ -1,8 +1,8 @@
 //! A copy of what steering needs to know of a frontend, in a plain array.
 //!
-//! The kernel's hash map takes two calls, and as long as all the rest of steering. A lane is found
-//! with one multiplication. A frontend may have none: if another has its place, or if it asks more of
-//! an entry node than to hash.
+//! The kernel's hash map takes two calls, and as long as all the rest of steering. This cache is
+//! direct-mapped, with one multiplication. A frontend is not in it if another has its slot, or if
+//! it asks more of an entry node than to hash.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -38,7 +38,7 @@ impl CachedFrontend {
 
     #[inline(always)]
     pub fn takes(&self, request: &Tuple) -> bool {
-        // The lane is aligned for this, which takes half the loads.
+        // The struct is aligned for this, which takes half the loads.
         let halves = |addr: Addr| bytemuck::cast::<_, [u64; 2]>(addr);
         let ([high, low], [other_high, other_low]) = (halves(self.vip), halves(request.dst));
         high == other_high
@@ -48,7 +48,7 @@ impl CachedFrontend {
     }
 }
 
-/// A frontend's place among `count` lanes.
+/// A frontend's index in a cache of `count` entries.
 #[inline(always)]
 pub fn place(vip: &Addr, port: Port, protocol: Protocol, count: u32) -> u32 {
     let rest = u32::from(u16::from_ne_bytes(port.to_wire())) | u32::from(protocol.0) << 16;

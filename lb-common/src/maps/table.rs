@@ -1,9 +1,9 @@
 //! How a table lies in the kernel's array.
 //!
-//! A table has few distinct values, so each bucket holds only the number of one, in half a byte where
-//! that will do. The values themselves are its legend. They are whole there, so that a packet waits
-//! for two loads, and not for a third. Buckets and legend lie apart, so that frontends whose backends
-//! differ only in their ports can share the buckets.
+//! A table has few distinct values, such as backends, and each has a *slot*. A bucket holds only a
+//! slot's number, in half a byte where that will do. A slot holds the whole value, so that a packet
+//! waits for two loads, and not for a third. Buckets and slots lie apart, so that frontends whose
+//! backends differ only in their ports can share the buckets.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -12,7 +12,7 @@ const LINE_BITS: u32 = LINE_WORDS * u32::BITS;
 /// The unit in which tables are allocated and written.
 pub type Line = [u32; LINE_WORDS as usize];
 
-/// How many values of a legend share a line.
+/// How many slots share a line.
 const fn per_line<T>() -> usize {
     const { assert!(size_of::<Line>().is_multiple_of(size_of::<T>())) };
     const { assert!(align_of::<T>() <= align_of::<Line>()) };
@@ -24,7 +24,7 @@ fn width(values: usize) -> usize {
     [4, 8].into_iter().find(|width| values <= 1 << width).unwrap_or(16)
 }
 
-/// How many lines a legend takes.
+/// How many lines the slots take.
 pub fn slot_lines<T>(values: usize) -> usize {
     values.div_ceil(per_line::<T>())
 }
@@ -42,7 +42,7 @@ pub fn pack_slots<T: Pod>(values: &[T]) -> impl ExactSizeIterator<Item = Line> {
     })
 }
 
-/// `buckets` are indexes into a legend of so many `values`.
+/// `buckets` are indexes into the slots of so many `values`.
 pub fn pack_buckets(values: usize, buckets: &[u16]) -> impl ExactSizeIterator<Item = Line> {
     let width = width(values);
     buckets.chunks(LINE_BITS as usize / width).map(move |buckets| {
@@ -63,20 +63,20 @@ const LOW_BITS: u32 = 5;
 pub struct Table {
     /// The line at which the buckets begin, and in the lowest bits how many bits each has.
     start: u32,
-    /// The line at which the legend begins.
-    legend: u32,
+    /// The line at which the slots begin.
+    slots: u32,
     pub buckets: u32,
 }
 
 impl Table {
     /// Each part is given by its first line, and by how many items it has.
-    pub fn new((legend, values): (u32, usize), (start, buckets): (u32, usize)) -> Self {
-        Self { start: start << LOW_BITS | width(values) as u32, legend, buckets: buckets as u32 }
+    pub fn new((slots, values): (u32, usize), (start, buckets): (u32, usize)) -> Self {
+        Self { start: start << LOW_BITS | width(values) as u32, slots, buckets: buckets as u32 }
     }
 
-    /// The same buckets, with another legend of as many values.
-    pub fn with_slots(self, legend: u32) -> Self {
-        Self { legend, ..self }
+    /// The same buckets, with as many other slots.
+    pub fn with_slots(self, slots: u32) -> Self {
+        Self { slots, ..self }
     }
 
     #[inline(always)]
@@ -99,7 +99,7 @@ impl Table {
         let words = line(start.wrapping_add(bit / LINE_BITS))?;
         let word = words.get((bit % LINE_BITS / u32::BITS) as usize)?;
         let number = (word >> (bit % u32::BITS)) & !(u32::MAX << width);
-        let values = line(self.legend.wrapping_add(number / per_line::<T>() as u32))?;
+        let values = line(self.slots.wrapping_add(number / per_line::<T>() as u32))?;
         bytemuck::try_cast_slice(values).ok()?.get(number as usize % per_line::<T>())
     }
 }
@@ -110,20 +110,20 @@ impl Table {
 pub struct CompactTable {
     start: u32,
     /// With the size's logarithm in the lowest bits.
-    legend: u32,
+    slots: u32,
 }
 
 impl CompactTable {
-    pub fn of(Table { start, legend, buckets }: Table) -> Option<Self> {
+    pub fn of(Table { start, slots, buckets }: Table) -> Option<Self> {
         buckets
             .is_power_of_two()
-            .then(|| Self { start, legend: legend << LOW_BITS | buckets.ilog2() })
+            .then(|| Self { start, slots: slots << LOW_BITS | buckets.ilog2() })
     }
 
     #[inline(always)]
     pub fn expand(self) -> Table {
-        let buckets = 1 << (self.legend % (1 << LOW_BITS));
-        Table { start: self.start, legend: self.legend >> LOW_BITS, buckets }
+        let buckets = 1 << (self.slots % (1 << LOW_BITS));
+        Table { start: self.start, slots: self.slots >> LOW_BITS, buckets }
     }
 }
 
@@ -142,19 +142,19 @@ mod tests {
         buckets: u32,
         of: fn(u32) -> T,
     ) -> usize {
-        let legend = Vec::from_iter((0..values).map(|number| of(u32::MAX - 7 * number)));
+        let slots = Vec::from_iter((0..values).map(|number| of(u32::MAX - 7 * number)));
         let numbers = Vec::from_iter((0..buckets).map(|bucket| (bucket * 11 % values) as u16));
         let mut array = std::vec![Line::default(); 5];
-        array.extend(pack_slots(&legend));
-        let table = Table::new((5, legend.len()), (array.len() as u32, numbers.len()));
-        array.extend(pack_buckets(legend.len(), &numbers));
+        array.extend(pack_slots(&slots));
+        let table = Table::new((5, slots.len()), (array.len() as u32, numbers.len()));
+        array.extend(pack_buckets(slots.len(), &numbers));
         let compact = CompactTable::of(table).map(CompactTable::expand);
         assert_eq!(compact, buckets.is_power_of_two().then_some(table));
         for (bucket, &number) in (0..).zip(&numbers) {
             let found = table.get(bucket, |index| array.get(index as usize));
-            assert_eq!(found, Some(&legend[usize::from(number)]));
+            assert_eq!(found, Some(&slots[usize::from(number)]));
         }
-        let lines = slot_lines::<T>(legend.len()) + bucket_lines(legend.len(), numbers.len());
+        let lines = slot_lines::<T>(slots.len()) + bucket_lines(slots.len(), numbers.len());
         assert_eq!(array.len(), 5 + lines);
         lines
     }

@@ -3,7 +3,7 @@
 use crate::codes;
 
 codes! {
-    /// What becomes of a flow's source address.
+    /// The SNAT of a flow's requests: what becomes of the client's address.
     Nat {
         NONE = 0,
         /// It becomes the VIP, for a backend on the host, where nothing can be masqueraded.

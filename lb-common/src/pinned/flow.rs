@@ -98,9 +98,9 @@ impl Origin {
     }
 }
 
-/// One direction of a flow. A flow has two records, and each finds its twin at `to.reversed()`.
+/// One direction of a flow. The reverse entry, for the other direction, is at `to.reversed()`.
 ///
-/// The directions usually run on different processors, so what they both write has a byte of its
+/// The directions usually run on different CPUs, so what they both write has a byte of its
 /// own rather than a bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -111,7 +111,7 @@ pub struct FlowEntry {
     pub seen: Timestamp,
     /// The sequence number of the client's SYN.
     pub syn: u32,
-    /// This direction's latest acknowledgement. In a half-open request record, the one to expect.
+    /// This direction's latest acknowledgement. In a half-open request entry, the one to expect.
     pub ack: u32,
     /// Zero, or from release 0.1.0 a timeout that nothing reads.
     pub unused: u32,
@@ -119,11 +119,11 @@ pub struct FlowEntry {
     pub origin: Origin,
     pub client_fin: Flag,
     pub backend_fin: Flag,
-    /// A reset was the last word.
+    /// The last packet was a reset.
     pub reset: Flag,
     /// The PROXY header that the backend has yet to acknowledge.
     pub header: proxy::Version,
-    /// Its length, which stays.
+    /// That header's length, which stays set.
     pub header_len: u8,
     pub nat: Nat,
     pub keeps_destination: Flag,
@@ -134,16 +134,16 @@ pub struct FlowEntry {
 }
 
 impl FlowEntry {
-    /// Whether this is the twin of the record with `key`.
+    /// Whether this is the reverse of the entry with `key`.
     #[inline(always)]
-    pub fn answers(&self, key: &Tuple) -> bool {
+    pub fn is_reverse_of(&self, key: &Tuple) -> bool {
         let to = &self.to;
         (to.src_port, to.dst_port) == (key.dst_port, key.src_port)
             && to.src == key.dst
             && to.dst == key.src
     }
 
-    /// Whether a segment with this acknowledgement answers the recorded SYN, which with Fast Open
+    /// Whether a segment with this acknowledgement answers the flow's SYN, which with Fast Open
     /// may have carried data.
     #[inline(always)]
     pub fn syn_is_acknowledged_by(&self, ack: u32) -> bool {
@@ -152,7 +152,7 @@ impl FlowEntry {
         if self.header_len == 0 {
             return beyond <= u16::MAX.into();
         }
-        // It was moved back to make room for the header. Any other handshake would leave the
+        // The SYN was moved back to make room for the header. Any other handshake would leave the
         // client that room, to write a header of its own.
         beyond == 0 && self.header != proxy::Version::NONE
     }
@@ -176,8 +176,8 @@ impl FlowEntry {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Detour {
-    /// The holder's tunnel address.
-    pub home: Addr,
+    /// The tunnel address of the node that holds the flow.
+    pub node: Addr,
     /// The backend, if this node chose it; otherwise zero.
     pub backend: Endpoint,
     /// As [`FlowEntry::unused`].
@@ -185,12 +185,12 @@ pub struct Detour {
     pub seen: Timestamp,
 }
 
-/// The backend that this node chose for a flow, under a policy with memory.
+/// The backend that this node chose for a flow, under a stateful method.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Choice {
-    /// The holder's tunnel address; zero for this node.
-    pub home: Addr,
+    /// The tunnel address of the backend's node; zero for this node.
+    pub node: Addr,
     pub backend: Endpoint,
     /// Tells a repeated SYN from a new connection's.
     pub syn: u32,
@@ -210,7 +210,7 @@ pub struct Affinity {
     pub seen: Timestamp,
 }
 
-/// How a VIP's packets reach a client that came by a side network, which no route tells.
+/// How a VIP's packets reach a client that came by a secondary network, which no route tells.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct ReturnPath {
@@ -244,9 +244,9 @@ mod tests {
             layout!(FlowEntry: header, header_len, nat, keeps_destination, header_sent),
             [65, 66, 67, 68, 69, 72]
         );
-        assert_eq!(layout!(Choice: home, backend, syn, seen, counted), [0, 16, 36, 40, 48, 56]);
+        assert_eq!(layout!(Choice: node, backend, syn, seen, counted), [0, 16, 36, 40, 48, 56]);
         assert_eq!(layout!(Affinity: backend, seen), [0, 24, 32]);
         assert_eq!(layout!(ReturnPath: device, next_hop), [0, 4, 12]);
-        assert_eq!(layout!(Detour: home, backend, unused, seen), [0, 16, 36, 40, 48]);
+        assert_eq!(layout!(Detour: node, backend, unused, seen), [0, 16, 36, 40, 48]);
     }
 }

@@ -1,5 +1,5 @@
-//! What a node adds to its announcements of a VIP, so that others can tell them from a stranger's
-//! and settle who answers when they cannot talk any other way. It is a protocol between releases.
+//! What a node adds to its gratuitous ARP and NDP for a VIP, so that peers can tell them from
+//! another host's, and settle who answers when they cannot talk any other way.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -16,11 +16,11 @@ pub const OPTION: [u8; 8] = [253, 4, 0, 0, 0, 0, 0, 0];
 codes! {
     /// What the sender means.
     Purpose {
-        /// The frame had no valid bid.
+        /// The frame had no valid claim.
         NONE = 0,
         /// I answer for this VIP.
         CLAIM = 1,
-        /// Does any agent?
+        /// Does any agent answer for it?
         QUERY = 2,
     }
 }
@@ -70,7 +70,7 @@ impl Claim {
         NodeHash(u32::from_be(self.node_hash))
     }
 
-    /// By the sender's calendar.
+    /// When the claim was sent, in the sender's Unix time.
     #[inline(always)]
     pub fn sent(&self) -> Term {
         Term(u32::from_be(self.sent))
@@ -82,9 +82,9 @@ impl Claim {
         self.term() > term || self.sent() > term
     }
 
-    /// `today` is the term that the calendar gives.
-    pub fn signed(mut self, vip: &Addr, today: Term, signing_key: &SigningKey) -> Self {
-        self.sent = today.0.to_be();
+    /// `now` is the Unix time.
+    pub fn signed(mut self, vip: &Addr, now: Term, signing_key: &SigningKey) -> Self {
+        self.sent = now.0.to_be();
         let tag = self.tag_for(vip, signing_key, &mut Sip::default(), Sip::absorb);
         Self { tag: bytemuck::cast(tag.to_le()), ..self }
     }
@@ -206,28 +206,28 @@ mod tests {
         }
     }
 
-    /// A change here makes strangers of the nodes of another release.
+    /// A change here makes the claims of another release's nodes invalid.
     #[test]
     fn golden() {
         let (vip, signing_key) = (Addr::from_v4([192, 0, 2, 200]), SigningKey([1, 2]));
-        let bid = Claim::new(Purpose::CLAIM, true, Term(7), NodeHash(9)).signed(
+        let claim = Claim::new(Purpose::CLAIM, true, Term(7), NodeHash(9)).signed(
             &vip,
             Term(8),
             &signing_key,
         );
         assert_eq!(
-            bytemuck::bytes_of(&bid),
+            bytemuck::bytes_of(&claim),
             [1, 1, 0, 0, 0, 0, 0, 7, 0, 0, 0, 9, 0, 0, 0, 8, 235, 35, 155, 169, 11, 219, 199, 50]
         );
-        let holds = |bid: Claim, vip, signing_key| {
-            bid.is_signed(vip, signing_key, &mut Sip::default(), Sip::absorb)
+        let holds = |claim: Claim, vip, signing_key| {
+            claim.is_signed(vip, signing_key, &mut Sip::default(), Sip::absorb)
         };
         let (other, none) = (Addr::from_v4([192, 0, 2, 201]), SigningKey::default());
-        assert!(holds(bid, &vip, &signing_key));
+        assert!(holds(claim, &vip, &signing_key));
         assert!(
-            !holds(bid, &other, &signing_key)
-                && !holds(Claim { term: 8, ..bid }, &vip, &signing_key)
+            !holds(claim, &other, &signing_key)
+                && !holds(Claim { term: 8, ..claim }, &vip, &signing_key)
         );
-        assert!(!holds(bid.signed(&vip, Term(8), &none), &vip, &none));
+        assert!(!holds(claim.signed(&vip, Term(8), &none), &vip, &none));
     }
 }

@@ -1,6 +1,6 @@
 //! The hash that sends a flow to a bucket.
 //!
-//! Every node and every release must compute the same value, on any processor, so the constants
+//! Every node and every release must compute the same value, on any CPU, so the constants
 //! never change. It is no defence against someone who searches for collisions.
 
 use crate::{codes, net::Addr, pinned::flow::Tuple};

@@ -21,18 +21,18 @@ pub fn overhead(outer: Family) -> u32 {
 codes! {
     /// What the sender wants.
     Kind {
-        /// Be this packet's home node, and give a new flow to the backend named. With port zero,
+        /// Deliver this packet, and give a new flow to the backend named. With port zero,
         /// none is named: choose one.
         STEER = 1,
         /// Do you hold this packet's flow? The answer brings the packet back.
-        ASK = 2,
+        QUERY = 2,
         /// The node at the header's address holds it.
         FOUND = 3,
         /// Not here.
         UNKNOWN = 4,
         /// Deliver this if you hold its flow; otherwise answer `UNKNOWN`.
         DETOUR = 5,
-        /// Is your datapath alive? No packet follows.
+        /// A heartbeat: is your datapath alive? No packet follows.
         ECHO = 6,
         /// It is.
         ECHO_REPLY = 7,
@@ -41,25 +41,25 @@ codes! {
     }
 }
 
-/// How far the search for a packet's flow has come. It travels with the packet and only grows, so
-/// the asker keeps no state and no search can loop.
+/// How far the look-up of a packet's flow has come. It travels with the packet and only grows, so
+/// the querier keeps no state and no look-up can loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Step(u16);
 
 impl Step {
-    /// Next, ask the home that the asker's own table names.
-    pub const CURRENT_HOME: Self = Self(0);
-    /// Next, ask the bucket's previous home.
-    pub const PREVIOUS_HOME: Self = Self(1u16.to_be());
-    /// Next, ask the home that the flow had under the frontend's former method of hashing.
+    /// No node has been queried. Next is the one that the querier's own table names.
+    pub const FIRST: Self = Self(0);
+    /// Next is the node that the bucket led to before the last change.
+    pub const PREVIOUS_NODE: Self = Self(1u16.to_be());
+    /// Next is the node that the flow had under the frontend's former method of hashing.
     pub const FORMER_METHOD: Self = Self(2u16.to_be());
-    /// Nobody is left to ask. In a `STEER` it also forbids steering the packet on.
+    /// Nobody is left to query. In a `STEER` it also forbids steering the packet on.
     pub const DONE: Self = Self(u16::MAX);
 
     const EVERYONE: u16 = 3;
 
-    /// Next, ask the peer that follows `node` in the asker's own order. Nobody else reads this.
+    /// Next is the peer that follows `node` in the querier's own order. Nobody else reads this.
     #[inline(always)]
     pub fn after(node: NodeId) -> Self {
         Self((node.0 as u16).wrapping_add(Self::EVERYONE).to_be())
@@ -67,7 +67,7 @@ impl Step {
 
     /// Undoes [`Self::after`]. For any other step it is a node that does not exist.
     #[inline(always)]
-    pub fn last_asked(self) -> NodeId {
+    pub fn last_queried(self) -> NodeId {
         NodeId(u16::from_be(self.0).wrapping_sub(Self::EVERYONE).into())
     }
 }
@@ -100,10 +100,10 @@ pub struct Header {
     pub port: Port,
     /// The family of the packet that follows.
     pub family: Family,
-    /// A [`IngressHop`] comes between this header and the packet.
+    /// An [`IngressHop`] comes between this header and the packet.
     pub has_ingress_hop: Flag,
     pub cookie: Cookie,
-    /// The chosen backend's address in a `STEER`, the holder's in a `FOUND`.
+    /// The chosen backend's address in a `STEER`, and that of the flow's node in a `FOUND`.
     pub addr: Addr,
 }
 
@@ -143,7 +143,7 @@ impl EncapTemplate {
 pub struct NetworkId(pub [u8; 2]);
 
 impl NetworkId {
-    /// That of the default route. Any other is a side network.
+    /// That of the default route. Any other is a secondary network.
     pub const MAIN: Self = Self([0; 2]);
     /// That of an uplink with no address.
     pub const BARE: Self = Self([0, 1]);
@@ -174,7 +174,7 @@ mod tests {
         let backend: SocketAddr = "10.244.2.7:8080".parse().unwrap();
         let cookie = Cookie::new([1, 2, 3, 4, 5, 6, 7, 8]);
         let header =
-            Header::new(Kind::ASK, Step::PREVIOUS_HOME, Family::V6, cookie, &backend.into());
+            Header::new(Kind::QUERY, Step::PREVIOUS_NODE, Family::V6, cookie, &backend.into());
         #[rustfmt::skip]
         assert_eq!(bytemuck::bytes_of(&header), [
             1, 2, 0, 1, 0x1f, 0x90, 1, 0,

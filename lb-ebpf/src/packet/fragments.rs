@@ -1,18 +1,13 @@
-//! Lends a datagram's later fragments what its first one says, so that each can go the flow's way
-//! by itself. Nothing is reassembled.
-
-use lb_common::{
-    maps::fragment::Datagram,
-    net::Port,
-    pinned::{counters::Reason, flow::Tuple},
-};
+//! Tracks fragments: a datagram's later fragments get the ports of its first, so that each can be
+//! forwarded by itself. Nothing is reassembled.
 
 use super::{Form, Packet};
-use crate::kernel::{self, maps::Memo, subprogram::subprogram};
+use crate::sys::prelude::*;
 
-subprogram!(pub relate(packet: &mut Packet));
+subprogram!(pub track_fragment(packet: &mut Packet));
 
-/// The identification takes the ports' place. IPv6's is unique across protocols (RFC 8200, 4.5).
+/// A datagram's key has its identification in place of the ports. In IPv6, that is unique across
+/// protocols (RFC 8200, 4.5).
 #[inline(always)]
 pub fn key(packet: &Packet) -> Tuple {
     let mut key = Tuple::between(&packet.tuple.src, &packet.tuple.dst);
@@ -24,28 +19,29 @@ pub fn key(packet: &Packet) -> Tuple {
 }
 
 #[inline(always)]
-fn relate(packet: &mut Packet) {
+fn track_fragment(packet: &mut Packet) {
     if packet.form == Form::FirstFragment {
-        remember(packet);
+        store_first(packet);
     } else {
-        packet.defect = recall(packet).err();
+        packet.defect = complete_from_first(packet).err();
     }
 }
 
 #[inline(always)]
-fn remember(packet: &Packet) {
-    let (key, seen) = (key(packet), kernel::now());
+fn store_first(packet: &Packet) {
+    let (key, seen) = (key(packet), sys::now());
     let Packet { seq, ack, flags, tuple: Tuple { src_port, dst_port, protocol, .. }, .. } = *packet;
     // This fragment may have been waiting for the last.
-    let earlier = Datagram::recall(&key).filter(|_| packet.replayed);
+    let earlier = maps::datagram(&key).filter(|_| packet.replayed);
     let len = earlier.map_or(0, |earlier| earlier.len);
-    Datagram { seen, seq, ack, src_port, dst_port, len, protocol, flags }.remember(&key);
+    let first = Datagram { seen, seq, ack, src_port, dst_port, len, protocol, flags };
+    maps::insert_datagram(&key, &first);
 }
 
 #[inline(always)]
-fn recall(packet: &mut Packet) -> Result<(), Reason> {
-    let now = kernel::now();
-    let first = Datagram::recall(&key(packet)).filter(|first| first.is_fresh(now));
+fn complete_from_first(packet: &mut Packet) -> Result<(), Reason> {
+    let now = sys::now();
+    let first = maps::datagram(&key(packet)).filter(|first| first.is_fresh(now));
     let first = first.ok_or(Reason::Fragment)?;
     if packet.datagram_len != 0 {
         first.len = packet.datagram_len;

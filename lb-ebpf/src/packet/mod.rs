@@ -1,70 +1,19 @@
-//! Reads a frame's headers into a form that is the same for both families.
+//! Parses a frame's headers into a [`Packet`], which is the same for IPv4 and IPv6.
 
 mod fragments;
-mod unusual;
+mod uncommon;
 
 use lb_common::{
-    net::{Addr, Family, Mac, Port, Protocol},
-    pinned::{
-        counters::{Reason, Traffic},
-        flow::{Side, Tuple},
-    },
-    wire::tunnel::{self, IngressHop},
+    pinned::counters::Traffic,
+    wire::tunnel::{self, Header},
 };
 use network_types::{
-    eth::{EthHdr, EtherType},
-    icmp::Icmpv4Hdr,
     ip::{Ipv4Hdr, Ipv6Hdr},
     udp::UdpHdr,
 };
 
 pub use self::fragments::key as datagram_key;
-use crate::kernel::{Aligned, Frame};
-
-/// The offset of the IP header, in a frame that is not tunnelled.
-pub const IP: u32 = EthHdr::LEN as u32;
-
-/// As `EthHdr`, but aligned, so that it is copied by pairs of bytes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Ethernet {
-    pub dst: Mac,
-    pub src: Mac,
-    pub ether_type: u16,
-}
-
-#[inline(always)]
-pub fn ether_type(family: Family) -> u16 {
-    if family.is_v4() { EtherType::Ipv4 as u16 } else { EtherType::Ipv6 as u16 }
-}
-
-/// As `TcpHdr`, but with the flags as one byte rather than as bit fields.
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(4))]
-pub struct TcpHeader {
-    pub src_port: Port,
-    pub dst_port: Port,
-    pub seq: [u8; 4],
-    pub ack: [u8; 4],
-    pub data_offset: u8,
-    pub flags: u8,
-    pub window: [u8; 2],
-    pub check: [u8; 2],
-    pub urgent: [u8; 2],
-}
-
-impl TcpHeader {
-    pub const LEN: u32 = size_of::<Self>() as u32;
-    pub const FIN: u8 = 0x01;
-    pub const SYN: u8 = 0x02;
-    pub const RST: u8 = 0x04;
-    pub const PSH: u8 = 0x08;
-    pub const ACK: u8 = 0x10;
-}
-
-pub const UDP_LEN: u32 = UdpHdr::LEN as u32;
-/// The first eight bytes of an ICMP message are laid out alike in both families.
-pub const ICMP_LEN: u32 = size_of::<Icmpv4Hdr>() as u32;
+use crate::sys::prelude::*;
 
 const DONT_FRAGMENT: u16 = 0x4000;
 const MORE_FRAGMENTS_OR_OFFSET: u16 = 0x3fff;
@@ -77,16 +26,17 @@ pub const CONGESTED: u8 = 0b11;
 pub enum Form {
     #[default]
     Whole,
-    /// It takes [`Packet::read_rest`] to tell.
-    Unread,
+    /// The packet has uncommon headers, which only [`Packet::parse_rest`] reads.
+    Unparsed,
     FirstFragment,
-    /// It has the ports, numbers and flags of its first fragment.
+    /// The packet has been given the ports, numbers and flags of its first fragment.
     LaterFragment,
-    /// An ICMP error. It has the tuple of the packets that it travels with: the quote's, reversed.
-    Error,
+    /// The packet has the reversed tuple of the one that it quotes, and so follows that flow.
+    IcmpError,
 }
 
-/// It has no padding, since the verifier wants every byte of an argument written.
+/// What the headers of a frame say. The struct has no padding, since the verifier wants every byte
+/// of an argument written.
 #[derive(Clone, Copy, Default)]
 pub struct Packet {
     /// The ports are zero unless they are known.
@@ -103,94 +53,113 @@ pub struct Packet {
     datagram_len: u16,
     /// The length of the IP headers, with options and extensions.
     pub ip_len: u8,
-    /// The same, in an error's quote.
+    /// The same, of the packet that an ICMP error quotes.
     pub quoted_ip_len: u8,
-    /// The length of the tunnel's headers, if it arrived in them and still is.
-    pub wrapping: u8,
-    /// The length of the [`IngressHop`] that it has in the tunnel, or will have.
-    pub way_len: u8,
+    /// The length of the tunnel's outer headers, if the packet has arrived in them.
+    pub encap_len: u8,
+    /// The length of the [`IngressHop`] that precedes the packet in the tunnel, or will.
+    pub ingress_hop_len: u8,
     pub family: Family,
     /// TCP's flags, what SCTP's first chunk amounts to in them, or ICMP's type.
     pub flags: u8,
     /// DSCP and ECN.
-    pub class: u8,
+    pub tos: u8,
     pub may_fragment: bool,
     pub form: Form,
-    /// What keeps us from reading beyond the addresses.
+    /// Why nothing beyond the addresses could be parsed.
     pub defect: Option<Reason>,
-    /// It is at an egress hook.
-    pub leaving: bool,
-    /// It has been at this hook before.
+    pub is_egress: bool,
+    /// The packet has been at this hook before, and was recirculated or injected again.
     pub replayed: bool,
 }
 
 const _: () = assert!(size_of::<Packet>() == 72);
 
 impl Packet {
-    /// Reads a frame's IP packet into an empty `Packet`. Fails only if even its addresses cannot be
-    /// told; any other fault is a `defect`, which matters only if the packet is ours.
+    /// Parses a frame's IP packet into an empty `Packet`. Fails only if even its addresses cannot
+    /// be read; any other fault is a `defect`, which matters only if the packet is ours.
     #[inline(always)]
-    pub fn read(&mut self, frame: impl Frame, ethernet: &Ethernet) -> bool {
+    pub fn parse(&mut self, frame: impl Frame, ethernet: &Ethernet) -> bool {
         match ethernet.ether_type {
-            other if other == ether_type(Family::V4) => self.read_at(frame, IP, Family::V4),
-            other if other == ether_type(Family::V6) => self.read_at(frame, IP, Family::V6),
+            other if other == ether_type(Family::V4) => self.parse_at(frame, IP, Family::V4),
+            other if other == ether_type(Family::V6) => self.parse_at(frame, IP, Family::V6),
             _ => false,
         }
     }
 
-    /// Replaces a tunnel packet by the one inside it.
+    /// The same, into the key that the packet has if it is a backend's reply.
     #[inline(always)]
-    pub fn read_inner(&mut self, frame: impl Frame, family: Family, has_ingress_hop: bool) -> bool {
-        let outer_class = self.class;
-        self.way_len = if has_ingress_hop { size_of::<IngressHop>() as u8 } else { 0 };
-        self.wrapping = tunnel::overhead(self.family) as u8 + self.way_len;
+    pub fn parse_as_reply(&mut self, frame: impl Frame) -> bool {
+        self.tuple.side = Side::REPLY;
+        frame.read(0).is_ok_and(|ethernet| self.parse(frame, &ethernet))
+    }
+
+    /// Steps over the outer headers of a tunnel packet, which end in `header`.
+    #[inline(always)]
+    pub fn skip_outer(&mut self, header: &Header) {
+        let has_hop = header.has_ingress_hop.is_set();
+        self.ingress_hop_len = if has_hop { size_of::<IngressHop>() as u8 } else { 0 };
+        self.encap_len = tunnel::overhead(self.family) as u8 + self.ingress_hop_len;
+        self.family = if header.family.is_v4() { Family::V4 } else { Family::V6 };
         (self.tuple.src_port, self.tuple.dst_port, self.may_fragment) = Default::default();
-        let is_read = self.read_at(frame, self.start(), family);
+    }
+
+    /// Parses the inner packet, after [`Self::skip_outer`].
+    #[inline(always)]
+    pub fn parse_inner(&mut self, frame: impl Frame) -> bool {
+        let outer_tos = self.tos;
+        let is_parsed = self.parse_at(frame, self.start(), self.family);
         // RFC 6040, 4.2.
-        if outer_class & CONGESTED == CONGESTED && self.class & CONGESTED != 0 {
-            self.class |= CONGESTED;
+        if outer_tos & CONGESTED == CONGESTED && self.tos & CONGESTED != 0 {
+            self.tos |= CONGESTED;
         }
-        is_read
+        is_parsed
     }
 
-    /// Finishes reading a packet that is [`Form::Unread`].
+    /// Finishes parsing a packet, if it is [`Form::Unparsed`].
     #[inline(always)]
-    pub fn read_rest(&mut self, frame: impl Frame) {
-        unusual::read_layers::call(frame, self);
-        if self.form == Form::Unread {
-            unusual::read_quote::call(frame, self);
+    pub fn parse_rest(&mut self, frame: impl Frame) {
+        if self.form != Form::Unparsed {
+            return;
+        }
+        uncommon::parse_headers::call(frame, self);
+        if self.form == Form::Unparsed {
+            uncommon::parse_icmp_error::call(frame, self);
         } else if self.is_fragment() {
-            fragments::relate::call(self);
+            fragments::track_fragment::call(self);
         }
     }
 
     #[inline(always)]
-    pub fn read_at(&mut self, frame: impl Frame, at: u32, family: Family) -> bool {
+    pub fn parse_at(&mut self, frame: impl Frame, at: u32, family: Family) -> bool {
         (self.family, self.ip_len) = (family, family.header_len() as u8);
         let whole = if family.is_v4() {
             let Ok(Aligned(header)) = frame.read::<Aligned<Ipv4Hdr>>(at) else { return false };
-            self.read_ipv4(&header).and_then(|()| self.read_payload(frame, at, 20))
+            self.parse_ipv4(&header).and_then(|()| self.parse_transport(frame, at, 20))
         } else {
             let Ok(Aligned(header)) = frame.read::<Aligned<Ipv6Hdr>>(at) else { return false };
-            // Such a packet is not valid, and would pass for IPv4 in the maps.
-            if Addr::from_v6(header.dst_addr).is_v4() {
+            let parsed = self.parse_ipv6(&header);
+            // Such a packet is not valid, and would pass for IPv4 in the maps. Were the header
+            // checked before it is copied, the compiler would spill all of it to the stack.
+            if self.tuple.dst.is_v4() {
+                self.tuple.protocol = Protocol::default();
                 return false;
             }
-            self.read_ipv6(&header).and_then(|()| self.read_payload(frame, at, 40))
+            parsed.and_then(|()| self.parse_transport(frame, at, 40))
         };
         if let Err(defect) = whole {
-            (self.defect, self.form) = (Some(defect), Form::Unread);
+            (self.defect, self.form) = (Some(defect), Form::Unparsed);
         }
         true
     }
 
     #[inline(always)]
-    fn read_ipv4(&mut self, header: &Ipv4Hdr) -> Result<(), Reason> {
+    fn parse_ipv4(&mut self, header: &Ipv4Hdr) -> Result<(), Reason> {
         self.tuple.src = Addr::from_v4(header.src_addr);
         self.tuple.dst = Addr::from_v4(header.dst_addr);
         self.tuple.protocol = Protocol(header.proto);
         self.len = u16::from_be_bytes(header.tot_len).into();
-        self.class = header.tos;
+        self.tos = header.tos;
         let fragment = u16::from_be_bytes(header.frags);
         self.may_fragment = fragment & DONT_FRAGMENT == 0;
         let is_plain = header.vihl == 0x45 && fragment & MORE_FRAGMENTS_OR_OFFSET == 0;
@@ -198,21 +167,26 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn read_ipv6(&mut self, header: &Ipv6Hdr) -> Result<(), Reason> {
+    fn parse_ipv6(&mut self, header: &Ipv6Hdr) -> Result<(), Reason> {
         self.tuple.src = Addr::from_v6(header.src_addr);
         self.tuple.dst = Addr::from_v6(header.dst_addr);
         self.tuple.protocol = Protocol(header.next_hdr);
         self.len = u32::from(u16::from_be_bytes(header.payload_len)) + 40;
-        self.class = header.vcf[0] << 4 | header.vcf[1] >> 4;
+        self.tos = header.vcf[0] << 4 | header.vcf[1] >> 4;
         // An extension header shows as an unknown protocol.
         if header.version() == 6 { Ok(()) } else { Err(Reason::Malformed) }
     }
 
     #[inline(always)]
-    fn read_payload(&mut self, frame: impl Frame, start: u32, ip_len: u32) -> Result<(), Reason> {
+    fn parse_transport(
+        &mut self,
+        frame: impl Frame,
+        start: u32,
+        ip_len: u32,
+    ) -> Result<(), Reason> {
         let at = start + ip_len;
-        if frame.segment_size() != 0 {
-            // Packets merged to over 64 KiB have no length in their header.
+        if frame.gso_size() != 0 {
+            // GSO packets of over 64 KiB have no length in their header.
             self.len = frame.len().wrapping_sub(start);
         }
         let (len, ports) = match self.tuple.protocol {
@@ -232,7 +206,7 @@ impl Packet {
                 (UDP_LEN, (Port::from_wire(udp.src), Port::from_wire(udp.dst)))
             }
             _ => {
-                self.form = Form::Unread;
+                self.form = Form::Unparsed;
                 (0, Default::default())
             }
         };
@@ -248,13 +222,13 @@ impl Packet {
         if fits { Ok(()) } else { Err(Reason::Malformed) }
     }
 
-    /// The offset of the IP header, in the tunnel or not.
+    /// The offset of the IP header, encapsulated or not.
     #[inline(always)]
     pub fn start(&self) -> u32 {
-        IP + u32::from(self.wrapping)
+        IP + u32::from(self.encap_len)
     }
 
-    /// The offset of what follows the IP headers, in a frame that is not tunnelled.
+    /// The offset of what follows the IP headers, in a frame that is not encapsulated.
     #[inline(always)]
     pub fn transport(&self) -> u32 {
         IP + u32::from(self.ip_len)
@@ -270,20 +244,17 @@ impl Packet {
         matches!(self.form, Form::FirstFragment | Form::LaterFragment)
     }
 
-    /// Whether it is a packet of its own, or the start of one, rather than an error or a rest.
+    /// Whether the ports are in this very packet, rather than in a quote or in another fragment.
     #[inline(always)]
     pub fn has_transport_header(&self) -> bool {
         matches!(self.form, Form::Whole | Form::FirstFragment)
     }
 
-    /// The family of the tunnel that a wrapped packet is in.
+    /// The family of an encapsulated packet's outer header.
     #[inline(always)]
-    pub fn outer(&self) -> Family {
-        if u32::from(self.wrapping) < tunnel::overhead(Family::V6) {
-            Family::V4
-        } else {
-            Family::V6
-        }
+    pub fn outer_family(&self) -> Family {
+        let is_v4 = u32::from(self.encap_len) < tunnel::overhead(Family::V6);
+        if is_v4 { Family::V4 } else { Family::V6 }
     }
 
     #[inline(always)]
@@ -321,10 +292,10 @@ impl Packet {
         self.is_tcp() || self.is_udp() || self.is_sctp()
     }
 
-    /// Whether it may be a flow's first, as a SYN or any datagram may.
+    /// Whether the packet may be a flow's first, as a SYN or any datagram may.
     #[inline(always)]
     pub fn may_open(&self) -> bool {
-        self.is_syn() || (self.is_udp() && self.form != Form::Error)
+        self.is_syn() || (self.is_udp() && self.form != Form::IcmpError)
     }
 
     /// Whether this packet with ports has any of these TCP flags.
@@ -348,19 +319,19 @@ impl Packet {
         self.handshake_flags() == TcpHeader::SYN | TcpHeader::ACK
     }
 
-    /// The length of the longest packet that this is on the wire.
+    /// The packet's length on the wire or, for a GSO packet, that of its longest segment.
     #[inline(always)]
     pub fn wire_len(&self, frame: impl Frame) -> u32 {
-        match frame.segment_size() {
+        match frame.gso_size() {
             0 => self.len,
             size => self.len.min(size + u32::from(self.headers_len)),
         }
     }
 
-    /// Counts the packets that this is on the wire, so that XDP and tc agree.
+    /// Counts a GSO packet as its segments, so that XDP and tc agree.
     #[inline(always)]
     pub fn count(&self, frame: impl Frame, traffic: &mut Traffic) {
-        let more = self.payload_len().saturating_sub(1).checked_div(frame.segment_size());
+        let more = self.payload_len().saturating_sub(1).checked_div(frame.gso_size());
         let more = u64::from(more.unwrap_or(0));
         traffic.add(1 + more, u64::from(self.len) + more * u64::from(self.headers_len));
     }

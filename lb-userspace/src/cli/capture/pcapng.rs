@@ -1,4 +1,4 @@
-//! Writes each sighting as two packets with a comment each, on an interface for its device and hook.
+//! Writes each sighting as two commented packets, on an interface for its device and hook.
 
 use std::{
     io::{self, Write},
@@ -21,7 +21,7 @@ use pcap_file::{
 use super::Sighting;
 
 pub struct Pcapng<W> {
-    /// It is filled for each batch, so that only `out` can fail, and with an error of its own.
+    /// Blocks go to a buffer first, so that only `out` can fail, and with an error of its own.
     blocks: PcapNgWriter<Vec<u8>>,
     out: W,
     interfaces: Vec<String>,
@@ -37,14 +37,14 @@ impl<W: Write> Pcapng<W> {
     pub fn write(&mut self, sightings: &[Sighting]) -> io::Result<()> {
         for sighting in sightings {
             let interface_id = self.interface(format!("{} {}", sighting.device, sighting.hook))?;
-            let after = sighting.after.iter().map(|form| ("after", form));
-            for (stage, form) in [("before", &sighting.before)].into_iter().chain(after) {
+            let after = sighting.after.iter().map(|snapshot| ("after", snapshot));
+            for (stage, snapshot) in [("before", &sighting.before)].into_iter().chain(after) {
                 let comment = format!("{stage}; {}", sighting.outcome());
                 self.add(EnhancedPacketBlock {
                     interface_id,
                     timestamp: sighting.time.duration_since(UNIX_EPOCH).unwrap_or_default(),
-                    original_len: form.length,
-                    data: form.frame.as_slice().into(),
+                    original_len: snapshot.length,
+                    data: snapshot.frame.as_slice().into(),
                     options: vec![EnhancedPacketOption::Common(CommonOption::Comment(
                         comment.into(),
                     ))],

@@ -1,4 +1,4 @@
-//! One packet at one hook, in words.
+//! Describes one captured packet, as it was before and after one program, in text and in JSON.
 
 use std::{
     fmt::{self, Display, Formatter},
@@ -28,17 +28,17 @@ pub struct Sighting {
     pub hook: &'static str,
     pub verdict: &'static str,
     pub reason: Option<&'static str>,
-    pub before: Form,
-    /// None if it went no further.
-    pub after: Option<Form>,
+    pub before: Snapshot,
+    /// None if the packet went no further.
+    pub after: Option<Snapshot>,
 }
 
 #[derive(Serialize)]
-pub struct Form {
+pub struct Snapshot {
     protocol: String,
     source: SocketAddr,
     destination: SocketAddr,
-    /// It came in the tunnel, and these are of the packet inside.
+    /// The packet is encapsulated, and the fields above describe the inner one.
     wrapped: bool,
     pub length: u32,
     #[serde(skip)]
@@ -50,37 +50,43 @@ fn rfc3339<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> 
 }
 
 impl Sighting {
-    pub fn new(shot: &CaptureHeader, [came, left]: [Vec<u8>; 2], status: &Status) -> Self {
-        let reason = shot.reason.checked_sub(1).and_then(Reason::numbered);
-        let is_tunnelled = shot.left.protocol == net::Protocol::UDP
-            && shot.left.dst_port == Port::new(status.tunnel_port);
-        let verdict = match shot.fate {
+    pub fn new(header: &CaptureHeader, [before, after]: [Vec<u8>; 2], status: &Status) -> Self {
+        let reason = header.reason.checked_sub(1).and_then(Reason::numbered);
+        let is_tunnelled = header.after.protocol == net::Protocol::UDP
+            && header.after.dst_port == Port::new(status.tunnel_port);
+        let verdict = match header.disposition {
             Disposition::DROPPED => "dropped",
             Disposition::PUNTED => "parked",
             _ if reason.is_some() => "refused",
             _ if is_tunnelled => "tunnelled",
             Disposition::SENT
-                if shot.left.dst == shot.came.src && shot.left.dst_port == shot.came.src_port =>
+                if header.after.dst == header.before.src
+                    && header.after.dst_port == header.before.src_port =>
             {
                 "answered"
             }
             _ => "translated",
         };
         let now = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
-        let name = if_indextoname(shot.device.0).ok().and_then(|name| name.into_string().ok());
+        let name = if_indextoname(header.device.0).ok().and_then(|name| name.into_string().ok());
         Self {
-            time: SystemTime::now() - now.saturating_sub(Duration::from_nanos(shot.time)),
-            device: name.unwrap_or_else(|| shot.device.0.to_string()),
-            hook: match shot.hook {
+            time: SystemTime::now() - now.saturating_sub(Duration::from_nanos(header.time)),
+            device: name.unwrap_or_else(|| header.device.0.to_string()),
+            hook: match header.hook {
                 Hook::XDP => "xdp",
                 Hook::UPLINK_IN | Hook::POD_IN => "ingress",
                 _ => "egress",
             },
             verdict,
             reason: reason.map(Reason::label),
-            before: Form::new(&shot.came, shot.was_encapsulated.is_set(), shot.lengths[0], came),
-            after: (!matches!(shot.fate, Disposition::DROPPED | Disposition::PUNTED))
-                .then(|| Form::new(&shot.left, false, shot.lengths[1], left)),
+            before: Snapshot::new(
+                &header.before,
+                header.was_encapsulated.is_set(),
+                header.lengths[0],
+                before,
+            ),
+            after: (!matches!(header.disposition, Disposition::DROPPED | Disposition::PUNTED))
+                .then(|| Snapshot::new(&header.after, false, header.lengths[1], after)),
         }
     }
 
@@ -90,7 +96,7 @@ impl Sighting {
     }
 }
 
-impl Form {
+impl Snapshot {
     fn new(tuple: &Tuple, wrapped: bool, length: u32, frame: Vec<u8>) -> Self {
         let protocol = match (Protocol::numbered(tuple.protocol), tuple.protocol) {
             _ if *tuple == Tuple::default() => "ARP".into(),
@@ -103,7 +109,7 @@ impl Form {
     }
 }
 
-impl Display for Form {
+impl Display for Snapshot {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let Self { protocol, source, destination, .. } = self;
         write!(out, "{}{protocol}", if self.wrapped { "wrapped " } else { "" })?;

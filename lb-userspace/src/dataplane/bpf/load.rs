@@ -1,5 +1,8 @@
 //! Loads the programs into the kernel, with an earlier agent's flows and new maps for all else.
 
+#[cfg(test)]
+mod tests;
+
 use std::{collections::BTreeMap, fs, panic, path::PathBuf, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -21,7 +24,7 @@ pub const SWITCHED: &str = "SWITCHED";
 /// What one agent hands to the next, besides the flow tables.
 const COUNTERS: [&str; 2] = ["DROPS", "EVENTS"];
 
-/// Loads the programs once for each stage of a handover, all on the same configuration.
+/// Loads the programs once for each stage of a map migration, all on the same configuration.
 pub struct Loader {
     sizes: Sizes,
     trace: bool,
@@ -55,11 +58,11 @@ impl Loader {
         }
 
         let level = if self.trace { aya_log::Level::Debug as u8 } else { 0 };
-        let (moving, longer, lanes) = (stage.moving(), stage.longer(), self.sizes.lanes());
+        let (moving, longer, cached) = (stage.moving(), stage.longer(), self.sizes.lanes());
         let mut loader = EbpfLoader::new();
         (loader.btf(None).verifier_log_level(VerifierLogLevel::STATS))
             .override_global(aya_log::LEVEL, &level, true)
-            .override_global("LANE_COUNT", &lanes, true)
+            .override_global("FRONTEND_CACHE_LEN", &cached, true)
             .override_global("MOVING", &moving, true)
             .override_global("LONGER", &longer, true);
         for (name, size) in self.sizes.of_each_map() {
@@ -75,7 +78,7 @@ impl Loader {
         Ok(ebpf)
     }
 
-    /// Has all that it loads use the maps of `ebpf`, but for `these`.
+    /// Has the programs that it loads use the maps of `ebpf`, except `these`.
     pub fn share(&mut self, ebpf: &Ebpf, these: &[&str]) -> Result<()> {
         // Each ring of log lines has one reader, which `forward_trace` gives it.
         self.pin_shared(ebpf, |name| these.contains(&name) || name == "AYA_LOGS")
@@ -99,16 +102,16 @@ impl Drop for Loader {
 
 /// The maps that are the same in every stage: all but the flow tables and the constants.
 fn shared_maps(ebpf: &Ebpf) -> impl Iterator<Item = (&str, &Map)> {
-    let is_a_stages = |name: &str| {
+    let is_per_stage = |name: &str| {
         let table = name.trim_start_matches(FORMER);
         name.starts_with('.')
             || name == SWITCHED
             || Kind::ALL.iter().any(|kind| kind.name() == table)
     };
-    ebpf.maps().filter(move |(name, _)| !is_a_stages(name))
+    ebpf.maps().filter(move |(name, _)| !is_per_stage(name))
 }
 
-/// All at once, since the verifier takes most of an agent's start.
+/// Loads the programs in parallel, since the verifier takes most of an agent's start.
 fn load_programs(ebpf: &mut Ebpf) -> Result<()> {
     let mut programs = Vec::from_iter(ebpf.programs_mut());
     programs.sort_by_key(|(name, _)| *name);

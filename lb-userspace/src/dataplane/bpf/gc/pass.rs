@@ -1,4 +1,4 @@
-//! One walk through a table of flow records.
+//! One pass of the flow GC through a table of flow entries.
 
 use std::{io, time::Duration};
 
@@ -16,7 +16,7 @@ use crate::{
 /// Longer than the longest pause between two of a client's SYNs.
 const HANDSHAKE: Duration = Duration::from_secs(65);
 /// How many unanswered SYNs one pass resets. Their sources may be forged.
-const MAX_REFUSALS: u32 = 1024;
+const MAX_SYN_RESETS: u32 = 1024;
 
 type Table<'a> = migrate::Table<'a, FlowEntry>;
 
@@ -28,16 +28,16 @@ pub struct Pass<'a> {
     pub loads: Loads,
 }
 
-/// In flows, each of which has two records.
+/// The counts are of flows, each of which has two entries.
 #[derive(Default)]
 pub struct Outcome {
     pub left: u64,
     pub removed: u64,
     pub expired: u64,
     pub served: u64,
-    /// There was no record at all, not even half a flow's.
+    /// There was no entry at all, not even half a flow's.
     pub was_empty: bool,
-    refusals: u32,
+    syn_resets: u32,
 }
 
 impl Outcome {
@@ -47,32 +47,32 @@ impl Outcome {
 }
 
 impl Pass<'_> {
-    /// A flow is over when both its directions are. One that is established moves to `refuge`, if
-    /// there is room.
-    pub fn sweep(&mut self, table: &Table, mut refuge: Option<&Table>) -> io::Result<Outcome> {
+    /// A flow is over when both its directions are. One that has completed its handshake moves to
+    /// the `established` table, if there is room.
+    pub fn sweep(&mut self, table: &Table, mut established: Option<&Table>) -> io::Result<Outcome> {
         let mut outcome = Outcome::of_nothing();
-        table.for_each(|key, record| {
+        table.for_each(|key, entry| {
             outcome.was_empty = false;
             let is_request = key.side == Side::REQUEST;
-            let order = self.orders.get(&if is_request { *key } else { record.to.reversed() });
-            if let Some(taken) = self.take_if_over(table, key, record, order) {
+            let frontend = self.orders.get(&if is_request { *key } else { entry.to.reversed() });
+            if let Some(taken) = self.take_if_over(table, key, entry, frontend) {
                 outcome.removed += u64::from(is_request);
-                return self.expire(key, &taken, order, &mut outcome);
+                return self.expire(key, &taken, frontend, &mut outcome);
             }
             if !is_request {
                 return;
             }
-            let is_open = is_live(record) && !record.has_ended();
-            outcome.served += u64::from(is_open && record.origin == Origin::OUTSIDE);
-            if let Some(order) = order.filter(|order| order.counts && is_open) {
-                let load = self.loads.entry(order.frontend).or_default();
-                *load.entry(record.to.destination().into()).or_default() += 1;
+            let is_open = is_live(entry) && !entry.has_ended();
+            outcome.served += u64::from(is_open && entry.origin == Origin::OUTSIDE);
+            if let Some(it) = frontend.filter(|it| it.counts && is_open) {
+                let load = self.loads.entry(it.frontend).or_default();
+                *load.entry(entry.to.destination().into()).or_default() += 1;
             }
-            if let Some(to) = refuge.filter(|_| is_open && record.phase == Phase::ESTABLISHED) {
-                match rescue(table, to, key) {
+            if let Some(to) = established.filter(|_| is_open && entry.phase == Phase::ESTABLISHED) {
+                match establish(table, to, key) {
                     Ok(()) => return outcome.removed += 1,
                     Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
-                        refuge = None
+                        established = None
                     }
                     Err(_) => {}
                 }
@@ -83,20 +83,20 @@ impl Pass<'_> {
     }
 
     /// How long a flow may be silent.
-    pub fn idle(&self, protocol: Protocol, order: Option<&FrontendGc>) -> Duration {
+    pub fn idle(&self, protocol: Protocol, frontend: Option<&FrontendGc>) -> Duration {
         let usual =
             if protocol == Protocol::UDP { self.timers.udp_idle } else { self.timers.tcp_idle };
-        order.and_then(|order| order.idle).unwrap_or(usual)
+        frontend.and_then(|it| it.idle).unwrap_or(usual)
     }
 
-    fn deadline(&self, record: &FlowEntry, order: Option<&FrontendGc>) -> Timestamp {
-        if record.has_ended() {
-            record.seen + self.timers.linger
-        } else if is_live(record) {
-            record.seen + self.idle(record.to.protocol, order)
+    fn deadline(&self, entry: &FlowEntry, frontend: Option<&FrontendGc>) -> Timestamp {
+        if entry.has_ended() {
+            entry.seen + self.timers.linger
+        } else if is_live(entry) {
+            entry.seen + self.idle(entry.to.protocol, frontend)
         } else {
-            let connect = order.and_then(|order| order.connect);
-            record.seen + connect.filter(|_| record.phase == Phase::OPENING).unwrap_or(HANDSHAKE)
+            let connect = frontend.and_then(|it| it.connect);
+            entry.seen + connect.filter(|_| entry.phase == Phase::OPENING).unwrap_or(HANDSHAKE)
         }
     }
 
@@ -104,17 +104,19 @@ impl Pass<'_> {
         &self,
         table: &Table,
         key: &Tuple,
-        record: &FlowEntry,
-        order: Option<&FrontendGc>,
+        entry: &FlowEntry,
+        frontend: Option<&FrontendGc>,
     ) -> Option<FlowEntry> {
-        let is_over = |record: &FlowEntry| self.deadline(record, order) < self.now;
-        let twin_lives = || {
+        let is_over = |entry: &FlowEntry| self.deadline(entry, frontend) < self.now;
+        let reverse_lives = || {
             table
-                .get(&record.to.reversed())
-                .is_some_and(|twin| twin.answers(key) && !is_over(&twin))
+                .get(&entry.to.reversed())
+                .is_some_and(|reverse| reverse.is_reverse_of(key) && !is_over(&reverse))
         };
         // The batch is some milliseconds old: a new connection may have come from the same port.
-        if !is_over(record) || twin_lives() || table.get(key).is_some_and(|fresh| !is_over(&fresh))
+        if !is_over(entry)
+            || reverse_lives()
+            || table.get(key).is_some_and(|fresh| !is_over(&fresh))
         {
             return None;
         }
@@ -125,26 +127,26 @@ impl Pass<'_> {
         Some(taken).filter(is_over)
     }
 
-    /// Resets the end that a record's packets came from, at the number that it last asked for.
+    /// Resets the end that an entry's packets came from, at the number that it last acknowledged.
     fn expire(
         &self,
         key: &Tuple,
-        record: &FlowEntry,
-        order: Option<&FrontendGc>,
+        entry: &FlowEntry,
+        frontend: Option<&FrontendGc>,
         outcome: &mut Outcome,
     ) {
-        if key.protocol != Protocol::TCP || record.has_ended() {
+        if key.protocol != Protocol::TCP || entry.has_ended() {
             return;
         }
         let is_request = key.side == Side::REQUEST;
         let is_unanswered = is_request
-            && record.phase == Phase::OPENING
-            && order.is_some_and(|order| order.connect.is_some());
-        if record.phase == Phase::ESTABLISHED {
-            self.resets.send(key, record.ack, None);
-        } else if is_unanswered && outcome.refusals < MAX_REFUSALS {
-            self.resets.send(key, 0, Some(record.syn.wrapping_add(1)));
-            outcome.refusals += 1;
+            && entry.phase == Phase::OPENING
+            && frontend.is_some_and(|it| it.connect.is_some());
+        if entry.phase == Phase::ESTABLISHED {
+            self.resets.send(key, entry.ack, None);
+        } else if is_unanswered && outcome.syn_resets < MAX_SYN_RESETS {
+            self.resets.send(key, 0, Some(entry.syn.wrapping_add(1)));
+            outcome.syn_resets += 1;
         } else {
             return;
         }
@@ -152,22 +154,22 @@ impl Pass<'_> {
     }
 }
 
-/// Whether it is past its handshake, if it has one.
-fn is_live(record: &FlowEntry) -> bool {
-    record.phase == Phase::ESTABLISHED || record.to.protocol == Protocol::UDP
+/// Whether a flow is past its handshake, if it has one.
+fn is_live(entry: &FlowEntry) -> bool {
+    entry.phase == Phase::ESTABLISHED || entry.to.protocol == Protocol::UDP
 }
 
-/// Promotes a flow that found the established table full, and has been silent since. As in the
+/// Moves a flow that found the established table full, and has been silent since. As in the
 /// programs, one table is filled before the other is emptied.
-fn rescue(from: &Table, to: &Table, key: &Tuple) -> io::Result<()> {
+fn establish(from: &Table, to: &Table, key: &Tuple) -> io::Result<()> {
     let request = from
         .get(key)
         .filter(|fresh| fresh.phase == Phase::ESTABLISHED)
         .ok_or(io::ErrorKind::NotFound)?;
     let reply_key = request.to.reversed();
-    let reply = from.get(&reply_key).filter(|reply| reply.answers(key));
+    let reply = from.get(&reply_key).filter(|reply| reply.is_reverse_of(key));
     to.put_new(&reply_key, &reply.unwrap_or(FlowEntry { to: key.reversed(), ..request }))?;
-    // If the key is taken, the programs have promoted it meanwhile.
+    // If the key is taken, the programs have moved the flow meanwhile.
     if let Err(error) = to.put_new(key, &request) {
         if error.kind() != io::ErrorKind::AlreadyExists {
             to.take(&reply_key);

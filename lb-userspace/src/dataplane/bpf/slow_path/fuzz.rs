@@ -1,3 +1,5 @@
+//! Holds the fragments that the slow path makes against those of an independent library.
+
 use etherparse::{
     EtherType, Ethernet2Header, IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6Extensions,
     Ipv6FragmentHeader, Ipv6Header, Ipv6RawExtHeader,
@@ -69,9 +71,9 @@ proptest! {
     #![proptest_config(quick(1_000))]
 
     #[test]
-    fn the_pieces_are_those_that_a_sender_would_have_made(whole in pieces(), room in 0..200usize) {
+    fn the_pieces_are_those_that_a_sender_would_have_made(whole in pieces(), mtu in 0..200usize) {
         let headers = whole.frame().len() - IP - whole.payload.len();
-        let units = room.saturating_sub(headers) / 8;
+        let units = mtu.saturating_sub(headers) / 8;
         let piece = |(index, part): (usize, &[u8])| Piece {
             offset: whole.offset + (index * units) as u16,
             has_more: whole.has_more || (index + 1) * units * 8 < whole.payload.len(),
@@ -79,14 +81,14 @@ proptest! {
             ..whole.clone()
         }.frame();
         let expected = (units > 0).then(|| whole.payload.chunks(units * 8).enumerate().map(piece).collect());
-        prop_assert_eq!(split(&whole.frame(), room), expected);
+        prop_assert_eq!(split(&whole.frame(), mtu), expected);
     }
 
     #[test]
     fn a_damaged_packets_pieces_fit_too(
         frame in damaged(pieces().prop_map(|piece| Piece { payload: vec![7; 30], ..piece }.frame())),
-        room in 0..100usize,
+        mtu in 0..100usize,
     ) {
-        prop_assert!(split(&frame, room).iter().flatten().all(|piece| piece.len() <= IP + room));
+        prop_assert!(split(&frame, mtu).iter().flatten().all(|piece| piece.len() <= IP + mtu));
     }
 }

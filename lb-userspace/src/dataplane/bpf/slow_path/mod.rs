@@ -1,7 +1,7 @@
-//! The agent's part in forwarding: frames that do not fit the tunnel, or came before their turn.
+//! The slow path: frames that do not fit the tunnel, and fragments that have come out of order.
 //!
-//! The programs hand such a frame up. It is cut into fragments or held for a while, and goes back
-//! to the hook that it came from, which decides everything else.
+//! The programs punt such a frame to the agent, which fragments it or holds it for a while. It then
+//! injects the frame at the hook that it came from, which decides everything else.
 
 #[cfg(test)]
 mod fuzz;
@@ -40,15 +40,15 @@ use crate::shutdown;
 const MAX_WAITING: usize = 256;
 const MAX_FRAGMENTS: usize = 128;
 const MAX_BYTES: usize = 4 << 20;
-/// How often those that wait are looked at, in milliseconds.
-const PACE: u8 = 1;
+/// How often held frames are looked at, in milliseconds.
+const POLL_MS: u8 = 1;
 /// How many frames are read between two looks.
 const BATCH: usize = 256;
 
 /// The frames of one datagram that wait for the same thing.
 struct Waiting {
     key: Tuple,
-    errand: PuntAction,
+    action: PuntAction,
     until: Instant,
     frames: Vec<(PuntHeader, Vec<u8>)>,
 }
@@ -76,7 +76,7 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
         socket.set_mark(mark).map(|()| socket).context("cannot open a packet socket")
     };
     let mut ring: RingBuf<MapData> = load::map(ebpf, "PARCELS")?;
-    let mut porter = SlowPath {
+    let mut slow_path = SlowPath {
         datagrams: load::map(ebpf, "DATAGRAMS")?,
         counters: Counters::open(ebpf)?,
         sockets: [socket(mark::INWARD)?, socket(mark::REPLAY)?],
@@ -86,13 +86,14 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
     thread::spawn(move || {
         let _critical = shutdown::critical("the handler of fragments");
         loop {
-            let timeout = if porter.waiting.is_empty() { PollTimeout::NONE } else { PACE.into() };
+            let timeout =
+                if slow_path.waiting.is_empty() { PollTimeout::NONE } else { POLL_MS.into() };
             let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], timeout);
             for _ in 0..BATCH {
                 let Some(item) = ring.next() else { break };
-                porter.take(&item);
+                slow_path.take(&item);
             }
-            porter.release(Instant::now());
+            slow_path.release(Instant::now());
         }
     });
     Ok(())
@@ -100,39 +101,39 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
 
 impl SlowPath {
     fn take(&mut self, item: &[u8]) {
-        let Some((parcel, frame)) = item.split_at_checked(size_of::<PuntHeader>()) else { return };
-        let parcel: PuntHeader = bytemuck::pod_read_unaligned(parcel);
-        let frame = frame.get(..parcel.len as usize).unwrap_or_default();
-        if parcel.errand != PuntAction::SPLIT {
-            return self.hold(parcel, frame);
+        let Some((header, frame)) = item.split_at_checked(size_of::<PuntHeader>()) else { return };
+        let header: PuntHeader = bytemuck::pod_read_unaligned(header);
+        let frame = frame.get(..header.len as usize).unwrap_or_default();
+        if header.action != PuntAction::SPLIT {
+            return self.hold(header, frame);
         }
-        match split::split(frame, parcel.room as usize) {
+        match split::split(frame, header.mtu as usize) {
             Some(fragments) => {
-                fragments.iter().for_each(|fragment| self.hand_back(&parcel, fragment))
+                fragments.iter().for_each(|fragment| self.reinject(&header, fragment))
             }
             None => self.counters.add_drops(Reason::Fragment, 1),
         }
     }
 
-    fn hold(&mut self, parcel: PuntHeader, frame: &[u8]) {
-        let PuntHeader { key, errand, .. } = parcel;
+    fn hold(&mut self, header: PuntHeader, frame: &[u8]) {
+        let PuntHeader { key, action, .. } = header;
         let found = self
             .waiting
             .iter_mut()
             .rev()
-            .find(|waiting| (waiting.key, waiting.errand) == (key, errand));
+            .find(|waiting| (waiting.key, waiting.action) == (key, action));
         match found {
             Some(waiting) if waiting.frames.len() >= MAX_FRAGMENTS => {
-                return self.give_up(&[(parcel, frame.into())], Reason::FragmentMemory);
+                return self.give_up(&[(header, frame.into())], Reason::FragmentMemory);
             }
-            Some(waiting) => waiting.frames.push((parcel, frame.into())),
+            Some(waiting) => waiting.frames.push((header, frame.into())),
             None => {
                 let until = Instant::now() + Duration::from_millis(LIFETIME.0.into());
                 self.waiting.push_back(Waiting {
                     key,
-                    errand,
+                    action,
                     until,
-                    frames: vec![(parcel, frame.into())],
+                    frames: vec![(header, frame.into())],
                 });
             }
         }
@@ -149,10 +150,10 @@ impl SlowPath {
         for waiting in std::mem::take(&mut self.waiting) {
             let is_ready = self.datagrams.get(&Raw(waiting.key), 0).is_ok_and(|Raw(datagram)| {
                 datagram.is_fresh(super::now())
-                    && (waiting.errand != PuntAction::AWAIT_LAST || datagram.len != 0)
+                    && (waiting.action != PuntAction::AWAIT_LAST || datagram.len != 0)
             });
             if is_ready {
-                waiting.frames.iter().for_each(|(parcel, frame)| self.hand_back(parcel, frame));
+                waiting.frames.iter().for_each(|(header, frame)| self.reinject(header, frame));
             } else if waiting.until <= now {
                 self.give_up(&waiting.frames, Reason::Fragment);
             } else {
@@ -165,17 +166,17 @@ impl SlowPath {
 
     fn give_up(&mut self, frames: &[(PuntHeader, Vec<u8>)], reason: Reason) {
         let (others, ours): (Vec<_>, Vec<_>) =
-            frames.iter().partition(|(parcel, _)| parcel.errand == PuntAction::DELAY);
-        others.into_iter().for_each(|(parcel, frame)| self.hand_back(parcel, frame));
+            frames.iter().partition(|(header, _)| header.action == PuntAction::DELAY);
+        others.into_iter().for_each(|(header, frame)| self.reinject(header, frame));
         self.counters.add_drops(reason, ours.len() as u64);
     }
 
-    fn hand_back(&mut self, parcel: &PuntHeader, frame: &[u8]) {
-        let socket = &self.sockets[usize::from(parcel.leaving.is_set())];
-        // That one tells of a frame that a hook has dropped, and counted.
+    fn reinject(&mut self, header: &PuntHeader, frame: &[u8]) {
+        let socket = &self.sockets[usize::from(header.is_egress.is_set())];
+        // `ENOBUFS` tells of a frame that a hook has dropped, and counted.
         let is_dropped = |error: &std::io::Error| error.raw_os_error() == Some(nix::libc::ENOBUFS);
         if socket
-            .send_to(frame, &link_address(parcel.device))
+            .send_to(frame, &link_address(header.device))
             .is_err_and(|error| !is_dropped(&error))
         {
             self.counters.add_drops(Reason::FragmentMemory, 1);

@@ -6,17 +6,17 @@ use etherparse::{
 
 const IP: usize = Ethernet2Header::LEN;
 
-/// Frames whose packets are no longer than `room`; none for what cannot be cut so.
-pub fn split(frame: &[u8], room: usize) -> Option<Vec<Vec<u8>>> {
+/// Frames whose packets are no longer than `mtu`; none for what cannot be cut so.
+pub fn split(frame: &[u8], mtu: usize) -> Option<Vec<Vec<u8>>> {
     let (ethernet, packet) = Ethernet2Header::from_slice(frame).ok()?;
     let is_v4 = ethernet.ether_type == EtherType::IPV4;
-    let (ip_len, place) = if is_v4 {
+    let (ip_len, offset_at) = if is_v4 {
         (Ipv4HeaderSlice::from_slice(packet).ok()?.slice().len(), 6)
     } else {
         fragment_header(packet)?
     };
     let (headers, payload) = frame.split_at_checked(IP + ip_len)?;
-    let field = u16::from_be_bytes(*packet.get(place..)?.first_chunk()?);
+    let field = u16::from_be_bytes(*packet.get(offset_at..)?.first_chunk()?);
     let (start, has_more) =
         if is_v4 { (field << 3, field & 0x2000 != 0) } else { (field & !7, field & 1 != 0) };
 
@@ -24,7 +24,7 @@ pub fn split(frame: &[u8], room: usize) -> Option<Vec<Vec<u8>>> {
     if is_v4 && start == 0 && !has_more {
         finish_checksum(&Ipv4HeaderSlice::from_slice(packet).ok()?, &mut payload);
     }
-    let size = Some(room.checked_sub(ip_len)? & !7).filter(|&size| size != 0)?;
+    let size = Some(mtu.checked_sub(ip_len)? & !7).filter(|&size| size != 0)?;
     let cut = |(index, part): (usize, &[u8])| {
         let offset = u16::try_from(usize::from(start) + index * size).ok()?;
         let has_more = u16::from(has_more || (index + 1) * size < payload.len());
@@ -34,14 +34,14 @@ pub fn split(frame: &[u8], room: usize) -> Option<Vec<Vec<u8>>> {
         };
         if is_v4 {
             set(2, (ip_len + part.len()) as u16);
-            set(place, offset >> 3 | has_more << 13);
+            set(offset_at, offset >> 3 | has_more << 13);
             set(10, 0);
             let checksum =
                 Sum16BitWords::new().add_slice(&fragment[IP..][..ip_len]).ones_complement();
             fragment[IP + 10..][..2].copy_from_slice(&checksum.to_ne_bytes());
         } else {
             set(4, (ip_len - Ipv6Header::LEN + part.len()) as u16);
-            set(place, offset | has_more);
+            set(offset_at, offset | has_more);
         }
         Some(fragment)
     };
@@ -95,11 +95,11 @@ mod tests {
         fn whatever_comes_in_the_pieces_fit_and_hold_all_of_it(
             start in prop::sample::select(vec![&[8, 0, 0x45, 0, 0xff, 0xff][..], &[8, 0, 0x4f], &[0x86, 0xdd, 0x60, 0, 0, 0, 0, 0, 44], &[0x86, 0xdd]]),
             rest in vec(any::<u8>(), 0..400),
-            room in 0..300usize,
+            mtu in 0..300usize,
         ) {
             let frame = [&[0; 12], start, &rest].concat();
-            if let Some(pieces @ [first, _, ..]) = split(&frame, room).as_deref() {
-                prop_assert!(pieces.iter().all(|piece| piece.len() <= IP + room));
+            if let Some(pieces @ [first, _, ..]) = split(&frame, mtu).as_deref() {
+                prop_assert!(pieces.iter().all(|piece| piece.len() <= IP + mtu));
                 let headers = (pieces.iter().map(Vec::len).sum::<usize>() - frame.len()) / (pieces.len() - 1);
                 prop_assert!((first.len() - headers).is_multiple_of(8));
                 prop_assert!(frame.ends_with(&pieces[pieces.len() - 1][headers..]) || pieces.len() <= 3);

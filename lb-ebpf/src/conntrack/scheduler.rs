@@ -1,0 +1,209 @@
+//! The stateful methods: round robin, least connections, client affinity and the connection limit.
+//!
+//! One node, the client's *scheduler*, chooses the backend of each of its flows and stores that
+//! [`Choice`]. It sees the client's side of every such flow, and so counts flows as they begin and
+//! end; the agent corrects the counts by what the backends' nodes hold. The counts are not atomic:
+//! CPUs that choose at the same instant may both take the same turn.
+
+use lb_common::{
+    maps::{Algorithm, BackendSet},
+    net::time::Millis,
+    pinned::flow::Affinity,
+};
+
+use super::{Run, backends};
+use crate::{
+    packet::{Form, Packet},
+    sys::prelude::*,
+};
+
+subprogram!(is_current(packet: &Packet, frontend: &Frontend, choice: &mut Choice, is_dry: bool));
+subprogram!(by_choice(packet: &Packet) -> Selection);
+subprogram!(by_affinity(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Selection);
+subprogram!(by_algorithm(request: &Tuple, frontend: &Frontend, is_inside: bool, is_new_client: bool, is_dry: bool) -> Selection);
+subprogram!(least_loaded(listed: &Table, turn: u32) -> Selection);
+subprogram!(commit(packet: &Packet, frontend: &Frontend, backend: &Backend));
+
+/// Least connections compares at most this many backends.
+const CANDIDATES: u32 = 64;
+/// What [`by_affinity`] fails with if the frontend has affinity, and the client has no entry.
+const NEW_CLIENT: Reason = Reason::UnknownFlow;
+
+/// The choice that holds for a packet's flow. Refreshes it, and counts the flow's end.
+#[inline(always)]
+pub fn match_choice<R: Run>(_: R, packet: &Packet, frontend: &Frontend) -> Option<&'static Choice> {
+    let choice = Choice::lookup(&packet.tuple)?;
+    is_current::call(packet, frontend, choice, R::IS_DRY).then_some(choice)
+}
+
+#[inline(always)]
+fn is_current(packet: &Packet, frontend: &Frontend, choice: &mut Choice, is_dry: bool) -> bool {
+    let now = sys::now();
+    if packet.may_open() {
+        let is_same = if packet.is_udp() {
+            now < choice.seen + frontend.idle
+        } else {
+            packet.seq == choice.syn
+        };
+        if !is_same || !backends::has_served_since(&packet.tuple, &choice.backend, choice.seen) {
+            return false;
+        }
+    }
+    if is_dry || packet.form == Form::IcmpError {
+        return true;
+    }
+    if !packet.may_open() && packet.has(TcpHeader::FIN | TcpHeader::RST) && choice.counted.is_set()
+    {
+        choice.counted = Flag::NO;
+        let state = backends::state(&packet.tuple, &choice.backend);
+        count(frontend, state.map_or(BackendId::NONE, |state| state.id), -1);
+    }
+    choice.seen = now;
+    true
+}
+
+#[inline(always)]
+fn count(frontend: &Frontend, backend: BackendId, by: i32) {
+    for id in [backend, frontend.memory.total] {
+        if let Some(counts) = maps::scheduler_counts(id) {
+            counts.net = counts.net.wrapping_add_signed(by);
+        }
+    }
+}
+
+/// Chooses the backend of a new flow. A repeated first packet gets the same backend.
+#[inline(always)]
+pub fn choose<R: Run>(
+    run: R,
+    packet: &Packet,
+    frontend: &Frontend,
+    is_inside: bool,
+) -> Result<&'static Backend, Reason> {
+    if match_choice(run, packet, frontend).is_some()
+        && let Ok(id) = by_choice::call(packet)
+    {
+        run.note(Basis::CHOICE);
+        return maps::backend_by(id).ok_or(Reason::NoBackend);
+    }
+    if maps::live_flows(frontend.memory.total).is_some_and(|flows| flows >= frontend.memory.limit) {
+        return Err(Reason::ConnectionLimit);
+    }
+    // One call follows the other, since the stack would not hold both.
+    let id = match by_affinity::call(&packet.tuple, frontend, is_inside) {
+        Ok(id) => {
+            run.note(Basis::AFFINITY);
+            id
+        }
+        Err(miss) => {
+            if frontend.memory.pick != Algorithm::HASH {
+                run.note(Basis::OPEN);
+            }
+            by_algorithm::call(&packet.tuple, frontend, is_inside, miss == NEW_CLIENT, R::IS_DRY)?
+        }
+    };
+    let backend = maps::backend_by(id).ok_or(Reason::NoBackend)?;
+    if !R::IS_DRY {
+        commit::call(packet, frontend, backend);
+    }
+    Ok(backend)
+}
+
+#[inline(always)]
+fn by_choice(packet: &Packet) -> Selection {
+    let key = packet.tuple;
+    let state = Choice::lookup(&key).and_then(|choice| backends::state(&key, &choice.backend));
+    state.map(|state| state.id).filter(|&id| !is_dead(id)).ok_or(Reason::NoBackend)
+}
+
+#[inline(always)]
+fn is_dead(id: BackendId) -> bool {
+    maps::backend_by(id).is_some_and(backends::is_dead)
+}
+
+#[inline(always)]
+fn by_affinity(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Selection {
+    if frontend.memory.affinity != Millis(0) {
+        let affinity =
+            Affinity::lookup(&Tuple { src_port: Port::default(), ..*request }).ok_or(NEW_CLIENT)?;
+        if sys::now() < affinity.seen + frontend.memory.affinity
+            && let Some(state) = backends::state(request, &affinity.backend)
+            && if is_inside { state.open_inside } else { state.open_outside }.is_set()
+            && !is_dead(state.id)
+        {
+            return Ok(state.id);
+        }
+    }
+    Err(Reason::NoBackend)
+}
+
+#[inline(always)]
+fn by_algorithm(
+    request: &Tuple,
+    frontend: &Frontend,
+    is_inside: bool,
+    is_new_client: bool,
+    is_dry: bool,
+) -> Selection {
+    let scheduler = &frontend.memory;
+    let BackendSet { hashed, listed } =
+        if is_inside { &frontend.inside } else { &frontend.outside };
+    let counts = maps::scheduler_counts(scheduler.total).ok_or(Reason::NoBackend)?;
+    let turn = counts.turn.wrapping_add(1);
+    if !is_dry {
+        counts.turn = turn;
+    }
+    if scheduler.pick == Algorithm::LEAST {
+        let id = least_loaded::call(listed, turn)?;
+        if !is_dead(id) {
+            return Ok(id);
+        }
+        // Until the agent has taken the dead backend out, the live ones take turns.
+    }
+    let chosen = if matches!(scheduler.pick, Algorithm::TURN | Algorithm::LEAST) {
+        backends::by_round_robin(listed, turn).map(|backend| backend.id)
+    } else {
+        // Hashed by its address, a client most likely keeps its backend if its scheduler is lost.
+        let method = if is_new_client { Method::TWO_TUPLE } else { scheduler.method };
+        backends::by_hash(hashed, FlowHash::new(method, request)).map(|backend| backend.id)
+    };
+    chosen.ok_or(Reason::NoBackend)
+}
+
+#[inline(always)]
+fn least_loaded(listed: &Table, turn: u32) -> Selection {
+    compare_loads(*listed, turn).ok_or(Reason::NoBackend)
+}
+
+/// Backends with equal loads take turns.
+#[inline(always)]
+fn compare_loads(listed: Table, turn: u32) -> Option<BackendId> {
+    let first = if listed.buckets > CANDIDATES { sys::random() } else { turn };
+    let (mut best, mut least) = (BackendId::NONE, u64::MAX);
+    for offset in 0..CANDIDATES {
+        if offset >= listed.buckets {
+            break;
+        }
+        let backend =
+            maps::backend(listed, first.wrapping_add(offset).checked_rem(listed.buckets)?)?;
+        let flows = u64::from(maps::live_flows(backend.id)?);
+        let load = ((flows + 1) << 16).checked_div(backend.weight.into())?;
+        if load < least {
+            (best, least) = (backend.id, load);
+        }
+    }
+    (best != BackendId::NONE).then_some(best)
+}
+
+/// Stores a new choice, and the client's affinity.
+#[inline(always)]
+fn commit(packet: &Packet, frontend: &Frontend, backend: &Backend) {
+    let (seen, mut key) = (sys::now(), packet.tuple);
+    let node = maps::path(backend.path).map_or(Addr::default(), |path| path.dst);
+    let (syn, counted) = (packet.seq, Flag::YES);
+    Choice { node, backend: backend.endpoint, syn, seen, counted, reserved: [0; 7] }.insert(&key);
+    count(frontend, backend.id, 1);
+    if frontend.memory.affinity != Millis(0) {
+        key.src_port = Port::default();
+        Affinity { backend: backend.endpoint, reserved: 0, seen }.insert(&key);
+    }
+}

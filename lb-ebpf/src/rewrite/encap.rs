@@ -1,0 +1,208 @@
+//! Adds and removes the tunnel's outer headers: Ethernet, IP, UDP and Penstock's own.
+
+use core::mem::offset_of;
+
+use lb_common::wire::tunnel::{self, EncapTemplate, Header, VERSION};
+use network_types::{
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+};
+
+use super::headers::{self, Ip, update_ipv4};
+use crate::{
+    packet::{CONGESTED, Packet},
+    sys::{EncapWriter, prelude::*},
+};
+
+subprogram!(pub encapsulate(frame, packet: &Packet, path: &Path, addr: &Addr, fields: &Fields));
+subprogram!(pub answer_heartbeat(frame, packet: &Packet));
+
+/// Where the tunnel takes a packet, and what its [`Header`] says.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub path: &'static Path,
+    pub addr: &'a Addr,
+    pub hash: FlowHash,
+    pub port: Port,
+    pub step: Step,
+    pub kind: Kind,
+    /// The receiving node may have to change the inner packet's length.
+    pub may_grow: Flag,
+}
+
+impl<'a> Message<'a> {
+    /// A message that names no backend. Its address is the sender's own.
+    #[inline(always)]
+    pub fn new(kind: Kind, step: Step, path: &'static Path, hash: FlowHash) -> Self {
+        Self { path, addr: &path.src, hash, port: Port::default(), step, kind, may_grow: Flag::NO }
+    }
+
+    /// The message that hands a request to the node of `backend`.
+    #[inline(always)]
+    pub fn steer(
+        backend: &'a Endpoint,
+        path: &'static Path,
+        step: Step,
+        hash: FlowHash,
+        frontend: &Frontend,
+    ) -> Self {
+        Self::new(Kind::STEER, step, path, hash).naming(&backend.addr, backend.port, frontend)
+    }
+
+    #[inline(always)]
+    pub fn naming(self, addr: &'a Addr, port: Port, frontend: &Frontend) -> Self {
+        Self { addr, port, may_grow: Flag(frontend.proxy.0), ..self }
+    }
+
+    #[inline(always)]
+    pub fn fields(&self) -> Fields {
+        let Self { hash, port, step, kind, may_grow, .. } = *self;
+        Fields { entropy: hash.0 as u16, port, step, kind, may_grow }
+    }
+}
+
+/// A [`Message`] without its pointers, which a subprogram cannot take inside a struct.
+#[repr(C)]
+pub struct Fields {
+    entropy: u16,
+    port: Port,
+    step: Step,
+    kind: Kind,
+    may_grow: Flag,
+}
+
+macro_rules! at {
+    ($header:ty, $field:ident) => {
+        offset_of!($header, $field) as u32
+    };
+}
+
+/// The dynamic ports, as RFC 8085 (5.1.1) asks of a source port that carries entropy.
+const DYNAMIC_PORTS: u16 = 0xc000;
+
+/// Adds the outer headers, or overwrites those that the packet already has.
+#[inline(always)]
+pub fn encapsulate(
+    frame: impl Frame,
+    packet: &Packet,
+    path: &Path,
+    addr: &Addr,
+    fields: &Fields,
+) -> Result<(), Reason> {
+    // The code is inlined once for each family, so that every offset is a constant.
+    if path.family.is_v4() {
+        encapsulate_over(Family::V4, frame, packet, path, addr, fields)
+    } else {
+        encapsulate_over(Family::V6, frame, packet, path, addr, fields)
+    }
+}
+
+#[inline(always)]
+fn encapsulate_over(
+    outer: Family,
+    frame: impl Frame,
+    packet: &Packet,
+    path: &Path,
+    addr: &Addr,
+    fields: &Fields,
+) -> Result<(), Reason> {
+    if packet.encap_len == 0 {
+        make_room(outer, frame, packet, path, fields)?;
+    }
+    let len = packet.len + overhead(outer, packet);
+    frame.write_encap(&path.template, outer, |writer| {
+        // The network treats the tunnel as it would the packet (RFC 2983, RFC 6040).
+        fill_ip(writer, &path.template, outer, len, packet.tos);
+
+        let udp = IP + outer.header_len();
+        writer.fill(udp + at!(UdpHdr, src), Port::new(DYNAMIC_PORTS | fields.entropy));
+        writer.fill(udp + at!(UdpHdr, len), ((len - outer.header_len()) as u16).to_be_bytes());
+
+        let header = udp + UDP_LEN;
+        writer.fill(header + at!(Header, kind), fields.kind.0);
+        writer.fill(header + at!(Header, step), fields.step);
+        writer.fill(header + at!(Header, port), fields.port);
+        writer.fill(header + at!(Header, has_ingress_hop), u8::from(packet.ingress_hop_len != 0));
+        writer.fill(header + at!(Header, addr), *addr);
+    })
+}
+
+#[inline(always)]
+fn fill_ip(writer: &EncapWriter, template: &EncapTemplate, family: Family, len: u32, tos: u8) {
+    // The kernel writes a length of zero on GSO packets of over 64 KiB, and so do we.
+    let length = |len: u32| u16::try_from(len).unwrap_or(0).to_be_bytes();
+    if family.is_v4() {
+        // The header's second eight bytes hold the checksum.
+        let [_, _, high, low, ..] = template.packet[1].to_ne_bytes();
+        let change = Sum::pair([0, tos]) + Sum::pair(length(len));
+        writer.fill(IP + at!(Ipv4Hdr, tos), tos);
+        writer.fill(IP + at!(Ipv4Hdr, tot_len), length(len));
+        writer.fill(IP + at!(Ipv4Hdr, check), change.applied_to([high, low]));
+    } else {
+        writer.fill(IP + at!(Ipv6Hdr, vcf), [0x60 | tos >> 4, tos << 4]);
+        writer.fill(IP + at!(Ipv6Hdr, payload_len), length(len - family.header_len()));
+    }
+}
+
+#[inline(always)]
+fn overhead(outer: Family, packet: &Packet) -> u32 {
+    tunnel::overhead(outer) + u32::from(packet.ingress_hop_len)
+}
+
+#[inline(always)]
+fn make_room<F: Frame>(
+    outer: Family,
+    frame: F,
+    packet: &Packet,
+    path: &Path,
+    fields: &Fields,
+) -> Result<(), Reason> {
+    if F::XDP {
+        return frame.grow(tunnel::overhead(outer), Growth::Tunnel(outer));
+    }
+    let sender = frame.read::<Ethernet>(0)?.src;
+    // Behind a veth, the kernel would still have the packet marked as encapsulated, and refuse to
+    // resize it. The mark is not needed: a veth finishes no checksum, and this is no GSO packet.
+    let is_opaque = fields.may_grow.is_set() && path.is_veth.is_set() && frame.gso_size() == 0;
+    let growth = if is_opaque { Growth::Opaque } else { Growth::Tunnel(outer) };
+    frame.grow(overhead(outer, packet), growth)?;
+    if packet.ingress_hop_len == 0 {
+        return Ok(());
+    }
+    let network = maps::uplink(frame.device()).ok_or(Reason::Rewrite)?.network;
+    frame.write(IP + tunnel::overhead(outer), IngressHop { network, sender })
+}
+
+/// Removes the outer headers, if the packet has any.
+#[inline(always)]
+pub fn decapsulate(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+    if packet.encap_len == 0 {
+        return Ok(());
+    }
+    let ethernet: Ethernet = frame.read(0)?;
+    frame.remove_encap(packet.encap_len.into(), packet.outer_family(), packet.family)?;
+    frame.write(0, Ethernet { ether_type: ether_type(packet.family), ..ethernet })?;
+    if packet.tos & CONGESTED == CONGESTED { mark_congested(frame, packet.family) } else { Ok(()) }
+}
+
+#[inline(always)]
+fn mark_congested(frame: impl Frame, family: Family) -> Result<(), Reason> {
+    let old: [u8; 2] = frame.read(IP)?;
+    let new = [old[0], old[1] | if family.is_v4() { CONGESTED } else { CONGESTED << 4 }];
+    frame.write(IP, new)?;
+    if family.is_v4() { update_ipv4(frame, IP, Sum::pair(new) - Sum::pair(old)) } else { Ok(()) }
+}
+
+/// Turns a peer's heartbeat into its reply.
+#[inline(always)]
+fn answer_heartbeat(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+    let (family, at) = (packet.family, packet.transport());
+    headers::swap_macs(frame, family)?;
+    Ip::answering(packet, Protocol::UDP, packet.len - family.header_len()).write(frame)?;
+    frame.write(at, [packet.tuple.dst_port.to_wire(), packet.tuple.src_port.to_wire()])?;
+    let (old, new) = ([VERSION, Kind::ECHO.0], [VERSION, Kind::ECHO_REPLY.0]);
+    frame.write(at + UDP_LEN, new)?;
+    let body = Sum::pair(new) - Sum::pair(old);
+    let change = ChecksumDelta { family, pseudo_header: Sum::ZERO, body, optional: true };
+    frame.update_checksum(at + at!(UdpHdr, check), change)
+}

@@ -1,0 +1,105 @@
+//! What the programs can do with a frame, whether XDP or tc has handed it to them.
+
+use core::{ffi::c_void, mem::MaybeUninit};
+
+use lb_common::wire::tunnel::EncapTemplate;
+
+use super::{EncapWriter, Wire, fib, prelude::*};
+
+/// An Ethernet frame at some hook. Offsets count from its first byte.
+///
+/// Headers are copied in and out, so no pointer into the frame outlives a call that moves it.
+pub trait Frame: Copy {
+    /// XDP can reach fewer places than tc, and leaves those packets to the tc program behind it.
+    const XDP: bool;
+
+    /// The program's context: an `xdp_md` or an `__sk_buff`.
+    fn context(self) -> *mut c_void;
+
+    fn device(self) -> IfIndex;
+
+    fn len(self) -> u32;
+
+    /// Whether the frame has `len` bytes or more.
+    #[inline(always)]
+    fn reaches(self, len: u32) -> bool {
+        len <= self.len()
+    }
+
+    /// The same frame, with one check for all that is read or written in its first `len` bytes.
+    /// That holds until the frame is resized, after which the verifier refuses any use of it.
+    #[inline(always)]
+    fn at_least(self, _len: u32) -> Result<Self, Reason> {
+        Ok(self)
+    }
+
+    /// The same frame, for what only tc can do.
+    fn tc(self) -> Option<Tc>;
+
+    /// Copies its first `to.len()` bytes, of which there must be some.
+    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result<(), Reason>;
+
+    /// The device by which the kernel would forward to `addr`, if it would.
+    #[inline(always)]
+    fn device_toward(self, addr: &Addr) -> Option<IfIndex> {
+        let (status, device) = fib::lookup(self, addr);
+        matches!(status, fib::FOUND | fib::NEXT_HOP_UNRESOLVED | fib::TOO_BIG).then_some(device)
+    }
+
+    /// Whether the kernel forwards packets, but none to `addr`: it is the host's, or has no route.
+    #[inline(always)]
+    fn ends_here(self, addr: &Addr) -> bool {
+        fib::lookup(self, addr).0 == fib::NOT_FORWARDED
+    }
+
+    /// The payload of each segment if this is a GRO or GSO packet, and otherwise zero.
+    fn gso_size(self) -> u32;
+
+    fn read<T: Wire>(self, at: u32) -> Result<T, Reason>;
+
+    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason>;
+
+    /// Writes the tunnel's outer headers from a template, into room that the frame already has.
+    fn write_encap(
+        self,
+        template: &EncapTemplate,
+        outer: Family,
+        fill: impl FnOnce(&EncapWriter),
+    ) -> Result<(), Reason>;
+
+    /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.
+    fn grow(self, by: u32, kind: Growth) -> Result<(), Reason>;
+
+    /// Takes the tunnel's outer headers off a packet. The Ethernet header must be written anew.
+    fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result<(), Reason>;
+
+    /// Cuts the frame to `len` bytes, or pads it with zeros. The kernel refuses to cut a frame that
+    /// it knows as encapsulated; the excess then trails the IP packet, and the receiver trims it.
+    fn set_len(self, len: u32);
+
+    /// Has the frame leave by `device` when the program ends.
+    fn redirect(self, device: IfIndex) -> Verdict;
+
+    /// Updates the TCP, UDP or ICMP checksum at `at`, for a change that has already been made.
+    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result<(), Reason>;
+}
+
+/// What the kernel is told of the room that a frame grows by.
+#[derive(Clone, Copy)]
+pub enum Growth {
+    /// For the headers of a tunnel over this family. Told of them, the kernel can segment and
+    /// checksum the packet inside, but will never change its length again.
+    Tunnel(Family),
+    Opaque,
+}
+
+/// A change to what a checksum covers. The parts stay apart because a checksum that the device has
+/// yet to finish covers the pseudo-header alone.
+#[derive(Clone, Copy)]
+pub struct ChecksumDelta {
+    pub family: Family,
+    pub pseudo_header: Sum,
+    pub body: Sum,
+    /// UDP's rule: zero means "no checksum" and stays, and a computed zero is sent as `0xffff`.
+    pub optional: bool,
+}

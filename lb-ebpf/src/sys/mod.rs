@@ -1,0 +1,78 @@
+//! Safe access to what the kernel offers: frames, maps, helpers and verdicts. All `unsafe` is here.
+
+#![expect(unsafe_code, reason = "packet memory, map memory and helper calls")]
+
+pub mod capture;
+mod encap_writer;
+mod fib;
+mod flow_maps;
+mod frame;
+mod headers;
+pub mod maps;
+pub mod prelude;
+pub mod punt;
+mod rate_limit;
+pub mod subprograms;
+mod tc;
+pub mod trace;
+mod xdp;
+
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
+use lb_common::{maps::BackendId, net::time::Timestamp, pinned::counters::Reason};
+
+pub(crate) use self::subprograms::subprogram;
+pub use self::{
+    encap_writer::EncapWriter,
+    flow_maps::{FlowTable, LruEntry, reverse_entry},
+    frame::{ChecksumDelta, Frame, Growth},
+    headers::{Aligned, Ethernet, ICMP_LEN, IP, TcpHeader, UDP_LEN, Wire, ether_type},
+    rate_limit::RateLimit,
+    tc::{Direction, Tc},
+    xdp::Xdp,
+};
+
+/// Where a frame goes when the program ends. `Xdp::finish` and `Tc::finish` map it to an action.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Verdict {
+    /// On its way, untouched.
+    Pass,
+    /// On its way, after NAT.
+    Translated,
+    /// Into this device once more, as if it had just arrived.
+    Recirculate,
+    /// On its way, untouched, although it is ours: a later tc program will handle it.
+    PassToTc,
+    /// Back the way that it came.
+    Tx,
+    /// To the device that was named to a `bpf_redirect` helper.
+    Redirect,
+    /// Nowhere, because the agent has been handed what it needs of the frame.
+    Punt,
+    Drop,
+}
+
+/// A verdict, or the reason for a drop that has yet to be counted.
+pub type Outcome = Result<Verdict, Reason>;
+
+/// A backend, or the reason why there is none.
+pub type Selection = Result<BackendId, Reason>;
+
+pub const PASS: Outcome = Ok(Verdict::Pass);
+
+#[inline(always)]
+pub fn now() -> Timestamp {
+    // SAFETY: the helper takes no argument.
+    Timestamp(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+fn succeeded(status: i64) -> Result<(), Reason> {
+    if status == 0 { Ok(()) } else { Err(Reason::Rewrite) }
+}

@@ -1,0 +1,30 @@
+//! The names that most files use: those of `lb-common`, and those of `sys`.
+
+pub use lb_common::{
+    Flag,
+    maps::{
+        Backend, BackendId, BackendKey, Frontend, FrontendKey, NodeId, Path, Settings, Uplink,
+        capture::Hook,
+        explain::Basis,
+        fragment::{Datagram, PuntAction},
+        table::Table,
+    },
+    net::{
+        Addr, Endpoint, Family, IfIndex, Mac, Port, Protocol,
+        checksum::Sum,
+        mark::{self, Nat},
+        proxy::Version,
+        time::Timestamp,
+    },
+    pinned::{
+        counters::{Event, Reason},
+        flow::{Choice, Detour, FlowEntry, Origin, Side, Tuple},
+    },
+    wire::{
+        claim::Purpose,
+        hash::{FlowHash, Method},
+        tunnel::{IngressHop, Kind, Step},
+    },
+};
+
+pub(crate) use crate::sys::{self, *};
