@@ -15,7 +15,11 @@ use std::{
 
 use aya::maps::{HashMap, MapData, MapType};
 use aya_log::EbpfLogger;
-use bytemuck::{Pod, Zeroable};
+use aya_obj::generated::{
+    BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST, bpf_attach_type, bpf_attr, bpf_cmd,
+    bpf_link_info,
+};
+use bytemuck::{Pod, cast_slice_mut};
 use lb_common::{
     net::IfIndex,
     pinned::{
@@ -23,7 +27,7 @@ use lb_common::{
         layout::{LONGEST_VALUE, Value},
     },
 };
-use nix::libc;
+use nix::{errno::Errno, libc};
 use socket2::{SockAddr, SockAddrStorage};
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -38,42 +42,78 @@ unsafe impl<T: Pod> aya::Pod for Raw<T> {}
 /// aya checks the sizes of `K` and `V` against the kernel's map as it makes one of these.
 pub type Hash<K, V> = HashMap<MapData, Raw<K>, Raw<V>>;
 
-const MAP_CREATE: u32 = 0;
-const MAP_LOOKUP_ELEM: u32 = 1;
-const MAP_UPDATE_ELEM: u32 = 2;
-const OBJ_GET: u32 = 7;
-const OBJ_GET_INFO_BY_FD: u32 = 15;
-const PROG_QUERY: u32 = 16;
-const MAP_LOOKUP_AND_DELETE_ELEM: u32 = 21;
-const MAP_LOOKUP_BATCH: u32 = 24;
-const MAP_UPDATE_BATCH: u32 = 26;
-const LINK_DETACH: u32 = 34;
+/// The kernel wants all that a command does not use to be zero.
+fn attributes() -> bpf_attr {
+    // SAFETY: the union is made of integers.
+    unsafe { std::mem::zeroed() }
+}
 
 /// # Safety
 ///
-/// `attributes` must be the start of `command`'s member of `union bpf_attr`, and each address in it
-/// must be valid for what the command reads and writes there.
-unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i32> {
+/// Each address in `command`'s member of `attributes` must be valid for what the command reads and
+/// writes there.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
+    let (attributes, size) = (std::ptr::from_mut(attributes), size_of::<bpf_attr>());
     // SAFETY: the caller vouches for the attributes.
-    let result = unsafe {
-        libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
-    };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+    Ok(Errno::result(unsafe { libc::syscall(libc::SYS_bpf, command as u32, attributes, size) })?
+        as i32)
 }
 
 fn address<T: ?Sized>(value: &mut T) -> u64 {
     std::ptr::from_mut(value).cast::<u8>().expose_provenance() as u64
 }
 
-#[repr(C)]
-#[derive(Default)]
-struct Batch {
-    in_batch: u64,
-    out_batch: u64,
-    keys: u64,
-    values: u64,
-    count: u32,
-    map_fd: u32,
+fn descriptor(map: &MapData) -> u32 {
+    map.fd().as_fd().as_raw_fd() as u32
+}
+
+/// # Safety
+///
+/// `keys` and `values` must each hold `count` items of the map's sizes.
+unsafe fn update_batch(
+    map: &MapData,
+    keys: &mut [u8],
+    values: &mut [u8],
+    count: usize,
+) -> io::Result<()> {
+    let mut attr = attributes();
+    (attr.batch.map_fd, attr.batch.count) = (descriptor(map), count as u32);
+    (attr.batch.keys, attr.batch.values) = (address(keys), address(values));
+    // SAFETY: the caller vouches for both buffers.
+    unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_BATCH, &mut attr) }.map(drop)
+}
+
+/// Visits an array's or a hash map's keys and values, with their count, thousands at a time.
+///
+/// # Safety
+///
+/// The sizes must be those in which the kernel copies the map's keys and values.
+unsafe fn for_each_batch(
+    map: &MapData,
+    (key_size, value_size): (usize, usize),
+    mut visit: impl FnMut(&mut [u8], &mut [u8], usize) -> io::Result<()>,
+) -> io::Result<()> {
+    const BATCH: usize = 4096;
+
+    let (mut keys, mut values) = (vec![0u8; BATCH * key_size], vec![0u8; BATCH * value_size]);
+    let (mut attr, mut position) = (attributes(), 0u32);
+    loop {
+        let cursor = address(&mut position);
+        (attr.batch.map_fd, attr.batch.count, attr.batch.out_batch) =
+            (descriptor(map), BATCH as u32, cursor);
+        (attr.batch.keys, attr.batch.values) = (address(&mut *keys), address(&mut *values));
+        // SAFETY: both buffers hold `count` items, and the cursor of these kinds of map is a `u32`.
+        let finished = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attr) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+            other => other.map(|_| false)?,
+        };
+        // SAFETY: any bytes make an integer. The kernel has set it to the items that it wrote.
+        visit(&mut keys, &mut values, unsafe { attr.batch.count } as usize)?;
+        if finished {
+            return Ok(());
+        }
+        attr.batch.in_batch = cursor;
+    }
 }
 
 /// An array or a hash map, which takes many entries in one system call.
@@ -95,59 +135,31 @@ impl<K: Pod, V: Pod> Bulk<K, V> {
         if keys.is_empty() {
             return Ok(());
         }
-        let mut attributes = Batch {
-            keys: address(&mut *keys),
-            values: address(&mut *values),
-            count: keys.len() as u32,
-            map_fd: self.0.fd().as_fd().as_raw_fd() as u32,
-            ..Batch::default()
-        };
+        let count = keys.len();
         // SAFETY: both buffers hold `count` items, of the sizes that `new` has checked.
-        unsafe { bpf(MAP_UPDATE_BATCH, &mut attributes) }.map(drop)
+        unsafe {
+            update_batch(&self.0, cast_slice_mut(&mut keys), cast_slice_mut(&mut values), count)
+        }
     }
 }
 
 /// Copies every entry of an array or a hash map into a larger one of its kind.
 pub fn copy(from: &MapData, to: &MapData) -> io::Result<()> {
-    const BATCH: usize = 4096;
-
     let shape = |map: &MapData| {
         let info = map.info().ok()?;
         Some((info.map_type().ok()?, info.key_size() as usize, info.value_size() as usize))
     };
-    let (key_size, value_size) = match shape(from).filter(|&it| Some(it) == shape(to)) {
+    let sizes = match shape(from).filter(|&it| Some(it) == shape(to)) {
         Some((MapType::Array | MapType::Hash, key, value)) => (key, value),
         Some((MapType::PerCpuArray, key, value)) => {
-            let processors = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-            (key, value.next_multiple_of(8) * processors)
+            let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+            (key, value.next_multiple_of(8) * cpus)
         }
         _ => return Err(io::ErrorKind::InvalidInput.into()),
     };
-    let (mut keys, mut values) = (vec![0u8; BATCH * key_size], vec![0u8; BATCH * value_size]);
-    let descriptor = |map: &MapData| map.fd().as_fd().as_raw_fd() as u32;
-    let (mut position, mut has_begun) = (0u32, false);
-    loop {
-        let cursor = address(&mut position);
-        let mut lookup = Batch {
-            in_batch: if std::mem::replace(&mut has_begun, true) { cursor } else { 0 },
-            out_batch: cursor,
-            keys: address(&mut *keys),
-            values: address(&mut *values),
-            count: BATCH as u32,
-            map_fd: descriptor(from),
-        };
-        // SAFETY: both buffers hold `count` items of the map's sizes, and the cursor of these kinds
-        // of map is a `u32`.
-        let finished = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut lookup) } {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
-            other => other.map(|_| false)?,
-        };
-        let mut update = Batch { in_batch: 0, out_batch: 0, map_fd: descriptor(to), ..lookup };
-        // SAFETY: the kernel has set `count` to the items that it wrote, and `to` has the same sizes.
-        unsafe { bpf(MAP_UPDATE_BATCH, &mut update) }?;
-        if finished {
-            return Ok(());
-        }
+    // SAFETY: both maps have these sizes.
+    unsafe {
+        for_each_batch(from, sizes, |keys, values, count| update_batch(to, keys, values, count))
     }
 }
 
@@ -160,9 +172,9 @@ pub struct Entries {
 
 /// What a key must be for its value to be stored.
 pub enum Put {
-    Any = 0,
-    New = 1,
-    Existing = 2,
+    Any = BPF_ANY as isize,
+    New = BPF_NOEXIST as isize,
+    Existing = BPF_EXIST as isize,
 }
 
 impl Entries {
@@ -173,33 +185,18 @@ impl Entries {
         value_size: usize,
         capacity: u32,
     ) -> io::Result<OwnedFd> {
-        const NO_PREALLOC: u32 = 1;
-
-        #[repr(C)]
-        #[derive(Default)]
-        struct Attributes {
-            map_type: u32,
-            key_size: u32,
-            value_size: u32,
-            capacity: u32,
-            flags: u32,
-            unused: [u32; 2],
-            name: [u8; 16],
-        }
-
-        let (map_type, flags) =
-            if evicts { (MapType::LruHash, 0) } else { (MapType::Hash, NO_PREALLOC) };
-        let mut attributes = Attributes {
-            map_type: map_type as u32,
-            key_size: size_of::<Tuple>() as u32,
-            value_size: value_size as u32,
-            capacity,
-            flags,
-            ..Attributes::default()
+        let mut attr = attributes();
+        // SAFETY: any bytes make integers.
+        let map = unsafe { &mut attr.__bindgen_anon_1 };
+        (map.map_type, map.map_flags) = match evicts {
+            true => (MapType::LruHash as u32, 0),
+            false => (MapType::Hash as u32, BPF_F_NO_PREALLOC),
         };
-        attributes.name[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+        (map.key_size, map.value_size) = (size_of::<Tuple>() as u32, value_size as u32);
+        map.max_entries = capacity;
+        map.map_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
         // SAFETY: the attributes hold no address.
-        let fd = unsafe { bpf(MAP_CREATE, &mut attributes) }?;
+        let fd = unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut attr) }?;
         // SAFETY: the kernel has just opened it for us.
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })
     }
@@ -218,89 +215,54 @@ impl Entries {
         &self.map
     }
 
-    fn descriptor(&self) -> u32 {
-        self.map.fd().as_fd().as_raw_fd() as u32
-    }
-
     /// Visits every entry, thousands to a system call. Entries may be removed meanwhile.
     pub fn for_each<V: Pod>(&self, mut visit: impl FnMut(&Tuple, &V)) -> io::Result<()> {
-        const BATCH: usize = 4096;
-
-        let (mut keys, mut values) =
-            (vec![Tuple::zeroed(); BATCH], vec![0u8; BATCH * self.value_size]);
-        let mut position = 0u32;
-        loop {
-            let cursor = address(&mut position);
-            let mut attributes = Batch {
-                in_batch: cursor,
-                out_batch: cursor,
-                keys: address(&mut *keys),
-                values: address(&mut *values),
-                count: BATCH as u32,
-                map_fd: self.descriptor(),
-            };
-            // SAFETY: both buffers hold `count` items of the map's sizes; a hash map's cursor is a
-            // `u32`.
-            let finished = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut attributes) } {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => true,
-                other => other.map(|_| false)?,
-            };
-            keys.iter()
-                .zip(values.chunks(self.value_size))
-                .take(attributes.count as usize)
-                .for_each(|(key, value)| visit(key, &start_of(value)));
-            if finished {
-                return Ok(());
-            }
-        }
+        let (key_size, value_size) = (size_of::<Tuple>(), self.value_size);
+        let visit_all = |keys: &mut [u8], values: &mut [u8], count| {
+            let entries = keys.chunks(key_size).zip(values.chunks(value_size)).take(count);
+            entries.for_each(|(key, value)| visit(&start_of(key), &start_of(value)));
+            Ok(())
+        };
+        // SAFETY: `new` has checked the sizes.
+        unsafe { for_each_batch(&self.map, (key_size, value_size), visit_all) }
     }
 
     /// Runs a command on one entry, which may read or write `value`.
     fn on_entry(
         &self,
-        command: u32,
+        command: bpf_cmd,
         mut key: Tuple,
         value: &mut Value,
-        flags: u64,
+        put: Put,
     ) -> io::Result<()> {
-        #[repr(C)]
-        struct Attributes {
-            map_fd: u32,
-            padding: u32,
-            key: u64,
-            value: u64,
-            flags: u64,
+        let mut attr = attributes();
+        // SAFETY: the callers' commands take this member, and `new` has checked the sizes.
+        unsafe {
+            let entry = &mut attr.__bindgen_anon_2;
+            (entry.map_fd, entry.flags) = (descriptor(&self.map), put as u64);
+            (entry.key, entry.__bindgen_anon_1.value) = (address(&mut key), address(value));
+            bpf(command, &mut attr).map(drop)
         }
-
-        let mut attributes = Attributes {
-            map_fd: self.descriptor(),
-            padding: 0,
-            key: address(&mut key),
-            value: address(value),
-            flags,
-        };
-        // SAFETY: the callers' commands take these attributes, and `new` has checked the sizes.
-        unsafe { bpf(command, &mut attributes) }.map(drop)
     }
 
-    fn read<V: Pod>(&self, command: u32, key: &Tuple) -> Option<V> {
+    fn read<V: Pod>(&self, command: bpf_cmd, key: &Tuple) -> Option<V> {
         let mut value = [0; LONGEST_VALUE];
-        self.on_entry(command, *key, &mut value, 0).ok().map(|()| start_of(&value))
+        self.on_entry(command, *key, &mut value, Put::Any).ok().map(|()| start_of(&value))
     }
 
     pub fn get<V: Pod>(&self, key: &Tuple) -> Option<V> {
-        self.read(MAP_LOOKUP_ELEM, key)
+        self.read(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key)
     }
 
     /// Removes an entry and returns what it held at that instant.
     pub fn take<V: Pod>(&self, key: &Tuple) -> Option<V> {
-        self.read(MAP_LOOKUP_AND_DELETE_ELEM, key)
+        self.read(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, key)
     }
 
     pub fn put<V: Pod>(&self, key: &Tuple, value: &V, put: Put) -> io::Result<()> {
         let mut padded = [0; LONGEST_VALUE];
         padded[..size_of::<V>()].copy_from_slice(bytemuck::bytes_of(value));
-        self.on_entry(MAP_UPDATE_ELEM, *key, &mut padded, put as u64)
+        self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, *key, &mut padded, put)
     }
 }
 
@@ -310,74 +272,56 @@ fn start_of<V: Pod>(value: &[u8]) -> V {
 
 fn open(pin: &Path) -> io::Result<OwnedFd> {
     let mut path = CString::new(pin.as_os_str().as_bytes())?.into_bytes_with_nul();
-    // SAFETY: the first attribute is the address of a C string.
-    let fd = unsafe { bpf(OBJ_GET, &mut address(&mut *path)) }?;
+    let mut attr = attributes();
+    attr.__bindgen_anon_4.pathname = address(&mut *path);
+    // SAFETY: the only address is that of a C string.
+    let fd = unsafe { bpf(bpf_cmd::BPF_OBJ_GET, &mut attr) }?;
     // SAFETY: the kernel has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// Takes a pinned link off its hook now. Removing the pin alone does that only some time later.
 pub fn detach(pin: &Path) -> io::Result<()> {
-    let link = open(pin)?;
-    // SAFETY: the only attribute is the link's descriptor.
-    unsafe { bpf(LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
+    let (link, mut attr) = (open(pin)?, attributes());
+    attr.link_detach.link_fd = link.as_raw_fd() as u32;
+    // SAFETY: the attributes hold no address.
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut attr) }.map(drop)
 }
 
 /// The device of a pinned XDP link, or the default if the link is detached.
 pub fn linked_device(pin: &Path) -> io::Result<IfIndex> {
-    #[repr(C)]
-    struct Attributes {
-        fd: i32,
-        len: u32,
-        info: u64,
+    let (link, mut attr) = (open(pin)?, attributes());
+    // SAFETY: `info` is made of integers and has the length given. Each address in it is null.
+    unsafe {
+        let mut info: bpf_link_info = std::mem::zeroed();
+        (attr.info.bpf_fd, attr.info.info_len) =
+            (link.as_raw_fd() as u32, size_of_val(&info) as u32);
+        attr.info.info = address(&mut info);
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr)?;
+        Ok(IfIndex(info.__bindgen_anon_1.xdp.ifindex))
     }
-
-    let link = open(pin)?;
-    // `struct bpf_link_info`, as far as `xdp.ifindex`.
-    let mut info = [0u32; 5];
-    let (fd, len) = (link.as_raw_fd(), size_of_val(&info) as u32);
-    // SAFETY: `info` has room for `len` bytes. They end short of any address that the kernel would
-    // follow, or hold a null one.
-    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut Attributes { fd, len, info: address(&mut info) }) }?;
-    Ok(IfIndex(info[4]))
 }
 
 /// The ids of the programs that are linked to a device's ingress or egress, in the order in which
 /// they run. aya's own query needs `CAP_SYS_ADMIN`.
 pub fn tc_programs(device: IfIndex, ingress: bool) -> io::Result<Vec<u32>> {
-    const TCX_INGRESS: u32 = 46;
-    const TCX_EGRESS: u32 = 47;
     const BPF_MPROG_MAX: usize = 64;
 
-    #[repr(C)]
-    #[derive(Default)]
-    struct Attributes {
-        device: u32,
-        hook: u32,
-        flags: [u32; 2],
-        ids: u64,
-        count: u32,
-        padding: u32,
-        other_arrays: [u64; 3],
-        revision: u64,
+    let hook =
+        if ingress { bpf_attach_type::BPF_TCX_INGRESS } else { bpf_attach_type::BPF_TCX_EGRESS };
+    let (mut ids, mut attr) = (vec![0u32; BPF_MPROG_MAX], attributes());
+    (attr.query.__bindgen_anon_1.target_ifindex, attr.query.attach_type) = (device.0, hook as u32);
+    (attr.query.prog_ids, attr.query.__bindgen_anon_2.count) =
+        (address(&mut *ids), ids.len() as u32);
+    // SAFETY: `ids` has room for `count` items, and the other arrays are null.
+    unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, &mut attr)?;
+        ids.truncate(attr.query.__bindgen_anon_2.count as usize);
     }
-
-    let mut ids = vec![0u32; BPF_MPROG_MAX];
-    let mut attributes = Attributes {
-        device: device.0,
-        hook: if ingress { TCX_INGRESS } else { TCX_EGRESS },
-        ids: address(&mut *ids),
-        count: BPF_MPROG_MAX as u32,
-        ..Attributes::default()
-    };
-    // SAFETY: `ids` has room for `count` items and the other arrays are null. The attributes reach
-    // to `revision`, which the kernel writes whatever their size.
-    unsafe { bpf(PROG_QUERY, &mut attributes) }?;
-    ids.truncate(attributes.count as usize);
     Ok(ids)
 }
 
-/// Has all threads share one heap. With one each, every thread would keep the most that it ever needed.
+/// Has all threads share one heap. With one each, each would keep the most that it ever needed.
 pub fn share_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes plain numbers.
@@ -386,8 +330,8 @@ pub fn share_heap() {
     };
 }
 
-/// Gives free memory back to the kernel. glibc keeps all that lies below anything in use, such as the
-/// 13 MiB that aya takes for a moment to read the kernel's types.
+/// Gives free memory back to the kernel. glibc keeps all that lies below anything in use, such as
+/// the 13 MiB that aya takes for a moment to read the kernel's types.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes a plain number, and locks the heap itself.
@@ -396,7 +340,7 @@ pub fn trim_heap() {
     };
 }
 
-/// Has the calling thread yield to the agent's others when processors are short. On Linux each thread
+/// Has the calling thread yield to the agent's others when cpus are short. On Linux each thread
 /// has its own nice value.
 pub fn give_way() {
     // SAFETY: it takes a plain number.
