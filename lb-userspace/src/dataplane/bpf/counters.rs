@@ -38,12 +38,12 @@ impl Counters {
         total(&self.events, event as u32)
     }
 
-    /// Only for a reason that nobody else counts: the update is not atomic.
+    /// This is only for a reason that the programs do not count, since the update is not atomic.
     pub(super) fn add_drops(&mut self, reason: Reason, count: u64) {
         add(&mut self.drops, reason as u32, count);
     }
 
-    /// Likewise.
+    /// The same holds for an event.
     pub(super) fn add_events(&mut self, event: Event, count: u64) {
         add(&mut self.events, event as u32, count);
     }

@@ -1,4 +1,4 @@
-//! Brings up what the programs hear others say of a VIP.
+//! Reads the programs' reports of other hosts' ARP and NDP packets about a VIP.
 
 use std::{os::fd::AsFd, thread};
 
@@ -18,7 +18,7 @@ const BACKLOG: usize = 8192;
 
 pub fn follow(ebpf: &Ebpf) -> Result<mpsc::Receiver<NeighbourEvent>> {
     let mut ring: RingBuf<MapData> = load::map(ebpf, "HEARD")?;
-    let (sender, heard) = mpsc::channel(BACKLOG);
+    let (sender, events) = mpsc::channel(BACKLOG);
     thread::spawn(move || {
         let _critical = shutdown::critical("the reader of others' claims");
         while !sender.is_closed() {
@@ -28,5 +28,5 @@ pub fn follow(ebpf: &Ebpf) -> Result<mpsc::Receiver<NeighbourEvent>> {
             }
         }
     });
-    Ok(heard)
+    Ok(events)
 }

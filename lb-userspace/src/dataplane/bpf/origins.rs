@@ -16,16 +16,16 @@ use super::migrate::Stage;
 pub struct Origins(pub(super) watch::Receiver<Arc<Stage>>);
 
 impl Origins {
-    /// The client and what it dialled. `None` if the datapath has not let the connection in.
+    /// The client and the frontend. `None` if the datapath has not let the connection in.
     pub fn of(&self, peer: SocketAddr, local: SocketAddr) -> Option<(SocketAddr, SocketAddr)> {
         let (stage, reply) = (
             self.0.borrow().clone(),
             Tuple::request(Protocol::TCP, peer.into(), local.into()).reversed(),
         );
-        // In the order in which a record moves, so that it cannot be missed in both.
-        let record = [Kind::HalfOpen, Kind::Flows].into_iter().find_map(|kind| {
+        // An entry moves between the tables in this order, so it cannot be missed in both.
+        let entry = [Kind::HalfOpen, Kind::Flows].into_iter().find_map(|kind| {
             stage.table::<FlowEntry>(kind).get(&reply).filter(|it| !it.has_ended())
         })?;
-        Some((record.to.destination().into(), record.to.source().into()))
+        Some((entry.to.destination().into(), entry.to.source().into()))
     }
 }

@@ -1,4 +1,4 @@
-//! The folder in which programs, links and maps outlive the agent.
+//! The directory in which programs, links and maps outlive the agent.
 //!
 //! ```text
 //! links/<device index>-<hook>    an attachment; it stays when the layout changes
@@ -25,8 +25,8 @@ const USUAL_MOUNT: &str = "/sys/fs/bpf";
 /// The source of a bpffs that we mounted, by which `cleanup` knows it.
 const OUR_MOUNT: &str = "penstock";
 
-/// Read from the binary at run time, so that a copy with other numbers there is a release with
-/// another layout.
+/// The layout is read from the binary at run time, so that the tests can make a release with
+/// another layout by editing a copy.
 pub fn layout() -> Layout {
     static LAYOUT: Layout = Layout::CURRENT;
     *hint::black_box(&LAYOUT)
@@ -40,7 +40,7 @@ fn is_bpffs(path: &Path) -> bool {
 }
 
 impl Pins {
-    /// Makes the folder, on a new bpffs if it would not lie on one.
+    /// Makes the directory, on a new bpffs if it would not lie on one.
     pub fn prepare(dir: &Path) -> Result<Self> {
         let pins = Self(std::path::absolute(dir)?);
         if !pins.0.ancestors().find(|dir| dir.exists()).is_some_and(is_bpffs) {
@@ -51,13 +51,13 @@ impl Pins {
                 .with_context(|| format!("cannot mount a bpffs at {}; mount one there, or give --pin-dir a folder on one", target.display()))?;
             info!("mounted a bpffs at {}", target.display());
         }
-        for dir in [pins.links(), pins.folder(layout().version)] {
+        for dir in [pins.links(), pins.layout_dir(layout().version)] {
             fs::create_dir_all(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
         }
         Ok(pins)
     }
 
-    /// The folder, if an agent has made it.
+    /// The directory, if an agent has made it.
     pub fn existing(dir: &Path) -> Option<Self> {
         is_bpffs(dir).then(|| fs::canonicalize(dir).ok().map(Self))?
     }
@@ -70,11 +70,11 @@ impl Pins {
         self.0.join("links")
     }
 
-    fn folder(&self, layout: u32) -> PathBuf {
+    fn layout_dir(&self, layout: u32) -> PathBuf {
         self.0.join(format!("v{layout}"))
     }
 
-    /// The layouts that have a folder.
+    /// The layouts that have a directory.
     fn layouts(&self) -> io::Result<Vec<u32>> {
         let version =
             |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix('v')?.parse().ok();
@@ -86,7 +86,7 @@ impl Pins {
     }
 
     pub fn in_layout(&self, layout: u32, object: &str) -> PathBuf {
-        self.folder(layout).join(object.to_lowercase())
+        self.layout_dir(layout).join(object.to_lowercase())
     }
 
     /// The pins with any of these names, and the layout of each.
@@ -119,7 +119,7 @@ impl Pins {
 
     pub fn remove_other_layouts(&self) -> io::Result<()> {
         let mut others = self.layouts()?.into_iter().filter(|&other| other != layout().version);
-        others.try_for_each(|other| fs::remove_dir_all(self.folder(other)))
+        others.try_for_each(|other| fs::remove_dir_all(self.layout_dir(other)))
     }
 
     fn mount_point(&self) -> &Path {
@@ -128,11 +128,11 @@ impl Pins {
 
     /// Removes what an agent of any release pinned, and a bpffs of ours that nobody else uses.
     pub fn remove(self) -> io::Result<()> {
-        let folders = self.layouts()?.into_iter().map(|layout| self.folder(layout));
-        for folder in folders.chain([self.links()]).filter(|folder| folder.exists()) {
-            fs::remove_dir_all(folder)?;
+        let dirs = self.layouts()?.into_iter().map(|layout| self.layout_dir(layout));
+        for dir in dirs.chain([self.links()]).filter(|dir| dir.exists()) {
+            fs::remove_dir_all(dir)?;
         }
-        // Each of these fails, as it should, while the folder holds anything else.
+        // Each of these fails, as it should, while the directory holds anything else.
         let _ = fs::remove_dir(&self.0);
         let target = self.mount_point();
         let ours =

@@ -1,7 +1,7 @@
-//! The record of what is attached, by which any later process can take it off.
+//! The list of what is attached, by which any later process can take it off.
 //!
-//! Each attachment has an entry in the folder of links: a pinned link or, where tc has no links
-//! (before Linux 6.6), an empty folder that stands for a filter.
+//! Each attachment has an entry in the directory of links: a pinned link or, where tc has no links
+//! (before Linux 6.6), an empty directory that stands for a filter.
 
 use std::{fmt, fs, path::PathBuf};
 
@@ -70,7 +70,7 @@ impl Entries {
             }
             match (host.devices.get(&device), hook) {
                 (Some(device), Hook::Tc(direction)) => {
-                    filter::Chain::read(&self.netlink, device, direction).await?.leave()?
+                    filter::Chain::read(&self.netlink, device, direction).await?.detach()?
                 }
                 (Some(device), Hook::Qdisc) => {
                     filter::remove_qdisc_if_unused(&self.netlink, device).await?

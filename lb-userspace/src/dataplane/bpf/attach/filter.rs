@@ -15,13 +15,13 @@ use rtnetlink::{
     packet_route::tc::{self as message, TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
 };
 
-use super::tc::{Direction, Place};
+use super::tc::{Direction, Position};
 use crate::model::Device;
 
-/// One that nobody else will choose.
+/// Our filter's handle, which nobody else will choose.
 const HANDLE: TcHandle = TcHandle::new(0x70, 0x656e);
-/// For the filter that does the work while ours moves.
-const STAND_IN: TcHandle = TcHandle::new(0x70, 0x656f);
+/// The handle of the filter that does the work while ours moves.
+const TEMPORARY: TcHandle = TcHandle::new(0x70, 0x656f);
 
 struct Filter {
     priority: u16,
@@ -80,11 +80,11 @@ impl<'a> Chain<'a> {
         })
     }
 
-    pub fn place(&self) -> Place {
+    pub fn position(&self) -> Position {
         match (self.find(HANDLE), self.filters.first()) {
-            (Some(_), Some(first)) if first.handle != HANDLE => Place::Behind(first.describe()),
-            (Some(_), _) => Place::First,
-            (None, _) => Place::None,
+            (Some(_), Some(first)) if first.handle != HANDLE => Position::Behind(first.describe()),
+            (Some(_), _) => Position::First,
+            (None, _) => Position::None,
         }
     }
 
@@ -93,7 +93,7 @@ impl<'a> Chain<'a> {
     }
 
     /// Replaces our filter's program, or adds the filter.
-    pub fn join(&self, program: &mut SchedClassifier) -> Result<()> {
+    pub fn attach(&self, program: &mut SchedClassifier) -> Result<()> {
         match self.find(HANDLE) {
             Some(ours) => {
                 let id = program.attach_to_link(self.link(ours)?)?;
@@ -102,19 +102,19 @@ impl<'a> Chain<'a> {
             None => keep(self.add(program, HANDLE)?),
         }
         // An agent may have died while it moved.
-        self.remove(STAND_IN)
+        self.remove(TEMPORARY)
     }
 
-    pub fn advance(&self, program: &mut SchedClassifier) -> Result<()> {
+    pub fn move_to_front(&self, program: &mut SchedClassifier) -> Result<()> {
         let is_stuck = self.filters.first().is_some_and(|first| first.priority < self.priority());
         ensure!(!is_stuck, "it has the first priority, and is of a kind that ours cannot join");
-        let _stand_in = self.add(program, STAND_IN)?;
+        let _temporary = self.add(program, TEMPORARY)?;
         self.remove(HANDLE)?;
         self.add(program, HANDLE).map(keep)
     }
 
-    pub fn leave(&self) -> Result<()> {
-        self.remove(HANDLE).and(self.remove(STAND_IN))
+    pub fn detach(&self) -> Result<()> {
+        self.remove(HANDLE).and(self.remove(TEMPORARY))
     }
 
     fn find(&self, handle: TcHandle) -> Option<&Filter> {

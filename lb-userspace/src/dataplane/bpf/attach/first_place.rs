@@ -1,11 +1,11 @@
-//! Decides how long to vie with another program for the first place on a hook. Two agents that
+//! Decides how often to move back ahead of another program on a tc hook. Two agents that
 //! both insist would otherwise swap places for ever.
 
 use std::time::{Duration, Instant};
 
 const MOVES: u8 = 3;
 /// After this long in front, earlier moves are forgotten: a CNI may jump ahead at each restart.
-const PEACE: Duration = Duration::from_secs(600);
+const FORGET_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct FirstPlace {
@@ -16,20 +16,20 @@ pub struct FirstPlace {
 
 impl FirstPlace {
     /// Notes that we are first.
-    pub fn lead(&mut self, now: Instant) {
+    pub fn note_first(&mut self, now: Instant) {
         self.winner = None;
-        if self.last_behind.is_some_and(|then| now >= then + PEACE) {
+        if self.last_behind.is_some_and(|then| now >= then + FORGET_AFTER) {
             *self = Self::default();
         }
     }
 
-    /// Notes that `rival` is first, and returns whether to move ahead of it.
-    pub fn challenge(&mut self, rival: &str, now: Instant) -> bool {
+    /// Notes that `other` is first, and returns whether to move ahead of it.
+    pub fn note_behind(&mut self, other: &str, now: Instant) -> bool {
         self.last_behind = Some(now);
         if self.moves < MOVES {
             self.moves += 1;
         } else {
-            self.winner = Some(rival.into());
+            self.winner = Some(other.into());
         }
         self.winner.is_none()
     }
@@ -46,20 +46,20 @@ mod tests {
 
     #[test]
     fn only_a_long_lead_earns_new_moves() {
-        let (mut contest, start) = (FirstPlace::default(), Instant::now());
+        let (mut order, start) = (FirstPlace::default(), Instant::now());
         for _ in 0..MOVES {
-            assert!(contest.challenge("rival", start));
-            contest.lead(start);
+            assert!(order.note_behind("other", start));
+            order.note_first(start);
         }
-        assert!(!contest.challenge("rival", start));
-        assert!(!contest.challenge("rival", start + PEACE));
-        assert_eq!(contest.winner(), Some("rival"));
+        assert!(!order.note_behind("other", start));
+        assert!(!order.note_behind("other", start + FORGET_AFTER));
+        assert_eq!(order.winner(), Some("other"));
 
-        contest.lead(start + PEACE);
-        assert_eq!(contest.winner(), None);
-        assert!(!contest.challenge("rival", start + PEACE));
+        order.note_first(start + FORGET_AFTER);
+        assert_eq!(order.winner(), None);
+        assert!(!order.note_behind("other", start + FORGET_AFTER));
 
-        contest.lead(start + 2 * PEACE);
-        assert!(contest.challenge("rival", start + 2 * PEACE));
+        order.note_first(start + 2 * FORGET_AFTER);
+        assert!(order.note_behind("other", start + 2 * FORGET_AFTER));
     }
 }

@@ -24,7 +24,7 @@ pub use self::{entries::remove_all, occupants::occupants, xdp::objection as nati
 use self::{
     entries::{Entries, Hook},
     first_place::FirstPlace,
-    tc::{Direction, Place, Tc},
+    tc::{Direction, Position, Tc},
 };
 use crate::{
     api::status::Mode,
@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// How often the hooks are looked at. The kernel sends no event when a link comes or goes.
-const ROUND: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Attach {
@@ -76,7 +76,7 @@ struct Attachment {
     device: Device,
     role: Role,
     /// In the order of [`Direction::BOTH`].
-    contests: [FirstPlace; 2],
+    ordering: [FirstPlace; 2],
 }
 
 pub struct Hooks {
@@ -86,9 +86,9 @@ pub struct Hooks {
     attached: BTreeMap<IfIndex, Attachment>,
     /// Devices that should be attached to and are not. Each call tries them again.
     pub failures: BTreeMap<IfIndex, String>,
-    /// Whether the folder may hold attachments that are no longer wanted.
-    untidy: bool,
-    last_round: Instant,
+    /// Whether the directory may hold attachments that are no longer wanted.
+    may_have_stale: bool,
+    last_check: Instant,
 }
 
 impl Hooks {
@@ -100,8 +100,8 @@ impl Hooks {
             attach,
             attached: BTreeMap::new(),
             failures: BTreeMap::new(),
-            untidy: true,
-            last_round: Instant::now(),
+            may_have_stale: true,
+            last_check: Instant::now(),
         })
     }
 
@@ -118,13 +118,13 @@ impl Hooks {
 
     /// Where we have left the first place to someone else.
     pub fn conflicts(&self) -> impl Iterator<Item = String> {
-        self.attached.values().flat_map(|Attachment { device, contests, .. }| {
-            Direction::BOTH.into_iter().zip(contests).filter_map(|(direction, contest)| {
+        self.attached.values().flat_map(|Attachment { device, ordering, .. }| {
+            Direction::BOTH.into_iter().zip(ordering).filter_map(|(direction, order)| {
                 Some(format!(
                     "on the {direction} of {}, {} stays ahead of Penstock's program; VIPs work there \
                      only if it hands their packets on, so attach it behind or have it return TC_ACT_UNSPEC",
                     device.name,
-                    contest.winner()?
+                    order.winner()?
                 ))
             })
         })
@@ -133,7 +133,7 @@ impl Hooks {
     /// Has the next [`Self::reconcile`] replace every program.
     pub(super) fn renew(&mut self) {
         self.attached.clear();
-        self.untidy = true;
+        self.may_have_stale = true;
     }
 
     pub(super) async fn reconcile(&mut self, ebpf: &mut Ebpf, host: &Host, links: &Links) {
@@ -143,13 +143,13 @@ impl Hooks {
             if attachment.role == Role::Pod { &links.pods } else { &links.uplinks }.contains(index)
         });
         self.failures.retain(|index, _| is_wanted(index));
-        self.untidy |= self.attached.len() + self.failures.len() < before;
+        self.may_have_stale |= self.attached.len() + self.failures.len() < before;
 
         for device in
             links.pods.iter().chain(&links.uplinks).filter_map(|index| host.devices.get(index))
         {
             let earlier = self.attached.remove(&device.index);
-            let (role, contests) = earlier.map(|earlier| (earlier.role, earlier.contests)).unzip();
+            let (role, ordering) = earlier.map(|earlier| (earlier.role, earlier.ordering)).unzip();
             let role = if links.uplinks.contains(&device.index) {
                 self.attach_uplink(ebpf, device, self.objection(host, device), role).await
             } else if role.is_none() {
@@ -159,9 +159,9 @@ impl Hooks {
             };
             match role {
                 Ok(role) => {
-                    let (device, contests) = (device.clone(), contests.unwrap_or_default());
+                    let (device, ordering) = (device.clone(), ordering.unwrap_or_default());
                     self.failures.remove(&device.index);
-                    self.attached.insert(device.index, Attachment { device, role, contests });
+                    self.attached.insert(device.index, Attachment { device, role, ordering });
                 }
                 Err(error) => {
                     let failure = format!("cannot attach to {}: {error:#}", device.name);
@@ -170,7 +170,7 @@ impl Hooks {
             }
         }
 
-        if std::mem::take(&mut self.untidy) {
+        if std::mem::take(&mut self.may_have_stale) {
             for (index, hook) in self.entries.list() {
                 let wanted = match hook {
                     Hook::Xdp => links.uplinks.contains(&index),
@@ -237,14 +237,14 @@ impl Hooks {
     /// Looks for what others have done to the hooks, if it is time to. Returns whether there is
     /// news for [`Self::reconcile`] or in [`Self::conflicts`].
     pub(super) async fn patrol(&mut self, ebpf: &mut Ebpf, now: Instant) -> bool {
-        if now < self.last_round + ROUND {
+        if now < self.last_check + CHECK_INTERVAL {
             return false;
         }
-        self.last_round = now;
+        self.last_check = now;
         let conflicts: Vec<_> = self.conflicts().collect();
         let mut removed = Vec::new();
         for (&index, attachment) in &mut self.attached {
-            match attachment.defend(&self.entries, &self.tc, ebpf, now).await {
+            match attachment.check(&self.entries, &self.tc, ebpf, now).await {
                 Ok(None) => {}
                 Ok(Some(hook)) => removed.push((index, hook)),
                 // Most likely the device has just gone.
@@ -257,7 +257,7 @@ impl Hooks {
                     "{}: someone has removed the {hook} program; attaching it again",
                     device.name
                 );
-                self.untidy = true;
+                self.may_have_stale = true;
             }
         }
         !removed.is_empty() || self.conflicts().ne(conflicts)
@@ -266,29 +266,29 @@ impl Hooks {
 
 impl Attachment {
     /// Moves back to the front where that is worth a try. Returns a hook that we are not on.
-    async fn defend(
+    async fn check(
         &mut self,
         entries: &Entries,
         tc: &Tc,
         ebpf: &mut Ebpf,
         now: Instant,
     ) -> Result<Option<Hook>> {
-        let Self { device, role, contests } = self;
+        let Self { device, role, ordering } = self;
         if role.is_native() && !xdp::is_attached(device, &entries.path(device.index, Hook::Xdp)) {
             return Ok(Some(Hook::Xdp));
         }
-        for (direction, contest) in Direction::BOTH.into_iter().zip(contests) {
-            match tc.place(device, direction).await? {
-                Place::None => return Ok(Some(Hook::Tc(direction))),
-                Place::First => contest.lead(now),
-                Place::Behind(rival) if contest.challenge(&rival, now) => {
+        for (direction, order) in Direction::BOTH.into_iter().zip(ordering) {
+            match tc.position(device, direction).await? {
+                Position::None => return Ok(Some(Hook::Tc(direction))),
+                Position::First => order.note_first(now),
+                Position::Behind(other) if order.note_behind(&other, now) => {
                     let name = &device.name;
-                    match tc.advance(ebpf, role.program(direction), device, direction).await {
-                        Ok(()) => warn!("{name}: moved ahead of {rival} on {direction}"),
-                        Err(error) => warn!("{name}: cannot move ahead of {rival}: {error:#}"),
+                    match tc.move_to_front(ebpf, role.program(direction), device, direction).await {
+                        Ok(()) => warn!("{name}: moved ahead of {other} on {direction}"),
+                        Err(error) => warn!("{name}: cannot move ahead of {other}: {error:#}"),
                     }
                 }
-                Place::Behind(_) => {}
+                Position::Behind(_) => {}
             }
         }
         Ok(None)

@@ -1,4 +1,4 @@
-//! Our place among a device's tc programs. It should be the first, since any program can end the
+//! Our position among a device's tc programs. It should be the first, since any program can end the
 //! chain; ours never does for a packet that goes on.
 
 use std::{fmt, fs, path::Path};
@@ -39,7 +39,7 @@ impl From<Direction> for TcAttachType {
     }
 }
 
-pub enum Place {
+pub enum Position {
     First,
     /// With a description of who is first.
     Behind(String),
@@ -57,16 +57,16 @@ impl Tc {
         Self { entries, has_links: is_linux_at_least(6, 6) }
     }
 
-    pub async fn place(&self, device: &Device, direction: Direction) -> Result<Place> {
+    pub async fn position(&self, device: &Device, direction: Direction) -> Result<Position> {
         if !self.has_links {
-            return Ok(Chain::read(&self.entries.netlink, device, direction).await?.place());
+            return Ok(Chain::read(&self.entries.netlink, device, direction).await?.position());
         }
         let all = sys::tc_programs(device.index, direction == Direction::Ingress)?;
         let ours = linked_program(&self.entries.path(device.index, Hook::Tc(direction)));
         Ok(match (ours.filter(|ours| all.contains(ours)), all.first()) {
-            (Some(ours), Some(&first)) if ours != first => Place::Behind(describe(first)),
-            (Some(_), _) => Place::First,
-            (None, _) => Place::None,
+            (Some(ours), Some(&first)) if ours != first => Position::Behind(describe(first)),
+            (Some(_), _) => Position::First,
+            (None, _) => Position::None,
         })
     }
 
@@ -91,18 +91,18 @@ impl Tc {
             };
         }
         let chain = Chain::read(&self.entries.netlink, device, direction).await?;
-        if matches!(chain.place(), Place::None)
+        if matches!(chain.position(), Position::None)
             && filter::add_qdisc(&self.entries.netlink, device).await?
         {
             fs::create_dir_all(self.entries.path(device.index, Hook::Qdisc))?;
         }
         fs::create_dir_all(entry)?;
-        chain.join(program)
+        chain.attach(program)
     }
 
     /// Takes the first place before it gives up the old one: a reply that passed untranslated could
     /// draw a reset, while one that passes twice is no longer ours the second time.
-    pub async fn advance(
+    pub async fn move_to_front(
         &self,
         ebpf: &mut Ebpf,
         name: &str,
@@ -114,7 +114,7 @@ impl Tc {
             let pin = self.entries.path(device.index, Hook::Tc(direction));
             link_first(program, device, direction, &pin)
         } else {
-            Chain::read(&self.entries.netlink, device, direction).await?.advance(program)
+            Chain::read(&self.entries.netlink, device, direction).await?.move_to_front(program)
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Tells the ends of a connection that it has expired.
+//! Sends TCP resets to the ends of a connection that the flow GC has expired.
 
 use std::{
     io,

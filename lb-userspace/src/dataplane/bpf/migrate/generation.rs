@@ -11,7 +11,7 @@ use lb_common::pinned::{
 
 use crate::dataplane::bpf::{Limits, Pins, pins, sys::Entries};
 
-/// What a map cannot change.
+/// The properties that a map keeps for life. To change one takes a migration.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
     layout: u32,
@@ -38,21 +38,21 @@ pub struct Generation {
 }
 
 /// The name of a map's pin while its predecessor has the usual one.
-fn waiting(kind: Kind) -> String {
+fn next_name(kind: Kind) -> String {
     format!("{}_NEXT", kind.name())
 }
 
 fn names(kind: Kind) -> [String; 2] {
-    [kind.name().into(), waiting(kind)]
+    [kind.name().into(), next_name(kind)]
 }
 
-/// Visits the request's record of every flow in the pinned tables, with no agent's help.
+/// Visits the request's entry of every flow in the pinned tables, with no agent's help.
 pub fn for_each_flow(pins: &Pins, mut visit: impl FnMut(&Tuple, &FlowEntry)) -> Result<()> {
     for kind in [Kind::Flows, Kind::HalfOpen] {
         for table in Generation::inherit(kind, pins)? {
-            table.entries.for_each(|key, record| {
+            table.entries.for_each(|key, entry| {
                 if key.side == Side::REQUEST {
-                    visit(key, record);
+                    visit(key, entry);
                 }
             })?;
         }
@@ -68,7 +68,7 @@ impl Generation {
         Self::new(kind, shape.layout, MapData::from_fd(map)?)
     }
 
-    /// What agents of any layout have left, oldest first.
+    /// The maps that agents of any layout have left, oldest first.
     pub fn inherit(kind: Kind, pins: &Pins) -> Result<Vec<Arc<Self>>> {
         let open = |(layout, pin): (u32, &Path)| {
             MapData::from_pin(pin)
@@ -98,19 +98,19 @@ impl Generation {
         self.shape.value_size > self.kind.value_size()
     }
 
-    /// Pins it beside its predecessor, unless an earlier agent has.
+    /// Pins this map beside its predecessor, unless an earlier agent has.
     pub fn pin_as_next(&self, pins: &Pins) -> Result<()> {
         if Self::inherit(self.kind, pins)?.iter().any(|pinned| pinned.id == self.id) {
             return Ok(());
         }
-        pins.replace(&waiting(self.kind), |path| self.entries.map().pin(path))
+        pins.replace(&next_name(self.kind), |path| self.entries.map().pin(path))
     }
 
-    /// Makes it the only one of its kind that is pinned.
-    pub fn settle(&self, pins: &Pins) -> Result<()> {
-        let home = pins.in_layout(self.shape.layout, self.kind.name());
-        pins.replace_at(&home, |path| self.entries.map().pin(path))?;
+    /// Makes this map the only one of its kind that is pinned.
+    pub fn pin_as_only(&self, pins: &Pins) -> Result<()> {
+        let usual = pins.in_layout(self.shape.layout, self.kind.name());
+        pins.replace_at(&usual, |path| self.entries.map().pin(path))?;
         let others = pins.in_any_layout(&names(self.kind))?.into_iter().map(|(_, pin)| pin);
-        Ok(others.filter(|pin| *pin != home).try_for_each(fs::remove_file)?)
+        Ok(others.filter(|pin| *pin != usual).try_for_each(fs::remove_file)?)
     }
 }

@@ -1,10 +1,10 @@
-//! Takes over an earlier agent's flow tables, and replaces those of another layout or size.
+//! Takes over an earlier agent's flow tables, and migrates those of another layout or size.
 //!
 //! That goes by stages, each with programs of its own. In all but the last:
 //!
 //! 1. its programs take over the hooks, and know both the former tables and the new ones;
 //! 2. once they have every hook, the new tables are pinned and get the new entries;
-//! 3. the sweep moves the other entries over;
+//! 3. the flow GC moves the other entries over;
 //! 4. the new tables take the former ones' pins.
 //!
 //! So the pins always hold every flow, in at most two tables of a kind, and any agent can go on.
@@ -39,11 +39,14 @@ impl Migration {
         pins: &Pins,
         limits: &Limits,
         sizes: Sizes,
-        blanks: Option<PreallocatedMaps>,
+        preallocated: Option<PreallocatedMaps>,
         trace: bool,
     ) -> Result<(Self, Ebpf)> {
-        let (first, later) =
-            Stage::plan(pins, limits, &blanks.map(PreallocatedMaps::finish).unwrap_or_default())?;
+        let (first, later) = Stage::plan(
+            pins,
+            limits,
+            &preallocated.map(PreallocatedMaps::finish).unwrap_or_default(),
+        )?;
         let mut loader = load::Loader::new(pins, sizes, trace)?;
         let mut ebpf = loader.load(&first)?;
         let later =
@@ -52,7 +55,7 @@ impl Migration {
         if trace {
             load::forward_trace(&mut ebpf)?;
         }
-        first.settle_the_unmoved(pins)?;
+        first.pin_unmoved(pins)?;
         Ok((Self { pins: pins.clone(), stage: watch::Sender::new(first.into()), later }, ebpf))
     }
 
@@ -60,7 +63,7 @@ impl Migration {
         self.stage.subscribe()
     }
 
-    /// This one and those to come.
+    /// The present stage and those to come.
     pub fn stages(&self) -> Vec<Arc<Stage>> {
         let later = self.later.iter().map(|(stage, _)| stage.clone());
         [self.stage.borrow().clone()].into_iter().chain(later).collect()
@@ -81,7 +84,7 @@ impl Migration {
         !self.later.is_empty()
     }
 
-    /// For when this stage's programs are on every hook.
+    /// Sends new entries to the new tables. This stage's programs must be on every hook.
     pub fn switch(&self, ebpf: &Ebpf) -> Result<()> {
         let stage = self.stage.borrow();
         if stage.is_switched() {
@@ -104,7 +107,7 @@ impl Migration {
         if !self.is_due() {
             return Ok(None);
         }
-        self.stage.borrow().settle(&self.pins)?;
+        self.stage.borrow().pin_as_only(&self.pins)?;
         info!("the flows have moved to their new tables");
         Ok(self.later.pop_front().map(|(stage, ebpf)| {
             self.stage.send_replace(stage);

@@ -1,7 +1,7 @@
 //! Flow tables for a node that has none to inherit, made while the objects are still being read.
 //!
-//! Their sizes do not depend on the Services, and the kernel takes an eighth of a large cluster's cold
-//! start to clear them. Nothing outside the agent sees them before they are pinned.
+//! Their sizes do not depend on the Services, and the kernel takes an eighth of a large cluster's
+//! cold start to clear them. Nothing outside the agent sees them before they are pinned.
 
 use std::{sync::Arc, thread};
 
@@ -13,7 +13,7 @@ use crate::dataplane::bpf::Limits;
 pub struct PreallocatedMaps(thread::JoinHandle<Vec<Arc<Generation>>>);
 
 impl PreallocatedMaps {
-    /// One that the kernel refuses is left out. It is asked for again, and reported then.
+    /// A map that the kernel refuses is left out. It is asked for again, and reported then.
     pub fn begin(limits: Limits) -> Self {
         let create = move |kind| Generation::create(kind, Shape::wanted(kind, &limits)).ok();
         Self(thread::spawn(move || Kind::ALL.into_iter().filter_map(create).collect()))

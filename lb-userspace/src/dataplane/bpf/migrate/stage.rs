@@ -23,8 +23,8 @@ use super::{
 };
 use crate::dataplane::bpf::{Limits, Pins, load};
 
-/// Lets the handshakes that began in a former table end there. Their records alone cannot spare a
-/// write that falls into the instant in which they move.
+/// Lets the handshakes that began in a former table end there. A write to an entry is lost if it
+/// falls into the instant in which the entry moves, and only a handshake cannot bear that.
 const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Stage {
@@ -36,11 +36,11 @@ pub struct Stage {
 
 impl Stage {
     /// The first stage and those after it: one to finish what an earlier agent was in the midst of,
-    /// one to get to the tables that we want, and one with no former tables. Only the last is a must.
+    /// one to get to the tables that we want, and always one with no former tables.
     pub(super) fn plan(
         pins: &Pins,
         limits: &Limits,
-        blanks: &[Arc<Generation>],
+        preallocated: &[Arc<Generation>],
     ) -> Result<(Self, Vec<Self>)> {
         let (mut resuming, mut changing, mut last) = (Vec::new(), Vec::new(), Vec::new());
         for kind in Kind::ALL {
@@ -50,8 +50,8 @@ impl Stage {
             // small would not end, and would keep us from making a larger one.
             inherited.sort_by_key(|table| (table.shape == wanted, table.shape.capacity));
             let (former, current) = match &inherited[..] {
-                [] if let Some(blank) = blanks.iter().find(|it| it.kind == kind) => {
-                    (None, blank.clone())
+                [] if let Some(fresh) = preallocated.iter().find(|it| it.kind == kind) => {
+                    (None, fresh.clone())
                 }
                 [] => (None, Generation::create(kind, wanted)?),
                 [only] => (None, only.clone()),
@@ -135,18 +135,18 @@ impl Stage {
     /// an entry that it was writing as that moved.
     pub fn carry_over(&self) -> io::Result<()> {
         if self.is_moving() && self.switched.get().is_some_and(|then| then.elapsed() >= GRACE) {
-            let found = self.pairs.iter().map(Pair::carry_over).sum::<io::Result<u64>>()?;
+            let found = self.pairs.iter().map(Pair::move_entries).sum::<io::Result<u64>>()?;
             self.is_emptied.store(found == 0, Ordering::Release);
         }
         Ok(())
     }
 
-    pub(super) fn settle_the_unmoved(&self, pins: &Pins) -> Result<()> {
+    pub(super) fn pin_unmoved(&self, pins: &Pins) -> Result<()> {
         let mut unmoved = self.pairs.iter().filter(|pair| pair.former.is_none());
-        unmoved.try_for_each(|pair| pair.current.settle(pins))
+        unmoved.try_for_each(|pair| pair.current.pin_as_only(pins))
     }
 
-    pub(super) fn settle(&self, pins: &Pins) -> Result<()> {
-        self.pairs.iter().try_for_each(|pair| pair.current.settle(pins))
+    pub(super) fn pin_as_only(&self, pins: &Pins) -> Result<()> {
+        self.pairs.iter().try_for_each(|pair| pair.current.pin_as_only(pins))
     }
 }

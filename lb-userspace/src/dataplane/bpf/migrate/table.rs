@@ -15,18 +15,18 @@ pub struct Pair {
 
 impl Pair {
     /// Returns how many entries it found in the former table. Those that do not fit stay there.
-    pub fn carry_over(&self) -> io::Result<u64> {
+    pub fn move_entries(&self) -> io::Result<u64> {
         let Some(former) = &self.former else { return Ok(0) };
         let (mut found, mut has_room) = (0, true);
         former.entries.for_each(|key, &()| {
             found += 1;
-            has_room = has_room && self.carry(&former.entries, key).is_ok();
+            has_room = has_room && self.move_entry(&former.entries, key).is_ok();
         })?;
         Ok(found)
     }
 
-    /// The programs use the former entry for as long as it is there, so that has the last word.
-    fn carry(&self, from: &Entries, key: &Tuple) -> io::Result<()> {
+    /// The programs use the former entry for as long as it is there, so its value counts.
+    fn move_entry(&self, from: &Entries, key: &Tuple) -> io::Result<()> {
         let (to, known) = (&self.current.entries, ..self.current.kind.value_size());
         let Some(copy) = from.get::<Value>(key) else { return Ok(()) };
         let is_copy = |value: Value| value[known] == copy[known];
