@@ -97,7 +97,7 @@ pub struct Frontend {
 #[repr(C)]
 pub struct BackendSet {
     pub hashed: Table,
-    /// For [`Algorithm::TURN`], one round; for [`Algorithm::LEAST`], each backend once.
+    /// For [`Algorithm::ROUND_ROBIN`], one round; for [`Algorithm::LEAST`], each backend once.
     pub listed: Table,
 }
 
@@ -108,7 +108,7 @@ codes! {
         NONE = 0,
         HASH = 1,
         /// Round robin.
-        TURN = 2,
+        ROUND_ROBIN = 2,
         /// Least connections.
         LEAST = 3,
     }

@@ -159,7 +159,7 @@ fn by_algorithm(
         }
         // Until the agent has taken the dead backend out, the live ones take turns.
     }
-    let chosen = if matches!(scheduler.pick, Algorithm::TURN | Algorithm::LEAST) {
+    let chosen = if matches!(scheduler.pick, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
         backends::by_round_robin(listed, turn).map(|backend| backend.id)
     } else {
         // Hashed by its address, a client most likely keeps its backend if its scheduler is lost.

@@ -53,7 +53,7 @@ impl Diagnostics {
         };
         let choice = match answer.pick {
             Algorithm::HASH => Some("hash"),
-            Algorithm::TURN => Some("round-robin"),
+            Algorithm::ROUND_ROBIN => Some("round-robin"),
             Algorithm::LEAST => Some("least-connections"),
             _ => None,
         };

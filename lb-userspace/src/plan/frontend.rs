@@ -85,7 +85,7 @@ impl StatefulMethod {
         let (pick, method) = match policy.balancing {
             Balancing::Hash(_) if affinity.is_none() && limit.is_none() => return None,
             Balancing::Hash(method) => (Algorithm::HASH, method),
-            Balancing::RoundRobin => (Algorithm::TURN, Method::default()),
+            Balancing::RoundRobin => (Algorithm::ROUND_ROBIN, Method::default()),
             Balancing::LeastConnections => (Algorithm::LEAST, Method::default()),
         };
         let scheduler = |(name, view): (&NodeName, &NodeView)| {
