@@ -91,6 +91,26 @@ fn it_foretells_where_real_packets_go_and_changes_nothing(attach: Attach) {
 }
 
 #[scenario(tc)]
+fn it_foretells_that_a_udp_flow_leaves_a_backend_that_has_gone(attach: Attach) {
+    let lab = Lab::start(Config { nodes: 1, ..attach.into() });
+    let (agent, [old, new]) = (&lab.nodes[0].agent, lab.pods([0, 0]));
+    lab.apply(&Service::web([&old]));
+    let flow = lab.client.udp(VIPS[0]);
+    let client = flow.greet().unwrap().saw;
+    let foretold = || {
+        let vip = format!("{}/udp", SocketAddr::new(VIPS[0], PORT));
+        let (_, it) = agent.json(&["explain", &client.to_string(), &vip]);
+        json!([it["backend"], path(&it, "basis")])
+    };
+    assert_eq!(foretold(), json!([SocketAddr::new(old.addresses[0], TARGET_PORT), ["flow"]]));
+
+    // The flow's entry still names the old backend, and only the next datagram replaces it.
+    lab.apply(&Service::web([&new]));
+    assert_eq!(foretold(), json!([SocketAddr::new(new.addresses[0], TARGET_PORT), ["table"]]));
+    assert_eq!(flow.greet().unwrap().pod, new.name);
+}
+
+#[scenario(tc)]
 fn flows_are_listed_filtered_and_counted_beyond_the_limit(attach: Attach) {
     let lab = Lab::start(Config { nodes: 1, ..attach.into() });
     let (agent, [pod]) = (&lab.nodes[0].agent, lab.pods([0]));

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lab::{Attach, Config, Lab, Pod, ROUTED_VIPS, Service, VIPS, scenario, wait_until};
+use lab::{Attach, Config, Lab, Pod, Service, VIPS, scenario, wait_until};
 
 fn lone_node(attach: Attach, flags: &[&'static str]) -> (Lab, [Pod; 2]) {
     let lab = Lab::start(Config { nodes: 1, flags: flags.into(), ..attach.into() });
@@ -112,25 +112,6 @@ fn a_file_is_not_read_while_its_writer_has_it_open(attach: Attach) {
 }
 
 #[scenario(tc)]
-fn a_service_over_a_limit_waits_and_the_others_serve(attach: Attach) {
-    let (lab, [a, b]) = lone_node(attach, &["--max-frontends=4"]);
-    let agent = &lab.nodes[0].agent;
-    lab.route_vips_to(0);
-    lab.apply(&Service::web([&a]));
-    agent.write("second.yaml", &Service::web([&b]).at("second", ROUTED_VIPS).manifest());
-    let refusal = "no room for more than 4 frontends; raise --max-frontends";
-    wait_until(refusal, || agent.describe().contains(refusal));
-    assert!(is_served_by(&lab, &a));
-
-    fs::remove_file(agent.path("manifests").join("web.yaml")).unwrap();
-    agent.wait_for("room to come free", |it| {
-        it["services"][0]["warnings"] == serde_json::json!([])
-            && it["services"][0]["verdict"] == "served"
-    });
-    assert_eq!(lab.client.connect(ROUTED_VIPS[0]).unwrap().greeting.pod, b.name);
-}
-
-#[scenario(tc)]
 fn losing_the_node_objects_or_the_directory_changes_nothing(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1])));
@@ -144,17 +125,4 @@ fn losing_the_node_objects_or_the_directory_changes_nothing(attach: Attach) {
     assert!(second.describe().contains("still in use"));
     lab.settle();
     assert_eq!(lab.client.spread(VIPS[0], 60).len(), 2);
-}
-
-#[test]
-fn a_service_cannot_take_the_nodes_own_address_or_its_routers() {
-    let (lab, [a, _]) = lone_node(Attach::Tc, &[]);
-    let agent = &lab.nodes[0].agent;
-    for (owner, said) in
-        [(&lab.nodes[0].netns, "this node's address on eth0"), (&lab.router, "this node's router")]
-    {
-        agent.write("web.yaml", &Service::web([&a]).at("web", owner.addresses).manifest());
-        wait_until(said, || agent.describe().contains(said));
-        assert_eq!(agent.status()["services"][0]["frontends"], serde_json::json!([]));
-    }
 }

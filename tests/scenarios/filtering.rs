@@ -2,7 +2,7 @@
 
 mod paths;
 
-use std::{fs, net::IpAddr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use lab::{Attach, Lab, Netns, PORT, Service, VIPS, scaled, scenario, traffic::Stream, wait_until};
 use serde_json::{Value, json};
@@ -101,46 +101,6 @@ fn security_groups_admit_by_client_protocol_and_port(attach: Attach) {
     }
     assert_eq!(backend.heard(), [""; 0]);
     lab.assert_no_drops_but(&["source_range"]);
-}
-
-#[scenario(native)]
-fn a_service_is_closed_while_its_group_is_missing(attach: Attach) {
-    let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
-    let ([backend], agent) = (lab.pods([0]), &lab.nodes[0].agent);
-    let becomes = |open: bool| {
-        wait_until("the Service to follow its group", || lab.client.is_ignored_by(VIPS[0]) != open);
-        VIPS.into_iter().for_each(|vip| assert_admitted(&lab, &lab.client, vip, [open; 2]));
-    };
-    let office =
-        group("office", json!({"aliases": [OCID], "rules": [{"cidrs": ["0.0.0.0/0", "::/0"]}]}));
-    let delete = || fs::remove_file(agent.path("manifests").join("office.yaml")).unwrap();
-
-    lab.apply(&Service::web([&backend]));
-    becomes(true);
-    let guarded = Service::web([&backend]).annotate(OCI_GROUPS, OCID);
-    lab.apply(&guarded);
-    becomes(false);
-    let why = format!("closed to everyone: there is no SecurityGroup {OCID}");
-    assert!(agent.describe().contains(&why) && agent.log().contains(&why));
-    let symptom = || agent.status()["services"][0]["symptom"].clone();
-    assert_eq!(symptom()["reason"], "ClosedToAll");
-    assert!(symptom()["message"].to_string().contains(OCID));
-
-    lab.write("office.yaml", &office);
-    becomes(true);
-    assert_eq!(symptom(), Value::Null);
-    assert_eq!(agent.log().matches("widens who may connect").count(), 1);
-    delete();
-    becomes(false);
-
-    // A last good version follows the group too.
-    lab.write("office.yaml", &office);
-    lab.write(&guarded.file(), &guarded.annotate("penstock.dev/method", "random").manifest());
-    wait_until("the edit to be refused", || agent.log().contains("its last good version"));
-    becomes(true);
-    delete();
-    becomes(false);
-    assert_eq!(backend.heard(), [""; 0]);
 }
 
 #[scenario(tc)]

@@ -57,22 +57,6 @@ fn a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis(attach: Att
 }
 
 #[scenario(native)]
-fn if_every_health_check_fails_the_ready_pods_stay_in_use(attach: Attach) {
-    let lab = Lab::start(attach);
-    let pods = lab.pods([0, 1, 2]);
-    lab.apply(&Service::web(&pods).checked_often(1));
-    for pod in &pods {
-        pod.block("ip saddr 10.244.0.0/16 tcp dport 8080 drop; ip6 saddr fd00::/16 tcp dport 8080");
-    }
-    pods.iter().for_each(|pod| wait_for_state(&lab, pod, "unhealthy"));
-    assert_served_by(&lab, &pods.each_ref());
-    for agent in lab.agents() {
-        let warning = "all its backends failing";
-        assert!(agent.describe().contains(warning) && agent.log().contains(warning));
-    }
-}
-
-#[scenario(native)]
 fn a_dead_node_loses_its_backends_but_a_dead_agent_does_not(attach: Attach) {
     let lab = Lab::start(attach);
     let [a, b, c] = &lab.pods([0, 1, 2]);

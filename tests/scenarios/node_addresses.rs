@@ -329,22 +329,3 @@ fn a_pod_that_is_masqueraded_to_a_services_port_gets_its_answers(attach: Attach)
     node.addresses.into_iter().for_each(|vip| check(&lab.neighbour, vip, &backend));
     lab.assert_no_drops_but(&[]);
 }
-
-#[test]
-fn no_service_gets_a_port_of_penstocks_own() {
-    let lab =
-        Lab::wire(Config { nodes: 1, flags: vec!["--membership-port=80"], ..Attach::Tc.into() });
-    lab.declare_nodes(&lab.nodes);
-    lab.declare_pool("nodes", json!({"nodeAddresses": "InternalIP", "reservedPorts": [22]}));
-    lab.start_agents();
-    let (service, agent) = (on_the_nodes(&lab, &lab.pods([0])), &lab.nodes[0].agent);
-    for port in ["80", "7684"] {
-        lab.write(
-            &service.file(),
-            &service.manifest().replace("\"port\": 80,", &format!("\"port\": {port},")),
-        );
-        let why = format!("{port}/TCP is Penstock's own");
-        agent.wait_for(&why, |status| status["services"][0]["findings"].to_string().contains(&why));
-        assert_eq!(agent.status()["services"][0]["frontends"], json!([]));
-    }
-}

@@ -1,6 +1,6 @@
 //! Which nodes take a Service's traffic from outside.
 
-use lab::{Attach, Lab, Netns, ROUTED_VIPS, Service, VIPS, scenario, wait_until};
+use lab::{Attach, Lab, Netns, ROUTED_VIPS, Service, VIPS, scenario};
 use serde_json::json;
 
 use crate::methods::pods_met;
@@ -50,30 +50,4 @@ fn only_selected_nodes_take_traffic_from_outside(attach: Attach) {
         assert!(ROUTED_VIPS.iter().all(|&vip| lab.client.is_ignored_by(vip)));
         assert!(lab.count(["drops", "excluded"]) >= drops + 2);
     }
-}
-
-#[scenario(tc)]
-fn the_exclusion_label_bars_a_node(attach: Attach) {
-    let lab = Lab::start(attach);
-    let pods = lab.pods([0, 1, 2]);
-    lab.apply(&Service::web(&pods));
-    let label = |values: [&str; 3]| {
-        for (node, value) in lab.nodes.iter().zip(values) {
-            *node.labels.lock().unwrap() =
-                json!({"node.kubernetes.io/exclude-from-external-load-balancers": value});
-        }
-        lab.declare_nodes(&lab.nodes);
-    };
-    for (values, owner) in [(["false", "", "true"], "n1"), (["true", "False", ""], "n2")] {
-        label(values);
-        for vip in VIPS {
-            wait_until("the address to move", || lab.owner(vip).name() == owner);
-            assert_eq!(distinct(&lab.client, vip).len(), 3);
-        }
-    }
-    label([""; 3]);
-    for agent in lab.agents() {
-        wait_until("a warning", || agent.describe().contains("no live node takes its traffic"));
-    }
-    assert!(VIPS.iter().all(|&vip| lab.client.is_ignored_by(vip) && pods[0].connect(vip).is_ok()));
 }

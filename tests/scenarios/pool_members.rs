@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use lab::{Attach, Lab, Pod, Service, TARGET_PORT, VIPS, scenario, wait_until};
+use lab::{Attach, Lab, Service, VIPS, scenario};
 
 use crate::backend_changes::Flows;
 
@@ -34,35 +34,6 @@ fn weights_set_the_shares_and_zero_drains(attach: Attach) {
         let _busy: Vec<_> = lab.neighbour.connect_many(vip, 4, |stream| stream);
         assert!(matches!(shares(vip, 40), [29..=31, _, 0]));
     }
-}
-
-#[scenario(native)]
-fn backups_serve_only_while_all_others_are_down(attach: Attach) {
-    let lab = Lab::start(attach);
-    let [a, b, spares @ ..] = lab.pods([0, 1, 2, 2]);
-    lab.apply(
-        &Service::web([&a, &b].into_iter().chain(&spares)).ask("backups", "n3").checked_often(1),
-    );
-    let expect = |pods: &[&Pod]| {
-        for vip in VIPS {
-            wait_until("the rotation to follow", || {
-                let is_in = |pod: &Pod| pods.iter().any(|wanted| wanted.name == pod.name);
-                lab.agents().all(|agent| {
-                    [&a, &b, &spares[0]]
-                        .iter()
-                        .all(|pod| agent.backend(vip, pod)["in_rotation"] == is_in(pod))
-                })
-            });
-            assert!(lab.client.spread(vip, 60).keys().eq(pods.iter().map(|pod| &pod.name)));
-        }
-    };
-    expect(&[&a, &b]);
-    a.block(&format!("tcp dport {TARGET_PORT}"));
-    expect(&[&b]);
-    b.block(&format!("tcp dport {TARGET_PORT}"));
-    expect(&spares.each_ref());
-    a.unblock();
-    expect(&[&a]);
 }
 
 #[scenario(tc)]

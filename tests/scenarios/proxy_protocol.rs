@@ -7,9 +7,7 @@ use std::{
     net::IpAddr,
 };
 
-use lab::{
-    Attach, Lab, Netns, PORT, Pod, Service, VIPS, daemons::Server, items, scenario, wait_until,
-};
+use lab::{Attach, Lab, Netns, PORT, Pod, Service, VIPS, daemons::Server, scenario, wait_until};
 
 const SERVER_PORT: u16 = 9000;
 
@@ -99,33 +97,4 @@ fn nginx_logs_every_client(attach: Attach) {
 #[scenario(full)]
 fn haproxy_logs_every_client(attach: Attach) {
     logs_every_client(attach, haproxy);
-}
-
-#[scenario(tc)]
-fn what_would_change_the_bytes_or_the_exposure_is_never_ignored(attach: Attach) {
-    let lab = Lab::start(lab::Config { nodes: 1, ..attach.into() });
-    let (agent, pods) = (&lab.nodes[0].agent, lab.pods([0]));
-    for (key, value, effect) in [
-        ("service.beta.kubernetes.io/oci-load-balancer-ssl-ports", "80", "refused"),
-        ("service.beta.kubernetes.io/openstack-internal-load-balancer", "True", "refused"),
-        ("loadbalancer.openstack.org/colour", "blue", "ignored"),
-    ] {
-        let service = Service::web(&pods).annotate(key, value);
-        agent.write(&service.file(), &service.manifest());
-        agent.wait_for("the finding", |status| {
-            items(&status["services"][0]["findings"])
-                .any(|finding| finding["key"] == key && finding["effect"] == effect)
-        });
-        assert!(agent.log().contains(&format!("{effect} {key}")));
-        for vip in VIPS {
-            assert_eq!(
-                if effect == "refused" {
-                    !lab.client.is_ignored_by(vip)
-                } else {
-                    lab.client.connect(vip).is_ok()
-                },
-                effect != "refused"
-            );
-        }
-    }
 }

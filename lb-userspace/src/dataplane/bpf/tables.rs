@@ -157,7 +157,8 @@ struct Writer<'a, F> {
 
 impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
     fn pool(&mut self, shares: &[Weighted], pick: Algorithm) -> Result<BackendSet> {
-        let weight = |&(_, weight): &Weighted| if pick == Algorithm::ROUND_ROBIN { weight } else { 1 };
+        let weight =
+            |&(_, weight): &Weighted| if pick == Algorithm::ROUND_ROBIN { weight } else { 1 };
         let listed = if matches!(pick, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
             let recipe = Recipe::Round(shares.iter().map(weight).collect());
             self.table(shares, recipe, || maglev::round(shares.iter().map(weight)))?
