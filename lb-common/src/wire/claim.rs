@@ -125,7 +125,7 @@ impl Claim {
 #[repr(C)]
 pub struct NeighbourEvent {
     pub vip: Addr,
-    pub bid: Claim,
+    pub claim: Claim,
     pub sender: Mac,
     pub zero: u16,
 }

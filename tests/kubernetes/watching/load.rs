@@ -37,7 +37,7 @@ fn idle_requests_do_not_grow_with_services() {
 #[derive(Debug, PartialEq)]
 struct Load {
     watches: usize,
-    /// All but watches, the agent's pulse, and the renewals of the Lease that measure the time.
+    /// All but watches, the agent's API health check, and the renewals of the Lease that measure the time.
     requests: usize,
 }
 

@@ -24,7 +24,7 @@ const NAMED: Range<usize> = 70..74;
 const ASK: u8 = 2;
 const FOUND: u8 = 3;
 
-const ASKER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 11);
+const QUERIER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 11);
 /// In microseconds.
 const RETRANSMISSION: u64 = 200_000;
 
@@ -78,7 +78,7 @@ impl Network {
     /// Sends a segment until something comes of it. The `cut` nodes hear nothing for a second.
     fn transmit(&mut self, flow: &Flow, cut: &BTreeSet<Ipv4Addr>) -> (End, Trip) {
         let steered = sent(self.hooks[0].run(&flow.segment));
-        let steered = readdressed(steered, address(1), ASKER);
+        let steered = readdressed(steered, address(1), QUERIER);
         // Two segments set out together, and more follow as the client hears nothing.
         let times = [0, 1].into_iter().chain((1..200).map(|round| round * RETRANSMISSION));
         let trip = |time| (time, Trip { frame: steered.clone(), ..Trip::default() });
@@ -106,20 +106,20 @@ impl Network {
     }
 
     fn hop(&self, to: Ipv4Addr, frame: Vec<u8>, flow: &Flow) -> Fate {
-        if to == ASKER {
+        if to == QUERIER {
             return self.hooks[0].run(&frame);
         }
         let actor = if flow.holder == Some(to) { 1 } else { 2 };
         match self.hooks[actor].run(&readdressed(
             frame,
-            ASKER,
+            QUERIER,
             [192, 0, 2, 11 + actor as u8].into(),
         )) {
             Fate::Sent(mut answer) => {
                 if answer[KIND] == FOUND {
                     answer[NAMED].copy_from_slice(&to.octets());
                 }
-                Fate::Sent(readdressed(answer, to, ASKER))
+                Fate::Sent(readdressed(answer, to, QUERIER))
             }
             fate => fate,
         }
@@ -129,12 +129,12 @@ impl Network {
 fn look_up_among(size: u32, loss: f32, seed: u64) {
     let flags = vec!["--node-timeout=1h"];
     let lab = Lab::wire(Config { node_families: [true, false], flags, ..Attach::Tc.into() });
-    let (pod, asker, vip) = (lab.host_network_pod(1), &lab.nodes[0].agent, ROUTED_VIPS[0]);
+    let (pod, querier, vip) = (lab.host_network_pod(1), &lab.nodes[0].agent, ROUTED_VIPS[0]);
     let node = |name: String, address: Ipv4Addr| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": {"addresses": [{"type": "InternalIP", "address": address}]}});
     let nodes = (1..size).map(|number| node(format!("v{number}"), address(number)));
-    let nodes: Value = nodes.chain([node("n1".into(), ASKER)]).collect();
+    let nodes: Value = nodes.chain([node("n1".into(), QUERIER)]).collect();
     lab.declare_nodes(&lab.nodes);
-    asker.write(
+    querier.write(
         "nodes.json",
         &json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string(),
     );
@@ -170,11 +170,11 @@ fn look_up_among(size: u32, loss: f32, seed: u64) {
             endpoint.node = format!("v{}", network.random.u32(1..size));
             endpoint
         }));
-        asker.apply(&moved);
+        querier.apply(&moved);
         generations
             .push((0..if generation < 4 { 4 } else { 0 }).map(|_| open(&network, true)).collect());
     }
-    asker.kill();
+    querier.kill();
 
     let mut most_asked = 0;
     for (flow, age) in

@@ -25,20 +25,20 @@ pub fn observe_claim(
     let Some(vip) = maps::vip(&event.vip) else { return false };
     event.sender = frame.read(0).map_or(Mac::default(), |ethernet: Ethernet| ethernet.src);
     // The mask is for the verifier, which knows nothing of an argument.
-    event.bid = frame.read(at & 0xff).unwrap_or_default();
+    event.claim = frame.read(at & 0xff).unwrap_or_default();
 
-    let is_a_peers = event.bid.purpose == purpose
-        && event.bid.node_hash() != settings.node_hash
+    let is_a_peers = event.claim.purpose == purpose
+        && event.claim.node_hash() != settings.node_hash
         && (is_signed(event, &settings.signing_keys[0], sip)
             || is_signed(event, &settings.signing_keys[1], sip));
     if !is_a_peers {
-        event.bid = Claim::default();
+        event.claim = Claim::default();
     }
     let is_contested = purpose == Purpose::CLAIM && vip.answer_on == frame.device();
     if is_a_peers || (is_contested && RateLimit::AddressConflicts.allows()) {
         maps::report_neighbour(event);
     }
-    if is_contested && event.bid.follows(vip.term) && sys::now() > settings.lease {
+    if is_contested && event.claim.follows(vip.term) && sys::now() > settings.lease {
         vip.answer_on = IfIndex::default();
     }
     is_a_peers
@@ -46,7 +46,7 @@ pub fn observe_claim(
 
 #[inline(always)]
 fn is_signed(event: &NeighbourEvent, signing_key: &SigningKey, sip: &mut Sip) -> bool {
-    event.bid.is_signed(&event.vip, signing_key, sip, |sip, word| _ = absorb::call(sip, word))
+    event.claim.is_signed(&event.vip, signing_key, sip, |sip, word| _ = absorb::call(sip, word))
 }
 
 #[inline(always)]

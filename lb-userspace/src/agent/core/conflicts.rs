@@ -88,7 +88,7 @@ impl Conflicts {
 impl Core {
     pub(super) fn hear(&mut self, frames: Vec<NeighbourEvent>, now: Instant) {
         let (mut actions, mut claimants) = (Actions::default(), BTreeSet::new());
-        for NeighbourEvent { vip, bid: claim, sender, .. } in frames {
+        for NeighbourEvent { vip, claim, sender, .. } in frames {
             let vip = vip.into();
             if claim.purpose != Purpose::NONE {
                 self.vips.election.hear(vip, &claim, &mut actions);

@@ -58,7 +58,7 @@ impl Loader {
         }
 
         let level = if self.trace { aya_log::Level::Debug as u8 } else { 0 };
-        let (moving, longer, cached) = (stage.moving(), stage.longer(), self.sizes.lanes());
+        let (moving, longer, cached) = (stage.moving(), stage.longer(), self.sizes.cache_len());
         let mut loader = EbpfLoader::new();
         (loader.btf(None).verifier_log_level(VerifierLogLevel::STATS))
             .override_global(aya_log::LEVEL, &level, true)

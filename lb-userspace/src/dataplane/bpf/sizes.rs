@@ -55,7 +55,7 @@ impl Sizes {
     }
 
     /// So many that few frontends want the same.
-    pub(super) fn lanes(self) -> u32 {
+    pub(super) fn cache_len(self) -> u32 {
         self.frontends.saturating_mul(2).clamp(1 << 13, 1 << 19)
     }
 
@@ -66,7 +66,7 @@ impl Sizes {
             ("BIASES", backends),
             ("VIPS", frontends),
             ("FRONTENDS", frontends),
-            ("LANES", self.lanes()),
+            ("LANES", self.cache_len()),
             ("FRONTEND_STATS", frontends),
             ("BACKENDS", backends),
             ("BACKEND_HOSTS", backends),

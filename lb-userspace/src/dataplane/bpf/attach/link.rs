@@ -14,7 +14,7 @@ pub fn open(pin: &Path) -> Option<FdLink> {
 /// Pins a link in place of whichever was there.
 pub fn keep(link: FdLink, pin: &Path) -> Result<()> {
     remove(pin)?;
-    // Someone may have removed the pins by the folder.
+    // Someone may have removed the pins by the directory.
     pin.parent().map(fs::create_dir_all).transpose()?;
     Ok(link.pin(pin).map(drop)?)
 }
