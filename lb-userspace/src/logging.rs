@@ -10,18 +10,18 @@ use std::{
 };
 
 use clap::{Args, ValueEnum};
-use tracing::{Event, Level, Metadata, Subscriber, warn};
+use tracing::{Event, Level, Metadata, warn};
 use tracing_log::NormalizeEvent;
 use tracing_subscriber::{
     field::RecordFields,
     filter::{FilterExt, LevelFilter, Targets},
     fmt::{
         FmtContext, FormatEvent, FormatFields, MakeWriter,
-        format::{DefaultFields, Writer},
+        format::{DefaultFields, JsonFields, Writer},
     },
     layer::{Context, Filter, Layer},
     prelude::*,
-    registry::{LookupSpan, Registry},
+    registry::Registry,
 };
 
 use crate::escape::{self, Escaped};
@@ -99,15 +99,10 @@ impl<'a> FormatFields<'a> for EscapedFields {
 
 struct EscapedJson<F>(F);
 
-impl<S, N, F> FormatEvent<S, N> for EscapedJson<F>
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-    F: FormatEvent<S, N>,
-{
+impl<F: FormatEvent<Registry, JsonFields>> FormatEvent<Registry, JsonFields> for EscapedJson<F> {
     fn format_event(
         &self,
-        context: &FmtContext<S, N>,
+        context: &FmtContext<Registry, JsonFields>,
         mut out: Writer,
         event: &Event,
     ) -> fmt::Result {

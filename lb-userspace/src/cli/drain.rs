@@ -18,10 +18,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The shortest time between two lines of progress.
 const PRINT_INTERVAL: Duration = Duration::from_secs(1);
 
-fn call(state_dir: &Path, action: DrainAction) -> Result<DrainProgress> {
-    local::call(state_dir, None, Request::Drain(action))
-}
-
 fn print_result(progress: &DrainProgress, format: Format, text: Option<String>) -> Result<()> {
     match format {
         Format::Json => print_json(progress)?,
@@ -33,14 +29,16 @@ fn print_result(progress: &DrainProgress, format: Format, text: Option<String>) 
     }
 }
 
-pub fn undo(state_dir: &Path, format: Format) -> Result<()> {
-    let progress = call(state_dir, DrainAction::Undrain)?;
-    let text = format!("Node {} takes traffic again.\n", Escaped(&progress.node));
-    print_result(&progress, format, Some(text))
-}
+pub fn run(state_dir: &Path, undo: bool, timeout: Duration, format: Format) -> Result<()> {
+    let call = |action| local::call(state_dir, None, Request::Drain(action));
+    if undo {
+        let progress: DrainProgress = call(DrainAction::Undrain)?;
+        let text = format!("Node {} takes traffic again.\n", Escaped(&progress.node));
+        return print_result(&progress, format, Some(text));
+    }
 
-pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
-    let (began, mut progress) = (Instant::now(), call(state_dir, DrainAction::Drain)?);
+    let (began, mut progress) = (Instant::now(), call(DrainAction::Drain)?);
+    let is_under_way = |it: &DrainProgress| it.draining && !it.drained && it.obstacle.is_none();
     let mut shown: Option<(Instant, String)> = None;
     while is_under_way(&progress) && began.elapsed() < timeout {
         let line = remaining(&progress);
@@ -51,7 +49,7 @@ pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
             shown = Some((Instant::now(), line));
         }
         thread::sleep(POLL_INTERVAL);
-        progress = call(state_dir, DrainAction::Progress)?;
+        progress = call(DrainAction::Progress)?;
     }
 
     let node = Escaped(&progress.node);
@@ -69,10 +67,6 @@ pub fn run(state_dir: &Path, timeout: Duration, format: Format) -> Result<()> {
         remaining(&progress)
     );
     Ok(())
-}
-
-fn is_under_way(progress: &DrainProgress) -> bool {
-    progress.draining && !progress.drained && progress.obstacle.is_none()
 }
 
 fn remaining(DrainProgress { addresses, backends, flows, .. }: &DrainProgress) -> String {

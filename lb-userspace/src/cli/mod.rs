@@ -137,11 +137,8 @@ pub fn main() -> ExitCode {
         Command::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
             .with_context(|| format!("cannot write to {}", folder.display())),
-        Command::Drain { undo: true, state, output, .. } => {
-            drain::undo(&state.state_dir, output.output)
-        }
-        Command::Drain { timeout, state, output, .. } => {
-            drain::run(&state.state_dir, timeout, output.output)
+        Command::Drain { undo, timeout, state, output } => {
+            drain::run(&state.state_dir, undo, timeout, output.output)
         }
         Command::Cleanup { state, pins, wait } => {
             block_on(cleanup::run(&state.state_dir, &pins.pin_dir, wait))
@@ -168,10 +165,10 @@ pub fn main() -> ExitCode {
             block_on(agent::run(*options))
         }
     };
-    result.map_or_else(
-        |error| complain(format!("{error:#}"), ExitCode::FAILURE),
-        |()| ExitCode::SUCCESS,
-    )
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => complain(format!("{error:#}"), ExitCode::FAILURE),
+    }
 }
 
 /// The agent's loop gets this thread to itself, so a long pass delays no heartbeat or probe.

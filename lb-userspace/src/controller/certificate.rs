@@ -9,7 +9,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::Client;
@@ -115,9 +114,8 @@ impl Certificate {
             return Ok(remaining);
         }
 
-        let made = make(&hosts, now.saturating_sub(SKEW), now + self.lifetime)
-            .context("cannot make a certificate");
-        let (certificate, key) = made.map_err(|error| Failure::Refused(format!("{error:#}")))?;
+        let (certificate, key) = make(&hosts, now.saturating_sub(SKEW), now + self.lifetime)
+            .map_err(|error| Failure::Refused(format!("cannot make a certificate: {error}")))?;
         self.trust(&configuration, &certificate, &current).await?;
         let renew_at = (now + self.lifetime / 2).as_secs().to_string();
         let entries = [

@@ -141,8 +141,8 @@ impl DesiredStatus {
         }
         let condition = self.summary.as_ref().map(|summary| summary.condition(observed));
         let degraded = self.summary.as_ref().and_then(|it| it.degraded_condition(observed));
-        if observed.condition() != condition.as_ref()
-            || observed.degraded_condition() != degraded.as_ref()
+        if observed.condition(CONDITION) != condition.as_ref()
+            || observed.condition(DEGRADED) != degraded.as_ref()
         {
             let is_ours = |it: &Condition| [CONDITION, DEGRADED].contains(&&*it.type_);
             let others = observed.conditions.iter().filter(|it| !is_ours(it));
@@ -160,7 +160,7 @@ impl Summary {
 
     fn degraded_condition(&self, observed: &Observed) -> Option<Condition> {
         let Symptom { reason, message } = self.symptom.clone()?;
-        let since = observed.degraded_condition().map(|old| old.last_transition_time.clone());
+        let since = observed.condition(DEGRADED).map(|old| old.last_transition_time.clone());
         Some(Condition {
             type_: DEGRADED.into(),
             status: "True".into(),
@@ -183,7 +183,7 @@ impl Summary {
         let message = rest.fold(self.message.clone(), |message, more| format!("{message}. {more}"));
 
         let status = if self.reason.is_none() { "True" } else { "False" };
-        let unchanged = observed.condition().filter(|old| old.status == status);
+        let unchanged = observed.condition(CONDITION).filter(|old| old.status == status);
         Condition {
             type_: CONDITION.into(),
             status: status.into(),

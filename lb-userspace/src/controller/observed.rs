@@ -65,8 +65,10 @@ impl Reflected for Arc<Observed> {
             has_our_finalizer: manager_of(&finalizer).as_deref() == Some(MANAGER),
             service,
         };
-        (observed.is_balancer() || observed.has_finalizer() || observed.condition().is_some())
-            .then(|| observed.into())
+        (observed.is_balancer()
+            || observed.has_finalizer()
+            || observed.condition(CONDITION).is_some())
+        .then(|| observed.into())
     }
 }
 
@@ -88,7 +90,9 @@ impl Observed {
     /// class with its type, so only what we wrote tells that it was ours.
     pub fn is_managed(&self, classes: Classes) -> bool {
         let is_active = self.is_balancer() || self.metadata.deletion_timestamp.is_some();
-        self.has_our_finalizer || self.condition().is_some() || (self.is_of(classes) && is_active)
+        self.has_our_finalizer
+            || self.condition(CONDITION).is_some()
+            || (self.is_of(classes) && is_active)
     }
 
     /// How long ago its deletion was asked for.
@@ -109,16 +113,12 @@ impl Observed {
         self.finalizers().any(|finalizer| finalizer == FINALIZER)
     }
 
-    pub fn condition(&self) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.type_ == CONDITION)
-    }
-
-    pub fn degraded_condition(&self) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.type_ == DEGRADED)
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind)
     }
 
     pub fn symptom(&self) -> Option<Symptom> {
-        let Condition { reason, message, .. } = self.degraded_condition()?.clone();
+        let Condition { reason, message, .. } = self.condition(DEGRADED)?.clone();
         Some(Symptom { reason, message })
     }
 

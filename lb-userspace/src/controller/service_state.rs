@@ -214,13 +214,13 @@ pub async fn release(
     // finalizer holds is gone after the first write.
     let mut version = version.to_owned();
     if let Some(changes) = desired.metadata_patch(observed) {
-        (_, version) = identify(&services.patch(name, Some(&version), changes).await?);
+        (_, version) = identify(&services.patch(name, &version, changes).await?);
         info!("Service {name} is released");
     }
     let is_gone = observed.deleted_for().is_some()
         && observed.finalizers().all(|finalizer| finalizer == FINALIZER);
     match desired.status_patch(observed).filter(|_| !is_gone) {
-        Some(changes) => services.patch(name, Some(&version), changes).await.map(drop),
+        Some(changes) => services.patch(name, &version, changes).await.map(drop),
         None => Ok(()),
     }
 }

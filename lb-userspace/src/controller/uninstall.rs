@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     model::Name,
-    source::kubernetes::{self, Failure, Resource, list},
+    source::kubernetes::{self, Failure, Resource},
 };
 
 /// It runs `penstock cleanup` on each node, and is ready where that is done.
@@ -75,13 +75,13 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn release_all(client: &Client, classes: Classes) -> Result<(), Failure> {
     let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
-    let mut ours = list::<Arc<Observed>>(&services).await?;
-    ours.retain(|_, service| service.value.is_managed(classes));
+    let mut ours = services.list::<Arc<Observed>>().await?;
+    ours.retain(|(_, service)| service.value.is_managed(classes));
     let releases = stream::iter(&ours)
         .map(|(name, service)| release(name, &service.value, &service.version, &services));
     let mut outcomes: Vec<_> = releases.buffer_unordered(CONCURRENCY).collect().await;
 
-    for (name, pod) in list::<Waiting>(&pods).await? {
+    for (name, pod) in pods.list::<Waiting>().await? {
         outcomes.push(pod.value.record(&name, &Ok(()), &pods).await);
     }
     outcomes.into_iter().collect()

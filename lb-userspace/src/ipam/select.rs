@@ -7,7 +7,7 @@ use lb_common::net::Family;
 use super::{
     Error, Phase, Reason, Result, ServiceRequest,
     allocations::Allocations,
-    usable::{NON_HOST_RANGES, after, is_usable},
+    usable::{after, is_usable, non_host_ranges},
 };
 use crate::{
     model::{AddressPool, Subject},
@@ -120,9 +120,8 @@ impl<'a> Allocations<'a> {
         let spec = self.reservations.get(&subject);
         let holders: Vec<_> = spec.iter().flat_map(|spec| spec.holder_names()).collect();
         if let Some(spec) = spec.filter(|spec| spec.namespace != service.name.namespace) {
-            let whose = holders
-                .first()
-                .map_or(format!("namespace {}", spec.namespace), |name| format!("Service {name}"));
+            let namespace = format!("namespace {}", spec.namespace);
+            let whose = holders.first().map_or(namespace, |name| format!("Service {name}"));
             return Err(format!(
                 "{address} belongs to {whose}, and no other namespace can have it; choose another"
             ));
@@ -210,7 +209,7 @@ impl<'a> Allocations<'a> {
         };
         let others = self.rules.pools.iter().map(|pool| &**pool).filter(is_excluded);
         let excluded: Vec<_> =
-            others.flat_map(|pool| pool.ranges.clone()).chain(NON_HOST_RANGES).collect();
+            others.flat_map(|pool| pool.ranges.clone()).chain(non_host_ranges()).collect();
 
         for range in eligible.iter().flat_map(in_family) {
             let cursor = self.cursors.entry(*range.start()).or_insert(*range.start());

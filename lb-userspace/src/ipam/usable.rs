@@ -5,28 +5,16 @@ use std::{
     ops::RangeInclusive,
 };
 
+use ipnet::IpNet;
+
 use crate::policy::Rules;
 
 /// Loopback, link-local, multicast and the like, which a wide CIDR may include.
-pub const NON_HOST_RANGES: [RangeInclusive<IpAddr>; 7] = [
-    v4(0x0000_0000, 8),
-    v4(0x7f00_0000, 8),
-    v4(0xa9fe_0000, 16),
-    v4(0xe000_0000, 3),
-    v6(0x0000, 8),
-    v6(0xfe80, 10),
-    v6(0xff00, 8),
-];
-
-const fn v4(first: u32, prefix: u32) -> RangeInclusive<IpAddr> {
-    IpAddr::V4(Ipv4Addr::from_bits(first))
-        ..=IpAddr::V4(Ipv4Addr::from_bits(first | u32::MAX >> prefix))
-}
-
-const fn v6(start: u16, prefix: u32) -> RangeInclusive<IpAddr> {
-    let first = (start as u128) << 112;
-    IpAddr::V6(Ipv6Addr::from_bits(first))
-        ..=IpAddr::V6(Ipv6Addr::from_bits(first | u128::MAX >> prefix))
+pub fn non_host_ranges() -> impl Iterator<Item = RangeInclusive<IpAddr>> {
+    let v4 = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
+    let v6 = ["::/8", "fe80::/10", "ff00::/8"];
+    let ranges = v4.into_iter().chain(v6).flat_map(str::parse::<IpNet>);
+    ranges.map(|range| range.network()..=range.broadcast())
 }
 
 pub fn after(address: IpAddr) -> Option<IpAddr> {
@@ -40,4 +28,12 @@ pub fn after(address: IpAddr) -> Option<IpAddr> {
 pub fn is_usable(address: IpAddr, rules: &Rules) -> bool {
     !rules.reserved.contains_key(&address)
         && !rules.pools.iter().any(|pool| pool.subnet_addresses.contains(&address))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_non_host_range_parses() {
+        assert_eq!(super::non_host_ranges().count(), 7);
+    }
 }

@@ -52,12 +52,9 @@ impl EndpointSlice {
                 return Err(Invalid::new("addressType", problem));
             }
         };
-        let is_known = |field: &&String| {
-            ["apiVersion", "kind", "metadata", "addressType", "ports", "endpoints"]
-                .contains(&field.as_str())
-        };
-        if let Some(stray) =
-            document.as_object().and_then(|fields| fields.keys().find(|field| !is_known(field)))
+        let known = ["apiVersion", "kind", "metadata", "addressType", "ports", "endpoints"];
+        let mut fields = document.as_object().into_iter().flat_map(|fields| fields.keys());
+        if let Some(stray) = fields.find(|field| !known.contains(&field.as_str()))
             && (document.get("endpoints").is_none() || document.get("ports").is_none())
         {
             let problem = "is no field of an EndpointSlice; write `endpoints` or `ports`";

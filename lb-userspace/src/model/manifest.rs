@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned, ser::Error};
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value, json, value::RawValue};
 
 use super::{
     AddressPool, EndpointSlice, Id, Invalid, Kind, Name, Node, Object, Reservation, SecurityGroup,
@@ -146,19 +146,16 @@ fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<[u8]>), Invalid
         check_indentation(document)?;
     }
     normalise(id, document)?;
+    let name = &id.name;
     let object = match id.kind {
-        Kind::Service => Object::Service(Arc::new(Service::read(document)?)),
-        Kind::EndpointSlice => {
-            Object::EndpointSlice(Arc::new(EndpointSlice::read(&id.name, document)?))
-        }
-        Kind::Node => Object::Node(Arc::new(Node::read(document)?)),
-        Kind::AddressPool => Object::AddressPool(Arc::new(AddressPool::read(&id.name, document)?)),
+        Kind::Service => Object::Service(Service::read(document)?.into()),
+        Kind::EndpointSlice => Object::EndpointSlice(EndpointSlice::read(name, document)?.into()),
+        Kind::Node => Object::Node(Node::read(document)?.into()),
+        Kind::AddressPool => Object::AddressPool(AddressPool::read(name, document)?.into()),
         Kind::AddressReservation => {
-            Object::AddressReservation(Arc::new(Reservation::read(&id.name, document)?))
+            Object::AddressReservation(Reservation::read(name, document)?.into())
         }
-        Kind::SecurityGroup => {
-            Object::SecurityGroup(Arc::new(SecurityGroup::read(&id.name, document)?))
-        }
+        Kind::SecurityGroup => Object::SecurityGroup(SecurityGroup::read(name, document)?.into()),
     };
     let json = serde_json::to_vec(document).map_err(|e| Invalid::new("", e.to_string()))?;
     Ok((object, lz4_flex::compress_prepend_size(&json).into()))
@@ -187,13 +184,11 @@ fn check_indentation(document: &Value) -> Result<(), Invalid> {
 
 /// Drops what a cluster added and we never read, and takes unquoted annotations and labels as text.
 fn normalise(id: &Id, document: &mut Value) -> Result<(), Invalid> {
-    let mut metadata = Map::new();
-    metadata.insert("name".into(), id.name.name.as_str().into());
-    metadata.insert("namespace".into(), id.name.namespace.as_str().into());
+    let mut metadata = json!({"name": id.name.name, "namespace": id.name.namespace});
     if let Some(time) =
         document["metadata"].get("deletionTimestamp").filter(|_| id.kind == Kind::Node)
     {
-        metadata.insert("deletionTimestamp".into(), time.clone());
+        metadata["deletionTimestamp"] = time.clone();
     }
     for field in ["annotations", "labels"] {
         let entries = match &document["metadata"][field] {
@@ -204,20 +199,19 @@ fn normalise(id: &Id, document: &mut Value) -> Result<(), Invalid> {
                 return Err(Invalid::new(format!("metadata.{field}"), problem));
             }
         };
-        let mut texts = Map::new();
+        let mut texts = json!({});
         for (key, value) in entries {
             if value.is_null() && (id.kind, field) == (Kind::Service, "annotations") {
                 // Some keys may be blank, but not without a value.
-                texts.insert(key.clone(), Value::Null);
+                texts[key] = Value::Null;
             } else if key != "kubectl.kubernetes.io/last-applied-configuration" {
                 // JSON that was left unquoted has been read as YAML, and means the same.
-                texts
-                    .insert(key.clone(), scalar(value).unwrap_or_else(|| value.to_string()).into());
+                texts[key] = scalar(value).unwrap_or_else(|| value.to_string()).into();
             }
         }
-        metadata.insert(field.into(), texts.into());
+        metadata[field] = texts;
     }
-    document["metadata"] = metadata.into();
+    document["metadata"] = metadata;
     let endpoints =
         document.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten();
     for target in endpoints.filter_map(|endpoint| endpoint.get_mut("targetRef")?.as_object_mut()) {

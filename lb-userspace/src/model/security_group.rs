@@ -143,12 +143,12 @@ impl SecurityGroup {
 
 impl Rule {
     fn read(RuleSpec { cidrs, protocols, ports, .. }: RuleSpec) -> Result<Self, Invalid> {
-        let lengths = [
-            ("protocols", protocols.as_ref().map(Vec::len)),
-            ("ports", ports.as_ref().map(Vec::len)),
-        ];
-        if let Some((field, _)) = lengths.into_iter().find(|&(_, length)| length == Some(0)) {
-            return Err(Invalid::new(field, "is empty; list some, or leave it out to mean all"));
+        let unset_means_all = "is empty; list some, or leave it out to mean all";
+        if protocols.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Invalid::new("protocols", unset_means_all));
+        }
+        if ports.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Invalid::new("ports", unset_means_all));
         }
         if cidrs.is_empty() {
             let problem = "is empty; list the clients' CIDRs, or 0.0.0.0/0 and ::/0 for everyone";

@@ -157,20 +157,16 @@ fn was_ignored_by_release(key: &str, service: &Service) -> bool {
 }
 
 fn range_count(count: usize) -> Option<Finding> {
-    let (effect, detail) = match count {
-        0 => (
-            Effect::Ignored,
-            "the Service is closed to everyone: these ranges, with the annotations that go with them, \
-             leave no client in common; widen or remove one of them"
-                .into(),
-        ),
-        1..=limits::SOURCE_RANGES => return None,
-        _ => (
-            Effect::Refused,
-            format!("has {count} ranges, over the limit of {}; merge them", limits::SOURCE_RANGES),
-        ),
-    };
-    Some(Finding::new("spec.loadBalancerSourceRanges", effect, detail))
+    const FIELD: &str = "spec.loadBalancerSourceRanges";
+    let closed = "the Service is closed to everyone: these ranges, with the annotations that go with them, \
+        leave no client in common; widen or remove one of them";
+    let excess =
+        format!("has {count} ranges, over the limit of {}; merge them", limits::SOURCE_RANGES);
+    match count {
+        0 => Some(Finding::new(FIELD, Effect::Ignored, closed)),
+        1..=limits::SOURCE_RANGES => None,
+        _ => Some(Finding::new(FIELD, Effect::Refused, excess)),
+    }
 }
 
 fn unknown_field(field: &str) -> Finding {

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::{
     api::{
         local,
-        status::{FrontendStatus, Status},
+        status::{Backend, FrontendStatus, Status},
     },
     cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print, try_print_json},
     escape::Escaped,
@@ -66,12 +66,8 @@ pub fn run(state_dir: &Path, interval: Duration, format: Format) -> Result<()> {
     }
 }
 
-fn counts(status: &FrontendStatus) -> [u64; 5] {
-    let FrontendStatus { requests, backends, .. } = status;
-    let delivered = backends.iter().map(|it| it.requests.packets).sum();
-    let replies = backends.iter().map(|it| it.replies);
-    let (packets, bytes) = (replies.clone().map(|it| it.packets), replies.map(|it| it.bytes));
-    [requests.packets, requests.bytes, delivered, packets.sum(), bytes.sum()]
+fn sum(frontend: &FrontendStatus, count: fn(&Backend) -> u64) -> u64 {
+    frontend.backends.iter().map(count).sum()
 }
 
 impl Rates {
@@ -83,21 +79,20 @@ impl Rates {
                 |(name, &new): (&String, _)| Some((name.clone(), rate(*old.get(name)?, new)));
             new.iter().filter_map(rate_of).collect()
         };
-        let known =
-            BTreeMap::from_iter(before.frontends().map(|(_, it)| (it.frontend, counts(it))));
+        let known = BTreeMap::from_iter(before.frontends().map(|(_, it)| (it.frontend, it)));
         let mut frontends = Vec::new();
         for (service, status) in after.frontends() {
-            let (old, new) = (known.get(&status.frontend).unwrap_or(&[0; 5]), counts(status));
-            let [entered_packets, entered_bytes, delivered_packets, reply_packets, reply_bytes] =
-                std::array::from_fn(|index| rate(old[index], new[index]));
+            let old = known.get(&status.frontend).copied();
+            let rate_of =
+                |count: fn(&FrontendStatus) -> u64| rate(old.map_or(0, count), count(status));
             frontends.push(FrontendRates {
                 service: service.name.to_string(),
                 frontend: status.frontend,
-                entered_packets,
-                entered_bytes,
-                delivered_packets,
-                reply_packets,
-                reply_bytes,
+                entered_packets: rate_of(|it| it.requests.packets),
+                entered_bytes: rate_of(|it| it.requests.bytes),
+                delivered_packets: rate_of(|it| sum(it, |backend| backend.requests.packets)),
+                reply_packets: rate_of(|it| sum(it, |backend| backend.replies.packets)),
+                reply_bytes: rate_of(|it| sum(it, |backend| backend.replies.bytes)),
             });
         }
         let work =

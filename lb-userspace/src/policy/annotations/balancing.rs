@@ -18,17 +18,17 @@ const AFFINITY: Duration = Duration::from_hours(3);
 
 type Methods = [(&'static str, Balancing)];
 
-const NLB_METHODS: &Methods = &[
+pub const NLB_METHODS: &Methods = &[
     ("TWO_TUPLE", Hash(Method::TWO_TUPLE)),
     ("THREE_TUPLE", Hash(Method::THREE_TUPLE)),
     ("FIVE_TUPLE", Hash(Method::FIVE_TUPLE)),
 ];
-const LB_METHODS: &Methods = &[
+pub const LB_METHODS: &Methods = &[
     ("ROUND_ROBIN", RoundRobin),
     ("LEAST_CONNECTIONS", LeastConnections),
     ("IP_HASH", Hash(Method::TWO_TUPLE)),
 ];
-const OCTAVIA_METHODS: &Methods = &[
+pub const OCTAVIA_METHODS: &Methods = &[
     ("ROUND_ROBIN", RoundRobin),
     ("LEAST_CONNECTIONS", LeastConnections),
     ("SOURCE_IP", Hash(Method::TWO_TUPLE)),
@@ -56,24 +56,13 @@ pub fn oci_type(_: &mut Draft, given: Annotation) -> Handled {
 }
 
 pub fn method(draft: &mut Draft, given: Annotation) -> Handled {
-    let method = values::one_of(given.value, &[LB_METHODS, OCTAVIA_METHODS].concat())
-        .or_else(|_| values::one_of(given.value, OWN_METHODS))?;
-    balance(draft, given, method)
+    let clouds = [LB_METHODS, OCTAVIA_METHODS].concat();
+    let is_a_clouds = values::one_of(given.value, &clouds).is_ok();
+    choose(draft, given, if is_a_clouds { &clouds } else { OWN_METHODS })
 }
 
-pub fn nlb_method(draft: &mut Draft, given: Annotation) -> Handled {
-    balance(draft, given, values::one_of(given.value, NLB_METHODS)?)
-}
-
-pub fn lb_method(draft: &mut Draft, given: Annotation) -> Handled {
-    balance(draft, given, values::one_of(given.value, LB_METHODS)?)
-}
-
-pub fn octavia_method(draft: &mut Draft, given: Annotation) -> Handled {
-    balance(draft, given, values::one_of(given.value, OCTAVIA_METHODS)?)
-}
-
-fn balance(draft: &mut Draft, given: Annotation, balancing: Balancing) -> Handled {
+pub fn choose(draft: &mut Draft, given: Annotation, methods: &Methods) -> Handled {
+    let balancing = values::one_of(given.value, methods)?;
     let detail = match balancing {
         RoundRobin => "backends take new flows in turn",
         LeastConnections => "a new flow goes to the backend that has the fewest",

@@ -30,10 +30,6 @@ pub fn aws_backend_protocol(_: &mut Draft, given: Annotation) -> Handled {
     }
 }
 
-pub fn idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
-    idle(draft, given, values::lifetime(given.value)?)
-}
-
 pub fn oci_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     idle(draft, given, values::counted_lifetime(given.value, "seconds", Duration::from_secs)?)
 }
@@ -46,7 +42,7 @@ pub fn octavia_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     idle(draft, given, both.fold(octavia_timeout(given.value)?, Duration::min))
 }
 
-fn idle(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
+pub fn idle(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     if !given.has_port(Protocol::Tcp) && !given.has_port(Protocol::Sctp) {
         return ignored("the Service has no TCP or SCTP port");
     }
@@ -63,15 +59,7 @@ pub fn udp_idle_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     draft.udp_idle.set(given.key, time, detail)
 }
 
-pub fn connect_timeout(draft: &mut Draft, given: Annotation) -> Handled {
-    connect(draft, given, values::lifetime(given.value)?)
-}
-
-pub fn octavia_connect_timeout(draft: &mut Draft, given: Annotation) -> Handled {
-    connect(draft, given, octavia_timeout(given.value)?)
-}
-
-fn connect(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
+pub fn connect(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     if !given.has_port(Protocol::Tcp) {
         return ignored("the Service has no TCP port");
     }
@@ -79,7 +67,7 @@ fn connect(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     draft.connect.set(given.key, time, detail)
 }
 
-fn octavia_timeout(value: &str) -> Result<Duration, String> {
+pub fn octavia_timeout(value: &str) -> Result<Duration, String> {
     values::counted_lifetime(value, "milliseconds", Duration::from_millis)
 }
 

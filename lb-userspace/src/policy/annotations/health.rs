@@ -19,10 +19,10 @@ use crate::{
 /// Oracle's guide allows one second for both types, though its code asks ten of an `nlb`.
 const INTERVAL_MS: RangeInclusive<u32> = 1_000..=1_800_000;
 const TIMEOUT_MS: RangeInclusive<u32> = 1..=600_000;
-const RETRIES: RangeInclusive<u32> = 1..=100;
-const OCTAVIA_SECONDS: RangeInclusive<u32> = 1..=86_400;
-const OCTAVIA_RETRIES: RangeInclusive<u32> = 1..=10;
-const TIMES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
+pub const RETRIES: RangeInclusive<u32> = 1..=100;
+pub const OCTAVIA_SECONDS: RangeInclusive<u32> = 1..=86_400;
+pub const OCTAVIA_RETRIES: RangeInclusive<u32> = 1..=10;
+pub const TIMES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 /// What fits in one datagram on any path.
 const MAX_DATA: usize = 1_200;
 
@@ -143,13 +143,11 @@ fn set<T: Clone + PartialEq>(
     value: T,
     detail: impl Into<String>,
 ) -> Handled {
-    match draft.health.enabled.try_set(given.key, true) {
-        Ok(()) => {
-            draft.health.keys.push(given.key.into());
-            setting(&mut draft.health).set(given.key, value, detail)
-        }
-        Err(holder) => ignored(format!("{holder} turns probes off")),
+    if let Err(holder) = draft.health.enabled.try_set(given.key, true) {
+        return ignored(format!("{holder} turns probes off"));
     }
+    draft.health.keys.push(given.key.into());
+    setting(&mut draft.health).set(given.key, value, detail)
 }
 
 pub fn monitor(draft: &mut Draft, given: Annotation) -> Handled {
@@ -197,61 +195,37 @@ pub fn port(draft: &mut Draft, given: Annotation) -> Handled {
     set(draft, given, |health| &mut health.port, port, format!("probes go to port {port}"))
 }
 
-pub fn own_interval(draft: &mut Draft, given: Annotation) -> Handled {
-    interval(draft, given, values::time(given.value, TIMES)?)
-}
-
 pub fn oci_interval(draft: &mut Draft, given: Annotation) -> Handled {
     interval(draft, given, values::milliseconds(given.value, INTERVAL_MS)?)
 }
 
-pub fn octavia_interval(draft: &mut Draft, given: Annotation) -> Handled {
-    interval(draft, given, values::seconds(given.value, OCTAVIA_SECONDS)?)
-}
-
-fn interval(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
+pub fn interval(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     set(draft, given, |health| &mut health.interval, time, format!("a probe every {time:?}"))
-}
-
-pub fn own_timeout(draft: &mut Draft, given: Annotation) -> Handled {
-    timeout(draft, given, values::time(given.value, TIMES)?)
 }
 
 pub fn oci_timeout(draft: &mut Draft, given: Annotation) -> Handled {
     timeout(draft, given, values::milliseconds(given.value, TIMEOUT_MS)?)
 }
 
-pub fn octavia_timeout(draft: &mut Draft, given: Annotation) -> Handled {
-    timeout(draft, given, values::seconds(given.value, OCTAVIA_SECONDS)?)
-}
-
-fn timeout(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
+pub fn timeout(draft: &mut Draft, given: Annotation, time: Duration) -> Handled {
     set(draft, given, |health| &mut health.timeout, time, format!("a probe fails after {time:?}"))
 }
 
-pub fn rise(draft: &mut Draft, given: Annotation) -> Handled {
-    let count = values::number(given.value, RETRIES, "probes")?;
+pub fn rise(draft: &mut Draft, given: Annotation, allowed: RangeInclusive<u32>) -> Handled {
+    let count = values::number(given.value, allowed, "probes")?;
     let detail = format!("a backend returns after {count} passed in a row");
     set(draft, given, |health| &mut health.rise, count, detail)
 }
 
-pub fn fall(draft: &mut Draft, given: Annotation) -> Handled {
-    let count = values::number(given.value, RETRIES, "probes")?;
+pub fn fall(draft: &mut Draft, given: Annotation, allowed: RangeInclusive<u32>) -> Handled {
+    let count = values::number(given.value, allowed, "probes")?;
     let detail = format!("a backend leaves after {count} failed in a row");
     set(draft, given, |health| &mut health.fall, count, detail)
 }
 
-pub fn octavia_rise(draft: &mut Draft, given: Annotation) -> Handled {
-    values::number(given.value, OCTAVIA_RETRIES, "probes").and_then(|_| rise(draft, given))
-}
-
-pub fn octavia_fall(draft: &mut Draft, given: Annotation) -> Handled {
-    values::number(given.value, OCTAVIA_RETRIES, "probes").and_then(|_| fall(draft, given))
-}
-
 /// One number for both directions, of which another key may have taken one.
 pub fn oci_retries(draft: &mut Draft, given: Annotation) -> Handled {
-    Ok(match (fall(draft, given)?, rise(draft, given)?) {
+    Ok(match (fall(draft, given, RETRIES)?, rise(draft, given, RETRIES)?) {
         ((Effect::Honoured, fall), (Effect::Honoured, rise)) => {
             (Effect::Honoured, format!("{fall}, and {rise}"))
         }

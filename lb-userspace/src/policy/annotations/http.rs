@@ -79,14 +79,11 @@ enum Persistence {
 }
 
 impl Persistence {
-    fn parse(value: &str) -> Result<Self, String> {
-        let kinds = [
-            ("SOURCE_IP", Self::Source),
-            ("HTTP_COOKIE", Self::Inserted),
-            ("APP_COOKIE", Self::Learnt),
-        ];
-        values::one_of(value, &kinds)
-    }
+    const ALL: &[(&str, Self)] = &[
+        ("SOURCE_IP", Self::Source),
+        ("HTTP_COOKIE", Self::Inserted),
+        ("APP_COOKIE", Self::Learnt),
+    ];
 }
 
 fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
@@ -94,7 +91,7 @@ fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
 }
 
 pub fn persistence(draft: &mut Draft, given: Annotation) -> Handled {
-    let cookie = match Persistence::parse(given.value)? {
+    let cookie = match values::one_of(given.value, Persistence::ALL)? {
         Persistence::Source => {
             let _ = draft.cookie.try_set(given.key, None);
             return balancing::by_source(draft, given.key);
@@ -114,7 +111,8 @@ pub fn persistence(draft: &mut Draft, given: Annotation) -> Handled {
 }
 
 pub fn cookie_name(_: &mut Draft, given: Annotation) -> Handled {
-    if own(given, "persistence").map(Persistence::parse) != Some(Ok(Persistence::Learnt)) {
+    let kind = own(given, "persistence").map(|kind| values::one_of(kind, Persistence::ALL));
+    if kind != Some(Ok(Persistence::Learnt)) {
         return Err(format!(
             "it goes only with {PENSTOCK}persistence: APP_COOKIE; set that, or remove this"
         ));
@@ -167,13 +165,10 @@ impl OciCookie {
     fn inserted(&self) -> Result<Cookie, String> {
         let text = |field, value: &str| {
             let is_allowed = |it: char| it.is_ascii_graphic() && it != ';';
-            (value.len() <= MAX_LEN && value.chars().all(is_allowed))
-                .then(|| format!("; {field}={value}"))
-                .ok_or_else(|| {
-                    format!(
-                        "{value:?} cannot be a cookie's {field}; write it without blanks and `;`"
-                    )
-                })
+            if value.len() <= MAX_LEN && value.chars().all(is_allowed) {
+                return Ok(format!("; {field}={value}"));
+            }
+            Err(format!("{value:?} cannot be a cookie's {field}; write it without blanks and `;`"))
         };
         let path = self.path.as_deref().filter(|path| !path.is_empty()).unwrap_or("/");
         let domain = self.domain.as_deref().filter(|domain| !domain.is_empty());

@@ -21,7 +21,7 @@ mod values;
 
 #[cfg(test)]
 pub use self::table::keys as known_keys;
-use self::table::{CILIUM, Handling, NLB};
+use self::table::{CILIUM, Handling, NLB, Row};
 pub use self::{
     draft::Draft,
     table::{PENSTOCK, RANGES_POLICY},
@@ -73,7 +73,7 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
     }
     for (found, annotation) in annotations {
         let handled = match found {
-            Some((_, handling)) => Some(handle(handling, &mut draft, annotation)),
+            Some((_, row)) => Some(handle(row, &mut draft, annotation)),
             None => unknown::judge(annotation),
         };
         findings.extend(handled.map(|handled| finding(annotation.key, handled)));
@@ -83,14 +83,14 @@ pub fn read(service: &Service) -> (Draft, Vec<Finding>) {
     (draft, findings)
 }
 
-fn handle(handling: Handling, draft: &mut Draft, annotation: Annotation) -> Handled {
+fn handle(row: &Row, draft: &mut Draft, annotation: Annotation) -> Handled {
     let Annotation { key, service, .. } = annotation;
-    if service.valueless.iter().any(|valueless| valueless == key) && table::is_filter(key) {
+    if service.valueless.iter().any(|valueless| valueless == key) && row.is_filter {
         return Err("has no value, and it limits who can connect; give it one, or remove it".into());
     }
     // The clouds take a blank for no annotation. Our own filters need not.
-    let may_be_blank = !(key.starts_with(PENSTOCK) && table::is_filter(key));
-    match handling {
+    let may_be_blank = !(key.starts_with(PENSTOCK) && row.is_filter);
+    match row.handling {
         Handling::Optional(_) if may_be_blank && values::is_blank(annotation.value) => {
             honoured("it is blank, and so asks for nothing")
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use lb_common::net::proxy::Version;
 
 use super::{Annotation, Draft, Handled, honoured, ignored, table::BETA, values};
-use crate::model::Protocol;
+use crate::model::{Port, Protocol};
 
 pub fn version(draft: &mut Draft, given: Annotation) -> Handled {
     let names = [("none", Version::NONE), ("v1", Version::V1), ("v2", Version::V2)];
@@ -30,14 +30,6 @@ pub fn lb_version(draft: &mut Draft, given: Annotation) -> Handled {
 
 pub fn nlb_switch(draft: &mut Draft, given: Annotation) -> Handled {
     send(draft, given, if values::boolean(given.value)? { Version::V2 } else { Version::NONE })
-}
-
-pub fn v1_switch(draft: &mut Draft, given: Annotation) -> Handled {
-    switch(draft, given, Version::V1)
-}
-
-pub fn v2_switch(draft: &mut Draft, given: Annotation) -> Handled {
-    switch(draft, given, Version::V2)
 }
 
 pub fn aws_switch(draft: &mut Draft, given: Annotation) -> Handled {
@@ -66,12 +58,12 @@ pub fn aws_attributes(draft: &mut Draft, given: Annotation) -> Handled {
     else {
         return ignored("of these attributes, Penstock reads only proxy_protocol_v2.enabled");
     };
-    let (effect, detail) = v2_switch(draft, Annotation { value, ..given })?;
+    let (effect, detail) = switch(draft, Annotation { value, ..given }, Version::V2)?;
     Ok((effect, format!("{detail}; no other attribute is read")))
 }
 
 /// A boolean, `*`, or the ports that it is on for. Off, it leaves the matter to other keys.
-fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
+pub fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
     let listed: BTreeSet<u16> = values::list(given.value).flat_map(str::parse).collect();
     let lists_all = values::list(given.value).any(|item| item == "*");
     let mut tcp = given.service.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
@@ -98,7 +90,7 @@ pub fn send(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
     let mut detail = format!("each TCP connection starts with a PROXY v{} header", version.0);
     let others: Vec<_> = (given.service.ports.iter())
         .filter(|port| port.protocol != Protocol::Tcp)
-        .map(|port| format!("{}/{}", port.port, port.protocol))
+        .map(|port| Port::from(port).to_string())
         .collect();
     if !others.is_empty() {
         detail += &format!("; it is for TCP ports only, so none is sent on {}", others.join(", "));

@@ -1,10 +1,17 @@
 //! The one table of annotations. Reading, `penstock check` and the reference page all come from it.
 
+use lb_common::net::proxy::Version;
+
 use self::Handling::{Ignored, Optional, Read, Unsupported};
 use super::{
-    Handler, allocation, backends, balancing, cilium, connections, exposure, health, http, oke,
-    proxy,
-    values::{self, is_blank},
+    Handler, allocation, backends,
+    balancing::{self, LB_METHODS, NLB_METHODS, OCTAVIA_METHODS},
+    cilium,
+    connections::{self, octavia_timeout},
+    exposure,
+    health::{self, OCTAVIA_RETRIES, OCTAVIA_SECONDS, RETRIES, TIMES},
+    http, oke, proxy,
+    values::{self, is_blank, lifetime, seconds, time},
 };
 
 pub const PENSTOCK: &str = "penstock.dev/";
@@ -73,25 +80,20 @@ impl Row {
     }
 }
 
-fn entries() -> impl Iterator<Item = (Key, Handling)> {
+fn entries() -> impl Iterator<Item = (Key, &'static Row)> {
     let rows = TABLE.iter().flat_map(|(_, rows)| *rows);
-    rows.flat_map(|row| row.keys.iter().map(|&key| (key, row.handling)))
+    rows.flat_map(|row| row.keys.iter().map(move |&key| (key, row)))
 }
 
 pub fn keys() -> impl Iterator<Item = String> {
     entries().map(|((prefix, name), _)| format!("{prefix}{name}"))
 }
 
-/// A key's index in the table, and how it is handled.
-pub fn find(key: &str) -> Option<(usize, Handling)> {
-    entries().enumerate().find_map(|(index, ((prefix, name), handling))| {
-        (key.strip_prefix(prefix) == Some(name)).then_some((index, handling))
+/// A key's index in the table, and its row.
+pub fn find(key: &str) -> Option<(usize, &'static Row)> {
+    entries().enumerate().find_map(|(index, ((prefix, name), row))| {
+        (key.strip_prefix(prefix) == Some(name)).then_some((index, row))
     })
-}
-
-pub fn is_filter(key: &str) -> bool {
-    let filters = TABLE.iter().flat_map(|(_, rows)| *rows).filter(|row| row.is_filter);
-    filters.flat_map(|row| row.keys).any(|&(prefix, name)| key.strip_prefix(prefix) == Some(name))
 }
 
 /// Rows by topic, in order of precedence. But `penstock.dev/` keys always come first, and `NLB`
@@ -123,13 +125,13 @@ const METHODS: &[Row] = &[
         .takes("`lb`, `nlb`")
         .does("Whose keys win where both types' are set. `lb` makes round robin the default")
         .differs("The other type's keys still count. With no type, flows are hashed; OCI assumes `lb`. Any other value is refused, not taken for `lb`"),
-    row(&[(NLB, "backend-policy")], Read(balancing::nlb_method))
+    row(&[(NLB, "backend-policy")], Read(|draft, given| balancing::choose(draft, given, NLB_METHODS)))
         .takes("`TWO_TUPLE`, `THREE_TUPLE`, `FIVE_TUPLE`")
         .does("Hashes both addresses; those and the protocol; those and both ports"),
-    row(&[(OCI, "loadbalancer-policy")], Optional(balancing::lb_method))
+    row(&[(OCI, "loadbalancer-policy")], Optional(|draft, given| balancing::choose(draft, given, LB_METHODS)))
         .takes("`ROUND_ROBIN`, `LEAST_CONNECTIONS`, `IP_HASH`")
         .does("`IP_HASH` is the two-tuple"),
-    row(&[(OS, "lb-method")], Optional(balancing::octavia_method))
+    row(&[(OS, "lb-method")], Optional(|draft, given| balancing::choose(draft, given, OCTAVIA_METHODS)))
         .takes("`ROUND_ROBIN`, `LEAST_CONNECTIONS`, `SOURCE_IP`, `SOURCE_IP_PORT`")
         .does("`SOURCE_IP` is the two-tuple, and `SOURCE_IP_PORT` the five-tuple")
         .differs("Without it, flows are hashed; Octavia's default is round robin. No Octavia provider has all four methods"),
@@ -217,10 +219,10 @@ const PROXY: &[Row] = &[
     row(&[(BETA, "aws-load-balancer-target-group-attributes")], Optional(proxy::aws_attributes))
         .takes("`proxy_protocol_v2.enabled=true`")
         .does("Version 2. No other attribute is read"),
-    row(&[(BETA, "scw-loadbalancer-proxy-protocol-v2")], Optional(proxy::v2_switch))
+    row(&[(BETA, "scw-loadbalancer-proxy-protocol-v2")], Optional(|draft, given| proxy::switch(draft, given, Version::V2)))
         .takes("`true`, `*`, a list of all TCP ports, `false`")
         .does("Version 2"),
-    row(&[(BETA, "scw-loadbalancer-proxy-protocol-v1"), (BETA, "do-loadbalancer-enable-proxy-protocol"), (HETZNER, "uses-proxyprotocol")], Optional(proxy::v1_switch))
+    row(&[(BETA, "scw-loadbalancer-proxy-protocol-v1"), (BETA, "do-loadbalancer-enable-proxy-protocol"), (HETZNER, "uses-proxyprotocol")], Optional(|draft, given| proxy::switch(draft, given, Version::V1)))
         .takes("the same")
         .does("Version 1"),
     row(&[(BETA, "linode-loadbalancer-default-proxy-protocol"), (BETA, "linode-loadbalancer-proxy-protocol")], Optional(proxy::version))
@@ -258,7 +260,7 @@ const HTTP: &[Row] = &[
 
 #[rustfmt::skip]
 const LIMITS: &[Row] = &[
-    row(&[(PENSTOCK, "idle-timeout")], Read(connections::idle_timeout))
+    row(&[(PENSTOCK, "idle-timeout")], Read(|draft, given| connections::idle(draft, given, lifetime(given.value)?)))
         .takes(LIFETIME)
         .does("How long a TCP or SCTP connection may be idle"),
     row(&[(LB, "connection-idle-timeout")], Optional(connections::oci_idle_timeout))
@@ -272,10 +274,10 @@ const LIMITS: &[Row] = &[
     row(&[(PENSTOCK, "udp-idle-timeout")], Read(connections::udp_idle_timeout))
         .takes(LIFETIME)
         .does("How long a UDP flow may be idle"),
-    row(&[(PENSTOCK, "connect-timeout")], Read(connections::connect_timeout))
+    row(&[(PENSTOCK, "connect-timeout")], Read(|draft, given| connections::connect(draft, given, lifetime(given.value)?)))
         .takes(LIFETIME)
         .does("How long a backend may leave a handshake unanswered"),
-    row(&[(OS, "timeout-member-connect")], Optional(connections::octavia_connect_timeout))
+    row(&[(OS, "timeout-member-connect")], Optional(|draft, given| connections::connect(draft, given, octavia_timeout(given.value)?)))
         .takes("milliseconds; 0 for the longest")
         .does("The same"),
     row(&[(PENSTOCK, "connection-limit")], Read(connections::connection_limit))
@@ -295,16 +297,16 @@ const HEALTH: &[Row] = &[
     row(&[(PENSTOCK, "health-port")], Read(health::port))
         .takes("a port")
         .does("Probed instead of the backend's own"),
-    row(&[(PENSTOCK, "health-interval")], Read(health::own_interval))
+    row(&[(PENSTOCK, "health-interval")], Read(|draft, given| health::interval(draft, given, time(given.value, TIMES)?)))
         .takes("`100ms` to `24h`; default `10s`")
         .does("Time between probes"),
-    row(&[(PENSTOCK, "health-timeout")], Read(health::own_timeout))
+    row(&[(PENSTOCK, "health-timeout")], Read(|draft, given| health::timeout(draft, given, time(given.value, TIMES)?)))
         .takes("`100ms` to `24h`; default `3s`")
         .does("A probe's deadline"),
-    row(&[(PENSTOCK, "health-rise")], Read(health::rise))
+    row(&[(PENSTOCK, "health-rise")], Read(|draft, given| health::rise(draft, given, RETRIES)))
         .takes("1 to 100; default 3")
         .does("Passes in a row to return"),
-    row(&[(PENSTOCK, "health-fall")], Read(health::fall))
+    row(&[(PENSTOCK, "health-fall")], Read(|draft, given| health::fall(draft, given, RETRIES)))
         .takes("1 to 100; default 3")
         .does("Failures in a row to leave"),
     row(&[(PENSTOCK, "health-path")], Read(health::path))
@@ -343,16 +345,16 @@ const HEALTH: &[Row] = &[
     row(&[(NLB, "health-check-timeout"), (LB, "health-check-timeout")], Read(health::oci_timeout))
         .takes("1 to 600,000 ms")
         .does("A probe's deadline"),
-    row(&[(OS, "health-monitor-delay")], Read(health::octavia_interval))
+    row(&[(OS, "health-monitor-delay")], Read(|draft, given| health::interval(draft, given, seconds(given.value, OCTAVIA_SECONDS)?)))
         .takes("1 to 86,400 s")
         .does("Time between probes"),
-    row(&[(OS, "health-monitor-timeout")], Read(health::octavia_timeout))
+    row(&[(OS, "health-monitor-timeout")], Read(|draft, given| health::timeout(draft, given, seconds(given.value, OCTAVIA_SECONDS)?)))
         .takes("1 to 86,400 s")
         .does("A probe's deadline"),
-    row(&[(OS, "health-monitor-max-retries")], Read(health::octavia_rise))
+    row(&[(OS, "health-monitor-max-retries")], Read(|draft, given| health::rise(draft, given, OCTAVIA_RETRIES)))
         .takes("1 to 10")
         .does("Passes to return"),
-    row(&[(OS, "health-monitor-max-retries-down")], Read(health::octavia_fall))
+    row(&[(OS, "health-monitor-max-retries-down")], Read(|draft, given| health::fall(draft, given, OCTAVIA_RETRIES)))
         .takes("1 to 10")
         .does("Failures to leave"),
 ];

@@ -72,7 +72,9 @@ pub fn judge(given: Annotation) -> Option<Handled> {
     let hint = meant.as_ref().map(|meant| format!(" (did you mean {meant}?)")).unwrap_or_default();
     let cause = format!("Penstock does not know this key{hint}");
 
-    let is_read = |known: &&String| !matches!(table::find(known), Some((_, Handling::Ignored(_))));
+    let is_read = |known: &&String| {
+        table::find(known).is_none_or(|(_, row)| !matches!(row.handling, Handling::Ignored(_)))
+    };
     let is_sensitive = (meant.iter().filter(is_read))
         .chain(is_for_a_balancer(&key).then_some(&key))
         .any(|key| is_sensitive(key) || has_sensitive_value(key, given.value));

@@ -16,7 +16,7 @@ use kube::{
 
 pub use self::{
     informer::{Informer, ReadResult, watch},
-    reflector::{Reflected, Reflector, Versioned, identify, list},
+    reflector::{Reflected, Reflector, Versioned, identify},
     resource::{Failure, MANAGER, Resource},
 };
 

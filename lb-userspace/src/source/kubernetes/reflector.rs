@@ -4,7 +4,6 @@
 //! It changes only as a whole list or by single events, so it never shows half a list.
 
 use std::{
-    collections::BTreeMap,
     pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -146,7 +145,7 @@ impl<T: Reflected> Reflector<T> {
     /// Patches an object that is at `version`, or creates one that has none.
     pub async fn upsert(&self, name: &Name, version: Option<&str>, fields: Value) -> Result<()> {
         let written = match version {
-            Some(_) => self.resource.patch(name, version, fields).await,
+            Some(version) => self.resource.patch(name, version, fields).await,
             None => self.resource.create(name, fields).await,
         };
         self.apply_write(name, written).await.map(drop)
@@ -154,18 +153,16 @@ impl<T: Reflected> Reflector<T> {
 
     /// Returns the new version.
     pub async fn patch(&self, name: &Name, version: &str, changes: Value) -> Result<String> {
-        let written = self.resource.patch(name, Some(version), changes).await;
+        let written = self.resource.patch(name, version, changes).await;
         self.apply_write(name, written).await
     }
 
     pub async fn delete(&self, name: &Name, version: &str) -> Result<()> {
-        match self.resource.delete(name, version).await {
-            Ok(()) => {
-                self.forget(name, version);
-                Ok(())
-            }
-            Err(failure) => self.apply_write(name, Err(failure)).await.map(drop),
+        if let Err(failure) = self.resource.delete(name, version).await {
+            return self.apply_write(name, Err(failure)).await.map(drop);
         }
+        self.forget(name, version);
+        Ok(())
     }
 
     /// The next decision must see a write's result or, after a conflict, the latest version.
@@ -275,15 +272,6 @@ async fn list_and_watch<T: Reflected>(
             Err(error) => return error,
         }
     }
-}
-
-/// The objects as they are now, for a job that is done once.
-pub async fn list<T: Reflected>(resource: &Resource) -> Result<BTreeMap<Name, Versioned<T>>> {
-    let read = |document| {
-        let (name, version) = identify(&document);
-        Some((name, Versioned { version, value: T::read(document)? }))
-    };
-    Ok(resource.list().await?.into_iter().filter_map(read).collect())
 }
 
 /// An object's name and version.

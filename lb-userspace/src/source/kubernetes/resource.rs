@@ -14,7 +14,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::document::Document;
+use super::{Reflected, Versioned, document::Document, identify};
 use crate::model::{Kind, Name};
 
 /// Penstock's name as a field manager.
@@ -102,12 +102,18 @@ impl Resource {
         watcher::watcher(self.api(&self.namespace), selection)
     }
 
-    pub async fn list(&self) -> Result<Vec<Value>> {
+    /// The objects as they are now, for a job that is done once.
+    pub async fn list<T: Reflected>(&self) -> Result<Vec<(Name, Versioned<T>)>> {
         let label_selector = self.selection.label_selector.clone();
         let selection = ListParams { label_selector, ..ListParams::default() };
         let list =
             self.send("list", &Name::default(), self.api(&self.namespace).list(&selection)).await?;
-        Ok(list.items.into_iter().map(|object| self.typed(object)).collect())
+        let read = |object| {
+            let document = self.typed(object);
+            let (name, version) = identify(&document);
+            Some((name, Versioned { version, value: T::read(document)? }))
+        };
+        Ok(list.items.into_iter().filter_map(read).collect())
     }
 
     pub async fn get(&self, name: &Name) -> Result<Option<Value>> {
@@ -125,17 +131,9 @@ impl Resource {
         Ok(self.typed(made))
     }
 
-    /// Merges `changes` into an object that is still at `version`, if one is given. Changes to
-    /// `status` must come alone.
-    pub async fn patch(
-        &self,
-        name: &Name,
-        version: Option<&str>,
-        mut changes: Value,
-    ) -> Result<Value> {
-        if let Some(version) = version {
-            changes["metadata"]["resourceVersion"] = version.into();
-        }
+    /// Merges `changes` into an object that is still at `version`. Changes to `status` must come alone.
+    pub async fn patch(&self, name: &Name, version: &str, mut changes: Value) -> Result<Value> {
+        changes["metadata"]["resourceVersion"] = version.into();
         self.send_patch(name, changes.get("status").is_some(), Patch::Merge(changes)).await
     }
 
