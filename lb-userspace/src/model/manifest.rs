@@ -13,11 +13,12 @@ use super::{
 pub const CLASS: &str = "penstock.dev/lb";
 
 /// An object, and the document that it can be read from again.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::PartialEq)]
 pub struct Manifest {
     pub id: Id,
     pub object: Object,
     /// Compressed: it is needed only for saving, and is several times the size of the object.
+    #[partial_eq(skip)]
     json: Arc<[u8]>,
 }
 
@@ -32,12 +33,6 @@ impl Rejected {
     pub fn as_service(&self) -> Option<(Name, Invalid)> {
         let is_one = self.id.kind == Kind::Service && !self.id.name.name.is_empty();
         is_one.then(|| (self.id.name.clone(), self.invalid.clone()))
-    }
-}
-
-impl PartialEq for Manifest {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.id, &self.object) == (&other.id, &other.object)
     }
 }
 

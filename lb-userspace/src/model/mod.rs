@@ -21,6 +21,7 @@ mod store;
 
 use std::{fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
+use derive_more::Display;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -78,16 +79,11 @@ pub enum Kind {
     SecurityGroup,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("{kind:?} {name}")]
 pub struct Id {
     pub kind: Kind,
     pub name: Name,
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {}", self.kind, self.name)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! A Node.
 
-use std::{borrow::Borrow, collections::BTreeMap, fmt, net::IpAddr, ops::Deref};
+use std::{borrow::Borrow, collections::BTreeMap, net::IpAddr};
 
+use derive_more::{Deref, Display};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 use lb_common::net::Family;
@@ -12,7 +13,10 @@ use smol_str::SmolStr;
 use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range};
 
 /// It is in many sets and backends, so a copy allocates nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Deref, Display,
+)]
+#[deref(forward)]
 pub struct NodeName(SmolStr);
 
 impl NodeName {
@@ -27,23 +31,9 @@ impl<T: Into<SmolStr>> From<T> for NodeName {
     }
 }
 
-impl Deref for NodeName {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
 impl Borrow<str> for NodeName {
     fn borrow(&self) -> &str {
         self
-    }
-}
-
-impl fmt::Display for NodeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self)
     }
 }
 

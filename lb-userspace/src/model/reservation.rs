@@ -3,8 +3,9 @@
 //! It is named by its address, so the API server itself lets no address be given twice. It belongs
 //! to no namespace, so a Service's author cannot write it.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr};
 
+use derive_more::Display;
 use kube::CustomResource;
 use lb_common::net::Family;
 use schemars::JsonSchema;
@@ -20,10 +21,11 @@ use super::{
 const NODES: &str = "nodes.";
 
 /// What a reservation is for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub enum Subject {
     Address(IpAddr),
     /// This Service's ports on the nodes' own addresses.
+    #[display("the nodes' addresses")]
     Nodes(Name),
 }
 
@@ -96,8 +98,9 @@ pub struct Holder {
 }
 
 /// Written as `80/TCP`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(into = "String", try_from = "String")]
+#[display("{number}/{protocol}")]
 pub struct Port {
     pub number: u16,
     pub protocol: Protocol,
@@ -153,15 +156,6 @@ impl Subject {
     }
 }
 
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(address) => address.fmt(f),
-            Self::Nodes(_) => f.write_str("the nodes' addresses"),
-        }
-    }
-}
-
 impl ReservationSpec {
     pub fn holder_names(&self) -> impl Iterator<Item = Name> {
         self.holders().map(|(name, _)| name)
@@ -191,12 +185,6 @@ impl Grant {
 impl From<&ServicePort> for Port {
     fn from(port: &ServicePort) -> Self {
         Self { number: port.port, protocol: port.protocol }
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.number, self.protocol)
     }
 }
 

@@ -1,7 +1,8 @@
 //! A Service of type LoadBalancer.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, net::IpAddr};
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
+use derive_more::Display;
 use ipnet::IpNet;
 use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::util::intstr::IntOrString};
 use lb_common::net::Family;
@@ -10,8 +11,11 @@ use serde_json::Value;
 
 use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_port, parse_range};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[display(rename_all = "UPPERCASE")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -34,16 +38,6 @@ impl Protocol {
                 Err(Invalid::new("protocol", format!("is {other:?}; write TCP, UDP or SCTP")))
             }
         }
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "TCP",
-            Self::Udp => "UDP",
-            Self::Sctp => "SCTP",
-        })
     }
 }
 

@@ -15,8 +15,7 @@ mod rules;
 mod selector;
 mod service;
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -33,8 +32,9 @@ pub use self::{
 };
 use crate::model::{Grant, Service};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
 pub enum Effect {
     Honoured,
     Ignored,
@@ -42,7 +42,8 @@ pub enum Effect {
 }
 
 /// What became of one annotation or field.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[display("{effect} {key}: {detail}")]
 pub struct Finding {
     pub key: String,
     pub effect: Effect,
@@ -55,15 +56,9 @@ impl Finding {
     }
 }
 
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let effect = format!("{:?}", self.effect).to_lowercase();
-        write!(f, "{effect} {}: {}", self.key, self.detail)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
 pub enum Verdict {
     Served,
     Refused,
@@ -73,12 +68,6 @@ impl Verdict {
     pub fn of<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Self {
         let refused = findings.into_iter().any(|finding| finding.effect == Effect::Refused);
         if refused { Self::Refused } else { Self::Served }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Served { "served" } else { "refused" })
     }
 }
 
