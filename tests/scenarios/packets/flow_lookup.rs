@@ -138,6 +138,8 @@ fn look_up_among(size: u32, loss: f32, seed: u64) {
         "nodes.json",
         &json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string(),
     );
+    // The router is the next hop to those nodes. An agent may be ready before it has resolved that.
+    assert!(lab.nodes[0].can_ping(lab.router.addresses[0]));
     lab.start_agents();
     let service = Service::web([&pod]).at("web", ROUTED_VIPS).over("TCP");
     lab.nodes[1..].iter().for_each(|node| node.agent.apply(&service));
