@@ -61,17 +61,15 @@ impl Handler for AgentHandle {
             return Ok(Response::Forwarded(peer.call(&request).await?));
         }
         Ok(match request {
-            Request::Status => Response::Status(self.status().await.context(NOT_RUNNING)?.into()),
+            Request::Status => Response::Status(self.status().await?.into()),
             Request::Drain(action) => {
-                let progress = self.send(|reply| Command::Drain(action, reply)).await;
-                Response::Drain(progress.context(NOT_RUNNING)?)
+                Response::Drain(self.send(|reply| Command::Drain(action, reply)).await?)
             }
             Request::Readiness(pods) => {
-                let readiness = self.send(|reply| Command::Readiness(pods, reply)).await;
-                Response::Readiness(readiness.context(NOT_RUNNING)?)
+                Response::Readiness(self.send(|reply| Command::Readiness(pods, reply)).await?)
             }
             Request::Symptoms { after } => {
-                let symptoms = self.send(|reply| Command::Symptoms(after, reply)).await;
+                let symptoms = self.send(|reply| Command::Symptoms(after, reply)).await.ok();
                 Response::Symptoms(symptoms.flatten().context("the agent is starting, or cut off")?)
             }
             Request::NodeInfo => Response::NodeInfo(self.diagnose(|it| Ok(it.node_info())).await?),
@@ -92,7 +90,7 @@ impl Handler for AgentHandle {
 }
 
 impl AgentHandle {
-    pub async fn status(&self) -> Option<Status> {
+    pub async fn status(&self) -> Result<Status> {
         self.send(Command::Status).await
     }
 
@@ -118,12 +116,12 @@ impl AgentHandle {
     }
 
     async fn diagnostics(&self) -> Result<(Diagnostics, Option<AgentEndpoint>)> {
-        self.send(Command::Diagnostics).await.flatten().context("the agent is still starting")
+        self.send(Command::Diagnostics).await.ok().flatten().context("the agent is still starting")
     }
 
-    async fn send<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+    async fn send<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {
         let (reply, response) = oneshot::channel();
-        self.0.send(command(reply)).await.ok()?;
-        response.await.ok()
+        self.0.send(command(reply)).await.ok().context(NOT_RUNNING)?;
+        response.await.ok().context(NOT_RUNNING)
     }
 }

@@ -16,20 +16,13 @@ pub async fn serve(
     watchdog: Watchdog,
 ) -> Result<()> {
     let readiness = meters.clone();
-    monitoring::serve(
-        address,
-        watchdog,
-        move || readiness.is_ready(),
-        move || metrics(agent.clone(), meters.clone()),
-    )
-    .await
+    let render = move || metrics(agent.clone(), meters.clone());
+    monitoring::serve(address, watchdog, move || readiness.is_ready(), render).await
 }
 
 async fn metrics(agent: AgentHandle, meters: Arc<Meters>) -> Result<String, StatusCode> {
-    let status = agent.status().await.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
+    let status = agent.status().await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     // Large, it would hold up the heartbeats that share these threads.
-    let Ok(Ok(text)) = spawn_blocking(move || meters.render(status)).await else {
-        return Err(StatusCode::INTERNAL_SERVER_ERROR);
-    };
-    Ok(text)
+    let text = spawn_blocking(move || meters.render(status).ok()).await;
+    text.ok().flatten().ok_or(StatusCode::INTERNAL_SERVER_ERROR)
 }

@@ -9,7 +9,7 @@ use std::{
 
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeLabelValue, EncodeMetric, LabelValueEncoder, text},
+    encoding::{DescriptorEncoder, EncodeMetric, text},
     metrics::{
         MetricType::{self, Counter, Gauge},
         counter::ConstCounter,
@@ -62,23 +62,14 @@ impl Meters {
     }
 }
 
+type Labels = Vec<(&'static str, String)>;
+
 /// The encoder writes a value as it is, and names in files may hold anything.
-#[derive(Clone)]
-struct Label(String);
-
-impl EncodeLabelValue for Label {
-    fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
-        // Some readers end a line at Unicode's separators too.
-        let is_unsafe =
-            |it: char| it.is_control() || matches!(it, '\\' | '"' | '\u{2028}' | '\u{2029}');
-        fmt::Write::write_str(encoder, &self.0.replace(is_unsafe, "_"))
-    }
-}
-
-type Labels = Vec<(&'static str, Label)>;
-
 fn with(labels: &Labels, name: &'static str, value: impl ToString) -> Labels {
-    labels.iter().cloned().chain([(name, Label(value.to_string()))]).collect()
+    // Some readers end a line at Unicode's separators too.
+    let is_unsafe =
+        |it: char| it.is_control() || matches!(it, '\\' | '"' | '\u{2028}' | '\u{2029}');
+    labels.iter().cloned().chain([(name, value.to_string().replace(is_unsafe, "_"))]).collect()
 }
 
 fn label(name: &'static str, value: impl ToString) -> Labels {
@@ -104,21 +95,17 @@ impl Writer<'_> {
         })
     }
 
-    fn traffic(
-        &mut self,
-        subject: &str,
-        help: &str,
-        samples: Vec<(Labels, Traffic)>,
-    ) -> fmt::Result {
+    /// Writes a gauge that has no labels.
+    fn gauge(&mut self, name: &str, help: &str, unit: Option<&Unit>, value: u64) -> fmt::Result {
+        ConstGauge::new(value).encode(self.0.encode_descriptor(name, help, unit, Gauge)?)
+    }
+
+    fn traffic(&mut self, name: &str, help: &str, samples: Vec<(Labels, Traffic)>) -> fmt::Result {
         let packets = samples.iter().map(|(labels, traffic)| (labels.clone(), traffic.packets));
-        self.family(Counter, &format!("{subject}_packets"), &format!("Packets {help}"), packets)?;
+        self.family(Counter, &format!("{name}_packets"), &format!("Packets {help}"), packets)?;
         let bytes = samples.into_iter().map(|(labels, traffic)| (labels, traffic.bytes));
-        self.family(
-            Counter,
-            &format!("{subject}_bytes"),
-            &format!("Bytes of IP packets {help}"),
-            bytes,
-        )
+        let help = format!("Bytes of IP packets {help}");
+        self.family(Counter, &format!("{name}_bytes"), &help, bytes)
     }
 }
 
@@ -184,12 +171,8 @@ impl Figures {
         out.traffic("backend", "that this node translated for a backend", translated.collect())?;
         let requests =
             backends.iter().filter_map(|(labels, it)| Some((labels.clone(), it.http_requests?)));
-        out.family(
-            Counter,
-            "http_requests",
-            "Requests that this node gave to a backend",
-            requests,
-        )?;
+        let help = "Requests that this node gave to a backend";
+        out.family(Counter, "http_requests", help, requests)?;
         let own = || backends.iter().filter(|(_, backend)| is_own(backend));
         let in_rotation = own().map(|(labels, it)| (labels.clone(), it.in_rotation.into()));
         let help = "Whether a backend on this node gets new flows";
@@ -215,7 +198,7 @@ impl Listener {
             ("http_sessions", "The applications' cookies that it remembers", self.sessions),
         ];
         for (name, help, value) in gauges {
-            ConstGauge::new(value).encode(out.0.encode_descriptor(name, help, None, Gauge)?)?;
+            out.gauge(name, help, None, value)?;
         }
         let events = self.events.iter().map(|(event, &count)| (label("event", event), count));
         out.family(Counter, "http_events", "Refusals, failures and retries of HTTP pools", events)
@@ -270,24 +253,12 @@ impl Status {
         };
         let services = [Verdict::Served, Verdict::Refused]
             .map(|verdict| (label("verdict", verdict), count(verdict)));
-        out.family(
-            Gauge,
-            "services",
-            "Services, by the verdict on their latest version",
-            services,
-        )?;
-        ConstGauge::new(self.stale_seconds).encode(out.0.encode_descriptor(
-            "objects_stale",
-            "Time since the cluster's objects were last known to be current",
-            Some(&Unit::Seconds),
-            Gauge,
-        )?)?;
-        ConstGauge::new(self.problems.len() as u64).encode(out.0.encode_descriptor(
-            "problems",
-            "Problems that `penstock status` lists",
-            None,
-            Gauge,
-        )?)
+        let help = "Services, by the verdict on their latest version";
+        out.family(Gauge, "services", help, services)?;
+        let help = "Time since the cluster's objects were last known to be current";
+        out.gauge("objects_stale", help, Some(&Unit::Seconds), self.stale_seconds)?;
+        let help = "Problems that `penstock status` lists";
+        out.gauge("problems", help, None, self.problems.len() as u64)
     }
 }
 
