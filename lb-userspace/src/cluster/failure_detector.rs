@@ -23,6 +23,7 @@ const IDLE_ROUND: usize = 20;
 /// How often a suspicion is broadcast.
 const SUSPICION_REPEATS: u32 = 2;
 
+#[derive(Default)]
 pub struct FailureDetector {
     this: NodeName,
     /// From the node after this one, round to the one before.
@@ -47,7 +48,7 @@ pub struct FailureDetector {
     has_changed: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Peer {
     name: NodeName,
     unanswered: u32,
@@ -83,19 +84,9 @@ impl FailureDetector {
         let ticks = |span: Duration| span.div_duration_f32(TICK).round();
         let mut detector = Self {
             this: this.into(),
-            ring: Vec::new(),
-            indices: BTreeMap::new(),
-            awaited: BTreeSet::new(),
-            dead: BTreeSet::new(),
-            recheck: BTreeSet::new(),
-            last_dead: 0,
             limit: (ticks(timing.node_timeout) as u32).max(2),
             grace: ticks(timing.node_grace) as u64,
-            ticks: 0,
-            grace_clock: 0,
-            last_answer: 0,
-            is_isolated: false,
-            has_changed: true,
+            ..Self::default()
         };
         detector.build_ring(peers, None);
         detector
@@ -111,10 +102,7 @@ impl FailureDetector {
     fn build_ring<'a>(&mut self, peers: impl Iterator<Item = &'a NodeName>, died: Option<u64>) {
         let peer = |name: &NodeName| match self.indices.get(name) {
             Some(&index) => self.ring[index].clone(),
-            None => {
-                let name = name.clone();
-                Peer { name, unanswered: 1, is_monitoring: false, is_member: false, died }
-            }
+            None => Peer { name: name.clone(), unanswered: 1, died, ..Peer::default() },
         };
         let mut ring: Vec<_> = peers.map(peer).collect();
         // By a hash, so that a rack does not monitor only itself.

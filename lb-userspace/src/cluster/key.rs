@@ -64,9 +64,8 @@ impl Key {
 
     /// Tells keys apart, and nothing more.
     pub fn fingerprint(&self) -> String {
-        let [a, b, c, d, ..] =
-            blake3::derive_key("penstock.dev 2026 fingerprint", &self.membership);
-        format!("{:08x}", u32::from_be_bytes([a, b, c, d]))
+        let digest = blake3::derive_key("penstock.dev 2026 fingerprint", &self.membership);
+        blake3::Hash::from(digest).to_hex()[..8].into()
     }
 }
 

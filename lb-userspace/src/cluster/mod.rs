@@ -141,10 +141,9 @@ pub fn watch(
         loop {
             if members.has_changed().unwrap_or(false) {
                 wanted = members.borrow_and_update().clone();
-                session
-                    .iter_mut()
-                    .zip(&wanted)
-                    .for_each(|(session, members)| session.set_members(members));
+                if let (Some(session), Some(members)) = (&mut session, &wanted) {
+                    session.set_members(members);
+                }
             }
             if let Some(old) = session.take_if(|session| {
                 session.has_failed()

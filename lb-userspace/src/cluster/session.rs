@@ -142,9 +142,8 @@ impl Session {
         self.gossip_with(silent.get(turn).copied());
         let peers = &self.list.peers;
         if peers.len() > GOSSIP_PEERS && self.ticks.is_multiple_of(EXTRA_GOSSIP_TICKS) {
-            self.gossip_with(
-                peers.values().nth(getrandom::u32().unwrap_or(0) as usize % peers.len()),
-            );
+            let picked = getrandom::u32().unwrap_or(0) as usize % peers.len();
+            self.gossip_with(peers.values().nth(picked));
         }
 
         let settled = self.ticks >= SILENCE.into() || silent.is_empty();
@@ -226,9 +225,7 @@ impl Session {
     }
 
     fn gossip_with<'a>(&self, peers: impl IntoIterator<Item = &'a Vec<IpAddr>>) {
-        for address in
-            peers.into_iter().filter_map(|addresses| self.identity().gossip_address(addresses))
-        {
+        for address in peers.into_iter().filter_map(|it| self.identity().gossip_address(it)) {
             let _ = self.gossip.gossip(address);
         }
     }

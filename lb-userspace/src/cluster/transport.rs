@@ -43,13 +43,8 @@ impl EncryptedUdp {
         let socket = bind(address)
             .and_then(UdpSocket::from_std)
             .with_context(|| format!("cannot use the membership port, {address}"))?;
-        let (keys, suspects) = (watch::Sender::new(keys), mpsc::channel(MAX_SUSPECTS));
-        Ok(Self {
-            socket: socket.into(),
-            keys,
-            suspects,
-            undecryptable: mpsc::channel(MAX_SUSPECTS),
-        })
+        let (suspects, undecryptable) = (mpsc::channel(MAX_SUSPECTS), mpsc::channel(MAX_SUSPECTS));
+        Ok(Self { socket: socket.into(), keys: watch::Sender::new(keys), suspects, undecryptable })
     }
 
     pub fn set_keys(&self, keys: Keys) {

@@ -13,7 +13,10 @@ use hyper::{
     header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue},
 };
 
-use super::{idle_timer::IdleTimer, upstream::InFlight};
+use super::{
+    idle_timer::{IdleTimer, Phase},
+    upstream::InFlight,
+};
 
 /// The default is an empty body.
 #[derive(Default)]
@@ -66,10 +69,8 @@ impl ResponseBody {
         let content = Either::Right(format!("{status}\n").into());
         let mut response = Response::new(Self { content, timer: timer.clone(), _in_flight: None });
         *response.status_mut() = status;
-        let headers = [(CONTENT_TYPE, "text/plain"), (CACHE_CONTROL, "no-store")];
-        response
-            .headers_mut()
-            .extend(headers.map(|(name, it)| (name, HeaderValue::from_static(it))));
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
 }
@@ -96,6 +97,6 @@ impl Body for ResponseBody {
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
-        self.timer.end_response();
+        self.timer.enter(Phase::Idle);
     }
 }

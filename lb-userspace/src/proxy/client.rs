@@ -23,7 +23,7 @@ use super::{
     events::Event,
     exchange,
     headers::Forwarded,
-    idle_timer::{IdleTimer, SHUTDOWN_IDLE, TimedStream, Timeout},
+    idle_timer::{IdleTimer, Phase, SHUTDOWN_IDLE, TimedStream, Timeout},
     limiter::Permit,
     pool::Pool,
 };
@@ -92,7 +92,7 @@ impl Client {
         let current = self.shared.pool(self.frontend);
         let pool = current.as_ref().unwrap_or(&self.first_pool);
         let outcome = exchange::forward(self, pool, request).await;
-        self.timer.start_response();
+        self.timer.enter(Phase::Responding);
 
         let is_last = outcome.is_err()
             || current.as_ref().is_none_or(|pool| pool.sheds_clients)

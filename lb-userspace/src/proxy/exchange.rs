@@ -107,7 +107,7 @@ impl<'a> Exchange<'a> {
             _ => {}
         }
         let by_address = || {
-            let id = sessions.affinity(client.address.ip(), client.frontend, plan.affinity?)?;
+            let id = sessions.affinity((client.address.ip(), client.frontend), plan.affinity?)?;
             pool.persistent_member(id).filter(|member| member.weight > 0)
         };
         Persistence { member: persistence.member.or_else(by_address), ..persistence }
@@ -118,7 +118,7 @@ impl<'a> Exchange<'a> {
             (self.client, self.pool);
         let has_moved = persistence.member.is_none_or(|kept| kept.id != member.id);
         if plan.affinity.is_some() {
-            shared.sessions.set_affinity(*service, address.ip(), *frontend, member.id);
+            shared.sessions.set_affinity(*service, (address.ip(), *frontend), member.id);
         }
         if let Some(Cookie::Learnt { name }) = &plan.settings.cookie {
             let set = cookie::set(headers, name).take(MAX_VALUES);

@@ -22,7 +22,7 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 pub const SHUTDOWN_IDLE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+pub enum Phase {
     Idle,
     ReadingHead,
     /// The exchange times this phase, since it must then send an error response.
@@ -65,15 +65,7 @@ impl IdleTimer {
         seen
     }
 
-    pub fn start_response(&self) {
-        self.enter(Phase::Responding);
-    }
-
-    pub fn end_response(&self) {
-        self.enter(Phase::Idle);
-    }
-
-    fn enter(&self, phase: Phase) {
+    pub fn enter(&self, phase: Phase) {
         let state = &mut *lock(&self.0);
         (state.phase, state.since) = (phase, Instant::now());
     }

@@ -42,9 +42,12 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(1);
 const PURPOSE: &str = "penstock.dev 2026 sessions";
 
+/// Affinity goes by a client's address and the frontend that it has dialled.
+pub type ClientKey = (IpAddr, Frontend);
+
 pub struct Sessions {
     cookies: Mutex<Table<Digest>>,
-    clients: Mutex<Table<(IpAddr, Frontend)>>,
+    clients: Mutex<Table<ClientKey>>,
     socket: UdpSocket,
     ciphers: watch::Sender<[Cipher; 2]>,
     replicas: watch::Sender<SessionReplicas>,
@@ -94,24 +97,12 @@ impl Sessions {
         lock(&self.cookies).count()
     }
 
-    pub fn affinity(
-        &self,
-        client: IpAddr,
-        frontend: Frontend,
-        lifetime: Duration,
-    ) -> Option<BackendId> {
-        let known = lock(&self.clients).get(&(client, frontend));
-        known.filter(|&(_, age)| age < lifetime).map(|(id, _)| id)
+    pub fn affinity(&self, client: ClientKey, lifetime: Duration) -> Option<BackendId> {
+        lock(&self.clients).get(&client).filter(|&(_, age)| age < lifetime).map(|(id, _)| id)
     }
 
-    pub fn set_affinity(
-        &self,
-        service: ServiceId,
-        client: IpAddr,
-        frontend: Frontend,
-        id: BackendId,
-    ) {
-        lock(&self.clients).put(service, (client, frontend), id);
+    pub fn set_affinity(&self, service: ServiceId, client: ClientKey, id: BackendId) {
+        lock(&self.clients).put(service, client, id);
     }
 
     /// A session's backend. If the one known here is of no use, a replica may know of a later one.
@@ -214,12 +205,9 @@ impl Sessions {
         }
         let known = |(session, _): Entry| Some((session, cookies.get(&session)?.0));
         let entries = entries.into_iter().filter_map(known);
-        (kind != Kind::Offer).then(|| Message {
-            kind: Kind::Reply,
-            number,
-            entries: entries.collect(),
-            service: None,
-        })
+        let reply =
+            || Message { kind: Kind::Reply, number, entries: entries.collect(), service: None };
+        (kind != Kind::Offer).then(reply)
     }
 
     /// As listeners come, go or restart, offers each session to those that have become its replicas.
