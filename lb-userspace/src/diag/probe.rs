@@ -34,6 +34,9 @@ const ATTEMPTS: usize = 2;
 /// How many source ports are tried, to find one that is steered to each backend node.
 const PORTS: usize = 256;
 
+/// The device by which frames leave, and the MAC address that they go to.
+type FirstHop<'a> = (&'a Device, [u8; 6]);
+
 /// One packet of a probe, and its reply.
 struct ProbeFlow {
     /// It keeps the port ours, and gets the answer to a datagram.
@@ -59,10 +62,7 @@ impl Diagnostics {
             acks(EtherType::IPV6, Family::V6),
         ])?;
         let routers = self.routers(probes.iter().any(|probe| probe.via == Via::Router))?;
-        let prepare = |probe: &ConnectivityProbe| {
-            let (device, mac) = self.first_hop(probe, &routers)?;
-            self.flows(probe, &explainer, device, mac, seq)
-        };
+        let prepare = |probe| self.flows(probe, &explainer, self.first_hop(probe, &routers)?, seq);
         let mut prepared = Vec::from_iter(probes.iter().map(prepare));
 
         let mut waiting = Vec::from_iter(prepared.iter_mut().flatten().flatten());
@@ -84,7 +84,7 @@ impl Diagnostics {
     }
 
     /// Those of the default routes that answer.
-    fn routers(&self, are_needed: bool) -> Result<Vec<(IpAddr, &Device, [u8; 6])>> {
+    fn routers(&self, are_needed: bool) -> Result<Vec<(IpAddr, FirstHop<'_>)>> {
         let with_uplink = |&router: &IpAddr| {
             let mut uplinks = self.links.uplinks(&self.host);
             Some((router, uplinks.find(|it| it.default_routes.contains_key(&Family::of(router)))?))
@@ -93,15 +93,15 @@ impl Diagnostics {
             self.host.gateways.iter().filter(|_| are_needed).filter_map(with_uplink),
         );
         let found = responders(&targets)?;
-        let resolved = |(router, device)| Some((router, device, *found.get(&router)?.first()?));
+        let resolved = |(router, device)| Some((router, (device, *found.get(&router)?.first()?)));
         Ok(targets.into_iter().filter_map(resolved).collect())
     }
 
     fn first_hop<'a>(
         &'a self,
         ConnectivityProbe { frontend, via, .. }: &ConnectivityProbe,
-        routers: &[(IpAddr, &'a Device, [u8; 6])],
-    ) -> Result<(&'a Device, [u8; 6])> {
+        routers: &[(IpAddr, FirstHop<'a>)],
+    ) -> Result<FirstHop<'a>> {
         match via {
             Via::Neighbour(mac) => {
                 let octets = mac.split(':').filter_map(|it| u8::from_str_radix(it, 16).ok());
@@ -120,9 +120,7 @@ impl Diagnostics {
             }
             Via::Router => {
                 let router = routers.iter().find(|it| it.0.is_ipv4() == frontend.address.is_ipv4());
-                router
-                    .map(|&(_, device, mac)| (device, mac))
-                    .context("it has no router that answers")
+                router.map(|&(_, hop)| hop).context("it has no router that answers")
             }
         }
     }
@@ -131,8 +129,7 @@ impl Diagnostics {
         &self,
         ConnectivityProbe { frontend, backend_nodes, .. }: &ConnectivityProbe,
         explainer: &Explainer,
-        device: &Device,
-        mac: [u8; 6],
+        first_hop @ (device, _): FirstHop,
         seq: u32,
     ) -> Result<Vec<ProbeFlow>> {
         let own = source_address(device, frontend.address).context("it has no address there")?;
@@ -140,7 +137,6 @@ impl Diagnostics {
         let hop = self.explain(explainer, (own, 0).into(), *frontend, Some(frontend.socket()))?;
         ensure!(!hop.drops_for(Reason::SourceRange), "the Service does not admit {own}");
         ensure!(!hop.drops_for(Reason::ClosedPort), "it does not serve that frontend");
-        let macs = [device.mac.unwrap_or_default().octets(), mac];
         let (mut wanted, mut flows) =
             (BTreeSet::from_iter(backend_nodes.iter().take(MAX_BACKEND_NODES)), Vec::new());
         for attempt in 1..=PORTS {
@@ -158,7 +154,7 @@ impl Diagnostics {
             };
             // If the port has no say in where it goes, any will do.
             if is_wanted || (attempt == PORTS && flows.is_empty()) {
-                flows.push(ProbeFlow::new(socket, client, *frontend, macs, device.index, seq)?);
+                flows.push(ProbeFlow::new(socket, client, *frontend, first_hop, seq)?);
             }
             if wanted.is_empty() {
                 break;
@@ -173,12 +169,12 @@ impl ProbeFlow {
         socket: Socket,
         client: SocketAddr,
         frontend: Frontend,
-        [from, to]: [[u8; 6]; 2],
-        device: IfIndex,
+        (device, to): FirstHop,
         seq: u32,
     ) -> Result<Self> {
         const TTL: u8 = 64;
 
+        let (from, device) = (device.mac.unwrap_or_default().octets(), device.index);
         let (builder, mut frame) = (PacketBuilder::ethernet2(from, to), Vec::new());
         let builder = match (client.ip(), frontend.address) {
             (IpAddr::V4(from), IpAddr::V4(to)) => builder.ipv4(from.octets(), to.octets(), TTL),

@@ -23,21 +23,16 @@ const MAX_ANSWER: usize = 64 << 10;
 pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<(), Fault>> {
     let result = match &spec.kind {
         HealthCheckKind::Tcp(exchange) => {
-            let socket = stream_socket(to, Protocol::TCP)?;
-            let attempt =
-                async { converse(connect(socket, to, spec.proxy).await?, exchange).await };
-            timeout(spec.timeout, attempt).await
+            let stream = connect(to, Protocol::TCP, spec.proxy)?;
+            timeout(spec.timeout, async { converse(stream.await?, exchange).await }).await
         }
         HealthCheckKind::Http(check) => {
-            let socket = stream_socket(to, Protocol::TCP)?;
-            let attempt =
-                async { http::get(connect(socket, to, spec.proxy).await?, to, check).await };
-            timeout(spec.timeout, attempt).await
+            let stream = connect(to, Protocol::TCP, spec.proxy)?;
+            timeout(spec.timeout, async { http::get(stream.await?, to, check).await }).await
         }
         HealthCheckKind::Sctp => {
-            let socket = stream_socket(to, Protocol::SCTP)?;
-            let attempt = async { connect(socket, to, Version::NONE).await.map(drop) };
-            timeout(spec.timeout, attempt).await
+            let stream = connect(to, Protocol::SCTP, Version::NONE)?;
+            timeout(spec.timeout, async { stream.await.map(drop) }).await
         }
         HealthCheckKind::Udp(exchange) => {
             let socket = datagram_socket(to).await?;
@@ -51,12 +46,6 @@ pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<
     Ok(result.unwrap_or(Err(Fault::Silence(spec.timeout))))
 }
 
-/// SCTP's one-to-one sockets connect as TCP's do.
-fn stream_socket(to: SocketAddr, protocol: Protocol) -> io::Result<TcpSocket> {
-    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), Some(protocol))?;
-    Ok(TcpSocket::from_std_stream(socket.into()))
-}
-
 async fn datagram_socket(to: SocketAddr) -> io::Result<UdpSocket> {
     if to.is_ipv4() {
         UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await
@@ -65,16 +54,20 @@ async fn datagram_socket(to: SocketAddr) -> io::Result<UdpSocket> {
     }
 }
 
-/// The stream has had its PROXY header, and ends after [`MAX_ANSWER`].
-async fn connect(
-    socket: TcpSocket,
+/// Opens the socket at once, and connects when awaited. The stream has had its PROXY header, and ends
+/// after [`MAX_ANSWER`]. SCTP's one-to-one sockets connect as TCP's do.
+fn connect(
     to: SocketAddr,
+    protocol: Protocol,
     proxy: Version,
-) -> Result<impl AsyncRead + AsyncWrite + Unpin, Fault> {
-    let mut stream = socket.connect(to).await?;
-    stream.write_all(&proxy_header(proxy, stream.local_addr()?, to)).await?;
-    let (reader, writer) = stream.into_split();
-    Ok(tokio::io::join(reader.take(MAX_ANSWER as u64), writer))
+) -> io::Result<impl Future<Output = Result<impl AsyncRead + AsyncWrite + Unpin, Fault>>> {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), Some(protocol))?;
+    Ok(async move {
+        let mut stream = TcpSocket::from_std_stream(socket.into()).connect(to).await?;
+        stream.write_all(&proxy_header(proxy, stream.local_addr()?, to)).await?;
+        let (reader, writer) = stream.into_split();
+        Ok(tokio::io::join(reader.take(MAX_ANSWER as u64), writer))
+    })
 }
 
 /// For a connection that is the sender's own.

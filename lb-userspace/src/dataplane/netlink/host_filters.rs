@@ -66,13 +66,8 @@ pub(super) fn changes(family: Family, host_filters: &HostFilters) -> Vec<NfTable
     let mut changes = Vec::new();
     for (number, host_filter) in sockets.keys().enumerate() {
         let kind = [SetAttribute::Flags(SetFlags::Interval)];
-        let name = format!("clients_{number}");
-        changes.extend(set(
-            &name,
-            (address_type, address_len),
-            kind,
-            intervals(family, host_filter),
-        ));
+        let (name, elements) = (format!("clients_{number}"), intervals(family, host_filter));
+        changes.extend(set(&name, (address_type, address_len), kind, elements));
     }
     for (name, is_out) in [("guard_in", false), ("guard_out", true)] {
         let (hook, device, client) = match is_out {
@@ -83,33 +78,23 @@ pub(super) fn changes(family: Family, host_filters: &HostFilters) -> Vec<NfTable
         for (number, (host_filter, sockets)) in sockets.iter().enumerate() {
             let chain = format!("{name}_{number}");
             changes.push(nft::chain(&chain, []));
+            let mut add_rule = |steps: &[_]| changes.push(nft::rule(&chain, steps.to_vec()));
             if host_filter.is_node_address {
                 let accept = || nft::verdict(NF_ACCEPT);
                 let [bit, loopback] = [DESTINATION_TRANSLATED, LOOPBACK].map(u32::to_ne_bytes);
-                let translated = [
-                    nft::flow_status(),
-                    nft::mask(DESTINATION_TRANSLATED),
-                    nft::equals(bit),
-                    accept(),
-                ];
-                changes
-                    .push(nft::rule(&chain, [nft::meta(device), nft::equals(loopback), accept()]));
-                changes.push(nft::rule(&chain, translated));
+                add_rule(&[nft::meta(device), nft::equals(loopback), accept()]);
+                let mask = nft::mask(DESTINATION_TRANSLATED);
+                add_rule(&[nft::flow_status(), mask, nft::equals(bit), accept()]);
             }
             let barred = nft::is_not_in(&format!("clients_{number}"));
-            changes.push(nft::rule(
-                &chain,
-                [client.clone(), barred, nft::count(), nft::verdict(NF_DROP)],
-            ));
+            add_rule(&[client.clone(), barred, nft::count(), nft::verdict(NF_DROP)]);
             elements.extend(sockets.iter().map(|&socket| leading_to(&chain, socket)));
         }
         let kind = [SetAttribute::Flags(SetFlags::Map), SetAttribute::DataType(NFT_DATA_VERDICT)];
         changes.extend(set(name, (socket_type, address_len + 8), kind, elements));
         changes.push(Chain { name, kind: "filter", hook, priority: -10 }.create());
-        changes.push(nft::rule(
-            name,
-            nft::socket(family, is_out).into_iter().chain([nft::follow(name)]),
-        ));
+        let look_up = nft::socket(family, is_out).into_iter().chain([nft::follow(name)]);
+        changes.push(nft::rule(name, look_up));
     }
     changes
 }

@@ -69,16 +69,16 @@ pub fn meta(key: MetaKey) -> Expressions {
 
 pub fn source(family: Family) -> Expressions {
     let (offset, len) = if family == Family::IPv4 { (12, 4) } else { (8, 16) };
-    payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
+    payload(Reg1, libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
 }
 
 pub fn destination(family: Family) -> Expressions {
     let (offset, len) = if family == Family::IPv4 { (16, 4) } else { (24, 16) };
-    payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
+    payload(Reg1, libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
 }
 
 pub fn destination_port() -> Expressions {
-    payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+    payload(Reg1, libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
 }
 
 /// An address, the protocol and a port, each padded to four bytes: those of the source, or else of
@@ -91,15 +91,11 @@ pub fn socket(family: Family, of_source: bool) -> [Expressions; 3] {
     [
         if of_source { source(family) } else { destination(family) },
         Expressions::Meta(vec![Meta::Key(MetaKey::L4Proto), Meta::DestinationRegister(protocol)]),
-        payload_into(port, libc::NFT_PAYLOAD_TRANSPORT_HEADER, if of_source { 0 } else { 2 }, 2),
+        payload(port, libc::NFT_PAYLOAD_TRANSPORT_HEADER, if of_source { 0 } else { 2 }, 2),
     ]
 }
 
-fn payload(header: i32, offset: u32, len: u32) -> Expressions {
-    payload_into(Reg1, header, offset, len)
-}
-
-fn payload_into(register: Register, header: i32, offset: u32, len: u32) -> Expressions {
+fn payload(register: Register, header: i32, offset: u32, len: u32) -> Expressions {
     Expressions::Payload(vec![
         Payload::DestinationRegister(register),
         Payload::Base(header as u32),
@@ -134,17 +130,15 @@ pub fn count() -> Expressions {
 /// `code` is one of netfilter's own, such as `NF_DROP`.
 pub fn verdict(code: i32) -> Expressions {
     let code = VerdictAttribute::Code(Verdict::Other(code.cast_unsigned()));
-    Expressions::Immediate(vec![
-        Immediate::DestinationRegister(Register::Verdict),
-        Immediate::Data(DataAttribute::Verdict(vec![code])),
-    ])
+    immediate(Register::Verdict, DataAttribute::Verdict(vec![code]))
 }
 
 pub fn constant(value: Vec<u8>) -> Expressions {
-    Expressions::Immediate(vec![
-        Immediate::DestinationRegister(Reg1),
-        Immediate::Data(DataAttribute::Value(value)),
-    ])
+    immediate(Reg1, DataAttribute::Value(value))
+}
+
+fn immediate(register: Register, data: DataAttribute) -> Expressions {
+    Expressions::Immediate(vec![Immediate::DestinationRegister(register), Immediate::Data(data)])
 }
 
 pub fn mask(bits: u32) -> Expressions {

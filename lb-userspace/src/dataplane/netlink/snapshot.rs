@@ -58,10 +58,8 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, I
     ours.extend(groups.map(|(device, address, _)| Entry::Group(address, device)));
     for &peer in peers {
         if let Some((device, address)) = route_to(netlink, peer).await {
-            host.next_hops.insert(
-                peer,
-                NextHop { device, address, mac: macs.get(&(device, address)).copied() },
-            );
+            let mac = macs.get(&(device, address)).copied();
+            host.next_hops.insert(peer, NextHop { device, address, mac });
         }
     }
     Ok((host, ours))
