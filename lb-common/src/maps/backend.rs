@@ -50,7 +50,7 @@ pub struct Backend {
     pub endpoint: Endpoint,
     /// The path to the backend's node, unless that is this one.
     pub path: PathId,
-    pub place: Locality,
+    pub locality: Locality,
     /// The SNAT that this node applies to the flows that it delivers to the backend.
     pub nat: Nat,
     pub weight: u16,
@@ -69,7 +69,7 @@ pub struct BackendKey {
 #[repr(C)]
 pub struct BackendState {
     pub id: BackendId,
-    pub place: Locality,
+    pub locality: Locality,
     /// The backend keeps its UDP flows, whether or not it gets new ones.
     pub serving: Flag,
     /// The backend gets new flows from outside, and new hairpin flows.
@@ -113,7 +113,7 @@ pub struct Path {
     /// network and so must learn how a packet came.
     pub fast_path_device: IfIndex,
     /// The tunnel's MTU.
-    pub room: u32,
+    pub mtu: u32,
     pub family: Family,
     /// The device runs native XDP, so XDP may redirect to it.
     pub native: Flag,

@@ -48,7 +48,7 @@ codes! {
 #[repr(C)]
 pub struct Answer {
     /// With [`Basis::FLOW`].
-    pub record: FlowEntry,
+    pub entry: FlowEntry,
     /// All zero if the packet stays on this node.
     pub path: Path,
     /// Port zero stands for a scheduler node.
@@ -59,5 +59,5 @@ pub struct Answer {
     /// With [`Basis::REFUSAL`], the number of the drop reason.
     pub reason: u8,
     pub method: Method,
-    pub pick: Algorithm,
+    pub algorithm: Algorithm,
 }

@@ -79,7 +79,7 @@ pub struct Frontend {
     pub proxy: proxy::Version,
     /// A backend's node cannot tell from `table` whether a hairpin flow belongs there.
     pub trusts_inside: Flag,
-    pub memory: Scheduler,
+    pub scheduler: Scheduler,
     /// For clients beyond an uplink.
     pub outside: BackendSet,
     /// For pods and processes of this node.
@@ -118,7 +118,7 @@ codes! {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Scheduler {
-    pub pick: Algorithm,
+    pub algorithm: Algorithm,
     /// For [`Algorithm::HASH`].
     pub method: Method,
     pub zero: [u8; 2],
@@ -132,7 +132,7 @@ pub struct Scheduler {
 impl Scheduler {
     #[inline(always)]
     pub fn is_on(&self) -> bool {
-        self.pick != Algorithm::NONE
+        self.algorithm != Algorithm::NONE
     }
 }
 

@@ -50,7 +50,7 @@ impl CachedFrontend {
 
 /// A frontend's index in a cache of `count` entries.
 #[inline(always)]
-pub fn place(vip: &Addr, port: Port, protocol: Protocol, count: u32) -> u32 {
+pub fn index(vip: &Addr, port: Port, protocol: Protocol, count: u32) -> u32 {
     let rest = u32::from(u16::from_ne_bytes(port.to_wire())) | u32::from(protocol.0) << 16;
     let hash = vip.digest().wrapping_add(rest.wrapping_mul(0x85eb_ca6b));
     ((u64::from(hash) * u64::from(count)) >> 32) as u32

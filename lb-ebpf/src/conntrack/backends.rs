@@ -29,7 +29,7 @@ pub fn has_served_since(request: &Tuple, backend: &Endpoint, seen: Timestamp) ->
 #[inline(always)]
 fn local(request: &Tuple, backend: &Endpoint, must_serve: bool) -> Selection {
     let fits =
-        |it: &&BackendState| !it.place.is_on_a_peer() && (it.serving.is_set() || !must_serve);
+        |it: &&BackendState| !it.locality.is_on_a_peer() && (it.serving.is_set() || !must_serve);
     state(request, backend).filter(fits).map(|state| state.id).ok_or(Reason::NoBackend)
 }
 

@@ -64,7 +64,7 @@ fn is_current(packet: &Packet, frontend: &Frontend, choice: &mut Choice, is_dry:
 
 #[inline(always)]
 fn count(frontend: &Frontend, backend: BackendId, by: i32) {
-    for id in [backend, frontend.memory.total] {
+    for id in [backend, frontend.scheduler.total] {
         if let Some(counts) = maps::scheduler_counts(id) {
             counts.net = counts.net.wrapping_add_signed(by);
         }
@@ -85,7 +85,9 @@ pub fn choose<R: Run>(
         run.note(Basis::CHOICE);
         return maps::backend_by(id).ok_or(Reason::NoBackend);
     }
-    if maps::live_flows(frontend.memory.total).is_some_and(|flows| flows >= frontend.memory.limit) {
+    if maps::live_flows(frontend.scheduler.total)
+        .is_some_and(|flows| flows >= frontend.scheduler.limit)
+    {
         return Err(Reason::ConnectionLimit);
     }
     // One call follows the other, since the stack would not hold both.
@@ -95,7 +97,7 @@ pub fn choose<R: Run>(
             id
         }
         Err(miss) => {
-            if frontend.memory.pick != Algorithm::HASH {
+            if frontend.scheduler.algorithm != Algorithm::HASH {
                 run.note(Basis::OPEN);
             }
             by_algorithm::call(&packet.tuple, frontend, is_inside, miss == NEW_CLIENT, R::IS_DRY)?
@@ -122,10 +124,10 @@ fn is_dead(id: BackendId) -> bool {
 
 #[inline(always)]
 fn by_affinity(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Selection {
-    if frontend.memory.affinity != Millis(0) {
+    if frontend.scheduler.affinity != Millis(0) {
         let affinity =
             Affinity::lookup(&Tuple { src_port: Port::default(), ..*request }).ok_or(NEW_CLIENT)?;
-        if sys::now() < affinity.seen + frontend.memory.affinity
+        if sys::now() < affinity.seen + frontend.scheduler.affinity
             && let Some(state) = backends::state(request, &affinity.backend)
             && if is_inside { state.open_inside } else { state.open_outside }.is_set()
             && !is_dead(state.id)
@@ -144,7 +146,7 @@ fn by_algorithm(
     is_new_client: bool,
     is_dry: bool,
 ) -> Selection {
-    let scheduler = &frontend.memory;
+    let scheduler = &frontend.scheduler;
     let BackendSet { hashed, listed } =
         if is_inside { &frontend.inside } else { &frontend.outside };
     let counts = maps::scheduler_counts(scheduler.total).ok_or(Reason::NoBackend)?;
@@ -152,14 +154,14 @@ fn by_algorithm(
     if !is_dry {
         counts.turn = turn;
     }
-    if scheduler.pick == Algorithm::LEAST {
+    if scheduler.algorithm == Algorithm::LEAST {
         let id = least_loaded::call(listed, turn)?;
         if !is_dead(id) {
             return Ok(id);
         }
         // Until the agent has taken the dead backend out, the live ones take turns.
     }
-    let chosen = if matches!(scheduler.pick, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
+    let chosen = if matches!(scheduler.algorithm, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
         backends::by_round_robin(listed, turn).map(|backend| backend.id)
     } else {
         // Hashed by its address, a client most likely keeps its backend if its scheduler is lost.
@@ -202,7 +204,7 @@ fn commit(packet: &Packet, frontend: &Frontend, backend: &Backend) {
     let (syn, counted) = (packet.seq, Flag::YES);
     Choice { node, backend: backend.endpoint, syn, seen, counted, reserved: [0; 7] }.insert(&key);
     count(frontend, backend.id, 1);
-    if frontend.memory.affinity != Millis(0) {
+    if frontend.scheduler.affinity != Millis(0) {
         key.src_port = Port::default();
         Affinity { backend: backend.endpoint, reserved: 0, seen }.insert(&key);
     }

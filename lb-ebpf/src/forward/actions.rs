@@ -37,7 +37,7 @@ fn count_drop(packet: &Packet, reason: Reason) {
 
 #[inline(always)]
 fn tunnel_mtu(packet: &Packet, path: &Path) -> u32 {
-    path.room.wrapping_sub(packet.ingress_hop_len.into())
+    path.mtu.wrapping_sub(packet.ingress_hop_len.into())
 }
 
 #[inline(always)]

@@ -44,7 +44,7 @@ impl Arrival {
     /// Whether this node is the scheduler, which chooses the backend under a stateful method.
     #[inline(always)]
     fn is_at_scheduler(&self, frontend: &Frontend) -> bool {
-        frontend.memory.is_on() && !(self.is_steered() && self.named.port != Port::default())
+        frontend.scheduler.is_on() && !(self.is_steered() && self.named.port != Port::default())
     }
 }
 
@@ -110,7 +110,7 @@ fn new_flow<A: Actions>(
         Err(Reason::NoBackend) => return actions.reject(packet, Reason::NoBackend),
         Err(reason) => return Err(reason),
     };
-    if !backend.place.is_on_a_peer() {
+    if !backend.locality.is_on_a_peer() {
         return actions.deliver_new(packet, frontend, backend);
     }
     // The rest of the new connection must not match the entry of an old one from the same port.
@@ -142,7 +142,7 @@ fn select_backend(
     }
     let table = if frontend.local.is_empty() { &frontend.outside.hashed } else { &frontend.local };
     let backend = backends::by_hash(table, arrival.hash).ok_or(Reason::NoBackend)?;
-    if backend.place.is_on_a_peer() && is_last_hop {
+    if backend.locality.is_on_a_peer() && is_last_hop {
         return maps::backend_by(frontend.last_resort).ok_or(Reason::TunnelBackend);
     }
     Ok(backend)

@@ -70,11 +70,11 @@ fn steer<F: Frame>(
     let hash = FlowHash::new(frontend.method, &packet.tuple);
     let table = frontend.table.expand();
     let backend = maps::backend(table, hash.bucket(table.buckets))
-        .filter(|backend| backend.place.is_on_a_peer())?;
+        .filter(|backend| backend.locality.is_on_a_peer())?;
     let path = maps::path(backend.path)?;
     let can_tx = path.fast_path_device == frame.device()
         && headers.read::<Ethernet>(0).ok()?.dst == path.template.own_mac;
-    if !can_tx || packet.len > path.room {
+    if !can_tx || packet.len > path.mtu {
         return None;
     }
     packet.count(frame, maps::frontend_traffic(frontend.id)?);

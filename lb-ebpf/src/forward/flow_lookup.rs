@@ -37,7 +37,7 @@ fn take_step(
         *step = Step::PREVIOUS_NODE;
         // Nodes change their tables at different moments, so ours may not name us at all.
         let current = backends::by_hash(&frontend.table, hash)
-            .filter(|backend| backend.place.is_on_a_peer())
+            .filter(|backend| backend.locality.is_on_a_peer())
             .map(|backend| backend.path)
             .filter(alive);
         let misdirected = steered && current.is_some();
@@ -63,7 +63,7 @@ fn take_step(
         }
     }
     // The tables tell every node that a hashed UDP flow can have been on.
-    if packet.is_udp() && !frontend.memory.is_on() && !frontend.is_scattered.is_set() {
+    if packet.is_udp() && !frontend.scheduler.is_on() && !frontend.is_scattered.is_set() {
         return PathId::NONE.0;
     }
     let Some(peer) = maps::peer_after(step.last_queried()) else { return PathId::NONE.0 };

@@ -85,7 +85,7 @@ fn request(frame: Tc, packet: &Packet, frontend: &Frontend, client: Client) -> O
     let is_final = frontend.trusts_inside.is_set() && packet.may_open();
     let step = if is_final { Step::DONE } else { Step::FIRST };
     if !packet.is_syn() {
-        if frontend.memory.is_on() {
+        if frontend.scheduler.is_on() {
             scheduler::match_choice(frame, packet, frontend);
         }
         if let Some(entry) = conntrack::match_request(frame, packet) {
@@ -117,7 +117,7 @@ fn request(frame: Tc, packet: &Packet, frontend: &Frontend, client: Client) -> O
     };
     // The CNI carries a pod's packets to any backend, but not those that still name the VIP.
     let goes_by_cni = client == Client::Pod && !frontend.keeps_destination.is_set();
-    if backend.place.is_on_a_peer() && !goes_by_cni {
+    if backend.locality.is_on_a_peer() && !goes_by_cni {
         let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;
         conntrack::create_detour(packet, &path.dst, &backend.endpoint);
         let message = Message::steer(&backend.endpoint, path, step, hash, frontend);
@@ -150,7 +150,7 @@ fn select_backend(
         && let Some(local) = maps::backend_by(frontend.last_resort)
     {
         Ok(local)
-    } else if frontend.memory.is_on() {
+    } else if frontend.scheduler.is_on() {
         scheduler::choose(frame, packet, frontend, true)
     } else {
         backends::by_hash(&frontend.inside.hashed, hash).ok_or(Reason::NoBackend)

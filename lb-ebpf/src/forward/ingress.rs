@@ -114,7 +114,7 @@ pub fn steer(actions: impl Actions, packet: &Packet, frontend: &Frontend, stays:
         && (!frontend.local.is_empty() || conntrack::is_tracked(&packet.tuple));
     if !is_local
         && let Some(backend) = backends::by_hash(&frontend.table, hash)
-        && backend.place.is_on_a_peer()
+        && backend.locality.is_on_a_peer()
         && !stays
     {
         let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;

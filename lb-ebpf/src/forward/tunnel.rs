@@ -112,7 +112,7 @@ pub fn receive(frame: impl Frame, packet: &mut Packet, settings: &Settings) -> O
         Kind::UNKNOWN => {
             Detour::delete(&packet.tuple);
             // For UDP, any choice is new: a datagram that came back sooner has made it.
-            if frontend.memory.is_on() && !packet.may_open() {
+            if frontend.scheduler.is_on() && !packet.may_open() {
                 Choice::delete(&packet.tuple);
             }
         }

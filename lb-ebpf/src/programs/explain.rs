@@ -59,7 +59,7 @@ fn decide(packet: &mut Packet, arrival: &mut Arrival) -> Outcome {
     let frontend = maps::frontend(&packet.tuple).ok_or(Reason::ClosedPort)?;
     arrival.hash = FlowHash::new(frontend.method, &packet.tuple);
     let answer = answer()?;
-    (answer.basis, answer.pick) = (Basis::TABLE, frontend.memory.pick);
+    (answer.basis, answer.algorithm) = (Basis::TABLE, frontend.scheduler.algorithm);
     (answer.method, answer.hash) = (frontend.method, arrival.hash.0);
     answer.buckets = frontend.table.buckets;
     if arrival.is_steered() {
@@ -130,6 +130,6 @@ fn report_path(path: &Path) -> Result<(), Reason> {
 #[inline(always)]
 fn report_entry(entry: &FlowEntry) -> Result<(), Reason> {
     let answer = answer()?;
-    (answer.basis, answer.backend, answer.record) = (Basis::FLOW, entry.to.destination(), *entry);
+    (answer.basis, answer.backend, answer.entry) = (Basis::FLOW, entry.to.destination(), *entry);
     Ok(())
 }

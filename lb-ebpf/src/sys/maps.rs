@@ -156,13 +156,13 @@ pub fn frontend(request: &Tuple) -> Option<&'static Frontend> {
 /// An entry that is just being written may send a packet to the wrong node, which passes it on.
 #[inline(always)]
 pub fn cached_frontend(request: &Tuple) -> Option<&'static CachedFrontend> {
-    let place = frontend_cache::place(
+    let index = frontend_cache::index(
         &request.dst,
         request.dst_port,
         request.protocol,
         FRONTEND_CACHE_LEN.load(),
     );
-    FRONTEND_CACHE.get(place).filter(|it| it.takes(request))
+    FRONTEND_CACHE.get(index).filter(|it| it.takes(request))
 }
 
 #[inline(always)]

@@ -51,7 +51,7 @@ impl Diagnostics {
             Method::THREE_TUPLE => "three-tuple",
             _ => "five-tuple",
         };
-        let choice = match answer.pick {
+        let choice = match answer.algorithm {
             Algorithm::HASH => Some("hash"),
             Algorithm::ROUND_ROBIN => Some("round-robin"),
             Algorithm::LEAST => Some("least-connections"),
@@ -73,7 +73,7 @@ impl Diagnostics {
             buckets: answer.buckets,
             choice: choice.map(Into::into),
             backend: Some(SocketAddr::from(answer.backend)).filter(|it| it.port() != 0),
-            flow: (basis == Basis::Flow).then(|| FlowState::of(&answer.record)),
+            flow: (basis == Basis::Flow).then(|| FlowState::of(&answer.entry)),
             next,
         })
     }

@@ -24,7 +24,7 @@ pub struct Backend {
     pub address: SocketAddr,
     /// Empty for a plain server.
     pub node: NodeName,
-    pub place: Locality,
+    pub locality: Locality,
     pub nat: Nat,
     pub state: State,
     pub weight: u16,
@@ -77,16 +77,16 @@ impl Backend {
             _ => State::NotReady,
         };
         let on_host = view.is_some_and(|view| view.has_address(address.ip()));
-        let place = match node {
+        let locality = match node {
             None => Locality::PLAIN,
             Some(node) if *node == cluster.this => Locality::HERE,
             Some(_) if on_host => Locality::PEER_HOST,
             Some(_) => Locality::PEER_POD,
         };
-        let nat = match place {
-            _ if policy.preserve_source.unwrap_or(place != Locality::PLAIN) => {
+        let nat = match locality {
+            _ if policy.preserve_source.unwrap_or(locality != Locality::PLAIN) => {
                 // Under an overlay, the reply to a pod's own address would come by another way.
-                let is_exempt = place == Locality::PEER_HOST && !cluster.interior.has_overlay;
+                let is_exempt = locality == Locality::PEER_HOST && !cluster.interior.has_overlay;
                 if is_exempt { Nat::EXEMPT } else { Nat::NONE }
             }
             Locality::HERE if on_host => Nat::VIP,
@@ -95,7 +95,7 @@ impl Backend {
         Self {
             address,
             node: node.cloned().unwrap_or_default(),
-            place,
+            locality,
             nat,
             state,
             weight: policy.backend_pool.weight(endpoint),
@@ -140,7 +140,7 @@ pub(super) fn endpoints<'a>(
 /// Why a backend that this node delivers to may pass its health checks and still serve nobody.
 pub(super) fn caveat(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
     let address = backend.address.ip();
-    let is_elsewhere = backend.place == Locality::PLAIN || this.is_connected_to(address);
+    let is_elsewhere = backend.locality == Locality::PLAIN || this.is_connected_to(address);
     if this.has_address(address) {
         None
     } else if policy.addresses.contains(&address) {

@@ -60,7 +60,7 @@ pub struct FrontendPlan {
 /// A policy that an entry node cannot follow by hashing alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StatefulMethod {
-    pub pick: Algorithm,
+    pub algorithm: Algorithm,
     pub method: Method,
     pub affinity: Option<Duration>,
     pub limit: Option<u32>,
@@ -72,7 +72,7 @@ pub struct StatefulMethod {
 impl StatefulMethod {
     /// Whether it goes by the number of live flows.
     pub fn counts(&self) -> bool {
-        self.pick == Algorithm::LEAST || self.limit.is_some()
+        self.algorithm == Algorithm::LEAST || self.limit.is_some()
     }
 
     fn of(
@@ -82,7 +82,7 @@ impl StatefulMethod {
         cluster: &Cluster,
     ) -> Option<Self> {
         let (affinity, limit) = (policy.affinity, policy.connection_limit);
-        let (pick, method) = match policy.balancing {
+        let (algorithm, method) = match policy.balancing {
             Balancing::Hash(_) if affinity.is_none() && limit.is_none() => return None,
             Balancing::Hash(method) => (Algorithm::HASH, method),
             Balancing::RoundRobin => (Algorithm::ROUND_ROBIN, Method::default()),
@@ -105,7 +105,7 @@ impl StatefulMethod {
         } else {
             able.map(scheduler).collect()
         };
-        Some(Self { pick, method, affinity, limit, schedulers })
+        Some(Self { algorithm, method, affinity, limit, schedulers })
     }
 }
 
@@ -250,7 +250,7 @@ impl ServicePlan {
             // Every node judges a plain server for itself.
             let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
             let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
-            if matches!(backend.place, Locality::HERE | Locality::PLAIN) {
+            if matches!(backend.locality, Locality::HERE | Locality::PLAIN) {
                 self.warnings.extend(backends::caveat(
                     &backend,
                     policy,
@@ -431,7 +431,7 @@ mod tests {
         let plan = planned([READY; 3], &[], &Cluster::example(2));
         let server = &plan.frontends[0].backends[2];
         assert_eq!(
-            (server.place, server.nat),
+            (server.locality, server.nat),
             (Locality::PLAIN, lb_common::net::mark::Nat::MASQUERADE)
         );
         assert_eq!(plan.health_checks.len(), 2);

@@ -87,11 +87,11 @@ impl ServicePlan {
     ) -> Vec<Backend> {
         let listener = |(name, view): (&NodeName, &NodeView)| {
             let Listener { port, is_leaving, .. } = view.live_listener()?;
-            let place = if *name == cluster.this { Locality::HERE } else { Locality::PEER_HOST };
+            let locality = if *name == cluster.this { Locality::HERE } else { Locality::PEER_HOST };
             Some(Backend {
                 address: (view.address_in(Family::of(vip))?, port).into(),
                 node: name.clone(),
-                place,
+                locality,
                 nat: Nat::NONE,
                 state: if is_leaving { State::Draining } else { State::Healthy },
                 weight: 1,
@@ -99,7 +99,7 @@ impl ServicePlan {
                 is_drained: view.is_draining,
                 open_outside: false,
                 // A listener knows a client by its own node's entry for the flow.
-                open_inside: place == Locality::HERE && !policy.backend_pool.disabled,
+                open_inside: locality == Locality::HERE && !policy.backend_pool.disabled,
                 serving: !policy.backend_pool.disabled,
                 error: None,
             })
@@ -159,7 +159,7 @@ impl HttpPlan {
     pub fn sheds_clients(&self) -> bool {
         self.listeners
             .iter()
-            .any(|it| it.place == Locality::HERE && it.is_drained && !it.open_outside)
+            .any(|it| it.locality == Locality::HERE && it.is_drained && !it.open_outside)
     }
 }
 

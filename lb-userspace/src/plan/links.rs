@@ -196,7 +196,7 @@ pub struct Link {
     pub own_mac: Mac,
     pub next_hop: Mac,
     /// The longest packet that fits in the tunnel.
-    pub room: u32,
+    pub mtu: u32,
     pub is_veth: bool,
 }
 
@@ -222,13 +222,13 @@ pub fn tunnels(cluster: &Cluster, host: &Host, links: &Links) -> Tunnels {
         let link = || {
             let hop = host.next_hops.get(&dst).filter(|hop| links.uplinks.contains(&hop.device))?;
             let device = host.devices.get(&hop.device)?;
-            let room = device.mtu.saturating_sub(tunnel::overhead(outer));
+            let mtu = device.mtu.saturating_sub(tunnel::overhead(outer));
             let is_veth = device.kind.as_deref() == Some("veth");
             Some(Link {
                 device: hop.device,
                 own_mac: device.mac?,
                 next_hop: hop.mac?,
-                room,
+                mtu,
                 is_veth,
             })
         };

@@ -86,7 +86,7 @@ impl ServicePlan {
         // A stand-in is in no pool, and goes with the addresses that it stands for.
         let relays_any = has_relays(rules) && self.frontends.iter().any(is_relayed);
         self.frontends.iter().map(move |plan| {
-            let own = plan.backends.iter().filter(|backend| backend.place == Locality::HERE);
+            let own = plan.backends.iter().filter(|backend| backend.locality == Locality::HERE);
             let needs = |nat| plan.targets().iter().any(|backend| backend.nat == nat);
             FrontendSummary {
                 frontend: plan.frontend,

@@ -48,7 +48,7 @@ impl Core {
     /// The VIPs that this node owns, and its backends that get new flows.
     pub fn drain_progress(&self) -> DrainProgress {
         let plans = self.desired.services.values().flat_map(|plan| &plan.frontends);
-        let own = plans.flat_map(|plan| &plan.backends).filter(|it| it.place == Locality::HERE);
+        let own = plans.flat_map(|plan| &plan.backends).filter(|it| it.locality == Locality::HERE);
         DrainProgress {
             node: self.membership.name.to_string(),
             draining: self.this.is_draining,

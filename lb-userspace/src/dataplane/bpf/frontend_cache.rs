@@ -37,13 +37,13 @@ impl FrontendCache {
     pub fn set(&mut self, frontend: Frontend, entry: Option<&maps::Frontend>) -> Result<()> {
         let (vip, port, protocol) =
             (frontend.address.into(), Port::new(frontend.port), frontend.protocol.into());
-        let place = frontend_cache::place(&vip, port, protocol, self.map.len());
-        if self.holders.get(&place).is_none_or(|&holder| holder == frontend) {
+        let index = frontend_cache::index(&vip, port, protocol, self.map.len());
+        if self.holders.get(&index).is_none_or(|&holder| holder == frontend) {
             let cached = entry.and_then(|entry| CachedFrontend::of(vip, port, protocol, entry));
-            self.map.set(place, Raw(cached.unwrap_or_default()), 0)?;
+            self.map.set(index, Raw(cached.unwrap_or_default()), 0)?;
             match cached {
-                Some(_) => self.holders.insert(place, frontend),
-                None => self.holders.remove(&place),
+                Some(_) => self.holders.insert(index, frontend),
+                None => self.holders.remove(&index),
             };
         }
         Ok(())

@@ -205,7 +205,7 @@ impl Datapath {
     /// moved, or larger maps are ready.
     pub async fn needs_attaching(&mut self) -> bool {
         self.frontends.leave_local(now());
-        self.hooks.patrol(&mut self.ebpf, Instant::now()).await
+        self.hooks.check_attachments(&mut self.ebpf, Instant::now()).await
             || self.growth.as_ref().map_or(self.migration.is_due(), Growth::is_loaded)
     }
 

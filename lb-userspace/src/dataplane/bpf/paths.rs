@@ -25,7 +25,7 @@ pub fn along(
     route.link.map_or(unlinked, |link| Path {
         device: link.device,
         fast_path_device: if is_plain { link.device } else { IfIndex::default() },
-        room: link.room,
+        mtu: link.mtu,
         is_veth: link.is_veth.into(),
         native: native.contains(&link.device).into(),
         template: EncapTemplate {

@@ -44,7 +44,7 @@ pub struct Entries<F> {
 struct Inputs {
     history: Arc<History>,
     paths: Box<[PathId]>,
-    pick: Algorithm,
+    algorithm: Algorithm,
     local: Box<[Weighted]>,
     outside: Rc<[Weighted]>,
     inside: Rc<[Weighted]>,
@@ -72,9 +72,12 @@ impl Tables {
         let inputs = Inputs {
             history: history.clone(),
             paths: history.nodes().map(path).collect(),
-            pick: plan.stateful.as_ref().map_or(Algorithm::NONE, |stateful| stateful.pick),
+            algorithm: plan
+                .stateful
+                .as_ref()
+                .map_or(Algorithm::NONE, |stateful| stateful.algorithm),
             local: shares(&|backend| {
-                backend.open_outside && plan.prefers_local && backend.place == Locality::HERE
+                backend.open_outside && plan.prefers_local && backend.locality == Locality::HERE
             })
             .into(),
             inside: if *inside == *outside { outside.clone() } else { inside.into() },
@@ -92,7 +95,7 @@ impl Tables {
                     Vec::from_iter(stateful.schedulers.iter().map(|it| (it.backend, it.weight)));
                 (
                     writer.built(&schedulers, || present.clone())?,
-                    writer.pool(&inputs.outside, inputs.pick)?,
+                    writer.pool(&inputs.outside, inputs.algorithm)?,
                 )
             }
             None => {
@@ -103,7 +106,7 @@ impl Tables {
         let inside = if inputs.inside == inputs.outside {
             outside
         } else {
-            writer.pool(&inputs.inside, inputs.pick)?
+            writer.pool(&inputs.inside, inputs.algorithm)?
         };
         let local = writer.hashed(&inputs.local)?;
 
@@ -156,10 +159,10 @@ struct Writer<'a, F> {
 }
 
 impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
-    fn pool(&mut self, shares: &[Weighted], pick: Algorithm) -> Result<BackendSet> {
+    fn pool(&mut self, shares: &[Weighted], algorithm: Algorithm) -> Result<BackendSet> {
         let weight =
-            |&(_, weight): &Weighted| if pick == Algorithm::ROUND_ROBIN { weight } else { 1 };
-        let listed = if matches!(pick, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
+            |&(_, weight): &Weighted| if algorithm == Algorithm::ROUND_ROBIN { weight } else { 1 };
+        let listed = if matches!(algorithm, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
             let recipe = Recipe::Round(shares.iter().map(weight).collect());
             self.table(shares, recipe, || maglev::round(shares.iter().map(weight)))?
         } else {

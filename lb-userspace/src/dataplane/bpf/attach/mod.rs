@@ -236,7 +236,7 @@ impl Hooks {
 
     /// Looks for what others have done to the hooks, if it is time to. Returns whether there is
     /// news for [`Self::reconcile`] or in [`Self::conflicts`].
-    pub(super) async fn patrol(&mut self, ebpf: &mut Ebpf, now: Instant) -> bool {
+    pub(super) async fn check_attachments(&mut self, ebpf: &mut Ebpf, now: Instant) -> bool {
         if now < self.last_check + CHECK_INTERVAL {
             return false;
         }

@@ -73,10 +73,10 @@ impl Frontends {
             backend.is_in_rotation() || (plan.keeps_destination && backend.serving)
         };
         let own =
-            plan.targets().iter().filter(is_able).find(|backend| !backend.place.is_on_a_peer());
+            plan.targets().iter().filter(is_able).find(|backend| !backend.locality.is_on_a_peer());
         let stateful =
             plan.stateful.as_ref().zip(total.as_ref()).map(|(stateful, total)| maps::Scheduler {
-                pick: stateful.pick,
+                algorithm: stateful.algorithm,
                 method: stateful.method,
                 zero: [0; 2],
                 affinity: stateful.affinity.unwrap_or_default().into(),
@@ -112,7 +112,7 @@ impl Frontends {
             keeps_destination: plan.keeps_destination.into(),
             proxy: plan.proxy,
             trusts_inside: (tables.inside.hashed != tables.entry || plan.keeps_destination).into(),
-            memory: stateful.unwrap_or_default(),
+            scheduler: stateful.unwrap_or_default(),
             outside: tables.outside,
             inside: tables.inside,
             is_node_address: (plan.reach == Reach::Node).into(),
@@ -140,7 +140,7 @@ impl Frontends {
         let (family, mut backends) = (Family::of(plan.frontend.address), BTreeMap::new());
         let before = |address| old.and_then(|old| old.backends.get(&address));
         for backend in plan.targets() {
-            let (address, place) = (backend.address, backend.place);
+            let (address, locality) = (backend.address, backend.locality);
             let id = self.backend_id(before(address))?;
             let since = match before(address) {
                 Some(before) if before.state.serving.is_set() => before.state.since,
@@ -151,21 +151,21 @@ impl Frontends {
             let entry = maps::Backend {
                 endpoint: address.into(),
                 path: nodes.path_to(&backend.node, family),
-                place,
+                locality,
                 nat: backend.nat,
                 weight: backend.weight,
                 id: BackendId(id.start()),
             };
             let state = BackendState {
                 id: entry.id,
-                place,
+                locality,
                 serving: backend.serving.into(),
                 open_outside: backend.open_outside.into(),
                 open_inside: backend.open_inside.into(),
                 since,
             };
             let installed = InstalledBackend { id, entry, state };
-            if plan.keeps_destination && place == Locality::HERE {
+            if plan.keeps_destination && locality == Locality::HERE {
                 // Its flows' entries name the VIP in its place.
                 backends.insert(plan.frontend.socket(), installed.clone());
             }
@@ -176,18 +176,18 @@ impl Frontends {
                 self.backend_id(before(scheduler.backend))?,
                 nodes.path_to(&scheduler.node, family),
             );
-            let place = if path == PathId::NONE { Locality::HERE } else { Locality::PEER_HOST };
+            let locality = if path == PathId::NONE { Locality::HERE } else { Locality::PEER_HOST };
             let endpoint = scheduler.backend.into();
             let entry = maps::Backend {
                 endpoint,
                 path,
-                place,
+                locality,
                 id: BackendId(id.start()),
                 ..Default::default()
             };
             let state = BackendState {
                 id: entry.id,
-                place: Locality::PEER_HOST,
+                locality: Locality::PEER_HOST,
                 ..BackendState::default()
             };
             backends.insert(scheduler.backend, InstalledBackend { id, entry, state });

@@ -147,8 +147,7 @@ impl FlowGc {
     ) -> io::Result<GcReport> {
         let linger = if is_crowded { Duration::ZERO } else { self.timers.linger };
         let (now, timers) = (super::now(), Timers { linger, ..self.timers });
-        let mut pass =
-            Pass { now, timers, orders: settings, resets: &self.resets, loads: Loads::new() };
+        let mut pass = Pass { now, timers, settings, resets: &self.resets, loads: Loads::new() };
         let (flows, detours) = (stage.table(Kind::Flows), stage.table::<Detour>(Kind::Detours));
         // Even empty, the table has two million buckets to walk.
         let arrivals = Some(self.arrivals()).filter(|_| !stage.is_moving());

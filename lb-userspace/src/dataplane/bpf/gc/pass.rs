@@ -23,7 +23,7 @@ type Table<'a> = migrate::Table<'a, FlowEntry>;
 pub struct Pass<'a> {
     pub now: Timestamp,
     pub timers: Timers,
-    pub orders: &'a GcSettings,
+    pub settings: &'a GcSettings,
     pub resets: &'a Resets,
     pub loads: Loads,
 }
@@ -54,7 +54,7 @@ impl Pass<'_> {
         table.for_each(|key, entry| {
             outcome.was_empty = false;
             let is_request = key.side == Side::REQUEST;
-            let frontend = self.orders.get(&if is_request { *key } else { entry.to.reversed() });
+            let frontend = self.settings.get(&if is_request { *key } else { entry.to.reversed() });
             if let Some(taken) = self.take_if_over(table, key, entry, frontend) {
                 outcome.removed += u64::from(is_request);
                 return self.expire(key, &taken, frontend, &mut outcome);
