@@ -15,7 +15,7 @@ use lab::{
 
 use crate::{
     feeder::FIRST_CLIENT,
-    idle::{mebibytes, processor_share},
+    idle::{cpu_share, mebibytes},
     report::{Figure, Table},
 };
 
@@ -71,7 +71,7 @@ fn measure(flows: u32) -> [Figure; 8] {
         pass(&ingress, way, "A", 1, 1);
     });
     wait_for_a_count(flows);
-    let (maps, share) = (mebibytes(agent.map_memory()), processor_share([agent]));
+    let (maps, share) = (mebibytes(agent.map_memory()), cpu_share([agent]));
     for_each(&|way| pass(&ingress, way, "A", 1, 1));
     let held = agent.status()["flows"]["established"].as_f64().unwrap();
 

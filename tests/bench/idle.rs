@@ -14,10 +14,10 @@ use crate::report::{Figure, Table};
 const SPAN: Duration = Duration::from_secs(10);
 
 /// In percent of a CPU, over the next while.
-pub fn processor_share<const N: usize>(agents: [&Agent; N]) -> Figure {
-    let (before, began) = (agents.map(Agent::processor_time), Instant::now());
+pub fn cpu_share<const N: usize>(agents: [&Agent; N]) -> Figure {
+    let (before, began) = (agents.map(Agent::cpu_time), Instant::now());
     thread::sleep(SPAN);
-    let used = agents.iter().zip(before).map(|(agent, before)| agent.processor_time() - before);
+    let used = agents.iter().zip(before).map(|(agent, before)| agent.cpu_time() - before);
     used.map(|used| 100.0 * used.div_duration_f64(began.elapsed())).collect()
 }
 
@@ -40,6 +40,6 @@ pub fn run() -> Table {
     Table::new("Three idle agents with 10 dual-stack Services, at default settings", ["each"])
         .with_rows(
             ["% of a processor", "resident, MiB", "kernel maps, MiB"],
-            &[[processor_share(agents), each(|it| it.process("VmRSS")), each(Agent::map_memory)]],
+            &[[cpu_share(agents), each(|it| it.process("VmRSS")), each(Agent::map_memory)]],
         )
 }

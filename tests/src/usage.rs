@@ -27,7 +27,7 @@ impl Agent {
     }
 
     /// Of all its threads, in the kernel too.
-    pub fn processor_time(&self) -> Duration {
+    pub fn cpu_time(&self) -> Duration {
         let process = nix::unistd::Pid::from_raw(self.id() as i32);
         nix::time::clock_getcpuclockid(process).and_then(|clock| clock.now()).unwrap().into()
     }

@@ -29,7 +29,7 @@ codes! {
         /// On this node, in a pod or not.
         HERE = 0,
         /// A plain server, on no agent's node. Any node can deliver to it.
-        PLAIN = 1,
+        PLAIN_SERVER = 1,
         /// In a pod on another node.
         PEER_POD = 2,
         /// At another node's own address.
@@ -73,8 +73,8 @@ pub struct BackendState {
     /// The backend keeps its UDP flows, whether or not it gets new ones.
     pub serving: Flag,
     /// The backend gets new flows from outside, and new hairpin flows.
-    pub open_outside: Flag,
-    pub open_inside: Flag,
+    pub takes_outside_flows: Flag,
+    pub takes_hairpin_flows: Flag,
     /// When the backend began to serve. A UDP flow last seen before that has been elsewhere since.
     pub since: Timestamp,
 }

@@ -50,10 +50,10 @@ impl FilterId {
 pub struct Frontend {
     pub id: FrontendId,
     pub method: Method,
-    /// Until `unsettled_until`, a UDP flow may be on any node, because entry nodes used to prefer
+    /// Until `udp_lookup_until`, a UDP flow may be on any node, because entry nodes used to prefer
     /// their own backends.
-    pub is_scattered: Flag,
-    /// The entry node may hold flows that `table` sends elsewhere: new ones go to `local`, unless
+    pub udp_may_be_anywhere: Flag,
+    /// The entry node may hold flows that `steering` sends elsewhere: new ones go to `local_backends`, unless
     /// that is empty.
     pub prefers_local: Flag,
     pub former_method: Method,
@@ -63,27 +63,28 @@ pub struct Frontend {
     pub last_resort: BackendId,
     /// Each bucket's [`super::Backend`]. Under a stateful method, these stand for the scheduler
     /// nodes, and have port zero.
-    pub table: Table,
+    pub steering: Table,
     /// The same, over this node's backends alone.
-    pub local: Table,
+    pub local_backends: Table,
     /// The node that each bucket led to before the last change, as a [`super::PathId`].
-    pub previous: Table,
+    pub nodes_before_change: Table,
     /// The same, for the buckets of `former_method`; empty unless the method has changed.
-    pub former: Table,
+    pub nodes_by_former_method: Table,
     /// Until then, an unknown UDP flow may be one that a change of table has moved.
-    pub unsettled_until: Timestamp,
+    pub udp_lookup_until: Timestamp,
     /// This node must not be the entry node of the frontend's traffic.
     pub excluded: Flag,
     /// Requests reach the backend without DNAT.
     pub keeps_destination: Flag,
     pub proxy: proxy::Version,
-    /// A backend's node cannot tell from `table` whether a hairpin flow belongs there.
-    pub trusts_inside: Flag,
+    /// A hairpin flow's first packet is not to be steered on. The backend's node could not tell from
+    /// its own tables that the flow belongs there.
+    pub hairpin_choice_is_final: Flag,
     pub scheduler: Scheduler,
     /// For clients beyond an uplink.
     pub outside: BackendSet,
     /// For pods and processes of this node.
-    pub inside: BackendSet,
+    pub hairpin: BackendSet,
     /// The VIP is a node's own address, so the frontend may be a backend's socket too.
     pub is_node_address: Flag,
     /// That node is this one, so the kernel may use the port for a flow of its own.

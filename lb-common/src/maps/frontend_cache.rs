@@ -31,8 +31,8 @@ impl CachedFrontend {
         let Frontend { id, method, filter, excluded, prefers_local, is_at_this_node, .. } =
             *frontend;
         let asks_more = [excluded, prefers_local, is_at_this_node].into_iter().any(Flag::is_set);
-        let table =
-            CompactTable::of(frontend.table).filter(|_| !asks_more && filter == FilterId::OPEN)?;
+        let table = CompactTable::of(frontend.steering)
+            .filter(|_| !asks_more && filter == FilterId::OPEN)?;
         Some(Self { vip, port, protocol, method, id, table })
     }
 

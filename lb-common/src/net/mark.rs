@@ -24,8 +24,8 @@ impl Nat {
 // The hook that reads one of these clears it, so nobody else sees it.
 
 /// From the agent: take this frame in, as if it had just arrived.
-pub const INWARD: u32 = u32::from_be_bytes(*b"penI");
+pub const INJECT_INGRESS: u32 = u32::from_be_bytes(*b"penI");
 /// This frame has been here before, and has been counted.
-pub const REPLAY: u32 = u32::from_be_bytes(*b"penR");
-/// This frame is finished, though it may not look so.
-pub const FINISHED: u32 = u32::from_be_bytes(*b"penF");
+pub const SEEN_BEFORE: u32 = u32::from_be_bytes(*b"penR");
+/// This frame has been translated. Its destination may still be a VIP, and is not to be matched again.
+pub const ALREADY_TRANSLATED: u32 = u32::from_be_bytes(*b"penF");

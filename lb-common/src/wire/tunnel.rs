@@ -45,9 +45,9 @@ codes! {
 /// the querier keeps no state and no look-up can loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Step(u16);
+pub struct LookupStep(u16);
 
-impl Step {
+impl LookupStep {
     /// No node has been queried. Next is the one that the querier's own table names.
     pub const FIRST: Self = Self(0);
     /// Next is the node that the bucket led to before the last change.
@@ -95,7 +95,7 @@ impl PartialEq for Cookie {
 pub struct Header {
     pub version: u8,
     pub kind: Kind,
-    pub step: Step,
+    pub step: LookupStep,
     /// The chosen backend's port, in a `STEER`.
     pub port: Port,
     /// The family of the packet that follows.
@@ -109,7 +109,13 @@ pub struct Header {
 
 impl Header {
     #[inline(always)]
-    pub fn new(kind: Kind, step: Step, family: Family, cookie: Cookie, named: &Endpoint) -> Self {
+    pub fn new(
+        kind: Kind,
+        step: LookupStep,
+        family: Family,
+        cookie: Cookie,
+        named: &Endpoint,
+    ) -> Self {
         let Endpoint { addr, port, .. } = *named;
         Self { version: VERSION, kind, step, port, family, has_ingress_hop: Flag::NO, cookie, addr }
     }
@@ -173,8 +179,13 @@ mod tests {
     fn golden() {
         let backend: SocketAddr = "10.244.2.7:8080".parse().unwrap();
         let cookie = Cookie::new([1, 2, 3, 4, 5, 6, 7, 8]);
-        let header =
-            Header::new(Kind::QUERY, Step::PREVIOUS_NODE, Family::V6, cookie, &backend.into());
+        let header = Header::new(
+            Kind::QUERY,
+            LookupStep::PREVIOUS_NODE,
+            Family::V6,
+            cookie,
+            &backend.into(),
+        );
         #[rustfmt::skip]
         assert_eq!(bytemuck::bytes_of(&header), [
             1, 2, 0, 1, 0x1f, 0x90, 1, 0,

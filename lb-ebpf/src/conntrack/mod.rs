@@ -40,7 +40,7 @@ const RESET_WINDOW: u32 = 1 << 20;
 const STRAGGLER_WINDOW: u32 = 1 << 24;
 
 /// What the forwarding decision runs for: a real [`Frame`], or the dry run of `penstock explain`.
-pub trait Run: Copy {
+pub trait RunMode: Copy {
     /// A dry run reads the same maps, but changes none.
     const IS_DRY: bool = false;
 
@@ -49,7 +49,7 @@ pub trait Run: Copy {
     fn note(self, _: Basis) {}
 }
 
-impl<F: Frame> Run for F {}
+impl<F: Frame> RunMode for F {}
 
 /// Whether a UDP flow stays with the backend that it has.
 #[inline(always)]
@@ -177,7 +177,7 @@ fn find_port(
 
 /// The entry of the flow that a client's packet belongs to. Not for a SYN, which opens a flow.
 #[inline(always)]
-pub fn match_request<R: Run>(_: R, packet: &Packet) -> Option<EntryRef> {
+pub fn match_request<R: RunMode>(_: R, packet: &Packet) -> Option<EntryRef> {
     let key = &packet.tuple;
     if packet.form == Form::IcmpError {
         return find(key);

@@ -11,7 +11,7 @@ use lb_common::{
     pinned::flow::Affinity,
 };
 
-use super::{Run, backends};
+use super::{RunMode, backends};
 use crate::{
     packet::{Form, Packet},
     sys::prelude::*,
@@ -31,7 +31,11 @@ const NEW_CLIENT: Reason = Reason::UnknownFlow;
 
 /// The choice that holds for a packet's flow. Refreshes it, and counts the flow's end.
 #[inline(always)]
-pub fn match_choice<R: Run>(_: R, packet: &Packet, frontend: &Frontend) -> Option<&'static Choice> {
+pub fn match_choice<R: RunMode>(
+    _: R,
+    packet: &Packet,
+    frontend: &Frontend,
+) -> Option<&'static Choice> {
     let choice = Choice::lookup(&packet.tuple)?;
     is_current::call(packet, frontend, choice, R::IS_DRY).then_some(choice)
 }
@@ -73,7 +77,7 @@ fn count(frontend: &Frontend, backend: BackendId, by: i32) {
 
 /// Chooses the backend of a new flow. A repeated first packet gets the same backend.
 #[inline(always)]
-pub fn choose<R: Run>(
+pub fn choose<R: RunMode>(
     run: R,
     packet: &Packet,
     frontend: &Frontend,
@@ -129,7 +133,8 @@ fn by_affinity(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Selecti
             Affinity::lookup(&Tuple { src_port: Port::default(), ..*request }).ok_or(NEW_CLIENT)?;
         if sys::now() < affinity.seen + frontend.scheduler.affinity
             && let Some(state) = backends::state(request, &affinity.backend)
-            && if is_inside { state.open_inside } else { state.open_outside }.is_set()
+            && if is_inside { state.takes_hairpin_flows } else { state.takes_outside_flows }
+                .is_set()
             && !is_dead(state.id)
         {
             return Ok(state.id);
@@ -148,7 +153,7 @@ fn by_algorithm(
 ) -> Selection {
     let scheduler = &frontend.scheduler;
     let BackendSet { hashed, listed } =
-        if is_inside { &frontend.inside } else { &frontend.outside };
+        if is_inside { &frontend.hairpin } else { &frontend.outside };
     let counts = maps::scheduler_counts(scheduler.total).ok_or(Reason::NoBackend)?;
     let turn = counts.turn.wrapping_add(1);
     if !is_dry {

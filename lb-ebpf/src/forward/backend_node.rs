@@ -1,7 +1,7 @@
 //! Decides on a request from outside that has been steered to this node: deliver it to a backend
 //! here, or send it to the node that holds its flow.
 //!
-//! `penstock explain` runs this code too, so every change of state is skipped in a dry [`Run`].
+//! `penstock explain` runs this code too, so every change of state is skipped in a dry [`RunMode`].
 
 use super::{
     actions,
@@ -9,7 +9,7 @@ use super::{
     flow_lookup,
 };
 use crate::{
-    conntrack::{self, Run, backends, scheduler},
+    conntrack::{self, RunMode, backends, scheduler},
     packet::Packet,
     rewrite::encap::Message,
     sys::{FlowTable, prelude::*},
@@ -22,7 +22,7 @@ pub struct Arrival {
     pub named: Endpoint,
     pub sender: NodeId,
     pub hash: FlowHash,
-    pub step: Step,
+    pub step: LookupStep,
     pub kind: Kind,
     /// The verifier wants every byte of a subprogram's argument written.
     pub zero: u8,
@@ -33,7 +33,7 @@ impl Arrival {
     #[inline(always)]
     pub fn direct(hash: FlowHash) -> Self {
         let (named, kind) = Default::default();
-        Self { named, sender: NodeId::THIS, hash, step: Step::FIRST, kind, zero: 0 }
+        Self { named, sender: NodeId::THIS, hash, step: LookupStep::FIRST, kind, zero: 0 }
     }
 
     #[inline(always)]
@@ -49,13 +49,14 @@ impl Arrival {
 }
 
 #[inline(always)]
-pub fn receive<A: Actions>(
+pub fn receive<A: Forwarder>(
     actions: A,
     packet: &Packet,
     frontend: &Frontend,
     arrival: &Arrival,
 ) -> Outcome {
     let Arrival { hash, step, .. } = *arrival;
+    // A SYN opens a flow, so it skips every look-up and goes to `new_flow`.
     if packet.is_syn() {
         if !A::IS_DRY {
             Detour::delete(&packet.tuple);
@@ -65,7 +66,7 @@ pub fn receive<A: Actions>(
         && let Some(path) = maps::live_path(&choice.node, packet.family)
     {
         actions.note(Basis::CHOICE);
-        let mut message = Message::steer(&choice.backend, path, Step::DONE, hash, frontend);
+        let mut message = Message::steer(&choice.backend, path, LookupStep::DONE, hash, frontend);
         if !packet.may_open() {
             (message.kind, message.step) = (Kind::DETOUR, step);
         }
@@ -99,7 +100,7 @@ pub fn receive<A: Actions>(
 
 /// Gives a new flow to its backend, here or on another node.
 #[inline(always)]
-fn new_flow<A: Actions>(
+fn new_flow<A: Forwarder>(
     actions: A,
     packet: &Packet,
     frontend: &Frontend,
@@ -118,14 +119,14 @@ fn new_flow<A: Actions>(
         conntrack::delete(&packet.tuple);
     }
     let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;
-    let message = Message::steer(&backend.endpoint, path, Step::DONE, arrival.hash, frontend);
+    let message = Message::steer(&backend.endpoint, path, LookupStep::DONE, arrival.hash, frontend);
     actions.encapsulate(packet, &message)
 }
 
 /// The backend that the sender has named or, failing that, this node's own choice.
 #[inline(always)]
 fn select_backend(
-    run: impl Run,
+    run: impl RunMode,
     packet: &Packet,
     frontend: &Frontend,
     arrival: &Arrival,
@@ -134,13 +135,17 @@ fn select_backend(
         return scheduler::choose(run, packet, frontend, false);
     }
     // A packet is steered on at most once, so that nodes whose tables differ cannot loop it.
-    let is_last_hop = arrival.is_steered() && arrival.step == Step::DONE;
+    let is_last_hop = arrival.is_steered() && arrival.step == LookupStep::DONE;
     if arrival.is_steered()
         && let Ok(id) = backends::local::call(&packet.tuple, &arrival.named, !is_last_hop)
     {
         return maps::backend_by(id).ok_or(Reason::NoBackend);
     }
-    let table = if frontend.local.is_empty() { &frontend.outside.hashed } else { &frontend.local };
+    let table = if frontend.local_backends.is_empty() {
+        &frontend.outside.hashed
+    } else {
+        &frontend.local_backends
+    };
     let backend = backends::by_hash(table, arrival.hash).ok_or(Reason::NoBackend)?;
     if backend.locality.is_on_a_peer() && is_last_hop {
         return maps::backend_by(frontend.last_resort).ok_or(Reason::TunnelBackend);
@@ -150,7 +155,7 @@ fn select_backend(
 
 /// The actions in which the decision on a request can end. A [`Frame`] carries them out, and
 /// `penstock explain` only reports them.
-pub trait Actions: Run {
+pub trait Forwarder: RunMode {
     /// Sends the request to another node, through the tunnel.
     fn encapsulate(self, packet: &Packet, message: &Message) -> Outcome;
 
@@ -164,7 +169,7 @@ pub trait Actions: Run {
     fn reject(self, packet: &Packet, reason: Reason) -> Outcome;
 }
 
-impl<F: Frame> Actions for F {
+impl<F: Frame> Forwarder for F {
     #[inline(always)]
     fn encapsulate(self, packet: &Packet, message: &Message) -> Outcome {
         actions::encapsulate(self, packet, message)

@@ -82,7 +82,7 @@ fn set_mark(frame: Tc, packet: &Packet, entry: &FlowEntry) {
         return;
     }
     if recirculates(entry) {
-        frame.set_mark(mark::FINISHED);
+        frame.set_mark(mark::ALREADY_TRANSLATED);
     } else if matches!(entry.nat, Nat::MASQUERADE | Nat::EXEMPT) {
         frame.set_mark(frame.mark() & !Nat::MASK | u32::from(entry.nat.0));
     }

@@ -78,7 +78,8 @@ fn steer<F: Frame>(
         return None;
     }
     packet.count(frame, maps::frontend_traffic(frontend.id)?);
-    let message = Message::steer(&backend.endpoint, path, Step::FIRST, hash, &Default::default());
+    let message =
+        Message::steer(&backend.endpoint, path, LookupStep::FIRST, hash, &Default::default());
     if encap::encapsulate(frame, packet, path, message.addr, &message.fields()).is_err() {
         maps::count_drop(Reason::Rewrite);
         return Some(Verdict::Drop);

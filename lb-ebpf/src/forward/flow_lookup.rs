@@ -1,14 +1,14 @@
 //! Finds the node that holds a flow, after a change of backends has steered it to another.
 //!
-//! The query is the packet itself, with the look-up's [`Step`] in its tunnel header. The queried
+//! The query is the packet itself, with the look-up's [`LookupStep`] in its tunnel header. The queried
 //! node sends it back with the answer (see [`super::tunnel`]), so no node keeps state for it.
 
 use lb_common::maps::{MAX_NODES, PathId};
 
-use super::backend_node::{Actions, Arrival};
+use super::backend_node::{Arrival, Forwarder};
 use crate::{conntrack::backends, packet::Packet, sys::prelude::*};
 
-subprogram!(take_step(packet: &Packet, frontend: &Frontend, hash: u32, steered: bool, step: &mut Step) -> u32);
+subprogram!(take_step(packet: &Packet, frontend: &Frontend, hash: u32, steered: bool, step: &mut LookupStep) -> u32);
 
 /// The path to the next node that may hold the flow. Moves `step` past that node.
 #[inline(always)]
@@ -16,7 +16,7 @@ pub fn next_node(
     packet: &Packet,
     frontend: &Frontend,
     arrival: &Arrival,
-    step: &mut Step,
+    step: &mut LookupStep,
 ) -> Option<&'static Path> {
     let (hash, steered) = (arrival.hash.0, arrival.is_steered());
     maps::path(PathId(take_step::call(packet, frontend, hash, steered, step)))
@@ -29,52 +29,52 @@ fn take_step(
     frontend: &Frontend,
     hash: u32,
     steered: bool,
-    step: &mut Step,
+    step: &mut LookupStep,
 ) -> u32 {
     let hash = FlowHash(hash);
     let alive = |path: &PathId| maps::path(*path).is_some_and(|path| path.alive.is_set());
-    if *step == Step::FIRST {
-        *step = Step::PREVIOUS_NODE;
+    if *step == LookupStep::FIRST {
+        *step = LookupStep::PREVIOUS_NODE;
         // Nodes change their tables at different moments, so ours may not name us at all.
-        let current = backends::by_hash(&frontend.table, hash)
+        let current = backends::by_hash(&frontend.steering, hash)
             .filter(|backend| backend.locality.is_on_a_peer())
             .map(|backend| backend.path)
             .filter(alive);
         let misdirected = steered && current.is_some();
         // Any datagram may be a flow's first, so only a recent change justifies a query.
-        if packet.is_udp() && !misdirected && sys::now() >= frontend.unsettled_until {
+        if packet.is_udp() && !misdirected && sys::now() >= frontend.udp_lookup_until {
             return PathId::NONE.0;
         }
         if let Some(current) = current {
             return current.0;
         }
     }
-    if *step == Step::PREVIOUS_NODE {
-        *step = Step::FORMER_METHOD;
-        if let Some(previous) = maps::path_in(frontend.previous, hash).filter(alive) {
+    if *step == LookupStep::PREVIOUS_NODE {
+        *step = LookupStep::FORMER_METHOD;
+        if let Some(previous) = maps::path_in(frontend.nodes_before_change, hash).filter(alive) {
             return previous.0;
         }
     }
-    if *step == Step::FORMER_METHOD {
-        *step = Step::after(NodeId::THIS);
+    if *step == LookupStep::FORMER_METHOD {
+        *step = LookupStep::after(NodeId::THIS);
         let hash = FlowHash::new(frontend.former_method, &packet.tuple);
-        if let Some(former) = maps::path_in(frontend.former, hash).filter(alive) {
+        if let Some(former) = maps::path_in(frontend.nodes_by_former_method, hash).filter(alive) {
             return former.0;
         }
     }
     // The tables tell every node that a hashed UDP flow can have been on.
-    if packet.is_udp() && !frontend.scheduler.is_on() && !frontend.is_scattered.is_set() {
+    if packet.is_udp() && !frontend.scheduler.is_on() && !frontend.udp_may_be_anywhere.is_set() {
         return PathId::NONE.0;
     }
     let Some(peer) = maps::peer_after(step.last_queried()) else { return PathId::NONE.0 };
-    *step = Step::after(peer);
+    *step = LookupStep::after(peer);
     peer.path(packet.family).0
 }
 
 /// There are two limits, so that a flood of unknown segments, which are taken to every node, cannot
 /// use up the queries that find most flows.
 #[inline(always)]
-pub fn rate_limit(next: Step) -> RateLimit {
+pub fn rate_limit(next: LookupStep) -> RateLimit {
     let is_exhaustive = (1..MAX_NODES).contains(&next.last_queried().0);
     if is_exhaustive { RateLimit::ExhaustiveQueries } else { RateLimit::LikelyQueries }
 }
@@ -82,7 +82,7 @@ pub fn rate_limit(next: Step) -> RateLimit {
 /// Resets a connection that no live node holds. If a node that could not be queried may hold it,
 /// the segment is only dropped, and the client sends it again.
 #[inline(always)]
-pub fn not_found(actions: impl Actions, packet: &Packet) -> Outcome {
+pub fn not_found(actions: impl Forwarder, packet: &Packet) -> Outcome {
     let (settings, now) = (maps::settings().ok_or(Reason::Rewrite)?, sys::now());
     if now < settings.grace_until || (settings.has_dead_peer.is_set() && now > settings.lease) {
         return Err(Reason::NodeMissing);

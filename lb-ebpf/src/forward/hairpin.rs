@@ -79,11 +79,11 @@ fn request(frame: Tc, packet: &Packet, frontend: &Frontend, client: Client) -> O
     {
         let Tuple { dst: addr, dst_port: port, .. } = &packet.tuple;
         let path = maps::live_path(addr, packet.family).ok_or(Reason::NoNextHop)?;
-        let message = Message::new(Kind::STEER, Step::DONE, path, hash);
+        let message = Message::new(Kind::STEER, LookupStep::DONE, path, hash);
         return encapsulate(frame, packet, &message.naming(addr, *port, frontend));
     }
-    let is_final = frontend.trusts_inside.is_set() && packet.may_open();
-    let step = if is_final { Step::DONE } else { Step::FIRST };
+    let is_final = frontend.hairpin_choice_is_final.is_set() && packet.may_open();
+    let step = if is_final { LookupStep::DONE } else { LookupStep::FIRST };
     if !packet.is_syn() {
         if frontend.scheduler.is_on() {
             scheduler::match_choice(frame, packet, frontend);
@@ -153,7 +153,7 @@ fn select_backend(
     } else if frontend.scheduler.is_on() {
         scheduler::choose(frame, packet, frontend, true)
     } else {
-        backends::by_hash(&frontend.inside.hashed, hash).ok_or(Reason::NoBackend)
+        backends::by_hash(&frontend.hairpin.hashed, hash).ok_or(Reason::NoBackend)
     }
 }
 
@@ -168,7 +168,7 @@ fn unknown_flow(frame: Tc, packet: &Packet, client: Client, hash: FlowHash) -> O
     // Any peer can look the flow up, and can reset it.
     match maps::peer_after(NodeId::THIS).and_then(|peer| maps::path(peer.path(packet.family))) {
         Some(path) => {
-            encapsulate(frame, packet, &Message::new(Kind::STEER, Step::FIRST, path, hash))
+            encapsulate(frame, packet, &Message::new(Kind::STEER, LookupStep::FIRST, path, hash))
         }
         None => flow_lookup::not_found(frame, packet),
     }

@@ -2,7 +2,7 @@
 
 use super::{
     actions::or_drop,
-    backend_node::{self, Actions, Arrival},
+    backend_node::{self, Arrival, Forwarder},
     counted, host_flows, is_ours_without_frontend, multihoming, no_frontend, tunnel,
 };
 use crate::{
@@ -108,17 +108,22 @@ pub fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
 /// Hashes a request to a backend, and hands it to that backend's node, which may be this one.
 /// Unless the frontend prefers local backends, that takes no flow table, no clock and no route.
 #[inline(always)]
-pub fn steer(actions: impl Actions, packet: &Packet, frontend: &Frontend, stays: bool) -> Outcome {
+pub fn steer(
+    actions: impl Forwarder,
+    packet: &Packet,
+    frontend: &Frontend,
+    must_stay_local: bool,
+) -> Outcome {
     let hash = FlowHash::new(frontend.method, &packet.tuple);
     let is_local = frontend.prefers_local.is_set()
-        && (!frontend.local.is_empty() || conntrack::is_tracked(&packet.tuple));
+        && (!frontend.local_backends.is_empty() || conntrack::is_tracked(&packet.tuple));
     if !is_local
-        && let Some(backend) = backends::by_hash(&frontend.table, hash)
+        && let Some(backend) = backends::by_hash(&frontend.steering, hash)
         && backend.locality.is_on_a_peer()
-        && !stays
+        && !must_stay_local
     {
         let path = maps::path(backend.path).ok_or(Reason::NoNextHop)?;
-        let message = Message::steer(&backend.endpoint, path, Step::FIRST, hash, frontend);
+        let message = Message::steer(&backend.endpoint, path, LookupStep::FIRST, hash, frontend);
         return actions.encapsulate(packet, &message);
     }
     backend_node::receive(actions, packet, frontend, &Arrival::direct(hash))

@@ -6,7 +6,8 @@
 //!    encapsulates it for that backend's node. [`fast_path`] does the same for the commonest
 //!    packets.
 //! 2. On the backend's node, [`ingress`] hands the tunnel's packet to [`tunnel`], which checks its
-//!    sender. [`backend_node`] finds or creates the flow entry, and [`deliver`] applies the DNAT.
+//!    sender. [`backend_node`] finds or creates the flow entry, and [`deliver`] has
+//!    `rewrite::nat::translate` strip the outer headers and apply the DNAT.
 //!    If a change of backends has left the flow on another node, [`flow_lookup`] finds that node.
 //! 3. [`egress`] matches the backend's reply to the reverse entry, and [`deliver`] applies the
 //!    SNAT. The reply goes straight to the client, unless its address pool asks for a [`relay`].

@@ -115,7 +115,7 @@ pub fn return_path(tuple: &Tuple) -> Option<&'static mut ReturnPath> {
 pub fn redirect_to(frame: Tc, path: &ReturnPath) -> Option<Verdict> {
     let uplink = maps::uplink(path.device)?;
     frame.write(0, [path.next_hop.octets(), uplink.mac.octets()]).ok()?;
-    frame.set_mark(mark::FINISHED);
+    frame.set_mark(mark::ALREADY_TRANSLATED);
     Some(frame.redirect(uplink.device))
 }
 

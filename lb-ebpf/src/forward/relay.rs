@@ -48,11 +48,11 @@ pub fn send_to_relay(frame: Tc, packet: &mut Packet) -> Outcome {
     // A rejection is made out of a tunnel's packet. Behind a veth, the kernel still has that marked
     // as encapsulated, and refuses to mark it again.
     let message =
-        Message { may_grow: Flag::YES, ..Message::new(Kind::RELAY, Step::DONE, path, hash) };
+        Message { may_grow: Flag::YES, ..Message::new(Kind::RELAY, LookupStep::DONE, path, hash) };
     let verdict = actions::encapsulate(frame, packet, &message)?;
     if verdict == Verdict::Tx {
         // The reply has become a "too big", which the ingress program must know as our own.
-        frame.set_mark(mark::REPLAY);
+        frame.set_mark(mark::SEEN_BEFORE);
     }
     Ok(verdict)
 }
@@ -89,7 +89,7 @@ fn relay_to_client(frame: Tc, packet: &Packet) -> Outcome {
         _ => return Ok(Verdict::Translated),
     };
     // Two nodes may each take the other for the relay, for a moment.
-    frame.set_mark(mark::FINISHED);
+    frame.set_mark(mark::ALREADY_TRANSLATED);
     Ok(frame.redirect_neigh(device))
 }
 

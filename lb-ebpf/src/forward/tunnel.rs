@@ -5,7 +5,7 @@ use lb_common::wire::tunnel::{self, Header};
 use super::{
     actions::{self, encapsulate},
     admit,
-    backend_node::{self, Actions, Arrival},
+    backend_node::{self, Arrival, Forwarder},
     multihoming, relay,
 };
 use crate::{

@@ -4,10 +4,10 @@
 use lb_common::maps::explain::{self, Answer, Query};
 
 use crate::{
-    conntrack::{self, Run},
+    conntrack::{self, RunMode},
     forward::{
         self, actions,
-        backend_node::{self, Actions, Arrival},
+        backend_node::{self, Arrival, Forwarder},
         ingress,
     },
     packet::Packet,
@@ -61,7 +61,7 @@ fn decide(packet: &mut Packet, arrival: &mut Arrival) -> Outcome {
     let answer = answer()?;
     (answer.basis, answer.algorithm) = (Basis::TABLE, frontend.scheduler.algorithm);
     (answer.method, answer.hash) = (frontend.method, arrival.hash.0);
-    answer.buckets = frontend.table.buckets;
+    answer.buckets = frontend.steering.buckets;
     if arrival.is_steered() {
         forward::admit(packet, frontend)?;
         backend_node::receive(DryRun, packet, frontend, arrival)
@@ -80,7 +80,7 @@ fn has_begun(request: &Tuple) -> bool {
 #[derive(Clone, Copy)]
 struct DryRun;
 
-impl Run for DryRun {
+impl RunMode for DryRun {
     const IS_DRY: bool = true;
 
     #[inline(always)]
@@ -90,7 +90,7 @@ impl Run for DryRun {
 }
 
 // With `Basis::OPEN`, other flows may take their turns first, so the answer names no backend.
-impl Actions for DryRun {
+impl Forwarder for DryRun {
     #[inline(always)]
     fn encapsulate(self, _: &Packet, message: &Message) -> Outcome {
         let answer = answer()?;

@@ -68,7 +68,8 @@ macro_rules! classifiers {
     )+};
 }
 
-// tc egress on an uplink, and both directions on the host's end of a pod's device.
+// tc egress on an uplink, and both directions on the host's end of a pod's device: `pod_in` sees
+// what a pod sends, and `pod_out` what it receives.
 classifiers! {
     penstock_out: Direction::Egress, Hook::UPLINK_OUT, egress::to_uplink;
     penstock_pod_in: Direction::Ingress, Hook::POD_IN, hairpin::from_pod;

@@ -25,15 +25,15 @@ pub fn prologue(frame: Tc, packet: &mut Packet, direction: Direction) -> Option<
         }
     }
     match frame.mark() {
-        mark::INWARD => {
-            frame.set_mark(mark::REPLAY);
+        mark::INJECT_INGRESS => {
+            frame.set_mark(mark::SEEN_BEFORE);
             Some(Verdict::Recirculate)
         }
-        mark::FINISHED => {
+        mark::ALREADY_TRANSLATED => {
             frame.set_mark(0);
             Some(Verdict::Pass)
         }
-        mark::REPLAY => {
+        mark::SEEN_BEFORE => {
             frame.set_mark(0);
             frame.take_for_this_host();
             packet.replayed = true;

@@ -24,7 +24,7 @@ pub struct Message<'a> {
     pub addr: &'a Addr,
     pub hash: FlowHash,
     pub port: Port,
-    pub step: Step,
+    pub step: LookupStep,
     pub kind: Kind,
     /// The receiving node may have to change the inner packet's length.
     pub may_grow: Flag,
@@ -33,7 +33,7 @@ pub struct Message<'a> {
 impl<'a> Message<'a> {
     /// A message that names no backend. Its address is the sender's own.
     #[inline(always)]
-    pub fn new(kind: Kind, step: Step, path: &'static Path, hash: FlowHash) -> Self {
+    pub fn new(kind: Kind, step: LookupStep, path: &'static Path, hash: FlowHash) -> Self {
         Self { path, addr: &path.src, hash, port: Port::default(), step, kind, may_grow: Flag::NO }
     }
 
@@ -42,7 +42,7 @@ impl<'a> Message<'a> {
     pub fn steer(
         backend: &'a Endpoint,
         path: &'static Path,
-        step: Step,
+        step: LookupStep,
         hash: FlowHash,
         frontend: &Frontend,
     ) -> Self {
@@ -66,7 +66,7 @@ impl<'a> Message<'a> {
 pub struct Fields {
     entropy: u16,
     port: Port,
-    step: Step,
+    step: LookupStep,
     kind: Kind,
     may_grow: Flag,
 }

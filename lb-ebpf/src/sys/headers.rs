@@ -77,7 +77,7 @@ macro_rules! wire {
     )+};
 }
 
-wire!(u8, u32, Addr, Port, Step, Ethernet, TcpHeader, tunnel::Header, IngressHop, Claim);
+wire!(u8, u32, Addr, Port, LookupStep, Ethernet, TcpHeader, tunnel::Header, IngressHop, Claim);
 wire!(Aligned<ArpHdr>, Aligned<Ipv4Hdr>, Aligned<Ipv6Hdr>, Aligned<Icmpv4Hdr>, Aligned<UdpHdr>);
 
 // SAFETY: an array adds no padding to its elements.

@@ -1,4 +1,5 @@
-//! Safe access to what the kernel offers: frames, maps, helpers and verdicts. All `unsafe` is here.
+//! Safe access to what the kernel offers: frames, maps, helpers and verdicts. The other layers
+//! have no `unsafe` of their own.
 
 #![expect(unsafe_code, reason = "packet memory, map memory and helper calls")]
 

@@ -23,7 +23,7 @@ pub use lb_common::{
     wire::{
         claim::Purpose,
         hash::{FlowHash, Method},
-        tunnel::{IngressHop, Kind, Step},
+        tunnel::{IngressHop, Kind, LookupStep},
     },
 };
 

@@ -124,7 +124,7 @@ impl Tc {
     #[inline(always)]
     pub fn reinject_copy(self, is_egress: bool) -> Result<(), Reason> {
         let (mark, flags) = (self.mark(), if is_egress { 0 } else { BPF_F_INGRESS });
-        self.set_mark(mark::REPLAY);
+        self.set_mark(mark::SEEN_BEFORE);
         // SAFETY: the context is valid.
         let status = unsafe { bpf_clone_redirect(self.0, self.device().0, flags.into()) };
         self.set_mark(mark);

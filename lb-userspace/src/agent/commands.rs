@@ -75,7 +75,7 @@ impl Agent {
             nodes: nodes.collect(),
             host: node.host.clone(),
             links: node.links.clone(),
-            pins: self.dataplane.datapath.pins.clone(),
+            pins: self.dataplane.bpf.pins.clone(),
         }
     }
 }

@@ -105,7 +105,7 @@ impl Agent {
                 }
                 _ = election_ticks.tick(), if self.core.has_election_timers() => Event::ElectionTick,
                 _ = ticks.tick() => {
-                    self.checkpoints.save_if_idle(&mut self.core, &self.dataplane.datapath.histories);
+                    self.checkpoints.save_if_idle(&mut self.core, &self.dataplane.bpf.histories);
                     self.handle(Event::Key(self.key_file.read()))?;
                     Event::Tick
                 }
@@ -164,7 +164,7 @@ impl Agent {
         let keys = self.core.membership.keys.get().ok().cloned();
         keys.iter().for_each(|keys| self.key_file.store(keys));
         if effects.start_listener {
-            let started = self.listener.start(keys.as_ref(), self.dataplane.datapath.origins());
+            let started = self.listener.start(keys.as_ref(), self.dataplane.bpf.origins());
             self.handle(Event::Listener(
                 started.map_err(|it| Problem::HttpListener { cause: cause(it) }),
             ))?;
@@ -190,7 +190,7 @@ impl Agent {
     }
 
     pub async fn save(&mut self) {
-        self.checkpoints.finish(&mut self.core, &self.dataplane.datapath.histories).await;
+        self.checkpoints.finish(&mut self.core, &self.dataplane.bpf.histories).await;
     }
 }
 

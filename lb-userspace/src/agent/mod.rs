@@ -46,7 +46,7 @@ use crate::{
     dataplane::{
         Dataplane,
         announce::Announcer,
-        bpf::{self, Datapath, Pins, PreallocatedMaps, sys},
+        bpf::{self, Bpf, Pins, PreallocatedMaps, sys},
         netlink::{self, Entry},
     },
     health::HealthChecker,
@@ -90,7 +90,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let mut stop = pin!(shutdown::requested()?);
     tokio::select! {
-        () = source::complete(&mut objects, &name, &options, &mut commands) => {}
+        () = source::wait_for_sync(&mut objects, &name, &options, &mut commands) => {}
         () = &mut stop => return Ok(()),
         error = shutdown::failure() => return Err(error),
     }
@@ -107,11 +107,10 @@ pub async fn run(options: Options) -> Result<()> {
     let _pin_lock = preflight::lock(pins.dir())?;
     let sizes = Sizes::for_start(&objects.borrow().store, options.limits.ceiling());
     let (limits, timers) = ((&options.limits, sizes), options.timers);
-    let mut datapath =
-        Datapath::load(pins, options.attach, limits, preallocated, timers, options.trace_packets)?;
-    datapath.histories.clone_from(&checkpoint.histories);
-    let ((gc_settings, gc), neighbours) =
-        (datapath.flow_gc(timers)?.start(), datapath.neighbour_events()?);
+    let mut bpf =
+        Bpf::load(pins, options.attach, limits, preallocated, timers, options.trace_packets)?;
+    bpf.histories.clone_from(&checkpoint.histories);
+    let ((gc_settings, gc), neighbours) = (bpf.flow_gc(timers)?.start(), bpf.neighbour_events()?);
 
     let outputs = Outputs {
         peer_addresses: watch::Sender::new(membership.peer_addresses()),
@@ -141,7 +140,7 @@ pub async fn run(options: Options) -> Result<()> {
             inputs,
             Inheritance { checkpoint, exported, has_just_booted },
         ),
-        dataplane: Dataplane::new(datapath, announcer, (netlink, installed.clone()), gc_settings),
+        dataplane: Dataplane::new(bpf, announcer, (netlink, installed.clone()), gc_settings),
         listener: HttpListener::new(&options.http, state_dir),
         checkpoints: CheckpointWriter::new(state_dir.clone()),
         sources: Sources { objects, host, installed, peers, health, gc, neighbours, commands },

@@ -54,7 +54,12 @@ fn roots(options: &Options, saved: &Checkpoint) -> Result<Vec<PathBuf>> {
 
 /// Waits for the whole picture, telling whoever asks what is missing. In a cluster that includes
 /// the agent's own `node`, which gets its address only as the kubelet starts.
-pub async fn complete(source: &mut Source, node: &str, options: &Options, commands: &mut Commands) {
+pub async fn wait_for_sync(
+    source: &mut Source,
+    node: &str,
+    options: &Options,
+    commands: &mut Commands,
+) {
     let mut logged = BTreeSet::new();
     loop {
         let snapshot = source.borrow_and_update().clone();

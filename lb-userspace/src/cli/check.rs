@@ -15,7 +15,7 @@ use super::output::{Format, complain, print, print_json};
 use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
-    plan::{Account, Spec, Usage},
+    plan::{Account, PlanInput, Usage},
     policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, Verdict},
     source::files,
 };
@@ -119,7 +119,7 @@ fn judge(objects: &[Found]) -> Vec<Report> {
     let mut account =
         Account { ceiling: Usage::CEILING, total: Usage::default(), held: Usage::default() };
     let mut charge = |name: &Name, policy: &Policy| {
-        let spec = Spec {
+        let spec = PlanInput {
             policy: Cow::Borrowed(policy),
             filters: Cow::Owned(Filters::of(policy, None).unwrap_or_default()),
             slices: store.slices.get(name).map(Cow::from).unwrap_or_default(),

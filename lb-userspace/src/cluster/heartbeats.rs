@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use anyhow::{Context, Result};
 use lb_common::{
     net::{Endpoint, Family},
-    wire::tunnel::{Header, Kind, Step},
+    wire::tunnel::{Header, Kind, LookupStep},
 };
 
 use super::{Identity, Key, Keys, bind};
@@ -22,7 +22,7 @@ pub struct Heartbeats {
 }
 
 fn header(kind: Kind, key: &Key) -> Header {
-    Header::new(kind, Step::DONE, Family::V4, key.cookie(), &Endpoint::default())
+    Header::new(kind, LookupStep::DONE, Family::V4, key.cookie(), &Endpoint::default())
 }
 
 impl Heartbeats {

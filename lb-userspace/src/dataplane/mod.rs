@@ -1,4 +1,4 @@
-//! All that is written to the kernel or sent on the wire. [`Dataplane::apply`] is the only writer.
+//! Writes the desired state to the kernel, and announces it. [`Dataplane::apply`] is its only writer.
 
 pub mod announce;
 pub mod bpf;
@@ -19,7 +19,7 @@ use tracing::warn;
 
 use self::{
     announce::Announcer,
-    bpf::Datapath,
+    bpf::Bpf,
     netlink::{Entries, Entry, Installed, nat::Nftables},
 };
 use crate::{
@@ -31,7 +31,7 @@ use crate::{
 };
 
 pub struct Dataplane {
-    pub datapath: Datapath,
+    pub bpf: Bpf,
     announcer: Announcer,
     nftables: Nftables,
     netlink: rtnetlink::Handle,
@@ -60,13 +60,13 @@ struct Stale {
 
 impl Dataplane {
     pub fn new(
-        datapath: Datapath,
+        bpf: Bpf,
         announcer: Announcer,
         (netlink, installed): (rtnetlink::Handle, watch::Receiver<Installed>),
         gc: mpsc::Sender<GcSettings>,
     ) -> Self {
         Self {
-            datapath,
+            bpf,
             announcer,
             nftables: Nftables::default(),
             netlink,
@@ -86,24 +86,23 @@ impl Dataplane {
     pub async fn apply(&mut self, desired: &DesiredState, changes: &Changes) -> Observed {
         let now = Instant::now();
         let mut observed =
-            Observed { has_freed_room: self.datapath.reclaim(now), ..Observed::default() };
+            Observed { has_freed_room: self.bpf.reclaim(now), ..Observed::default() };
         self.mark_stale(changes);
         let has_drifted = changes.tick && self.tick(desired, changes, now).await;
         if self.interruption.is_none() || changes.has_writes() || has_drifted {
             let failure = self.write(desired, changes, &mut observed, now).await.err();
             self.interruption =
-                failure.or(self.interruption.take().filter(|_| !desired.is_complete));
+                failure.or(self.interruption.take().filter(|_| !desired.vips_are_current));
         }
-        if self.interruption.is_some() && desired.is_complete {
+        if self.interruption.is_some() && desired.vips_are_current {
             self.announcer.send(&changes.frames, now);
         }
 
-        let hooks = &self.datapath.hooks;
+        let hooks = &self.bpf.hooks;
         let problems = &mut observed.problems;
-        problems.extend(hooks.conflicts().map(Problem::HookOrder));
-        problems
-            .extend(hooks.failures.values().map(|cause| Problem::Attach { cause: cause.clone() }));
-        problems.extend(self.datapath.growth_failure.iter().chain(&self.nat_failure).cloned());
+        problems.extend(hooks.conflicts());
+        problems.extend(hooks.failures.values().cloned());
+        problems.extend(self.bpf.growth_failure.iter().chain(&self.nat_failure).cloned());
         problems.extend(self.entries.problems());
         Observed { node: self.node.clone(), interruption: self.interruption.clone(), ..observed }
     }
@@ -117,22 +116,22 @@ impl Dataplane {
         observed: &mut Observed,
         now: Instant,
     ) -> Result<(), Problem> {
-        changes.removed_frontends.iter().for_each(|&it| self.datapath.remove_frontend(it));
+        changes.removed_frontends.iter().for_each(|&it| self.bpf.remove_frontend(it));
         // Backends name the paths to their nodes. From here on, the programs pass over a dead one.
         if self.stale.node {
-            let has_lapsed = self.datapath.configure(&desired.node).map_err(map_write)?;
+            let has_lapsed = self.bpf.configure(&desired.node).map_err(map_write)?;
             self.recover_if(has_lapsed, desired, now);
             self.stale.node = false;
         }
         observed.services =
-            self.datapath.write_services(desired, &changes.services, !self.is_forwarding);
-        self.datapath.grow();
-        if let Some(failure) = self.datapath.growth_failure.as_ref().filter(|_| !self.is_forwarding)
+            self.bpf.write_services(desired, &changes.services, !self.is_forwarding);
+        self.bpf.grow();
+        if let Some(failure) = self.bpf.growth_failure.as_ref().filter(|_| !self.is_forwarding)
             && observed.services.iter().any(|it| matches!(it.failure, Some(WriteFailure::Full)))
         {
             return Err(failure.clone());
         }
-        if !desired.is_complete {
+        if !desired.vips_are_current {
             return Ok(());
         }
 
@@ -145,7 +144,7 @@ impl Dataplane {
         self.entries.remove(&self.netlink, |it| matches!(it, Entry::Address(_)));
         for &vip in &self.stale.vips {
             let entry = desired.vips.get(&vip).map(|it| self.map_entry(vip, it));
-            self.datapath.vips.set(vip, entry).map_err(map_write)?;
+            self.bpf.vips.set(vip, entry).map_err(map_write)?;
         }
         if self.stale.hooks {
             observed.has_grown = self.attach(desired).await?;
@@ -165,7 +164,7 @@ impl Dataplane {
         self.entries.remove(&self.netlink, |_| true);
 
         if !replace(&mut self.is_forwarding, true) {
-            self.datapath.forget_the_unserved();
+            self.bpf.forget_the_unserved();
         }
         observed.is_forwarding = true;
         Ok(())
@@ -181,19 +180,20 @@ impl Dataplane {
             self.stale.nat |= self.nat_failure.is_some();
             self.entries.retry();
         }
-        self.datapath.growth_failure.take_if(|_| changes.retry);
+        self.bpf.growth_failure.take_if(|_| changes.retry);
     }
 
     /// Renews the lease, and looks for what others have undone. Returns whether that needs a write.
     async fn tick(&mut self, desired: &DesiredState, changes: &Changes, now: Instant) -> bool {
-        let renewed = self.datapath.renew_lease();
+        let renewed = self.bpf.renew_lease();
         let has_lapsed =
             renewed.inspect_err(|error| warn!("cannot renew the lease: {error}")).unwrap_or(false);
         self.recover_if(has_lapsed, desired, now);
-        if let Err(error) = self.datapath.frontends.correct(&changes.live_flows, now) {
+        self.bpf.frontends.end_local_preference(bpf::now());
+        if let Err(error) = self.bpf.frontends.correct(&changes.live_flows, now) {
             warn!("cannot correct the counts of connections: {error}");
         }
-        let (nat, hooks) = (self.nftables.is_lost(now), self.datapath.needs_attaching().await);
+        let (nat, hooks) = (self.nftables.is_lost(now), self.bpf.needs_attaching().await);
         self.stale.nat |= nat;
         self.stale.hooks |= hooks;
         has_lapsed || nat || hooks
@@ -254,28 +254,23 @@ impl Dataplane {
             is_relayed: relay.is_some().into(),
             is_filtered: desired.is_filtered.into(),
             zero: [0; 3],
-            relay: relay.as_ref().map(|node| self.datapath.nodes.id(node)).unwrap_or_default(),
+            relay: relay.as_ref().map(|node| self.bpf.nodes.id(node)).unwrap_or_default(),
         }
     }
 
     /// Returns whether the maps have grown.
     async fn attach(&mut self, desired: &DesiredState) -> Result<bool, Problem> {
-        let (sizes, uplinks) = (self.datapath.frontends.sizes(), &desired.node.links.uplinks);
-        self.datapath
-            .attach(&desired.node)
-            .await
-            .map_err(|error| Problem::Attach { cause: cause(error) })?;
+        let (sizes, uplinks) = (self.bpf.frontends.sizes(), &desired.node.links.uplinks);
+        self.bpf.attach(&desired.node).await.map_err(map_write)?;
         self.stale.hooks = false;
-        let hooks = &self.datapath.hooks;
+        let hooks = &self.bpf.hooks;
         self.node.unattached =
             uplinks.iter().copied().filter(|&it| hooks.mode(it).is_none()).collect();
         self.node.native =
             uplinks.iter().copied().filter(|&it| hooks.mode(it) == Some(&Mode::Native)).collect();
         match hooks.failures.iter().find(|(device, _)| uplinks.contains(device)) {
-            Some((_, cause)) if !self.is_forwarding => {
-                Err(Problem::Attach { cause: cause.clone() })
-            }
-            _ => Ok(self.datapath.frontends.sizes() != sizes),
+            Some((_, problem)) if !self.is_forwarding => Err(problem.clone()),
+            _ => Ok(self.bpf.frontends.sizes() != sizes),
         }
     }
 }

@@ -10,19 +10,18 @@ use crate::{
 
 impl Dataplane {
     pub fn report(&self, node: &NodeConfig, status: &mut Status) {
-        let (datapath, frontends) = (&self.datapath, &self.datapath.frontends);
+        let (bpf, frontends) = (&self.bpf, &self.bpf.frontends);
         status.interfaces.extend(node.links.uplinks(&node.host).filter_map(|device| {
-            let mode = datapath.hooks.mode(device.index)?.clone();
+            let mode = bpf.hooks.mode(device.index)?.clone();
             Some(Interface { name: device.name.clone(), mode })
         }));
-        status.pod_devices = datapath.hooks.pods();
-        status.flow_limits = datapath.flow_limits;
+        status.pod_devices = bpf.hooks.pods();
+        status.flow_limits = bpf.flow_limits;
         status.maps = Maps { taken: frontends.taken(), size: frontends.sizes() };
-        status.moving_flows = datapath.is_moving_flows();
-        (status.flow_events, status.drops) =
-            (datapath.counters.events(), datapath.counters.drops());
+        status.moving_flows = bpf.is_moving_flows();
+        (status.flow_events, status.drops) = (bpf.counters.events(), bpf.counters.drops());
         status.attracts = self.exported();
-        status.pin_dir = datapath.pins.dir().into();
+        status.pin_dir = bpf.pins.dir().into();
         for it in status.services.iter_mut().flat_map(|service| &mut service.frontends) {
             it.requests = frontends.traffic(it.frontend).into();
             let listeners = it.http.iter_mut().flat_map(|http| &mut http.listeners);

@@ -59,7 +59,7 @@ impl PacketSocket {
     pub fn open(filters: &[FrameFilter]) -> Result<Self> {
         let open = || {
             let sender = Socket::new(Domain::PACKET, Type::RAW, None)?;
-            sender.set_mark(mark::FINISHED)?;
+            sender.set_mark(mark::ALREADY_TRANSLATED)?;
             let receivers = filters.iter().map(FrameFilter::open).collect::<io::Result<_>>()?;
             io::Result::Ok(Self { sender, receivers })
         };

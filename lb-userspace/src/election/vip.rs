@@ -44,7 +44,7 @@ impl VipElection {
     }
 
     pub fn owner(&self, quorum: &QuorumState) -> Option<NodeHash> {
-        self.own(quorum).or(self.rival()).map(|claim| claim.node_hash)
+        self.own(quorum).or(self.best_other_claim()).map(|claim| claim.node_hash)
     }
 
     pub fn waits_on_the_wire(&self) -> bool {
@@ -55,7 +55,7 @@ impl VipElection {
         self.hold().map(|hold| hold.rank(quorum.node_hash))
     }
 
-    fn rival(&self) -> Option<Rank> {
+    fn best_other_claim(&self) -> Option<Rank> {
         self.input.leader.max(self.overheard)
     }
 

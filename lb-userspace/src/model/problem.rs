@@ -51,12 +51,14 @@ pub enum Problem {
     TooManyUplinks,
     #[error("no uplink of this node has a link; bring up {}, or check the cable", uplinks.join(" or "))]
     NoCarrier { uplinks: Vec<String> },
-    /// Another tc program stays ahead of ours.
-    #[error("{0}")]
-    HookOrder(String),
+    #[error(
+        "on the {direction} of {device}, {program} stays ahead of Penstock's program; VIPs work there only if it hands their packets on, so attach it behind or have it return TC_ACT_UNSPEC"
+    )]
+    HookOrder { device: String, direction: String, program: String },
 
-    #[error("{cause}")]
-    Attach { cause: String },
+    #[error("cannot attach to {device}: {cause}")]
+    Attach { device: String, cause: String },
+    /// A map that belongs to no one Service cannot be written, pinned or migrated.
     #[error("{cause}")]
     MapWrite { cause: String },
     #[error("the kernel's maps cannot grow: {cause}; free some memory")]

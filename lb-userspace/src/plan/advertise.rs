@@ -16,7 +16,8 @@ const USUAL_METRIC: u8 = 100;
 /// node that drains, or has no backend under `Local`, steps in only when nobody else would.
 pub fn advertises(placements: &[&Placement], cluster: &Cluster) -> bool {
     let priority = |(name, node): (&NodeName, &NodeView)| {
-        let taken = placements.iter().filter(|it| !it.has_no_backend && !it.barred.contains(name));
+        let taken =
+            placements.iter().filter(|it| !it.has_no_backend && !it.excluded_nodes.contains(name));
         let preferred = placements.iter().filter(|it| it.preferred.contains(name));
         (taken.count(), preferred.count(), !node.is_draining)
     };
@@ -71,10 +72,10 @@ mod tests {
     use super::*;
 
     /// The nodes that advertise an address with one frontend, each by its own view.
-    fn advertisers(cluster: &Cluster, barred: &[&str], preferred: &[&str]) -> String {
+    fn advertisers(cluster: &Cluster, excluded_nodes: &[&str], preferred: &[&str]) -> String {
         let set = |nodes: &[&str]| BTreeSet::from_iter(nodes.iter().map(|&node| node.into()));
         let placement = Placement {
-            barred: set(barred).into(),
+            excluded_nodes: set(excluded_nodes).into(),
             preferred: set(preferred),
             ..Placement::default()
         };

@@ -32,8 +32,8 @@ pub struct Backend {
     /// Its node is being drained.
     pub is_drained: bool,
     /// It gets new flows from outside the cluster.
-    pub open_outside: bool,
-    pub open_inside: bool,
+    pub takes_outside_flows: bool,
+    pub takes_hairpin_flows: bool,
     /// It keeps its UDP flows.
     pub serving: bool,
     /// How its last health check failed, if it did.
@@ -78,13 +78,13 @@ impl Backend {
         };
         let on_host = view.is_some_and(|view| view.has_address(address.ip()));
         let locality = match node {
-            None => Locality::PLAIN,
+            None => Locality::PLAIN_SERVER,
             Some(node) if *node == cluster.this => Locality::HERE,
             Some(_) if on_host => Locality::PEER_HOST,
             Some(_) => Locality::PEER_POD,
         };
         let nat = match locality {
-            _ if policy.preserve_source.unwrap_or(locality != Locality::PLAIN) => {
+            _ if policy.preserve_source.unwrap_or(locality != Locality::PLAIN_SERVER) => {
                 // Under an overlay, the reply to a pod's own address would come by another way.
                 let is_exempt = locality == Locality::PEER_HOST && !cluster.interior.has_overlay;
                 if is_exempt { Nat::EXEMPT } else { Nat::NONE }
@@ -101,8 +101,8 @@ impl Backend {
             weight: policy.backend_pool.weight(endpoint),
             is_backup: policy.backend_pool.is_backup(endpoint),
             is_drained: view.is_some_and(|view| view.is_draining),
-            open_outside: false,
-            open_inside: false,
+            takes_outside_flows: false,
+            takes_hairpin_flows: false,
             serving: !policy.backend_pool.disabled
                 && matches!(state, State::Healthy | State::Unprobed | State::Draining),
             error: failure.map(|failure| failure.error.clone()),
@@ -110,7 +110,7 @@ impl Backend {
     }
 
     pub fn is_in_rotation(&self) -> bool {
-        self.open_outside || self.open_inside
+        self.takes_outside_flows || self.takes_hairpin_flows
     }
 }
 
@@ -140,7 +140,7 @@ pub(super) fn endpoints<'a>(
 /// Why a backend that this node delivers to may pass its health checks and still serve nobody.
 pub(super) fn caveat(backend: &Backend, policy: &Policy, this: &NodeView) -> Option<String> {
     let address = backend.address.ip();
-    let is_elsewhere = backend.locality == Locality::PLAIN || this.is_connected_to(address);
+    let is_elsewhere = backend.locality == Locality::PLAIN_SERVER || this.is_connected_to(address);
     if this.has_address(address) {
         None
     } else if policy.addresses.contains(&address) {

@@ -30,7 +30,7 @@ pub struct DesiredState {
     pub http: OrdMap<Frontend, Arc<HttpPlan>>,
     /// The VIPs and the rules have caught up with the Services. Until they have, only the node's
     /// and the Services' maps may be written.
-    pub is_complete: bool,
+    pub vips_are_current: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -14,8 +14,8 @@ use lb_common::{
 };
 
 use super::{
-    Backend, Cluster, Failure, HealthCheck, HttpPlan, NodeView, Reach, Spec, TableEntry, Target,
-    backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
+    Backend, Cluster, Failure, HealthCheck, HttpPlan, NodeView, PlanInput, Reach, TableEntry,
+    Target, backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
 };
 use crate::{
     model::{Endpoint, Frontend, Name, NodeName, Protocol},
@@ -26,7 +26,7 @@ use crate::{
 pub struct ServicePlan {
     pub frontends: Vec<FrontendPlan>,
     /// The nodes that take none of its traffic from outside.
-    pub barred: BTreeSet<NodeName>,
+    pub excluded_nodes: BTreeSet<NodeName>,
     /// The backends that this node delivers to, and how to check them.
     pub health_checks: BTreeMap<Target, HealthCheck>,
     pub warnings: BTreeSet<String>,
@@ -45,7 +45,7 @@ pub struct FrontendPlan {
     pub filter: Option<Filter>,
     /// Its address is this node's own.
     pub is_at_this_node: bool,
-    /// This node is barred.
+    /// This node takes none of the frontend's traffic from outside.
     pub excluded: bool,
     pub prefers_local: bool,
     pub keeps_destination: bool,
@@ -78,7 +78,7 @@ impl StatefulMethod {
     fn of(
         policy: &Policy,
         frontend: Frontend,
-        barred: &BTreeSet<NodeName>,
+        excluded_nodes: &BTreeSet<NodeName>,
         cluster: &Cluster,
     ) -> Option<Self> {
         let (affinity, limit) = (policy.affinity, policy.connection_limit);
@@ -92,8 +92,10 @@ impl StatefulMethod {
             let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
             TableEntry { backend: SocketAddr::new(*address, 0), node: name.clone(), weight: 1 }
         };
-        let able =
-            cluster.nodes.iter().filter(|(name, view)| view.alive && !barred.contains(*name));
+        let able = cluster
+            .nodes
+            .iter()
+            .filter(|(name, view)| view.alive && !excluded_nodes.contains(*name));
         let all_drain = able.clone().all(|(_, view)| view.is_draining);
         let able = able.filter(|(_, view)| all_drain || !view.is_draining);
         let schedulers = if limit.is_some() {
@@ -112,7 +114,7 @@ impl StatefulMethod {
 impl FrontendPlan {
     /// The backends that get new flows from outside.
     pub fn rotation(&self) -> impl Iterator<Item = &Backend> + Clone {
-        self.backends.iter().filter(|backend| backend.open_outside)
+        self.backends.iter().filter(|backend| backend.takes_outside_flows)
     }
 
     /// The backends as the datapath has them: for an HTTP pool, the listeners.
@@ -127,7 +129,7 @@ impl FrontendPlan {
             node: backend.node.clone(),
             weight: backend.weight,
         };
-        let open = self.targets().iter().filter(|target| target.open_outside);
+        let open = self.targets().iter().filter(|target| target.takes_outside_flows);
         self.stateful
             .as_ref()
             .map_or_else(|| open.map(entry).collect(), |stateful| stateful.schedulers.clone())
@@ -137,7 +139,7 @@ impl FrontendPlan {
 /// `failures` gives what a node has reported about its backends of this Service.
 pub fn plan<'a>(
     name: &Name,
-    Spec { policy, filters, slices }: &Spec,
+    PlanInput { policy, filters, slices }: &PlanInput,
     rules: &Rules,
     cluster: &Cluster,
     failures: impl Fn(&str) -> &'a [Failure],
@@ -146,7 +148,7 @@ pub fn plan<'a>(
         ServicePlan { is_disabled: policy.backend_pool.disabled, ..ServicePlan::default() };
 
     let policy = &*plan.spare_the_nodes(policy, rules);
-    plan.bar(policy, cluster);
+    plan.exclude_nodes(policy, cluster);
     let reach = |&address: &IpAddr| (address, Reach::of(address, rules, cluster));
     let reaches = BTreeMap::from_iter(policy.addresses.iter().map(reach));
     let mut verdicts = Verdicts::new(policy, slices, failures);
@@ -163,7 +165,7 @@ pub fn plan<'a>(
         });
         let toward_listeners = settings.map(|_| http::toward_listeners(policy));
         let policy = toward_listeners.as_ref().unwrap_or(policy);
-        let stateful = StatefulMethod::of(policy, frontend, &plan.barred, cluster);
+        let stateful = StatefulMethod::of(policy, frontend, &plan.excluded_nodes, cluster);
         let is_udp = frontend.protocol == Protocol::Udp;
         plan.frontends.push(FrontendPlan {
             frontend,
@@ -175,7 +177,7 @@ pub fn plan<'a>(
             filter: filters.get(frontend).cloned(),
             is_at_this_node: reach == Reach::Node
                 && cluster.nodes[&cluster.this].has_address(frontend.address),
-            excluded: plan.barred.contains(&cluster.this),
+            excluded: plan.excluded_nodes.contains(&cluster.this),
             // At layer 2 one node receives everything, and keeping it there would idle the others.
             prefers_local: policy.local && stateful.is_none() && reach != Reach::Layer2,
             keeps_destination: policy.preserve_destination,
@@ -199,10 +201,10 @@ pub fn plan<'a>(
 
 impl ServicePlan {
     pub(super) fn has_no_node(&self, cluster: &Cluster) -> bool {
-        cluster.nodes.iter().all(|(name, view)| !view.alive || self.barred.contains(name))
+        cluster.nodes.iter().all(|(name, view)| !view.alive || self.excluded_nodes.contains(name))
     }
 
-    fn bar(&mut self, policy: &Policy, cluster: &Cluster) {
+    fn exclude_nodes(&mut self, policy: &Policy, cluster: &Cluster) {
         if cluster.standalone {
             if !policy.nodes.selects_all() {
                 self.warnings.insert(
@@ -212,10 +214,14 @@ impl ServicePlan {
             }
             return;
         }
-        let is_barred =
+        let is_excluded =
             |view: &NodeView| view.node.is_excluded() || !policy.nodes.matches(&view.node.labels);
-        self.barred.extend(
-            cluster.nodes.iter().filter(|(_, view)| is_barred(view)).map(|(name, _)| name.clone()),
+        self.excluded_nodes.extend(
+            cluster
+                .nodes
+                .iter()
+                .filter(|(_, view)| is_excluded(view))
+                .map(|(name, _)| name.clone()),
         );
         if self.has_no_node(cluster) {
             self.warnings.insert(NO_NODE.into());
@@ -250,7 +256,7 @@ impl ServicePlan {
             // Every node judges a plain server for itself.
             let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
             let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
-            if matches!(backend.locality, Locality::HERE | Locality::PLAIN) {
+            if matches!(backend.locality, Locality::HERE | Locality::PLAIN_SERVER) {
                 self.warnings.extend(backends::caveat(
                     &backend,
                     policy,
@@ -273,11 +279,11 @@ impl ServicePlan {
         }
         let (inside, _) = backends::rotation(backends, |_| true);
         let (outside, warning) = backends::rotation(backends, |backend| {
-            !(policy.local && self.barred.contains(&*backend.node))
+            !(policy.local && self.excluded_nodes.contains(&*backend.node))
         });
         self.warnings.extend(warning.map(|warning| format!("{frontend} {warning}")));
-        inside.into_iter().for_each(|index| backends[index].open_inside = true);
-        outside.into_iter().for_each(|index| backends[index].open_outside = true);
+        inside.into_iter().for_each(|index| backends[index].takes_hairpin_flows = true);
+        outside.into_iter().for_each(|index| backends[index].takes_outside_flows = true);
         backends.iter_mut().for_each(|backend| backend.serving |= backend.is_in_rotation());
     }
 }
@@ -331,7 +337,7 @@ mod tests {
             Failure { target, down: true, error: "timed out".into() }
         };
         let failures: Vec<_> = down.iter().map(failure).collect();
-        let spec = Spec {
+        let spec = PlanInput {
             policy: Cow::Owned(evaluate(&service, None, &Rules::default()).policy.unwrap()),
             filters: Cow::default(),
             slices: vec![slice.into()].into(),
@@ -432,7 +438,7 @@ mod tests {
         let server = &plan.frontends[0].backends[2];
         assert_eq!(
             (server.locality, server.nat),
-            (Locality::PLAIN, lb_common::net::mark::Nat::MASQUERADE)
+            (Locality::PLAIN_SERVER, lb_common::net::mark::Nat::MASQUERADE)
         );
         assert_eq!(plan.health_checks.len(), 2);
     }

@@ -108,7 +108,7 @@ impl History {
     }
 
     /// The present entries, and then the earlier ones from the newest on.
-    pub fn rotations(&self) -> impl Iterator<Item = &[TableEntry]> {
+    pub fn backend_sets(&self) -> impl Iterator<Item = &[TableEntry]> {
         [&self.current].into_iter().chain(self.earlier()).map(Vec::as_slice)
     }
 

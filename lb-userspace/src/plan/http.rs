@@ -97,9 +97,9 @@ impl ServicePlan {
                 weight: 1,
                 is_backup: false,
                 is_drained: view.is_draining,
-                open_outside: false,
+                takes_outside_flows: false,
                 // A listener knows a client by its own node's entry for the flow.
-                open_inside: locality == Locality::HERE && !policy.backend_pool.disabled,
+                takes_hairpin_flows: locality == Locality::HERE && !policy.backend_pool.disabled,
                 serving: !policy.backend_pool.disabled,
                 error: None,
             })
@@ -110,9 +110,10 @@ impl ServicePlan {
         if listeners.is_empty() {
             self.warnings.insert(format!("no node listens for HTTP at an address of the family of {vip}, so it refuses connections"));
         }
-        let (open, _) =
-            backends::rotation(&listeners, |it| it.serving && !self.barred.contains(&*it.node));
-        open.into_iter().for_each(|index| listeners[index].open_outside = true);
+        let (open, _) = backends::rotation(&listeners, |it| {
+            it.serving && !self.excluded_nodes.contains(&*it.node)
+        });
+        open.into_iter().for_each(|index| listeners[index].takes_outside_flows = true);
         listeners
     }
 }
@@ -138,8 +139,9 @@ impl HttpPlan {
             Server {
                 address,
                 identity,
-                weight: if backend.open_outside { backend.weight } else { 0 },
-                keeps_clients: backend.open_outside || (backend.serving && !backend.is_drained),
+                weight: if backend.takes_outside_flows { backend.weight } else { 0 },
+                keeps_clients: backend.takes_outside_flows
+                    || (backend.serving && !backend.is_drained),
                 is_lost: backend.state == State::NodeDown,
             }
         };
@@ -159,7 +161,7 @@ impl HttpPlan {
     pub fn sheds_clients(&self) -> bool {
         self.listeners
             .iter()
-            .any(|it| it.locality == Locality::HERE && it.is_drained && !it.open_outside)
+            .any(|it| it.locality == Locality::HERE && it.is_drained && !it.takes_outside_flows)
     }
 }
 

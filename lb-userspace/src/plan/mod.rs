@@ -51,7 +51,7 @@ pub use self::{
     load::{Estimate, Loads},
     nat::NatRules,
     owner::{Candidate, candidates, node_hash},
-    quota::{Account, Quota, Spec, Usage},
+    quota::{Account, PlanInput, Quota, Usage},
     reach::Reach,
     relay::relay,
     summary::{FrontendSummary, Placement, has_relays},

@@ -46,7 +46,7 @@ pub fn candidates<'a>(
         |holds: &dyn Fn(&Placement) -> bool| placements.iter().filter(|it| holds(it)).count();
     let candidate = |(name, view): (&'a NodeName, &NodeView)| {
         let priority = OwnerPriority {
-            frontends: count(&|it| !it.barred.contains(name)),
+            frontends: count(&|it| !it.excluded_nodes.contains(name)),
             is_staying: !view.is_draining,
             preferred: count(&|it| it.preferred.contains(name)),
         };

@@ -103,7 +103,7 @@ impl ServicePlan {
 
 /// All that a Service is planned from.
 #[derive(Clone)]
-pub struct Spec<'a> {
+pub struct PlanInput<'a> {
     pub policy: Cow<'a, Policy>,
     pub filters: Cow<'a, Filters>,
     pub slices: Cow<'a, [Arc<EndpointSlice>]>,
@@ -150,7 +150,7 @@ impl Account {
     }
 }
 
-impl Spec<'_> {
+impl PlanInput<'_> {
     /// Its charge. Tables that the datapath manages to share are charged all the same.
     pub fn usage(&self, rules: &Rules) -> Usage {
         let policy = &*self.policy;
@@ -218,7 +218,7 @@ impl Spec<'_> {
                 slice.endpoints.retain(|endpoint| places[&endpoint.address] < count);
                 Arc::new(slice)
             };
-            Spec {
+            PlanInput {
                 policy: Cow::Borrowed(&*self.policy),
                 filters: Cow::Borrowed(&*self.filters),
                 slices: self.slices.iter().map(cut).collect(),
@@ -252,7 +252,7 @@ mod tests {
     use crate::model::{Name, Protocol, ServicePort};
 
     /// With the ports from 1 on, the endpoints from 10.244.0.1 on, and so many source ranges.
-    fn spec(ports: u16, endpoints: u8, ranges: u16) -> Spec<'static> {
+    fn spec(ports: u16, endpoints: u8, ranges: u16) -> PlanInput<'static> {
         let port = |port| ServicePort { name: format!("p{port}"), protocol: Protocol::Tcp, port };
         let range = |n: u16| format!("11.{}.{}.0/25", n >> 8, n & 255).parse().unwrap();
         let policy = Policy {
@@ -276,10 +276,10 @@ mod tests {
             endpoints: (1..=endpoints).map(endpoint).collect(),
         };
         let filters = Cow::Owned(Filters::of(&policy, None).unwrap());
-        Spec { policy: Cow::Owned(policy), filters, slices: vec![slice.into()].into() }
+        PlanInput { policy: Cow::Owned(policy), filters, slices: vec![slice.into()].into() }
     }
 
-    fn usage(spec: &Spec) -> Usage {
+    fn usage(spec: &PlanInput) -> Usage {
         spec.usage(&Rules::default())
     }
 
@@ -288,7 +288,7 @@ mod tests {
         Account { ceiling: Usage::CEILING, total: Usage::CEILING, held: usage(&spec(2, 3, 0)) }
     }
 
-    fn fitted(spec: Spec) -> Spec {
+    fn fitted(spec: PlanInput) -> PlanInput {
         let holds = Vec::from_iter(self::spec(2, 3, 0).policy.frontends().map(|(it, _)| it));
         spec.fit(&full(), &Rules::default(), &holds, |it| it.address)
     }
@@ -315,7 +315,7 @@ mod tests {
     fn a_filter_that_has_no_room_closes_its_service() {
         let wanted = spec(2, 3, 65);
         assert!(full().shortage(usage(&wanted)).unwrap().contains("1048576 source ranges"));
-        let Spec { policy, filters, .. } = fitted(wanted);
+        let PlanInput { policy, filters, .. } = fitted(wanted);
         let closed = policy.frontends().filter(|(it, _)| filters.get(*it).unwrap().is_closed());
         assert_eq!(closed.count(), 2);
     }

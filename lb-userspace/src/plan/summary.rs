@@ -51,7 +51,7 @@ pub struct FrontendSummary {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// The nodes that take none of its traffic from outside.
-    pub barred: Arc<BTreeSet<NodeName>>,
+    pub excluded_nodes: Arc<BTreeSet<NodeName>>,
     /// Under the `Local` policy, the nodes with a backend in rotation. If none of them can take the
     /// address, another does: connections may be draining, and a refusal is better than silence.
     pub preferred: BTreeSet<NodeName>,
@@ -78,7 +78,8 @@ impl ServicePlan {
         rules: &Rules,
         cluster: &Cluster,
     ) -> impl Iterator<Item = FrontendSummary> {
-        let (barred, this) = (Arc::new(self.barred.clone()), &cluster.nodes[&cluster.this]);
+        let (excluded_nodes, this) =
+            (Arc::new(self.excluded_nodes.clone()), &cluster.nodes[&cluster.this]);
         let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
         let is_relayed = |plan: &FrontendPlan| {
             rules.pools_of(plan.frontend.address).any(|pool| pool.replies == Replies::EntryNode)
@@ -95,7 +96,7 @@ impl ServicePlan {
                 reach: plan.reach,
                 filter: plan.filter.clone(),
                 placement: Placement {
-                    barred: barred.clone(),
+                    excluded_nodes: excluded_nodes.clone(),
                     preferred: plan
                         .rotation()
                         .filter(|_| is_local)

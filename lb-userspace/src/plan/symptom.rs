@@ -86,13 +86,13 @@ const ADMIN_DOWN: &str = "its admin state is down, so it refuses connections; re
     penstock.dev/admin-state to serve again";
 
 impl ServicePlan {
-    /// The surest one. `closure` says why its filters would admit nobody, and `conflict` names
+    /// The surest one. `deny_all_reason` says why its filters would admit nobody, and `conflict` names
     /// another host that claims an address.
     pub fn symptom<'a>(
         &self,
         rules: &Rules,
         cluster: &'a Cluster,
-        closure: Option<&str>,
+        deny_all_reason: Option<&str>,
         conflict: impl Fn(IpAddr) -> Option<String>,
         owner: impl Fn(IpAddr) -> Option<&'a str>,
     ) -> Option<Symptom> {
@@ -108,7 +108,7 @@ impl ServicePlan {
         // One port or family that is closed beside an open one is what filters are for.
         let is_closed = |plan: &FrontendPlan| plan.filter.as_ref().is_some_and(Filter::is_closed);
         let closed = || {
-            let why = closure.unwrap_or("its source ranges and security groups leave no client for any port; add a range or a rule");
+            let why = deny_all_reason.unwrap_or("its source ranges and security groups leave no client for any port; add a range or a rule");
             (frontends().next().is_some() && frontends().all(is_closed))
                 .then(|| Cause::ClosedToAll.because(why))
         };
@@ -147,7 +147,7 @@ impl FrontendPlan {
     }
 
     fn listener_symptom(&self) -> Option<Symptom> {
-        let has_none = self.http.as_ref()?.listeners.iter().all(|it| !it.open_outside);
+        let has_none = self.http.as_ref()?.listeners.iter().all(|it| !it.takes_outside_flows);
         has_none.then(|| {
             Cause::NoListener.because(format!(
                 "no node that takes the traffic of {} listens for HTTP at an address of its family; \

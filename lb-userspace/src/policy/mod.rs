@@ -78,7 +78,7 @@ pub struct Evaluation {
     /// In that case, as much of it as could be read. Its filters narrow the last good version.
     pub refused: Option<Box<Policy>>,
     /// Why its filters admit nobody, unless that is only because no rule matches.
-    pub closure: Option<String>,
+    pub deny_all_reason: Option<String>,
     pub request: AddressRequest,
     pub findings: Vec<Finding>,
 }
@@ -93,7 +93,8 @@ pub fn evaluate(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Eval
 
     let mut policy = draft.policy(service, &mut findings);
     let count = policy.source_ranges.as_ref().and_then(|ranges| range_count(ranges.len()));
-    let mut closure = count.as_ref().map(|finding| format!("{}: {}", finding.key, finding.detail));
+    let mut deny_all_reason =
+        count.as_ref().map(|finding| format!("{}: {}", finding.key, finding.detail));
     findings.extend(count);
     let request = AddressRequest::of(service, &draft, rules, &mut findings);
     match grant {
@@ -119,13 +120,14 @@ pub fn evaluate(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Eval
         policy.ports.clear();
     }
     if let Some((key, names)) = draft.groups.entry() {
-        closure = closure.or(groups::apply(&mut policy, key, names, rules, &mut findings));
+        deny_all_reason =
+            deny_all_reason.or(groups::apply(&mut policy, key, names, rules, &mut findings));
     }
     let (policy, refused) = match Verdict::of(&findings) {
         Verdict::Served => (Some(policy), None),
         Verdict::Refused => (None, Some(policy.into())),
     };
-    Evaluation { policy, refused, closure, request, findings }
+    Evaluation { policy, refused, deny_all_reason, request, findings }
 }
 
 impl Evaluation {

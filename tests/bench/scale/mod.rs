@@ -27,7 +27,7 @@ use self::{
 };
 use crate::{
     feeder::{Expected, Feeder, Load},
-    idle::{mebibytes, processor_share},
+    idle::{cpu_share, mebibytes},
     report::{Figure, Rounds, Table},
 };
 
@@ -120,7 +120,7 @@ fn measure(services: u32) -> [Figure; 13] {
     // Until it has taken its addresses, and announced them.
     thread::sleep(Duration::from_secs(15));
     let (agent, frontends) = (&node.agent, Frontends(pinned(node, "frontends")));
-    let share = processor_share([agent]);
+    let share = cpu_share([agent]);
 
     let mut feeders = [Feeder::of(small), Feeder::of(node)];
     // A prime number of clients, so that each meets every Service.

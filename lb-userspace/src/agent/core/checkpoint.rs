@@ -137,7 +137,7 @@ impl Checkpoint {
 impl Core {
     /// Whether anything worth saving has changed since the last call.
     pub fn take_unsaved(&mut self) -> bool {
-        self.dataplane.is_ready && std::mem::take(&mut self.pending.save)
+        self.feedback.is_ready && std::mem::take(&mut self.pending.save)
     }
 
     /// All of it but the dataplane's histories and the objects, which come beside it.

@@ -47,7 +47,7 @@ pub enum Event {
     ElectionTick,
     /// The routes, addresses and neighbour entries that are ours have been read again.
     Netlink,
-    /// Nothing else waits, so the backlog may have another slice.
+    /// Nothing else waits, so the backlog may have another batch.
     Idle,
 }
 

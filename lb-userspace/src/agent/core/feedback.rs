@@ -26,29 +26,29 @@ pub struct Feedback {
 
 impl Core {
     pub(super) fn observe(&mut self, mut observed: Observed) -> Result<(), Problem> {
-        if let Some(problem) = observed.interruption.take_if(|_| !self.dataplane.is_ready) {
+        if let Some(problem) = observed.interruption.take_if(|_| !self.feedback.is_ready) {
             return Err(problem);
         }
         if observed.has_grown || observed.has_freed_room {
             self.services.resume(observed.has_grown);
         }
         self.services.observe(observed.services, &mut self.desired);
-        self.dataplane.is_interrupted = observed.interruption.is_some();
+        self.feedback.is_interrupted = observed.interruption.is_some();
         observed.problems.extend(observed.interruption);
-        report(&mut self.dataplane.problems, observed.problems);
+        report(&mut self.feedback.problems, observed.problems);
         if !observed.is_forwarding {
             return Ok(());
         }
-        if !replace(&mut self.dataplane.is_ready, true) {
+        if !replace(&mut self.feedback.is_ready, true) {
             info!("node {} is ready", self.membership.name);
             self.pending.review_node = true;
         }
         self.pending.review_node |=
-            replace(&mut self.dataplane.node, observed.node) != self.dataplane.node;
+            replace(&mut self.feedback.node, observed.node) != self.feedback.node;
         // Peers rotate on this node's say, so the programs must have the keys first.
         let keys = self.membership.keys.rotation();
         self.pending.effects.publish |=
-            replace(&mut self.dataplane.keys, keys) != self.dataplane.keys;
+            replace(&mut self.feedback.keys, keys) != self.feedback.keys;
         Ok(())
     }
 

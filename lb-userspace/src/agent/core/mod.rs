@@ -3,14 +3,15 @@
 //! [`Core::handle`] takes note of an [`Event`]. [`Core::poll`] then works out what follows, and
 //! yields it as [`Effects`] until nothing is left. Each step redoes only what a change concerns:
 //!
-//! 1. [`node`]: what the Nodes, the peers and the host mean for this node;
-//! 2. [`services`]: which version of each Service serves, and its plan, a slice at a time;
-//! 3. [`vips`]: once that slice is in the kernel, the owner, routes and rules of its addresses.
+//! 1. [`inputs`] and [`node`]: what has changed, and what the peers and the host mean for this node;
+//! 2. [`services`]: which version of each Service serves, and its plan, a batch at a time;
+//! 3. [`vips`]: once that batch is in the kernel, the owner, routes and rules of its addresses.
 
 mod checkpoint;
 mod conflicts;
 mod event;
 mod feedback;
+mod inputs;
 mod keys;
 mod live_flows;
 mod membership;
@@ -43,12 +44,13 @@ pub use self::{
 use self::{
     conflicts::Conflicts,
     feedback::Feedback,
-    services::{Context, Pace, Services},
+    inputs::Inputs,
+    services::{BatchLimit, Context, Services},
     vips::Vips,
 };
 use crate::{
     backoff::Backoff,
-    cluster::{NodeState, Peers},
+    cluster::NodeState,
     election::Actions,
     health::HealthTable,
     model::{Host, Problem, Snapshot},
@@ -77,14 +79,6 @@ pub struct Inheritance {
     pub exported: BTreeMap<IpAddr, u32>,
     /// Its programs are gone.
     pub has_just_booted: bool,
-}
-
-/// The latest of all that the agent follows.
-#[derive(Clone, Default)]
-struct Inputs {
-    objects: Arc<Snapshot>,
-    host: Arc<Host>,
-    peers: Arc<Peers>,
 }
 
 /// What this node says of itself, beside what the other parts of the core hold.
@@ -123,7 +117,7 @@ pub struct Core {
     vips: Vips,
     conflicts: Conflicts,
     desired: DesiredState,
-    dataplane: Feedback,
+    feedback: Feedback,
     backoff: Backoff,
     pending: Pending,
 }
@@ -154,20 +148,20 @@ impl Core {
             conflicts: Conflicts::default(),
             this: ThisNode::default(),
             desired: DesiredState::default(),
-            dataplane: Feedback::default(),
+            feedback: Feedback::default(),
             input_problems: BTreeSet::new(),
             backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
             pending: Pending { plan: true, save: true, ..Pending::default() },
             config,
         };
-        core.dataplane.node.route_metric = exported.into_values().min();
+        core.feedback.node.route_metric = exported.into_values().min();
         core.set_draining(saved.is_draining);
         core
     }
 
     /// Fails only before the agent is ready. After that, whatever goes wrong is a problem to report.
     pub fn handle(&mut self, event: Event, now: Now) -> Result<(), Problem> {
-        // An election is not to wait for a slice of the backlog.
+        // An election is not to wait for a batch of the backlog.
         self.pending.plan |= matches!(
             event,
             Event::Objects(_)
@@ -210,30 +204,30 @@ impl Core {
 
     /// Fails as [`Self::handle`] does.
     pub fn poll(&mut self, now: Now) -> Result<Option<Effects>, Problem> {
-        self.follow_inputs(now.instant)?;
+        self.diff_inputs(now.instant)?;
         let is_due = self.this.listener.is_none() | take(&mut self.pending.retry_listener);
         if is_due && self.services.has_an_http_pool() {
             return Ok(Some(Effects { start_listener: true, ..Effects::default() }));
         }
         // An agent changes nothing before it has the whole picture.
-        if self.dataplane.is_ready || self.inputs.peers.settled {
-            if let changes @ Some(_) = self.plan_a_slice() {
+        if self.feedback.is_ready || self.inputs.peers.settled {
+            if let changes @ Some(_) = self.plan_a_batch() {
                 let health_checks = take(&mut self.pending.effects.health_checks);
                 return Ok(Some(Effects { health_checks, changes, ..Effects::default() }));
             }
-            self.pending.effects.changes = self.complete(now);
+            self.pending.effects.changes = self.reconcile_vips(now);
         }
         Ok(Some(take(&mut self.pending.effects)).filter(|effects| *effects != Effects::default()))
     }
 
-    fn plan_a_slice(&mut self) -> Option<Changes> {
+    fn plan_a_batch(&mut self) -> Option<Changes> {
         if !take(&mut self.pending.plan) {
             return None;
         }
-        let pace = match (self.dataplane.is_ready, take(&mut self.pending.hurry)) {
-            (false, _) => Pace::Starting,
-            (true, true) => Pace::Hurried,
-            (true, false) => Pace::Usual,
+        let limit = match (self.feedback.is_ready, take(&mut self.pending.hurry)) {
+            (false, _) => BatchLimit::Starting,
+            (true, true) => BatchLimit::Hurried,
+            (true, false) => BatchLimit::Usual,
         };
         let cluster = self.desired.node.cluster.clone();
         let context = Context {
@@ -243,16 +237,16 @@ impl Core {
             desired: &mut self.desired,
             effects: &mut self.pending.effects,
         };
-        let services = self.services.plan_a_slice(pace, context);
+        let services = self.services.plan_a_batch(limit, context);
         self.health.has_just_booted = false;
         (!services.is_empty()).then(|| {
-            (self.desired.is_complete, self.pending.save) = (false, true);
+            (self.desired.vips_are_current, self.pending.save) = (false, true);
             Changes { node: take(&mut self.pending.changes.node), services, ..Changes::default() }
         })
     }
 
     /// Brings the VIPs and the rules up to date with the Services that are in the kernel.
-    fn complete(&mut self, now: Now) -> Option<Changes> {
+    fn reconcile_vips(&mut self, now: Now) -> Option<Changes> {
         self.pending.changes.removed_frontends =
             self.services.remove_the_vacated(&mut self.desired);
         self.pending.effects.publish |= take(&mut self.services.has_new_unserved);
@@ -268,17 +262,17 @@ impl Core {
             (self.pending.effects.publish, self.pending.save) = (true, true);
         }
         self.desired.gc.is_draining = self.this.is_draining;
-        let was_complete = replace(&mut self.desired.is_complete, true);
+        let were_current = replace(&mut self.desired.vips_are_current, true);
         Some(take(&mut self.pending.changes))
-            .filter(|changes| !was_complete || *changes != Changes::default())
+            .filter(|changes| !were_current || *changes != Changes::default())
     }
 
     fn tick(&mut self, now: Instant) {
-        if !self.dataplane.is_ready {
+        if !self.feedback.is_ready {
             return;
         }
         self.vips.election.rest(TICK.div_duration_f32(ELECTION_TICK).round() as u32);
-        self.services.share_out();
+        self.services.requeue_over_quota();
         self.pending.review_node |= self.conflicts.has_news(now);
         (self.pending.changes.tick, self.pending.changes.live_flows) = (true, self.live_flows());
         self.retry_if_due(now);
@@ -306,12 +300,12 @@ impl Core {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.dataplane.is_ready
+        self.feedback.is_ready
     }
 
     /// Whether [`Event::Idle`] is wanted.
     pub fn has_backlog(&self) -> bool {
-        self.dataplane.is_ready && !self.dataplane.is_interrupted && self.services.has_backlog()
+        self.feedback.is_ready && !self.feedback.is_interrupted && self.services.has_backlog()
     }
 
     pub fn has_election_timers(&self) -> bool {
@@ -320,14 +314,14 @@ impl Core {
 
     /// Those that belong to no one Service.
     fn problems(&self) -> impl Iterator<Item = &Problem> {
-        self.input_problems.iter().chain(&self.dataplane.problems)
+        self.input_problems.iter().chain(&self.feedback.problems)
     }
 
     /// What this node gossips.
     pub fn node_state(&self) -> NodeState {
         let this = self.desired.node.cluster.nodes.get(&self.membership.name);
         NodeState {
-            forwarding: self.dataplane.is_ready,
+            forwarding: self.feedback.is_ready,
             network: this.map(|this| this.network.clone()).unwrap_or_default(),
             reports: self.health.reports().clone(),
             loads: self.this.loads.0.clone(),
@@ -335,7 +329,7 @@ impl Core {
             route_preference: self.this.route_preference,
             owned_vips: self.vips.election.owned(),
             is_draining: self.this.is_draining,
-            keys: self.dataplane.keys.clone(),
+            keys: self.feedback.keys.clone(),
             listener: this.and_then(|this| this.listener),
             address_conflicts: self.conflicts.hosts().collect(),
         }

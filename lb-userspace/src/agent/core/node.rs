@@ -1,12 +1,7 @@
 //! Works out what the inputs mean for this node: its uplinks, its view of the cluster, and the
-//! programs' settings. It marks the Services and the VIPs that a change concerns.
+//! programs' settings.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem::replace,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeSet, time::Instant};
 
 use lb_common::{
     maps::{MAX_UPLINKS, Settings, Uplink},
@@ -16,73 +11,13 @@ use tracing::{info, warn};
 
 use super::{Core, Inputs, report, route_preference, vips::Topology};
 use crate::{
-    cluster::{Key, Peers, Presence},
+    cluster::{Key, Presence},
     model::{Host, Problem, cause},
     plan::{self, Cluster, Links, NodeConfig, NodeView},
-    policy::Rules,
 };
 
-impl Inputs {
-    /// Whether they have the same to say of all but endpoints, their health and their load.
-    fn differ_only_in_backends(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.objects, &other.objects);
-        Arc::ptr_eq(&self.host, &other.host)
-            && (Arc::ptr_eq(&self.peers, &other.peers)
-                || self.peers.differ_only_in_backends(&other.peers))
-            && (Arc::ptr_eq(ours, theirs)
-                || (ours.problems == theirs.problems
-                    && ours.store.differs_only_in_slices(&theirs.store)))
-    }
-}
-
 impl Core {
-    pub(super) fn follow_inputs(&mut self, now: Instant) -> Result<(), Problem> {
-        let before = replace(&mut self.seen, self.inputs.clone());
-        let Inputs { objects, host, peers } = self.inputs.clone();
-        let is_stale = replace(&mut self.pending.review_node, false)
-            || !self.inputs.differ_only_in_backends(&before);
-        if is_stale {
-            self.services.admit(&before.objects.store, &objects.store, self.rules());
-        }
-        self.services.follow_slices(&before.objects.store, &objects.store);
-        self.follow_peers(&before.peers, &peers);
-        if !Arc::ptr_eq(&before.host, &host) {
-            self.vips.set_host_addresses(&host);
-        }
-        if is_stale { self.review_node(now) } else { Ok(()) }
-    }
-
-    /// What Services are judged against.
-    fn rules(&self) -> Rules {
-        let Inputs { objects, host, peers } = &self.inputs;
-        let own_ports = self.config.own_ports.clone();
-        let mut rules = Rules { own_ports, ..Rules::new(&objects.store, true) };
-        let of_peers = peers.nodes.iter().flat_map(|(name, peer)| {
-            let addresses = peer.state.network.addresses.iter();
-            addresses.map(move |&address| (address, format!("an address of node {name}")))
-        });
-        for (address, whose) in host.reserved().chain(of_peers) {
-            rules.reserved.entry(address).or_insert(whose);
-        }
-        rules
-    }
-
-    /// Marks the Services and the VIPs of which a peer says something new.
-    fn follow_peers(&mut self, before: &Peers, peers: &Peers) {
-        let silence = Arc::default();
-        for (node, peer) in &peers.nodes {
-            let (old, new) = (before.nodes.get(node).map_or(&silence, |it| &it.state), &peer.state);
-            if Arc::ptr_eq(old, new) {
-                continue;
-            }
-            let unserved = old.unserved.symmetric_difference(&new.unserved);
-            (unserved.chain(differing(&old.reports, &new.reports)))
-                .for_each(|name| self.services.mark_dirty(name));
-            self.vips.dirty.extend(differing(&old.owned_vips, &new.owned_vips));
-        }
-    }
-
-    fn review_node(&mut self, now: Instant) -> Result<(), Problem> {
+    pub(super) fn review_node(&mut self, now: Instant) -> Result<(), Problem> {
         let Inputs { objects, host, peers } = self.inputs.clone();
         let mut problems =
             BTreeSet::from_iter(objects.problems.iter().cloned().map(Problem::Source));
@@ -100,7 +35,7 @@ impl Core {
         let mut cluster = self.desired.node.cluster.clone();
         let view = self.membership.view(&peers, &host, &links, self.this.is_draining, listener);
         if view != *cluster {
-            if self.dataplane.is_ready {
+            if self.feedback.is_ready {
                 log_changes(&cluster, &view);
             }
             (cluster, self.pending.plan, self.pending.hurry) = (view.into(), true, true);
@@ -117,7 +52,7 @@ impl Core {
 
         let members = &self.membership.members;
         self.this.route_preference =
-            route_preference::own(self.dataplane.node.route_metric, &peers, members);
+            route_preference::own(self.feedback.node.route_metric, &peers, members);
         self.vips.set_topology(Topology {
             host: Host {
                 devices: links.uplinks(&host).map(|it| (it.index, it.clone())).collect(),
@@ -125,7 +60,7 @@ impl Core {
                 ..Host::default()
             },
             links: Links { pods: BTreeSet::new(), ..links.clone() },
-            unattached: self.dataplane.node.unattached.clone(),
+            unattached: self.feedback.node.unattached.clone(),
             cluster: cluster.clone(),
             is_isolated: peers.is_isolated,
             acceptance: self.membership.key_quorum.acceptance(),
@@ -147,20 +82,20 @@ impl Core {
             settings: self.settings(&cluster, &host, &links),
             misses_a_node,
             tunnels: plan::tunnels(&cluster, &host, &links),
-            native: self.dataplane.node.native.clone(),
+            native: self.feedback.node.native.clone(),
             cluster,
             host,
             links,
         };
         (self.pending.changes.node, self.pending.effects.publish) = (true, true);
 
-        if self.dataplane.is_ready {
+        if self.feedback.is_ready {
             problems.extend(missing_next_hops(&self.desired.node));
         } else if let Some(problem) = problems.iter().find(|problem| problem.prevents_start()) {
             return Err(problem.clone());
         }
         // Before it has heard its peers, a node does not know all its uplinks and next hops.
-        if self.dataplane.is_ready || peers.settled {
+        if self.feedback.is_ready || peers.settled {
             report(&mut self.input_problems, problems);
         }
         Ok(())
@@ -199,7 +134,7 @@ impl Core {
                 device: device.index,
                 mac: device.mac.unwrap_or_default(),
                 is_bridge: device.is_bridge.into(),
-                behind_xdp: links.uplinks.is_subset(&self.dataplane.node.native).into(),
+                behind_xdp: links.uplinks.is_subset(&self.feedback.node.native).into(),
                 address: address.map_or([0; 4], |&address| Addr::from(address).v4()),
                 network: links.network_of(host, device),
                 zero: 0,
@@ -207,16 +142,6 @@ impl Core {
         }
         settings
     }
-}
-
-/// The keys at which two maps differ, some of them twice.
-fn differing<'a, K: Ord, V: PartialEq>(
-    old: &'a BTreeMap<K, V>,
-    new: &'a BTreeMap<K, V>,
-) -> impl Iterator<Item = &'a K> {
-    let are_equal = old == new;
-    let keys = old.keys().chain(new.keys()).take_while(move |_| !are_equal);
-    keys.filter(|key| old.get(key) != new.get(key))
 }
 
 fn missing_next_hops(node: &NodeConfig) -> impl Iterator<Item = Problem> {

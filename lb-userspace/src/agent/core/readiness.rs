@@ -12,7 +12,7 @@ impl Core {
             .services
             .entries
             .get(service)
-            .filter(|entry| self.dataplane.is_ready && entry.served.is_some());
+            .filter(|entry| self.feedback.is_ready && entry.served.is_some());
         let entry = entry.ok_or("its node does not serve the Service yet")?;
         entry.error.as_ref().map_or(Ok(()), |problem| Err(problem.to_string()))?;
         if self.services.is_waiting(service) {

@@ -24,7 +24,7 @@ impl Core {
             Problem::NoCarrier { .. } => is_alone,
             problem => matches!(problem, Problem::MapGrowth { .. } | Problem::Nftables { .. }),
         };
-        self.dataplane.problems.iter().chain(&self.input_problems).filter(matters).collect()
+        self.feedback.problems.iter().chain(&self.input_problems).filter(matters).collect()
     }
 
     pub(super) fn symptom(
@@ -53,7 +53,13 @@ impl Core {
             })
             .or_else(|| obstacles.iter().copied().find(is_in_its_way).map(Symptom::of))
             .or_else(|| {
-                entry.plan.symptom(rules, cluster, entry.closure.as_deref(), conflict, owner)
+                entry.plan.symptom(
+                    rules,
+                    cluster,
+                    entry.deny_all_reason.as_deref(),
+                    conflict,
+                    owner,
+                )
             })
     }
 
@@ -66,6 +72,6 @@ impl Core {
         let found = later.filter_map(|(name, entry)| {
             Some((name.clone(), self.symptom((name, entry), &obstacles, &conflicts)?))
         });
-        (self.dataplane.is_ready && is_in_touch).then(|| found.take(count).collect())
+        (self.feedback.is_ready && is_in_touch).then(|| found.take(count).collect())
     }
 }

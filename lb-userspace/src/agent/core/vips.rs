@@ -152,9 +152,9 @@ impl Vips {
         term: Term,
     ) -> bool {
         let Topology { cluster, is_isolated, acceptance, .. } = &self.topology;
-        let barring = self.barring();
+        let excluding = self.excluding();
         let input = |vip| {
-            let placements = placements(services, vip, Reach::Layer2, &barring)?;
+            let placements = placements(services, vip, Reach::Layer2, &excluding)?;
             let mut candidates = plan::candidates(vip, &placements, cluster);
             candidates.retain(|_| {
                 acceptance.admits(self.kept_in_a_tie.as_ref().is_some_and(|it| it.contains(&vip)))
@@ -186,8 +186,8 @@ impl Vips {
         let route = links.toward(host, vip).filter(|_| reach != Reach::Node).map(|it| it.index);
         let (table, metric) = (self.topology.route_table, self.topology.route_metric);
         let exports = |device: &IfIndex| {
-            let barring = self.barring();
-            let is_fit = placements(services, vip, Reach::Routed, &barring)
+            let excluding = self.excluding();
+            let is_fit = placements(services, vip, Reach::Routed, &excluding)
                 .is_some_and(|it| plan::advertises(&it, cluster));
             is_fit
                 && acceptance.admits(self.exported.contains(&vip))
@@ -195,7 +195,8 @@ impl Vips {
         };
         let relayed = frontends.iter().filter(|it| it.is_relayed);
         let relay = relayed.clone().next().map(|_| {
-            let takes = |node: &str| relayed.clone().any(|it| !it.placement.barred.contains(node));
+            let takes =
+                |node: &str| relayed.clone().any(|it| !it.placement.excluded_nodes.contains(node));
             plan::relay(vip, reach, owner.as_deref(), takes, cluster)
                 .unwrap_or(&cluster.this)
                 .into()
@@ -214,9 +215,9 @@ impl Vips {
     }
 
     /// The placement of a Service that only other nodes serve.
-    fn barring(&self) -> Placement {
+    fn excluding(&self) -> Placement {
         Placement {
-            barred: Arc::new([self.topology.cluster.this.clone()].into()),
+            excluded_nodes: Arc::new([self.topology.cluster.this.clone()].into()),
             ..Placement::default()
         }
     }
@@ -240,11 +241,11 @@ fn placements<'a>(
     services: &'a Services,
     vip: IpAddr,
     reach: Reach,
-    barring: &'a Placement,
+    excluding: &'a Placement,
 ) -> Option<Vec<&'a Placement>> {
     let own = services.installed_at(vip).filter(|it| it.reach == reach).map(|it| &it.placement);
     let mut placements = Some(Vec::from_iter(own)).filter(|own| !own.is_empty())?;
-    placements.extend(std::iter::repeat_n(barring, services.unserved_at(vip)));
+    placements.extend(std::iter::repeat_n(excluding, services.unserved_at(vip)));
     Some(placements)
 }
 

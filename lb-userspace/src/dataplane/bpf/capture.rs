@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::{Pins, sys::Raw};
 
 /// How long the programs go on capturing if their reader does not renew the filter.
-const LEASE: Duration = Duration::from_secs(2);
+const FILTER_LIFETIME: Duration = Duration::from_secs(2);
 /// The longest that [`Capture::wait`] takes.
 const POLL_MS: u8 = 100;
 
@@ -50,7 +50,11 @@ impl Capture {
     }
 
     fn renew(&mut self) -> Result<()> {
-        Ok(self.filter_map.set(0, Raw(Filter { until: super::now() + LEASE, ..self.filter }), 0)?)
+        Ok(self.filter_map.set(
+            0,
+            Raw(Filter { until: super::now() + FILTER_LIFETIME, ..self.filter }),
+            0,
+        )?)
     }
 
     /// Waits until there may be more samples, and keeps the capture on, under the next agent too.

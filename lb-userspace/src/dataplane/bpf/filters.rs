@@ -12,7 +12,7 @@ use aya::{
 use ipnet::IpNet;
 use lb_common::maps::{FilterId, Source};
 
-use super::{load, slots::QUARANTINE, sys::Raw};
+use super::{allocator::QUARANTINE, load, sys::Raw};
 use crate::policy::Filter;
 
 pub struct Filters {

@@ -50,7 +50,7 @@ fn prebuild(mut histories: Vec<(Arc<History>, bool)>) -> impl Iterator<Item = Ta
     // The ports of a Service mostly have the same backends, and then share one table.
     for at in 1..histories.len() {
         let shares = |at: usize| {
-            let entries = histories[at].0.rotations().next().unwrap_or_default();
+            let entries = histories[at].0.backend_sets().next().unwrap_or_default();
             entries.iter().map(|entry| (entry.backend.ip(), entry.weight))
         };
         histories[at].1 &= shares(at).ne(shares(at - 1));

@@ -1,5 +1,6 @@
 //! Loads the eBPF programs, attaches them, and writes their maps.
 
+mod allocator;
 mod attach;
 mod capture;
 mod connection_counts;
@@ -17,14 +18,13 @@ mod migrate;
 mod neighbour_events;
 mod nodes;
 mod origins;
-mod pages;
 mod paths;
 mod pins;
 mod services;
 mod sizes;
-mod slots;
 mod slow_path;
 pub mod sys;
+mod table_store;
 mod tables;
 mod vips;
 
@@ -90,7 +90,7 @@ pub fn now() -> Timestamp {
         + ClockId::CLOCK_MONOTONIC_COARSE.now().map(Duration::from).unwrap_or_default()
 }
 
-pub struct Datapath {
+pub struct Bpf {
     pub frontends: Frontends,
     pub vips: Vips,
     pub nodes: Nodes,
@@ -109,7 +109,7 @@ pub struct Datapath {
     pub flow_limits: FlowCounts,
 }
 
-impl Datapath {
+impl Bpf {
     pub fn load(
         pins: Pins,
         attach: Attach,
@@ -204,7 +204,6 @@ impl Datapath {
     /// Returns whether [`Self::attach`] is due: someone has meddled with the hooks, the flows have
     /// moved, or larger maps are ready.
     pub async fn needs_attaching(&mut self) -> bool {
-        self.frontends.leave_local(now());
         self.hooks.check_attachments(&mut self.ebpf, Instant::now()).await
             || self.growth.as_ref().map_or(self.migration.is_due(), Growth::is_loaded)
     }

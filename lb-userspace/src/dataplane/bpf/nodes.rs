@@ -17,8 +17,8 @@ use lb_common::{
 };
 
 use super::{
+    allocator::{AllocatedRange, RangeAllocator},
     load, paths,
-    slots::{SlotRange, Slots},
     sys::{Hash, Raw},
 };
 use crate::{model::NodeName, plan::NodeConfig};
@@ -28,8 +28,8 @@ pub struct Nodes {
     paths: Array<MapData, Raw<Path>>,
     /// With what was last written.
     next_peers: (Array<MapData, Raw<NodeId>>, Vec<NodeId>),
-    ids: Slots,
-    peers: BTreeMap<NodeName, (SlotRange, [Option<Path>; 2])>,
+    ids: RangeAllocator,
+    peers: BTreeMap<NodeName, (AllocatedRange, [Option<Path>; 2])>,
     written: BTreeMap<IpAddr, NodeId>,
 }
 
@@ -39,7 +39,7 @@ impl Nodes {
             addresses: load::map(ebpf, "NODES")?,
             paths: load::map(ebpf, "PATHS")?,
             next_peers: (load::map(ebpf, "NEXT_PEERS")?, Vec::new()),
-            ids: Slots::new(NodeId::THIS.0 + 1..MAX_NODES),
+            ids: RangeAllocator::new(NodeId::THIS.0 + 1..MAX_NODES),
             peers: BTreeMap::new(),
             written: BTreeMap::new(),
         })

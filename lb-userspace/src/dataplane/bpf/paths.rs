@@ -6,7 +6,7 @@ use etherparse::{EtherType, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use lb_common::{
     maps::{Path, Settings},
     net::{Endpoint, Family, IfIndex},
-    wire::tunnel::{EncapTemplate, Header, Kind, Step},
+    wire::tunnel::{EncapTemplate, Header, Kind, LookupStep},
 };
 
 use crate::plan::TunnelRoute;
@@ -63,7 +63,7 @@ fn headers(path: &Path, inner: Family, settings: &Settings) -> EncapTemplate {
     // No checksum: the packet inside has its own (RFC 6935).
     let udp = UdpHeader { destination_port: settings.tunnel_port.number(), ..UdpHeader::default() };
     let [cookie, _] = settings.cookies;
-    let header = Header::new(Kind(0), Step::FIRST, inner, cookie, &Endpoint::default());
+    let header = Header::new(Kind(0), LookupStep::FIRST, inner, cookie, &Endpoint::default());
 
     let mut template =
         EncapTemplate { ether_type: ether_type.0.to_be_bytes(), ..EncapTemplate::default() };

@@ -1,31 +1,31 @@
-//! Writes a slice of Services, and says what has become of each.
+//! Writes a batch of Services, and says what has become of each.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 
 use super::{
-    Datapath,
+    Bpf,
+    allocator::Full,
     histories::{TableInputs, table_inputs},
-    slots::Full,
 };
 use crate::{
     model::{Frontend, Problem, cause},
     plan::{DesiredState, FrontendPlan, ServiceChange, ServiceOutcome, WriteFailure},
 };
 
-impl Datapath {
+impl Bpf {
     /// An agent that `is_starting` waits for the maps to grow: it has only guessed at their sizes.
     pub fn write_services(
         &mut self,
         desired: &DesiredState,
-        slice: &[ServiceChange],
+        batch: &[ServiceChange],
         is_starting: bool,
     ) -> Vec<ServiceOutcome> {
         let plans_of =
             |it: &ServiceChange| desired.services.get(&it.name).map_or(&[][..], |it| &it.frontends);
         let this = &desired.node.cluster.this;
-        let mut inputs = table_inputs(&self.histories, slice.iter().flat_map(plans_of), this);
+        let mut inputs = table_inputs(&self.histories, batch.iter().flat_map(plans_of), this);
         let write = |change: &ServiceChange| {
             let plans = plans_of(change);
             let mut result =
@@ -46,7 +46,7 @@ impl Datapath {
             let absent = plans.iter().map(|it| it.frontend).filter(|&it| !self.frontends.has(it));
             ServiceOutcome { failure: Some(failure), absent: BTreeSet::from_iter(absent) }
         };
-        slice.iter().map(write).collect()
+        batch.iter().map(write).collect()
     }
 
     fn install(

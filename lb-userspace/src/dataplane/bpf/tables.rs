@@ -12,7 +12,7 @@ use lb_common::{
 use super::{
     histories::TableInputs,
     nodes::Nodes,
-    pages::{Pages, Parts, Recipe},
+    table_store::{HeldLines, TableKey, TableStore},
 };
 use crate::plan::{
     Backend, FrontendPlan, History, NodeTable, TableEntry,
@@ -21,7 +21,7 @@ use crate::plan::{
 
 pub struct Tables {
     inputs: Inputs,
-    pub entry: Table,
+    pub steering: Table,
     pub local: Table,
     pub previous: Table,
     pub former: (Method, Table),
@@ -29,11 +29,11 @@ pub struct Tables {
     pub inside: BackendSet,
     /// When flows last may have moved to another node.
     pub moved: Timestamp,
-    _parts: Parts,
+    _held: HeldLines,
 }
 
-/// The backends, as legends hold them.
-pub struct Entries<F> {
+/// Gives each backend's value, as a table's slot holds it.
+pub struct BackendSlots<F> {
     pub of: F,
     /// Since the old tables were written.
     pub have_changed: bool,
@@ -53,22 +53,22 @@ struct Inputs {
 impl Tables {
     /// The `old` tables if they still hold, or else new ones.
     pub fn write(
-        pages: &mut Pages,
+        store: &mut TableStore,
         plan: &FrontendPlan,
         TableInputs { history, table }: TableInputs,
         nodes: &Nodes,
-        entries: Entries<impl Fn(SocketAddr) -> maps::Backend>,
+        backend_slots: BackendSlots<impl Fn(SocketAddr) -> maps::Backend>,
         old: Option<&Rc<Self>>,
     ) -> Result<Rc<Self>> {
         let family = Family::of(plan.frontend.address);
         let path = |node: &str| nodes.live_path_to(node, family);
         let is_dead = |node: &str| nodes.is_dead(node, family);
-        let shares = |wanted: &dyn Fn(&Backend) -> bool| {
+        let weighted = |wanted: &dyn Fn(&Backend) -> bool| {
             let backends = plan.targets().iter().filter(|backend| wanted(backend));
             Vec::from_iter(backends.map(|backend| (backend.address, backend.weight)))
         };
-        let outside = Rc::<[Weighted]>::from(shares(&|backend| backend.open_outside));
-        let inside = shares(&|backend| backend.open_inside);
+        let outside = Rc::<[Weighted]>::from(weighted(&|backend| backend.takes_outside_flows));
+        let inside = weighted(&|backend| backend.takes_hairpin_flows);
         let inputs = Inputs {
             history: history.clone(),
             paths: history.nodes().map(path).collect(),
@@ -76,60 +76,62 @@ impl Tables {
                 .stateful
                 .as_ref()
                 .map_or(Algorithm::NONE, |stateful| stateful.algorithm),
-            local: shares(&|backend| {
-                backend.open_outside && plan.prefers_local && backend.locality == Locality::HERE
+            local: weighted(&|backend| {
+                backend.takes_outside_flows
+                    && plan.prefers_local
+                    && backend.locality == Locality::HERE
             })
             .into(),
             inside: if *inside == *outside { outside.clone() } else { inside.into() },
             outside,
         };
-        if let Some(old) = old.filter(|old| old.inputs == inputs && !entries.have_changed) {
+        if let Some(old) = old.filter(|old| old.inputs == inputs && !backend_slots.have_changed) {
             return Ok(old.clone());
         }
 
-        let mut writer = Writer { pages, parts: Parts::new(), entry_of: entries.of };
+        let mut writer = Writer { store, held: HeldLines::new(), slot_of: backend_slots.of };
         let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
-        let (entry, outside) = match &plan.stateful {
+        let (steering, outside) = match &plan.stateful {
             Some(stateful) => {
                 let schedulers =
                     Vec::from_iter(stateful.schedulers.iter().map(|it| (it.backend, it.weight)));
                 (
-                    writer.built(&schedulers, || present.clone())?,
-                    writer.pool(&inputs.outside, inputs.algorithm)?,
+                    writer.hashed_with(&schedulers, || present.clone())?,
+                    writer.backend_set(&inputs.outside, inputs.algorithm)?,
                 )
             }
             None => {
-                let hashed = writer.built(&inputs.outside, || present.clone())?;
+                let hashed = writer.hashed_with(&inputs.outside, || present.clone())?;
                 (hashed, BackendSet { hashed, ..BackendSet::default() })
             }
         };
         let inside = if inputs.inside == inputs.outside {
             outside
         } else {
-            writer.pool(&inputs.inside, inputs.algorithm)?
+            writer.backend_set(&inputs.inside, inputs.algorithm)?
         };
         let local = writer.hashed(&inputs.local)?;
 
-        let Writer { pages, mut parts, .. } = writer;
-        let keys = |rotation: &[TableEntry]| {
+        let Writer { store, mut held, .. } = writer;
+        let keys = |entries: &[TableEntry]| {
             let key =
                 |it: &TableEntry| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
-            Box::from_iter(rotation.iter().map(key))
+            Box::from_iter(entries.iter().map(key))
         };
-        let previous = match history.rotations().nth(1) {
+        let previous = match history.backend_sets().nth(1) {
             None => Table::default(),
             Some(_) => {
-                let recipe = Recipe::PreviousNodes(history.rotations().map(keys).collect());
+                let table_key = TableKey::PreviousNodes(history.backend_sets().map(keys).collect());
                 let build =
                     || history.previous_nodes(&present, |node| path(node) != PathId::NONE, is_dead);
-                pages.node_table(recipe, build, path, &mut parts)?
+                store.node_table(table_key, build, path, &mut held)?
             }
         };
         let former = match history.former() {
             None => Default::default(),
-            Some((method, rotation)) => {
-                let recipe = Recipe::FormerNodes(keys(rotation));
-                (method, pages.node_table(recipe, || NodeTable::of(rotation), path, &mut parts)?)
+            Some((method, entries)) => {
+                let table_key = TableKey::FormerNodes(keys(entries));
+                (method, store.node_table(table_key, || NodeTable::of(entries), path, &mut held)?)
             }
         };
         // Schedulers remember their flows through any change of backends.
@@ -139,7 +141,7 @@ impl Tables {
         });
         let moved = unmoved.map_or_else(super::now, |old| old.moved);
         Ok(Rc::new(Self {
-            entry,
+            steering,
             outside,
             inside,
             local,
@@ -147,47 +149,51 @@ impl Tables {
             former,
             moved,
             inputs,
-            _parts: parts,
+            _held: held,
         }))
     }
 }
 
 struct Writer<'a, F> {
-    pages: &'a mut Pages,
-    parts: Parts,
-    entry_of: F,
+    store: &'a mut TableStore,
+    held: HeldLines,
+    slot_of: F,
 }
 
 impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
-    fn pool(&mut self, shares: &[Weighted], algorithm: Algorithm) -> Result<BackendSet> {
+    fn backend_set(&mut self, weighted: &[Weighted], algorithm: Algorithm) -> Result<BackendSet> {
         let weight =
             |&(_, weight): &Weighted| if algorithm == Algorithm::ROUND_ROBIN { weight } else { 1 };
         let listed = if matches!(algorithm, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
-            let recipe = Recipe::Round(shares.iter().map(weight).collect());
-            self.table(shares, recipe, || maglev::round(shares.iter().map(weight)))?
+            let table_key = TableKey::Round(weighted.iter().map(weight).collect());
+            self.table(weighted, table_key, || maglev::round(weighted.iter().map(weight)))?
         } else {
             Table::default()
         };
-        Ok(BackendSet { hashed: self.hashed(shares)?, listed })
+        Ok(BackendSet { hashed: self.hashed(weighted)?, listed })
     }
 
-    fn hashed(&mut self, shares: &[Weighted]) -> Result<Table> {
-        self.built(shares, || maglev::build(shares))
+    fn hashed(&mut self, weighted: &[Weighted]) -> Result<Table> {
+        self.hashed_with(weighted, || maglev::build(weighted))
     }
 
     /// `build` gives what [`maglev::build`] does.
-    fn built(&mut self, shares: &[Weighted], build: impl FnOnce() -> Vec<u16>) -> Result<Table> {
-        let recipe = shares.iter().map(|&(address, weight)| (address.ip(), weight));
-        self.table(shares, Recipe::Hashed(recipe.collect()), build)
+    fn hashed_with(
+        &mut self,
+        weighted: &[Weighted],
+        build: impl FnOnce() -> Vec<u16>,
+    ) -> Result<Table> {
+        let table_key = weighted.iter().map(|&(address, weight)| (address.ip(), weight));
+        self.table(weighted, TableKey::Hashed(table_key.collect()), build)
     }
 
     fn table(
         &mut self,
-        shares: &[Weighted],
-        recipe: Recipe,
+        weighted: &[Weighted],
+        table_key: TableKey,
         build: impl FnOnce() -> Vec<u16>,
     ) -> Result<Table> {
-        let slots = Vec::from_iter(shares.iter().map(|&(address, _)| (self.entry_of)(address)));
-        self.pages.backends(&slots, recipe, build, &mut self.parts)
+        let slots = Vec::from_iter(weighted.iter().map(|&(address, _)| (self.slot_of)(address)));
+        self.store.backends(&slots, table_key, build, &mut self.held)
     }
 }

@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt, net::IpAddr, sync::Arc};
 
 use crate::{
     model::{EndpointSlice, Grant, Problem, Service},
-    plan::{Quota, ServicePlan, Spec, Symptom},
+    plan::{PlanInput, Quota, ServicePlan, Symptom},
     policy::{Effect, Filters, Finding, Policy},
 };
 
@@ -17,7 +17,7 @@ pub struct Entry {
     /// Another Service has a frontend that the latest version asks for.
     pub clash: Option<Finding>,
     /// Why the latest version's filters admit nobody, if they say.
-    pub closure: Option<String>,
+    pub deny_all_reason: Option<String>,
     /// The version that serves: the latest, or else the last that was not refused, unless that is
     /// public and the latest is to be internal.
     pub served: Option<Served>,
@@ -99,9 +99,9 @@ impl Entry {
         }
     }
 
-    pub fn spec(&self) -> Option<Spec<'_>> {
+    pub fn spec(&self) -> Option<PlanInput<'_>> {
         let served = self.served.as_ref()?;
-        Some(Spec {
+        Some(PlanInput {
             policy: Cow::Borrowed(&served.policy),
             filters: Cow::Borrowed(&served.filters),
             slices: Cow::Borrowed(&self.slices),

@@ -26,7 +26,7 @@ impl Services {
         found.map(|summary| &**summary).filter(move |summary| summary.service == *name)
     }
 
-    /// Takes the outcomes of the slice that was in flight.
+    /// Takes the outcomes of the batch that was in flight.
     pub fn observe(&mut self, outcomes: Vec<ServiceOutcome>, desired: &mut DesiredState) {
         let (mut outcomes, cluster) = (outcomes.into_iter(), desired.node.cluster.clone());
         for name in take(&mut self.in_flight) {
@@ -80,7 +80,7 @@ impl Services {
     }
 
     /// A frontend that passes from one Service to another must not be gone in between. So each stays
-    /// until the edits are done that were waiting at the end of the slice in which it was given up.
+    /// until the edits are done that were waiting at the end of the batch in which it was given up.
     pub fn remove_the_vacated(&mut self, desired: &mut DesiredState) -> Vec<Frontend> {
         let is_due = |_: &_, since: &mut Ticket| {
             *since = self.queue.next_ticket().min(*since);

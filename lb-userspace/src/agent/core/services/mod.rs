@@ -1,11 +1,11 @@
-//! The Services: which version of each serves ([`admit`]), its plan ([`schedule`]), and which of its
+//! The Services: which version of each serves ([`versions`]), its plan ([`schedule`]), and which of its
 //! frontends are in the kernel ([`installed`]). No step looks at a Service that it does not concern.
 
-mod admit;
 mod entry;
 mod installed;
 mod queue;
 mod schedule;
+mod versions;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,10 +19,10 @@ use ipnet::IpNet;
 use self::queue::{Priority, Queue, Ticket};
 pub use self::{
     entry::Entry,
-    schedule::{Context, Pace},
+    schedule::{BatchLimit, Context},
 };
 use crate::{
-    model::{Frontend, Name, Service},
+    model::{Frontend, Name, Service, Store, changes},
     plan::{FrontendSummary, Quota, Usage},
     policy::Rules,
 };
@@ -47,7 +47,7 @@ pub struct Services {
     has_freed_room: bool,
 
     queue: Queue,
-    /// The slice that the dataplane has been given.
+    /// The batch that the dataplane has been given.
     in_flight: Vec<Name>,
     /// Those that wait for the maps to grow, and those that the kernel has refused.
     waiting: BTreeSet<Name>,
@@ -78,6 +78,15 @@ impl Services {
         Self { inherited, inherited_frontends, ceiling, ..Self::default() }
     }
 
+    pub fn follow_endpoint_slices(&mut self, before: &Store, store: &Store) {
+        for (name, _, slices) in changes(&before.slices, &store.slices) {
+            if let Some(entry) = self.entries.get_mut(name) {
+                entry.slices = slices.cloned().unwrap_or_default();
+                self.mark_dirty(name);
+            }
+        }
+    }
+
     pub fn mark_dirty(&mut self, name: &Name) {
         self.enqueue(name, Priority::Edit);
     }
@@ -87,7 +96,7 @@ impl Services {
         names.iter().for_each(|name| self.enqueue(name, Priority::Cluster));
     }
 
-    /// One that no client can be using comes last, whatever the reason.
+    /// A Service with no frontend in use gets the lowest priority, whatever has changed.
     fn enqueue(&mut self, name: &Name, priority: Priority) {
         let is_in_use =
             |it| self.installed.contains_key(&it) || self.inherited_frontends.contains(&it);
@@ -99,7 +108,8 @@ impl Services {
         self.queue.push(name, if is_new { Priority::New } else { priority });
     }
 
-    /// Tries those again that wait for space in the maps. New ones may not use what an edit has freed.
+    /// Requeues the Services that wait for space in the maps. New ones may not use what an edit has
+    /// freed.
     pub fn resume(&mut self, new_ones_too: bool) {
         let is_due = |name: &&Name| {
             new_ones_too
@@ -112,8 +122,8 @@ impl Services {
         due.iter().for_each(|name| self.mark_dirty(name));
     }
 
-    /// Tries those again that were past a ceiling, if others have given some room up.
-    pub fn share_out(&mut self) {
+    /// Requeues the Services that were past a ceiling, if others have given some room up.
+    pub fn requeue_over_quota(&mut self) {
         if take(&mut self.has_freed_room) {
             let short = self.entries.iter().filter(|(_, entry)| entry.shortage.is_some());
             let short = Vec::from_iter(short.map(|(name, _)| name.clone()));

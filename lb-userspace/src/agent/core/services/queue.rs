@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::model::Name;
 
-/// While there is a backlog, one slice in so many goes to those that have waited longest. So a large
+/// While there is a backlog, one batch in so many goes to those that have waited longest. So a large
 /// Service that changes all the time starves no other.
-const FAIR_SLICE: u32 = 4;
+const FAIR_BATCH: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
@@ -32,8 +32,8 @@ pub struct Queue {
     lines: [BTreeMap<Ticket, Name>; 3],
     places: BTreeMap<Name, (Priority, Ticket)>,
     next: Ticket,
-    /// How many slices have begun since it was last empty.
-    slices: u32,
+    /// How many batches have begun since it was last empty.
+    batches: u32,
     is_fair: bool,
 }
 
@@ -50,9 +50,9 @@ impl Queue {
         self.next.0 += 1;
     }
 
-    pub fn begin_slice(&mut self, may_be_fair: bool) {
-        self.slices = self.slices.wrapping_add(1);
-        self.is_fair = may_be_fair && self.slices.is_multiple_of(FAIR_SLICE);
+    pub fn begin_batch(&mut self, may_be_fair: bool) {
+        self.batches = self.batches.wrapping_add(1);
+        self.is_fair = may_be_fair && self.batches.is_multiple_of(FAIR_BATCH);
     }
 
     pub fn first(&self) -> Option<&Name> {
@@ -64,7 +64,7 @@ impl Queue {
         let name = self.first()?.clone();
         let (priority, ticket) = self.places.remove(&name)?;
         if self.places.is_empty() {
-            self.slices = 0;
+            self.batches = 0;
         }
         self.lines[priority as usize].remove(&ticket)
     }
@@ -109,10 +109,10 @@ mod tests {
     }
 
     #[test]
-    fn one_that_fills_each_slice_and_changes_again_starves_no_other() {
+    fn one_that_fills_each_batch_and_changes_again_starves_no_other() {
         let mut queue = queue(&[("a", Edit), ("b", Edit), ("c", Cluster), ("d", New)]);
         let order = [(); 8].map(|()| {
-            queue.begin_slice(true);
+            queue.begin_batch(true);
             let name = queue.pop().unwrap().name.to_string();
             queue.push(&Name::new("default", "a"), Edit);
             name

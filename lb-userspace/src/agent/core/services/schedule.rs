@@ -1,6 +1,6 @@
-//! Plans the queued Services, a slice at a time.
+//! Plans the queued Services, a batch at a time.
 //!
-//! Between two slices the agent is free for elections and for more urgent Services. So neither
+//! Between two batches the agent is free for elections and for more urgent Services. So neither
 //! thousands of new Services nor the rebuilding after a node's death holds those up.
 
 use std::{collections::BTreeSet, mem::replace, sync::Arc};
@@ -14,19 +14,19 @@ use crate::{
     health::HealthTable,
     model::{Endpoint, Frontend, Name},
     plan::{
-        self, Account, Cluster, DesiredState, Failure, Quota, Reach, ServiceChange, ServicePlan,
-        Spec, Usage,
+        self, Account, Cluster, DesiredState, Failure, PlanInput, Quota, Reach, ServiceChange,
+        ServicePlan, Usage,
     },
 };
 
-/// The frontends and backends of one slice, which take some tens of milliseconds.
-const SLICE: usize = 4096;
+/// The frontends and backends of one batch, which take some tens of milliseconds.
+const BATCH_SIZE: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
+pub enum BatchLimit {
     /// All at once, for an agent whose programs are not attached yet.
     Starting,
-    /// One slice, or one Service that is larger.
+    /// One batch, or one Service that is larger.
     Usual,
     /// Not even that Service: an election is waiting.
     Hurried,
@@ -42,31 +42,32 @@ pub struct Context<'a> {
 }
 
 impl Services {
-    pub fn plan_a_slice(&mut self, pace: Pace, mut context: Context) -> Vec<ServiceChange> {
-        let (mut slice, mut spent) = (Vec::new(), 0);
-        self.queue.begin_slice(pace == Pace::Usual);
+    pub fn plan_a_batch(&mut self, limit: BatchLimit, mut context: Context) -> Vec<ServiceChange> {
+        let (mut batch, mut spent) = (Vec::new(), 0);
+        self.queue.begin_batch(limit == BatchLimit::Usual);
         while let Some(name) = self.queue.first() {
             let spec = self.entries.get(name).and_then(|entry| entry.spec());
             let wanted = spec.map(|spec| spec.usage(&self.rules)).unwrap_or_default();
             let is_first = spent == 0;
             spent += 1 + wanted.frontends + wanted.backends;
-            let goes_on =
-                spent <= SLICE || pace == Pace::Starting || (is_first && pace == Pace::Usual);
+            let goes_on = spent <= BATCH_SIZE
+                || limit == BatchLimit::Starting
+                || (is_first && limit == BatchLimit::Usual);
             let Some(name) = goes_on.then(|| self.queue.pop()).flatten() else { break };
             self.waiting.remove(&name);
             self.failed.remove(&name);
             match self.plan(&name, wanted, &mut context) {
-                Some(change) => slice.push(change),
+                Some(change) => batch.push(change),
                 None => {
-                    context.check(&name, &ServicePlan::default());
+                    context.set_health_checks(&name, &ServicePlan::default());
                     context.desired.services.remove(&name);
                 }
             }
             context.effects.health_checks.push(name);
         }
         self.inherited_frontends.clear();
-        self.in_flight = slice.iter().map(|change| change.name.clone()).collect();
-        slice
+        self.in_flight = batch.iter().map(|change| change.name.clone()).collect();
+        batch
     }
 
     /// The frontends that clients may be using.
@@ -120,9 +121,14 @@ impl Services {
         Some(ServiceChange { name: name.clone(), new_usage: charge.filter(|_| in_use.is_empty()) })
     }
 
-    fn make_plan(&self, name: &Name, spec: Option<Spec>, context: &mut Context) -> ServicePlan {
+    fn make_plan(
+        &self,
+        name: &Name,
+        spec: Option<PlanInput>,
+        context: &mut Context,
+    ) -> ServicePlan {
         let Some(spec) = spec else {
-            context.check(name, &ServicePlan::default());
+            context.set_health_checks(name, &ServicePlan::default());
             return ServicePlan::default();
         };
         let peers = &context.peers.nodes;
@@ -140,17 +146,17 @@ impl Services {
             plan::plan(name, &spec, &self.rules, cluster, failures)
         };
         let mut plan = make(context.health);
-        if context.check(name, &plan) {
+        if context.set_health_checks(name, &plan) {
             plan = make(context.health);
         }
-        plan.barred.extend(without.into_iter().cloned());
+        plan.excluded_nodes.extend(without.into_iter().cloned());
         plan
     }
 }
 
 impl Context<'_> {
     /// Sets a Service's health checks, and returns whether that has changed its report.
-    fn check(&mut self, name: &Name, plan: &ServicePlan) -> bool {
+    fn set_health_checks(&mut self, name: &Name, plan: &ServicePlan) -> bool {
         let has_changed = self.health.set(name, &plan.health_checks);
         self.effects.publish |= has_changed;
         has_changed

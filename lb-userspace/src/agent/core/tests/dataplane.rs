@@ -53,7 +53,7 @@ fn a_new_service_waits_for_the_maps_to_grow() {
 #[test]
 fn only_a_problem_that_a_retry_can_mend_costs_one() {
     let mut lab = Lab::new(1);
-    lab.node(1).kernel.problems.insert(Problem::HookOrder("another program is first".into()));
+    lab.node(1).kernel.problems.insert(Problem::NoUplink);
     assert_eq!(retries_within(&mut lab, 5), 0);
     let mut objects = Snapshot::clone(&lab.objects);
     objects.problems.push("broken.yaml is not YAML".into());
@@ -61,11 +61,18 @@ fn only_a_problem_that_a_retry_can_mend_costs_one() {
     lab.settle();
     assert_eq!(retries_within(&mut lab, 5), 0);
     assert!(!lab.node(1).changes.iter().any(Changes::has_writes));
-    lab.node(1).kernel.problems.insert(Problem::Attach { cause: "the device is busy".into() });
+    lab.node(1)
+        .kernel
+        .problems
+        .insert(Problem::Attach { device: "eth0".into(), cause: "it is busy".into() });
     assert_eq!(retries_within(&mut lab, 8), 3);
     assert_eq!(
         lab.node(1).status().problems,
-        ["another program is first", "broken.yaml is not YAML", "the device is busy"]
+        [
+            "broken.yaml is not YAML",
+            "cannot attach to eth0: it is busy",
+            &Problem::NoUplink.to_string()
+        ]
     );
 }
 

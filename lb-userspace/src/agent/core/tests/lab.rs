@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::status::Status,
-    cluster::{Key, Peer, Ports, Presence, Timing},
+    cluster::{Key, Peer, Peers, Ports, Presence, Timing},
     health::CheckResult,
     model::{Frontend, Manifest, Manifests, Name, Protocol, StoreBuilder},
     plan::{DesiredVip, Observed, ObservedNode, ServiceOutcome, Target, WriteFailure},
@@ -73,14 +73,14 @@ impl Kernel {
             let absent = frontends.filter(|it| !self.frontends.contains(it)).collect();
             services.push(ServiceOutcome { failure, absent });
         }
-        if desired.is_complete {
+        if desired.vips_are_current {
             let export = |(&vip, it): (&IpAddr, &DesiredVip)| Some((vip, it.export?.metric));
             self.exported = desired.vips.iter().filter_map(export).collect();
         }
         let route_metric = self.exported.values().copied().min();
         Observed {
             services,
-            is_forwarding: desired.is_complete,
+            is_forwarding: desired.vips_are_current,
             node: ObservedNode {
                 route_metric,
                 unattached: self.unattached.clone(),

@@ -47,7 +47,7 @@ fn backend(backend: &Backend) -> String {
     list([
         Some(format!("{} on {node}: {:?}", backend.address, backend.state)),
         flag(!backend.is_in_rotation(), "out of rotation"),
-        flag(backend.open_inside && !backend.open_outside, "only from inside"),
+        flag(backend.takes_hairpin_flows && !backend.takes_outside_flows, "only from inside"),
     ])
 }
 

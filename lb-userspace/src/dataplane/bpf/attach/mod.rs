@@ -29,7 +29,7 @@ use self::{
 use crate::{
     api::status::Mode,
     dataplane::netlink,
-    model::{Device, Host},
+    model::{Device, Host, Problem, cause},
     plan::Links,
 };
 
@@ -85,7 +85,7 @@ pub struct Hooks {
     attach: Attach,
     attached: BTreeMap<IfIndex, Attachment>,
     /// Devices that should be attached to and are not. Each call tries them again.
-    pub failures: BTreeMap<IfIndex, String>,
+    pub failures: BTreeMap<IfIndex, Problem>,
     /// Whether the directory may hold attachments that are no longer wanted.
     may_have_stale: bool,
     last_check: Instant,
@@ -117,15 +117,11 @@ impl Hooks {
     }
 
     /// Where we have left the first place to someone else.
-    pub fn conflicts(&self) -> impl Iterator<Item = String> {
+    pub fn conflicts(&self) -> impl Iterator<Item = Problem> {
         self.attached.values().flat_map(|Attachment { device, ordering, .. }| {
             Direction::BOTH.into_iter().zip(ordering).filter_map(|(direction, order)| {
-                Some(format!(
-                    "on the {direction} of {}, {} stays ahead of Penstock's program; VIPs work there \
-                     only if it hands their packets on, so attach it behind or have it return TC_ACT_UNSPEC",
-                    device.name,
-                    order.winner()?
-                ))
+                let (device, direction) = (device.name.clone(), direction.to_string());
+                Some(Problem::HookOrder { device, direction, program: order.winner()?.to_string() })
             })
         })
     }
@@ -164,7 +160,8 @@ impl Hooks {
                     self.attached.insert(device.index, Attachment { device, role, ordering });
                 }
                 Err(error) => {
-                    let failure = format!("cannot attach to {}: {error:#}", device.name);
+                    let failure =
+                        Problem::Attach { device: device.name.clone(), cause: cause(error) };
                     self.failures.insert(device.index, failure);
                 }
             }

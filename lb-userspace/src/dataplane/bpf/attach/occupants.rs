@@ -21,8 +21,8 @@ pub async fn occupants(netlink: &Handle, device: &Device) -> Result<Vec<(String,
     let link = pin!(netlink.link().get().match_index(device.index.0).execute()).try_next().await?;
     let mut found = Vec::new();
     for attribute in link.into_iter().flat_map(|link| link.attributes) {
-        let LinkAttribute::Xdp(parts) = attribute else { continue };
-        found.extend(parts.into_iter().filter_map(|part| match part {
+        let LinkAttribute::Xdp(held) = attribute else { continue };
+        found.extend(held.into_iter().filter_map(|part| match part {
             LinkXdp::ProgId(id) => Some(("XDP".into(), describe(id))),
             _ => None,
         }));

@@ -1,7 +1,7 @@
 //! Writes Services: their frontends, with backends, tables and source ranges.
 //!
-//! Whatever a Service's new entries point to is written first, to space of its own. Only when all its
-//! frontends have theirs does one write switch each, and only then does the old go.
+//! Tables and filters go to fresh space first, for all of a Service's frontends. Then, for each
+//! frontend, its backends are updated in place, its entry is replaced, and its cached copy follows.
 
 mod counts;
 mod prepare;
@@ -26,16 +26,16 @@ use lb_common::{
 
 use super::{
     Sizes, Timers,
+    allocator::{AllocatedRange, Full, RangeAllocator},
     connection_counts::ConnectionCounts,
     filters::Filters,
     frontend_cache::FrontendCache,
     histories::TableInputs,
     load,
     nodes::Nodes,
-    pages::Pages,
-    slots::{Full, SlotRange, Slots},
     slow_path::BackendHosts,
     sys::{Bulk, Hash, Raw},
+    table_store::TableStore,
     tables::Tables,
 };
 use crate::{
@@ -46,9 +46,9 @@ use crate::{
 pub struct Frontends {
     maps: Maps,
     timers: Timers,
-    frontend_ids: Slots,
-    backend_ids: Slots,
-    pages: Pages,
+    frontend_ids: RangeAllocator,
+    backend_ids: RangeAllocator,
+    store: TableStore,
     filters: Filters,
     cache: FrontendCache,
     hosts: BackendHosts,
@@ -70,12 +70,12 @@ struct Maps {
 #[derive(Clone)]
 struct Installed {
     service: Name,
-    id: Rc<SlotRange>,
+    id: Rc<AllocatedRange>,
     entry: maps::Frontend,
     /// Under a stateful method, the schedulers too.
     backends: BTreeMap<SocketAddr, InstalledBackend>,
     /// Indexes the counts of all backends together.
-    total: Option<Rc<SlotRange>>,
+    total: Option<Rc<AllocatedRange>>,
     filter: Rc<FilterId>,
     tables: Rc<Tables>,
     /// If its policy has been `Local`, when this node stops keeping its flows by that.
@@ -90,7 +90,7 @@ impl Installed {
 
 #[derive(Clone)]
 struct InstalledBackend {
-    id: Rc<SlotRange>,
+    id: Rc<AllocatedRange>,
     entry: maps::Backend,
     state: BackendState,
 }
@@ -107,9 +107,9 @@ impl Frontends {
                 backend_stats: load::map(ebpf, "BACKEND_STATS")?,
             },
             timers,
-            frontend_ids: Slots::new(0..sizes.frontends),
-            backend_ids: Slots::new(0..sizes.backends),
-            pages: Pages::new(ebpf, sizes.lines)?,
+            frontend_ids: RangeAllocator::new(0..sizes.frontends),
+            backend_ids: RangeAllocator::new(0..sizes.backends),
+            store: TableStore::new(ebpf, sizes.lines)?,
             filters: Filters::new(ebpf)?,
             cache: FrontendCache::new(ebpf)?,
             hosts: BackendHosts::new(ebpf)?,
@@ -132,35 +132,35 @@ impl Frontends {
         self.maps = larger.maps;
         self.frontend_ids.grow_to(sizes.frontends);
         self.backend_ids.grow_to(sizes.backends);
-        self.pages.move_to(larger.pages);
+        self.store.move_to(larger.store);
         self.hosts.move_to(larger.hosts);
         self.connection_counts.move_to(larger.connection_counts);
         Ok(())
     }
 
-    fn measure(&self, each: fn(&Slots) -> u32) -> Sizes {
+    fn measure(&self, each: fn(&RangeAllocator) -> u32) -> Sizes {
         let [frontends, backends, lines] =
-            [&self.frontend_ids, &self.backend_ids, &self.pages.slots].map(each);
+            [&self.frontend_ids, &self.backend_ids, &self.store.allocator].map(each);
         Sizes { frontends, backends, lines }
     }
 
     pub fn sizes(&self) -> Sizes {
-        self.measure(Slots::len)
+        self.measure(RangeAllocator::len)
     }
 
     pub fn taken(&self) -> Sizes {
-        self.measure(Slots::taken)
+        self.measure(RangeAllocator::taken)
     }
 
     pub(super) fn wanted_sizes(&self) -> Sizes {
-        self.measure(Slots::wanted_len).within_the_kernels()
+        self.measure(RangeAllocator::wanted_len).within_the_kernels()
     }
 
     /// Whether new Services that take so much may be written now. If not, the maps will grow.
     fn has_room_for(&mut self, usage: Usage) -> bool {
         self.frontend_ids.has_room_for(usage.frontends)
             & self.backend_ids.has_room_for(usage.backends)
-            & self.pages.slots.has_room_for(2 * usage.table_bytes / size_of::<Line>())
+            & self.store.allocator.has_room_for(2 * usage.table_bytes / size_of::<Line>())
     }
 
     /// Writes all of a Service's frontends, each from its `table_inputs`. A Service that is new comes
@@ -261,11 +261,11 @@ impl Frontends {
     /// Returns whether any space has become free.
     pub(super) fn reclaim(&mut self, now: Instant) -> bool {
         self.filters.reclaim(now);
-        self.frontend_ids.reclaim(now) | self.backend_ids.reclaim(now) | self.pages.reclaim(now)
+        self.frontend_ids.reclaim(now) | self.backend_ids.reclaim(now) | self.store.reclaim(now)
     }
 
     /// Has the frontends whose time has come steer by their tables alone.
-    pub(super) fn leave_local(&mut self, now: Timestamp) {
+    pub fn end_local_preference(&mut self, now: Timestamp) {
         while let Some(&(until, frontend)) = self.leaving_local.first().filter(|it| it.0 <= now) {
             let leaving =
                 self.installed.get(&frontend).filter(|it| it.was_local_until == Some(until));

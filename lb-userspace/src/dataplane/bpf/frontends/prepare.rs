@@ -14,12 +14,12 @@ use super::{Frontends, Installed, InstalledBackend};
 use crate::{
     dataplane::bpf::{
         Timers,
+        allocator::{AllocatedRange, RangeAllocator},
         histories::TableInputs,
         nodes::Nodes,
         now,
-        slots::{SlotRange, Slots},
         sys::Raw,
-        tables::{Entries, Tables},
+        tables::{BackendSlots, Tables},
     },
     model::{Name, Protocol},
     plan::{Backend, FrontendPlan, Reach},
@@ -50,16 +50,16 @@ impl Frontends {
         let differs = |(address, was): (_, &InstalledBackend)| {
             backends.get(address).is_some_and(|backend| backend.entry != was.entry)
         };
-        let entries = Entries {
+        let backend_slots = BackendSlots {
             of: |address| backends[&address].entry,
             have_changed: old.is_some_and(|old| old.backends.iter().any(differs)),
         };
         let tables = Tables::write(
-            &mut self.pages,
+            &mut self.store,
             plan,
             inputs,
             nodes,
-            entries,
+            backend_slots,
             old.map(|old| &old.tables),
         )?;
 
@@ -99,22 +99,24 @@ impl Frontends {
             filter: *filter,
             prefers_local: (plan.prefers_local || was_local_until.is_some_and(|it| now() < it))
                 .into(),
-            is_scattered: scattered_until.is_some().into(),
+            udp_may_be_anywhere: scattered_until.is_some().into(),
             idle: idle.into(),
             last_resort: own.map_or(BackendId::NONE, |own| backends[&own.address].entry.id),
-            table: tables.entry,
-            local: tables.local,
-            previous: tables.previous,
+            steering: tables.steering,
+            local_backends: tables.local,
+            nodes_before_change: tables.previous,
             former_method: tables.former.0,
-            former: tables.former.1,
-            unsettled_until: scattered_until.unwrap_or_default().max(tables.moved + idle),
+            nodes_by_former_method: tables.former.1,
+            udp_lookup_until: scattered_until.unwrap_or_default().max(tables.moved + idle),
             excluded: plan.excluded.into(),
             keeps_destination: plan.keeps_destination.into(),
             proxy: plan.proxy,
-            trusts_inside: (tables.inside.hashed != tables.entry || plan.keeps_destination).into(),
+            hairpin_choice_is_final: (tables.inside.hashed != tables.steering
+                || plan.keeps_destination)
+                .into(),
             scheduler: stateful.unwrap_or_default(),
             outside: tables.outside,
-            inside: tables.inside,
+            hairpin: tables.inside,
             is_node_address: (plan.reach == Reach::Node).into(),
             is_at_this_node: plan.is_at_this_node.into(),
             zero: [0; 6],
@@ -160,8 +162,8 @@ impl Frontends {
                 id: entry.id,
                 locality,
                 serving: backend.serving.into(),
-                open_outside: backend.open_outside.into(),
-                open_inside: backend.open_inside.into(),
+                takes_outside_flows: backend.takes_outside_flows.into(),
+                takes_hairpin_flows: backend.takes_hairpin_flows.into(),
                 since,
             };
             let installed = InstalledBackend { id, entry, state };
@@ -195,7 +197,7 @@ impl Frontends {
         Ok(backends)
     }
 
-    fn backend_id(&mut self, before: Option<&InstalledBackend>) -> Result<Rc<SlotRange>> {
+    fn backend_id(&mut self, before: Option<&InstalledBackend>) -> Result<Rc<AllocatedRange>> {
         if let Some(before) = before {
             return Ok(before.id.clone());
         }
@@ -209,9 +211,9 @@ impl Frontends {
 
 /// An id whose counters start at zero.
 fn fresh<T: Pod>(
-    ids: &mut Slots,
+    ids: &mut RangeAllocator,
     counters: &mut PerCpuArray<MapData, Raw<T>>,
-) -> Result<Rc<SlotRange>> {
+) -> Result<Rc<AllocatedRange>> {
     let id = ids.take(1)?;
     if id.used_before {
         let cpus = counters.get(&id.start(), 0)?.len();

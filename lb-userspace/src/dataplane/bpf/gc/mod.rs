@@ -153,10 +153,10 @@ impl FlowGc {
         let arrivals = Some(self.arrivals()).filter(|_| !stage.is_moving());
         let established = match arrivals {
             Some(_) if arrivals == self.empty_at => Outcome::of_nothing(),
-            _ => pass.sweep(&flows, None)?,
+            _ => pass.collect_from(&flows, None)?,
         };
         let opened = self.counters.event(Event::Opened);
-        let half_open = pass.sweep(&stage.table(Kind::HalfOpen), Some(&flows))?;
+        let half_open = pass.collect_from(&stage.table(Kind::HalfOpen), Some(&flows))?;
 
         let mut counts =
             FlowCounts { established: established.left, half_open: half_open.left, detours: 0 };

@@ -49,7 +49,11 @@ impl Outcome {
 impl Pass<'_> {
     /// A flow is over when both its directions are. One that has completed its handshake moves to
     /// the `established` table, if there is room.
-    pub fn sweep(&mut self, table: &Table, mut established: Option<&Table>) -> io::Result<Outcome> {
+    pub fn collect_from(
+        &mut self,
+        table: &Table,
+        mut established: Option<&Table>,
+    ) -> io::Result<Outcome> {
         let mut outcome = Outcome::of_nothing();
         table.for_each(|key, entry| {
             outcome.was_empty = false;

@@ -56,8 +56,8 @@ fn pieces() -> impl Strategy<Value = Piece> {
     let protocol = select(&[IpNumber::TCP, IpNumber::UDP, IpNumber::SCTP, IpNumber::ICMP]);
     // Other bytes might look like a checksum that is left to the device, and be changed.
     let payload = vec(0x60..0x80u8, 1..300);
-    let parts = (any::<[bool; 3]>(), protocol, prop_oneof![Just(0), 0..8_000u16], payload);
-    parts.prop_map(|([is_v4, has_options, has_more], protocol, offset, payload)| Piece {
+    let held = (any::<[bool; 3]>(), protocol, prop_oneof![Just(0), 0..8_000u16], payload);
+    held.prop_map(|([is_v4, has_options, has_more], protocol, offset, payload)| Piece {
         is_v4,
         has_options,
         protocol,

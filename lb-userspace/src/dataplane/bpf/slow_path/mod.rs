@@ -79,7 +79,7 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
     let mut slow_path = SlowPath {
         datagrams: load::map(ebpf, "DATAGRAMS")?,
         counters: Counters::open(ebpf)?,
-        sockets: [socket(mark::INWARD)?, socket(mark::REPLAY)?],
+        sockets: [socket(mark::INJECT_INGRESS)?, socket(mark::SEEN_BEFORE)?],
         waiting: VecDeque::new(),
         bytes: 0,
     };

@@ -12,7 +12,7 @@ use crate::{
 
 impl Services {
     /// Follows a change of the store or of the rules, but for the EndpointSlices.
-    pub fn admit(&mut self, before: &Store, store: &Store, rules: Rules) {
+    pub fn select_versions(&mut self, before: &Store, store: &Store, rules: Rules) {
         let reserved = replace(&mut self.rules, rules).differences(&self.rules);
         let mut names =
             BTreeSet::from_iter(changes(&before.services, &store.services).map(|it| it.0));
@@ -36,7 +36,7 @@ impl Services {
             addresses.extend(self.entries.get(name).into_iter().flat_map(|it| &it.addresses));
             match store.services.get(name) {
                 Some(service) => {
-                    let (is_edited, filters) = self.resolve(name, service, store, &lenient);
+                    let (is_edited, filters) = self.evaluate(name, service, store, &lenient);
                     edited.extend(is_edited.then_some(name));
                     earlier.extend(filters.map(|filters| (name, filters)));
                 }
@@ -46,10 +46,10 @@ impl Services {
         }
         self.inherited.clear();
 
-        let resolved = names.into_iter().filter(|name| self.entries.contains_key(name));
-        let resolved = Vec::from_iter(resolved.cloned());
-        let changed = self.settle_clashes(self.neighbours(&resolved, addresses), edited);
-        resolved.iter().chain(&changed).for_each(|name| self.mark_dirty(name));
+        let evaluated = names.into_iter().filter(|name| self.entries.contains_key(name));
+        let evaluated = Vec::from_iter(evaluated.cloned());
+        let changed = self.settle_clashes(self.neighbours(&evaluated, addresses), edited);
+        evaluated.iter().chain(&changed).for_each(|name| self.mark_dirty(name));
         for (name, earlier) in earlier {
             let served = self.entries.get(name).and_then(|entry| entry.served.as_ref());
             if let Some(frontend) = served.and_then(|it| it.filters.widening(&earlier, &it.policy))
@@ -59,18 +59,9 @@ impl Services {
         }
     }
 
-    pub fn follow_slices(&mut self, before: &Store, store: &Store) {
-        for (name, _, slices) in changes(&before.slices, &store.slices) {
-            if let Some(entry) = self.entries.get_mut(name) {
-                entry.slices = slices.cloned().unwrap_or_default();
-                self.mark_dirty(name);
-            }
-        }
-    }
-
     /// Judges a Service's latest version, and its last good one again. Returns whether the former
     /// comes to anything new, and the filters that were in force.
-    fn resolve(
+    fn evaluate(
         &mut self,
         name: &Name,
         service: &Arc<Service>,
@@ -90,20 +81,21 @@ impl Services {
             let slices = store.slices.get(name).cloned().unwrap_or_default();
             Box::new(Entry { served, quota, slices, ..Entry::default() })
         });
-        let resolution = policy::evaluate(service, grant, &self.rules);
-        let is_edited = resolution.policy.as_ref() != entry.wanted.as_ref().map(|it| &*it.policy)
-            || resolution.findings != entry.own_findings;
+        let evaluation = policy::evaluate(service, grant, &self.rules);
+        let is_edited = evaluation.policy.as_ref() != entry.wanted.as_ref().map(|it| &*it.policy)
+            || evaluation.findings != entry.own_findings;
         let filters = entry.served.as_ref().map(|served| served.filters.clone());
-        let latest = resolution.policy.as_ref().or(resolution.refused.as_deref());
+        let latest = evaluation.policy.as_ref().or(evaluation.refused.as_deref());
         entry.served = entry.served.take().and_then(|served| keep(served.service, latest));
         let exposes =
-            |served: &mut Served| resolution.is_exposed_by(&served.policy, grant, &self.rules);
+            |served: &mut Served| evaluation.is_exposed_by(&served.policy, grant, &self.rules);
         if entry.served.take_if(exposes).is_some() {
             warn!("Service {name} is to be internal, so its public version is withdrawn");
         }
         entry.grant = store.grants.get(name).cloned();
-        entry.wanted = resolution.policy.map(|it| Served::new(service.clone(), it, None));
-        (entry.own_findings, entry.closure) = (resolution.findings, resolution.closure);
+        entry.wanted = evaluation.policy.map(|it| Served::new(service.clone(), it, None));
+        (entry.own_findings, entry.deny_all_reason) =
+            (evaluation.findings, evaluation.deny_all_reason);
         (is_edited, filters)
     }
 

@@ -10,22 +10,22 @@ use std::{
 /// A packet that is on its way through a program may still read a range that was just given up.
 pub const QUARANTINE: Duration = Duration::from_millis(100);
 
-/// A range that returns to its [`Slots`] when dropped, so that a failed update leaks nothing.
+/// A range that returns to its [`RangeAllocator`] when dropped, so that a failed update leaks nothing.
 #[derive(Debug)]
-pub struct SlotRange {
+pub struct AllocatedRange {
     range: Range<u32>,
     /// Something may have been written there before.
     pub used_before: bool,
     returns: mpsc::Sender<Range<u32>>,
 }
 
-impl SlotRange {
+impl AllocatedRange {
     pub fn start(&self) -> u32 {
         self.range.start
     }
 }
 
-impl Drop for SlotRange {
+impl Drop for AllocatedRange {
     fn drop(&mut self) {
         let _ = self.returns.send(self.range.clone());
     }
@@ -35,7 +35,7 @@ impl Drop for SlotRange {
 #[error("it waits for the kernel's maps to grow")]
 pub struct Full;
 
-pub struct Slots {
+pub struct RangeAllocator {
     end: u32,
     /// How many are handed out, or have been returned since the last [`Self::reclaim`].
     taken: u32,
@@ -50,9 +50,9 @@ pub struct Slots {
     returns: (mpsc::Sender<Range<u32>>, mpsc::Receiver<Range<u32>>),
 }
 
-impl Slots {
+impl RangeAllocator {
     pub fn new(range: Range<u32>) -> Self {
-        let mut slots = Self {
+        let mut allocator = Self {
             end: range.start,
             taken: 0,
             demand: 0,
@@ -62,11 +62,11 @@ impl Slots {
             resting: VecDeque::new(),
             returns: mpsc::channel(),
         };
-        slots.grow_to(range.end);
-        slots
+        allocator.grow_to(range.end);
+        allocator
     }
 
-    pub fn take(&mut self, len: u32) -> Result<SlotRange, Full> {
+    pub fn take(&mut self, len: u32) -> Result<AllocatedRange, Full> {
         let Some(&(room, start)) = self.by_len.range((len, 0)..).next() else {
             self.demand = self.demand.max(u64::from(self.end) + u64::from(len));
             return Err(Full);
@@ -76,7 +76,11 @@ impl Slots {
         self.taken += len;
         let used_before = start < self.untouched_from;
         self.untouched_from = self.untouched_from.max(start + len);
-        Ok(SlotRange { range: start..start + len, used_before, returns: self.returns.0.clone() })
+        Ok(AllocatedRange {
+            range: start..start + len,
+            used_before,
+            returns: self.returns.0.clone(),
+        })
     }
 
     pub fn len(&self) -> u32 {
@@ -156,33 +160,33 @@ mod tests {
 
     #[test]
     fn returned_ranges_rest_and_then_join_up() {
-        let (mut slots, now) = (Slots::new(0..6), Instant::now());
-        let [a, b, c] = [1, 2, 3].map(|len| slots.take(len).unwrap());
-        assert_eq!([&a, &b, &c].map(SlotRange::start), [0, 1, 3]);
+        let (mut allocator, now) = (RangeAllocator::new(0..6), Instant::now());
+        let [a, b, c] = [1, 2, 3].map(|len| allocator.take(len).unwrap());
+        assert_eq!([&a, &b, &c].map(AllocatedRange::start), [0, 1, 3]);
         assert!(!c.used_before);
-        assert_eq!(slots.taken(), 6);
+        assert_eq!(allocator.taken(), 6);
         drop((a, c, b));
 
-        assert!(!slots.reclaim(now));
-        assert!(slots.take(1).is_err());
-        assert!(slots.reclaim(now + QUARANTINE));
-        assert_eq!(slots.taken(), 0);
-        assert!(slots.take(6).unwrap().used_before);
+        assert!(!allocator.reclaim(now));
+        assert!(allocator.take(1).is_err());
+        assert!(allocator.reclaim(now + QUARANTINE));
+        assert_eq!(allocator.taken(), 0);
+        assert!(allocator.take(6).unwrap().used_before);
     }
 
     #[test]
     fn it_asks_to_grow_before_it_is_full_and_keeps_the_rest_for_what_is_there() {
-        let mut slots = Slots::new(0..12);
-        let _first = slots.take(8).unwrap();
-        assert_eq!(slots.wanted_len(), 12);
-        assert!(slots.has_room_for(1));
-        let _second = slots.take(1).unwrap();
-        assert_eq!(slots.wanted_len(), 24);
+        let mut allocator = RangeAllocator::new(0..12);
+        let _first = allocator.take(8).unwrap();
+        assert_eq!(allocator.wanted_len(), 12);
+        assert!(allocator.has_room_for(1));
+        let _second = allocator.take(1).unwrap();
+        assert_eq!(allocator.wanted_len(), 24);
 
-        assert!(!slots.has_room_for(41));
-        assert_eq!(slots.wanted_len(), 100);
-        slots.grow_to(100);
-        assert!(slots.has_room_for(41));
-        assert_eq!((slots.take(91).unwrap().start(), slots.wanted_len()), (9, 200));
+        assert!(!allocator.has_room_for(41));
+        assert_eq!(allocator.wanted_len(), 100);
+        allocator.grow_to(100);
+        assert!(allocator.has_room_for(41));
+        assert_eq!((allocator.take(91).unwrap().start(), allocator.wanted_len()), (9, 200));
     }
 }

@@ -18,21 +18,21 @@ use lb_common::maps::{
 };
 
 use super::{
+    allocator::{AllocatedRange, RangeAllocator},
     load,
-    slots::{SlotRange, Slots},
     sys::Bulk,
 };
 use crate::plan::NodeTable;
 
-pub struct Pages {
+pub struct TableStore {
     lines: Bulk<u32, Line>,
-    pub slots: Slots,
-    shared: HashMap<Recipe, Weak<Part>>,
+    pub allocator: RangeAllocator,
+    shared: HashMap<TableKey, Weak<TableLines>>,
 }
 
-/// All that a shared part is built from.
+/// All that a shared table is built from.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Recipe {
+pub enum TableKey {
     /// The buckets of a consistent table of these addresses and weights.
     Hashed(Box<[(IpAddr, u16)]>),
     /// Those of one round of turns with these weights.
@@ -47,100 +47,100 @@ pub enum Recipe {
 pub type EntryKey = (IpAddr, u16, u32, bool);
 
 /// Lines that stay taken for as long as this is held.
-pub struct Part {
+pub struct TableLines {
     /// Its backend slots count only if they are among the lines too.
     table: Table,
-    _lines: Vec<SlotRange>,
+    _lines: Vec<AllocatedRange>,
 }
 
-/// The parts of one frontend's tables.
-pub type Parts = Vec<Rc<Part>>;
+/// The lines of one frontend's tables.
+pub type HeldLines = Vec<Rc<TableLines>>;
 
-impl Pages {
+impl TableStore {
     pub fn new(ebpf: &Ebpf, len: u32) -> Result<Self> {
         let lines = load::bulk(ebpf, "BUCKETS")?;
-        Ok(Self { lines, slots: Slots::new(0..len), shared: HashMap::new() })
+        Ok(Self { lines, allocator: RangeAllocator::new(0..len), shared: HashMap::new() })
     }
 
     /// Goes on with the array of `larger`, which has been filled from this one's.
     pub fn move_to(&mut self, larger: Self) {
         self.lines = larger.lines;
-        self.slots.grow_to(larger.slots.len());
+        self.allocator.grow_to(larger.allocator.len());
     }
 
-    /// A table with backend slots of its own, and the buckets of a recipe.
+    /// A table with backend slots of its own, and the buckets of a key.
     pub fn backends(
         &mut self,
         slots: &[Backend],
-        recipe: Recipe,
+        table_key: TableKey,
         build: impl FnOnce() -> Vec<u16>,
-        parts: &mut Parts,
+        held: &mut HeldLines,
     ) -> Result<Table> {
         if slots.is_empty() {
             return Ok(Table::default());
         }
         let own = self.write(pack_slots(slots))?;
-        let shared = self.share(recipe, parts, |pages| {
+        let shared = self.share(table_key, held, |store| {
             let buckets = build();
-            let lines = pages.write(pack_buckets(slots.len(), &buckets))?;
+            let lines = store.write(pack_buckets(slots.len(), &buckets))?;
             let table = Table::new((0, slots.len()), (lines.start(), buckets.len()));
-            Ok(Part { table, _lines: vec![lines] })
+            Ok(TableLines { table, _lines: vec![lines] })
         })?;
         let table = shared.with_slots(own.start());
-        parts.push(Part { table, _lines: vec![own] }.into());
+        held.push(TableLines { table, _lines: vec![own] }.into());
         Ok(table)
     }
 
     pub fn node_table<'a>(
         &mut self,
-        recipe: Recipe,
+        table_key: TableKey,
         build: impl FnOnce() -> NodeTable<'a>,
         path: impl Fn(&str) -> PathId,
-        parts: &mut Parts,
+        held: &mut HeldLines,
     ) -> Result<Table> {
-        self.share(recipe, parts, |pages| {
+        self.share(table_key, held, |store| {
             let nodes = build();
             if nodes.buckets.is_empty() {
-                return Ok(Part { table: Table::default(), _lines: Vec::new() });
+                return Ok(TableLines { table: Table::default(), _lines: Vec::new() });
             }
             let paths = Vec::from_iter(nodes.slots().map(|node| node.map_or(PathId::NONE, &path)));
-            let slots = pages.write(pack_slots(&paths))?;
-            let buckets = pages.write(pack_buckets(paths.len(), &nodes.buckets))?;
+            let slots = store.write(pack_slots(&paths))?;
+            let buckets = store.write(pack_buckets(paths.len(), &nodes.buckets))?;
             let table =
                 Table::new((slots.start(), paths.len()), (buckets.start(), nodes.buckets.len()));
-            Ok(Part { table, _lines: vec![slots, buckets] })
+            Ok(TableLines { table, _lines: vec![slots, buckets] })
         })
     }
 
     /// Returns whether any lines have become free.
     pub fn reclaim(&mut self, now: Instant) -> bool {
-        let has_freed = self.slots.reclaim(now);
+        let has_freed = self.allocator.reclaim(now);
         if has_freed {
-            self.shared.retain(|_, part| part.strong_count() > 0);
+            self.shared.retain(|_, shared| shared.strong_count() > 0);
         }
         has_freed
     }
 
     fn share(
         &mut self,
-        recipe: Recipe,
-        parts: &mut Parts,
-        make: impl FnOnce(&mut Self) -> Result<Part>,
+        table_key: TableKey,
+        held: &mut HeldLines,
+        make: impl FnOnce(&mut Self) -> Result<TableLines>,
     ) -> Result<Table> {
-        let part = match self.shared.get(&recipe).and_then(Weak::upgrade) {
-            Some(part) => part,
+        let shared = match self.shared.get(&table_key).and_then(Weak::upgrade) {
+            Some(shared) => shared,
             None => {
-                let part = Rc::new(make(self)?);
-                self.shared.insert(recipe, Rc::downgrade(&part));
-                part
+                let shared = Rc::new(make(self)?);
+                self.shared.insert(table_key, Rc::downgrade(&shared));
+                shared
             }
         };
-        Ok(parts.push_mut(part).table)
+        Ok(held.push_mut(shared).table)
     }
 
-    fn write(&mut self, lines: impl ExactSizeIterator<Item = Line>) -> Result<SlotRange> {
-        let place = self.slots.take(lines.len() as u32)?;
-        self.lines.write((place.start()..).zip(lines))?;
-        Ok(place)
+    fn write(&mut self, lines: impl ExactSizeIterator<Item = Line>) -> Result<AllocatedRange> {
+        let range = self.allocator.take(lines.len() as u32)?;
+        self.lines.write((range.start()..).zip(lines))?;
+        Ok(range)
     }
 }
