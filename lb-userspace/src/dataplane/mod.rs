@@ -85,8 +85,7 @@ impl Dataplane {
     /// Writes what has changed, and what an earlier call has left undone.
     pub async fn apply(&mut self, desired: &DesiredState, changes: &Changes) -> Observed {
         let now = Instant::now();
-        let mut observed =
-            Observed { has_freed_room: self.bpf.reclaim(now), ..Observed::default() };
+        let mut observed = Observed::default();
         self.mark_stale(changes);
         let has_drifted = changes.tick && self.tick(desired, changes, now).await;
         if self.interruption.is_none() || changes.has_writes() || has_drifted {
@@ -97,6 +96,9 @@ impl Dataplane {
         if self.interruption.is_some() && desired.vips_are_current {
             self.announcer.send(&changes.frames, now);
         }
+
+        // This looks at every shared table, so no write waits for it.
+        observed.has_freed_room = self.bpf.reclaim(now);
 
         let hooks = &self.bpf.hooks;
         let problems = &mut observed.problems;

@@ -29,10 +29,11 @@ impl Core {
         if let Some(problem) = observed.interruption.take_if(|_| !self.feedback.is_ready) {
             return Err(problem);
         }
+        self.services.observe(observed.services, &mut self.desired);
         if observed.has_grown || observed.has_freed_room {
             self.services.resume(observed.has_grown);
         }
-        self.services.observe(observed.services, &mut self.desired);
+
         self.feedback.is_interrupted = observed.interruption.is_some();
         observed.problems.extend(observed.interruption);
         report(&mut self.feedback.problems, observed.problems);

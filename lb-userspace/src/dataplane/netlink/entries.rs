@@ -48,6 +48,9 @@ impl Entries {
         }
         self.addresses =
             installed.iter().filter(|it| matches!(it, Entry::Address(_))).copied().collect();
+        if self.wanted.keys().eq(installed) {
+            return;
+        }
         let missing = self.wanted.keys().filter(|entry| !installed.contains(entry));
         let stray = installed.iter().filter(|entry| !self.wanted.contains_key(entry));
         // One that has failed waits for its retry.
