@@ -73,8 +73,7 @@ fn a_node_that_its_peers_do_not_accept_claims_nothing(attach: Attach) {
 
 #[scenario(native)]
 fn the_majority_fails_over_beside_a_node_with_another_key(attach: Attach) {
-    // The stranger takes over from an agent that is away for 3 s, so a restart has a deadline.
-    let lab = with_a_key_file_each(Config { alone: true, ..attach.into() });
+    let lab = with_a_key_file_each(attach);
     lab.apply(&Service::web(&lab.pods([0, 1, 2])));
     let stranger = return_with_another_key(&lab);
     assert_claims_nothing(&lab, stranger);
@@ -98,14 +97,16 @@ fn the_majority_fails_over_beside_a_node_with_another_key(attach: Attach) {
 
 #[scenario(native)]
 fn of_two_nodes_whose_keys_differ_the_owner_stays(attach: Attach) {
-    // The restart has a deadline here too.
-    let lab = with_a_key_file_each(Config { nodes: 2, alone: true, ..attach.into() });
+    let lab = with_a_key_file_each(Config { nodes: 2, ..attach.into() });
     lab.apply(&Service::web(&lab.pods([0, 1])));
     let stranger = return_with_another_key(&lab);
     assert_claims_nothing(&lab, stranger);
 
     let owner = lab.successor(VIPS[0], stranger);
     owner.agent.stop();
+    // By then the stranger has missed the agent's gossip, and its datapath's answers alone are left.
+    thread::sleep(lab::scaled(Duration::from_secs(5)));
+    assert!(VIPS.into_iter().all(|vip| lab.responders(vip).iter().eq([owner.name()])));
     owner.agent.start();
     assert_claims_nothing(&lab, stranger);
 

@@ -182,19 +182,31 @@ impl Election {
 
     /// Takes another node's claim from the wire.
     pub fn hear(&mut self, vip: IpAddr, claim: &Claim, actions: &mut Actions) {
-        let is_news = !self.is_replayed(claim);
+        if self.is_replayed(claim) {
+            return;
+        }
+        let (is_quorate, term) = (claim.is_quorate.is_set(), claim.term());
+        let rank = Rank { is_quorate, term, node_hash: claim.node_hash() };
+        self.overhear(vip, (claim.purpose == Purpose::CLAIM).then_some(rank), actions);
+    }
+
+    /// Leaves a VIP to an owner whose claim cannot be read, for as long as that one answers.
+    pub fn give_way(&mut self, vip: IpAddr, actions: &mut Actions) {
+        self.overhear(vip, self.vips.get(&vip).map(VipElection::winning_claim), actions);
+    }
+
+    /// Takes a claim or, without one, a query.
+    fn overhear(&mut self, vip: IpAddr, claim: Option<Rank>, actions: &mut Actions) {
         let quorum = &self.quorum;
-        let Some(election) = self.vips.get_mut(&vip).filter(|_| is_news) else { return };
+        let Some(election) = self.vips.get_mut(&vip) else { return };
         let before = (election.hold(), election.owner(quorum));
-        if claim.purpose == Purpose::CLAIM {
-            let (is_quorate, term, node_hash) =
-                (claim.is_quorate.is_set(), claim.term(), claim.node_hash());
-            election.hear(Rank { is_quorate, term, node_hash }, quorum);
+        if let Some(claim) = claim {
+            election.hear(claim, quorum);
         }
         self.has_timers |= election.counts_ticks(quorum);
         actions.answers.extend(election.hold().map(|_| vip));
-        actions
-            .changed
-            .extend(((election.hold(), election.owner(quorum)) != before).then_some(vip));
+        if (election.hold(), election.owner(quorum)) != before {
+            actions.changed.insert(vip);
+        }
     }
 }

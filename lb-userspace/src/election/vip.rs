@@ -55,6 +55,12 @@ impl VipElection {
         self.hold().map(|hold| hold.rank(quorum.node_hash))
     }
 
+    /// One that beats this node's, and that the gossip of any known owner outdates.
+    pub fn winning_claim(&self) -> Rank {
+        let term = Term(self.highest.0.saturating_add(self.held.is_some().into()));
+        Rank { is_quorate: true, term, node_hash: NodeHash::default() }
+    }
+
     fn best_other_claim(&self) -> Option<Rank> {
         self.input.leader.max(self.overheard)
     }

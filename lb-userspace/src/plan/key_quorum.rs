@@ -27,7 +27,7 @@ impl Acceptance {
     }
 }
 
-/// For as long as an agent with another key is heard, whether each node has had this one's.
+/// For as long as a node with another key is at work, whether each node has had this one's.
 ///
 /// A node that falls silent stays on its side. Otherwise a death would leave the majority tied, and
 /// unable to take over from the dead node.
@@ -35,15 +35,28 @@ impl Acceptance {
 pub struct KeyQuorum(BTreeMap<NodeName, bool>);
 
 impl KeyQuorum {
-    /// Returns whether anything has changed.
-    pub fn follow(&mut self, cluster: &Cluster) -> bool {
-        let keys_differ = cluster.nodes.values().any(|node| node.has_another_key);
-        let sides = cluster.nodes.iter().filter(|_| keys_differ).filter_map(|(name, node)| {
+    /// The other side's datapaths `may_answer` for VIPs even if its agents are silent. Returns
+    /// whether anything has changed.
+    pub fn follow(&mut self, cluster: &Cluster, may_answer: bool) -> bool {
+        let sides = cluster.nodes.iter().filter_map(|(name, node)| {
             let heard = (node.agent_alive || node.has_another_key).then_some(node.agent_alive);
             Some((name.clone(), heard.or(self.0.get(name).copied())?))
         });
-        let next = Self(sides.collect());
+        let mut next = Self(sides.collect());
+        let is_at_work = may_answer || cluster.nodes.values().any(|node| node.has_another_key);
+        if !is_at_work || next.0.values().all(|&has_ours| has_ours) {
+            next.0.clear();
+        }
         std::mem::replace(self, next) != *self
+    }
+
+    pub fn has_another_key(&self, node: &str) -> bool {
+        self.0.get(node) == Some(&false)
+    }
+
+    /// Whether this side keeps a VIP that both sides of a tie answer for. One has the first node.
+    pub fn prevails(&self) -> bool {
+        self.0.values().next() == Some(&true)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,7 +86,7 @@ mod tests {
             for (node, letter) in cluster.nodes.values_mut().skip(1).zip(view.chars()) {
                 (node.agent_alive, node.has_another_key) = (letter == 'o', letter == 'x');
             }
-            quorum.follow(&cluster);
+            quorum.follow(&cluster, false);
         }
         quorum.acceptance()
     }

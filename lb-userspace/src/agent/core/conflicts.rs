@@ -93,10 +93,13 @@ impl Core {
             if claim.purpose != Purpose::NONE {
                 self.vips.election.hear(vip, &claim, &mut actions);
                 claimants.insert(claim.node_hash());
-            } else if self.conflicts.hear_host(vip, sender, now) {
+                continue;
+            }
+            if self.vips.election.owns(vip) && self.conflicts.hear_host(vip, sender, now) {
                 self.pending.changes.frames.defences.insert(vip);
                 self.pending.review_node = true;
             }
+            self.hear_the_other_side(vip, &mut actions);
         }
         let apart =
             self.desired.node.cluster.peers().filter(|(_, it)| !(it.alive && it.agent_alive));

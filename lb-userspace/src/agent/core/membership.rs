@@ -173,7 +173,7 @@ impl Membership {
                 let (node, this) = names();
                 problems.push(Problem::TunnelBlocked { node, this, port: self.ports.tunnel });
             }
-            if peer.has_another_key {
+            if peer.has_another_key || self.key_quorum.has_another_key(node) {
                 let (node, this) = names();
                 problems.push(Problem::KeysDiffer { node, this, consequence });
             }

@@ -16,6 +16,7 @@ mod keys;
 mod live_flows;
 mod membership;
 mod node;
+mod other_keys;
 mod readiness;
 mod route_preference;
 mod services;
@@ -116,6 +117,8 @@ pub struct Core {
     services: Services,
     vips: Vips,
     conflicts: Conflicts,
+    /// The ticks since the last sign of the nodes that have another key.
+    unanswered_probes: u32,
     desired: DesiredState,
     feedback: Feedback,
     backoff: Backoff,
@@ -146,6 +149,7 @@ impl Core {
             ),
             vips: Vips::new(saved.owned, saved.kept_in_a_tie, exported.keys().copied().collect()),
             conflicts: Conflicts::default(),
+            unanswered_probes: 0,
             this: ThisNode::default(),
             desired: DesiredState::default(),
             feedback: Feedback::default(),
@@ -274,6 +278,7 @@ impl Core {
         self.vips.election.rest(TICK.div_duration_f32(ELECTION_TICK).round() as u32);
         self.services.requeue_over_quota();
         self.pending.review_node |= self.conflicts.has_news(now);
+        self.probe_the_other_side();
         (self.pending.changes.tick, self.pending.changes.live_flows) = (true, self.live_flows());
         self.retry_if_due(now);
     }

@@ -1,7 +1,7 @@
 //! Works out what the inputs mean for this node: its uplinks, its view of the cluster, and the
 //! programs' settings.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{collections::BTreeSet, mem::replace, time::Instant};
 
 use lb_common::{
     maps::{MAX_UPLINKS, Settings, Uplink},
@@ -9,7 +9,7 @@ use lb_common::{
 };
 use tracing::{info, warn};
 
-use super::{Core, Inputs, report, route_preference, vips::Topology};
+use super::{Core, Inputs, other_keys::PROBE_TICKS, report, route_preference, vips::Topology};
 use crate::{
     cluster::{Key, Presence},
     model::{Host, Problem, cause},
@@ -44,7 +44,8 @@ impl Core {
             self.pending.changes.frames.repeat_all = true;
         }
         if peers.settled {
-            self.pending.save |= self.membership.key_quorum.follow(&cluster);
+            let may_answer = self.unanswered_probes <= PROBE_TICKS;
+            self.pending.save |= self.membership.key_quorum.follow(&cluster, may_answer);
         }
 
         problems.extend(self.membership.problems(&peers));
@@ -78,7 +79,7 @@ impl Core {
         let presence =
             |name: &str| peers.nodes.get(name).map_or(Presence::Missing, |peer| peer.presence);
         let misses_a_node = cluster.peers().any(|(name, _)| presence(name) == Presence::Missing);
-        self.desired.node = NodeConfig {
+        let node = NodeConfig {
             settings: self.settings(&cluster, &host, &links),
             misses_a_node,
             tunnels: plan::tunnels(&cluster, &host, &links),
@@ -87,7 +88,8 @@ impl Core {
             host,
             links,
         };
-        (self.pending.changes.node, self.pending.effects.publish) = (true, true);
+        self.pending.changes.node |= replace(&mut self.desired.node, node) != self.desired.node;
+        self.pending.effects.publish = true;
 
         if self.feedback.is_ready {
             problems.extend(missing_next_hops(&self.desired.node));

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     PODS, ROUTED, VIP,
-    lab::Lab,
+    lab::{Lab, plain_answer},
     objects::{Service, UPLINK, node, pool},
 };
 use crate::{agent::core::Event, cluster::Presence};
@@ -100,6 +100,79 @@ fn in_a_tie_of_keys_each_side_keeps_its_addresses_and_takes_no_more() {
     lab.apply(pool("far", json!({"addresses": ["203.0.113.0/24"], "announce": "Layer2"})));
     lab.pass(5 * SECOND);
     assert_eq!(lab.claimants(ROUTED), "");
+}
+
+/// Returns the numbers of the owner of [`VIP`], and of the node that has been given another key.
+fn lab_with_another_key(nodes: u8) -> (Lab, usize, usize) {
+    let mut lab = lab(nodes);
+    let first = owner(&lab);
+    let stranger = first % usize::from(nodes) + 1;
+    lab.node(stranger).key = "another";
+    lab.restart(stranger);
+    (lab, first, stranger)
+}
+
+#[test]
+fn a_node_with_another_key_takes_nothing_from_datapaths_whose_agents_are_away() {
+    for nodes in [2, 3] {
+        let (mut lab, first, stranger) = lab_with_another_key(nodes);
+        let others = Vec::from_iter((1..=usize::from(nodes)).filter(|&it| it != stranger));
+        others.iter().for_each(|&it| lab.node(it).is_agent_alive = false);
+        lab.pass(5 * SECOND);
+        lab.restart(stranger);
+        lab.pass(5 * SECOND);
+        assert_eq!(lab.claimants(VIP), "");
+        assert!(lab.node(stranger).describe().contains("differ"));
+
+        others.iter().for_each(|&it| lab.restart(it));
+        lab.pass(5 * SECOND);
+        assert_eq!(owner(&lab), first);
+
+        others.iter().for_each(|&it| lab.kill(it));
+        lab.pass(2 * SECOND);
+        assert_eq!(owner(&lab), stranger);
+    }
+}
+
+#[test]
+fn in_a_tie_of_keys_a_former_owner_leaves_an_address_to_its_successor() {
+    let (mut lab, first, stranger) = lab_with_another_key(2);
+    lab.kill(first);
+    lab.pass(2 * SECOND);
+    lab.node(first).presence = Presence::Alive;
+    lab.restart(first);
+    lab.pass(5 * SECOND);
+    assert_eq!(owner(&lab), stranger);
+}
+
+#[test]
+fn in_a_tie_of_keys_one_of_two_owners_gives_way_for_as_long_as_the_other_answers() {
+    let (mut lab, first, _) = lab_with_another_key(2);
+    lab.kill(first);
+    lab.pass(2 * SECOND);
+    // It was only cut off.
+    (lab.node(first).presence, lab.node(first).is_agent_alive) = (Presence::Alive, true);
+    lab.pass(SECOND);
+    assert_eq!(lab.claimants(VIP), "n1 n2");
+
+    (1..=2).for_each(|number| lab.send(number, plain_answer(VIP.parse().unwrap())));
+    lab.pass(5 * SECOND);
+    assert_eq!(lab.claimants(VIP), "n1");
+
+    // Its gossip still arrives, and its answers do not.
+    lab.node(1).presence = Presence::Missing;
+    lab.pass(2 * SECOND);
+    assert_eq!(lab.claimants(VIP), "n1 n2");
+}
+
+#[test]
+fn another_hosts_answer_is_a_conflict_only_at_the_owner_and_moves_nothing() {
+    let mut lab = lab(2);
+    let first = owner(&lab);
+    (1..=2).for_each(|number| lab.send(number, plain_answer(VIP.parse().unwrap())));
+    lab.pass(SECOND);
+    let problems = [first, 3 - first].map(|number| lab.node(number).status().problems.len());
+    assert_eq!((owner(&lab), problems), (first, [1, 0]));
 }
 
 #[test]

@@ -2,12 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem::take,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use lb_common::{net::IfIndex, wire::claim::Term};
+use lb_common::{
+    net::IfIndex,
+    wire::claim::{NeighbourEvent, Term},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -56,11 +60,14 @@ pub struct Kernel {
     pub problems: BTreeSet<Problem>,
     pub unattached: BTreeSet<IfIndex>,
     exported: BTreeMap<IpAddr, u32>,
+    /// The VIPs that have been probed for, and not answered for yet.
+    probed: Vec<IpAddr>,
 }
 
 impl Kernel {
     fn apply(&mut self, desired: &DesiredState, changes: &Changes) -> Observed {
         changes.removed_frontends.iter().for_each(|it| _ = self.frontends.remove(it));
+        self.probed.extend(changes.frames.probes.iter().map(|&(vip, _)| vip));
         let mut services = Vec::new();
         for change in &changes.services {
             let (service, cause) = (change.name.clone(), "no memory".into());
@@ -151,6 +158,11 @@ impl Node {
         assert_eq!(before, *self.core.desired());
         self.changes.truncate(changes);
     }
+}
+
+/// ARP or NDP that answers for a VIP, and has no claim that the receiver can read.
+pub fn plain_answer(vip: IpAddr) -> Event {
+    Event::Neighbours(vec![NeighbourEvent { vip: vip.into(), ..NeighbourEvent::default() }])
 }
 
 impl Lab {
@@ -264,9 +276,24 @@ impl Lab {
                 node.core.has_election_timers().then(|| node.send(Event::ElectionTick, now));
                 ticks.then(|| node.send(Event::Tick, now));
             }
+            self.answer_probes();
             self.gossip();
         }
         self.settle();
+    }
+
+    /// A datapath answers the probe of a node with another key as it does any host's, and needs no
+    /// agent for that.
+    fn answer_probes(&mut self) {
+        let now = self.now();
+        for index in 0..self.nodes.len() {
+            let mut vips = take(&mut self.nodes[index].kernel.probed);
+            let is_in_reach =
+                |it: &&Node| it.key != self.nodes[index].key && it.presence == Presence::Alive;
+            let others = self.nodes.iter().filter(is_in_reach);
+            vips.retain(|&vip| others.clone().any(|it| it.core.vips.election.owns(vip)));
+            vips.into_iter().for_each(|vip| self.nodes[index].send(plain_answer(vip), now));
+        }
     }
 
     fn now(&self) -> Now {

@@ -1,0 +1,44 @@
+//! Keeps a VIP from having two owners while the nodes' cluster keys differ.
+//!
+//! Neither side can read the other's gossip or claims, so each goes by plain ARP and NDP.
+
+use std::net::IpAddr;
+
+use super::Core;
+use crate::{
+    election::Actions,
+    plan::{Acceptance, Reach},
+};
+
+/// How many VIPs are probed in each tick, and in how many ticks one of them must be answered for.
+const PROBED_VIPS: usize = 64;
+pub const PROBE_TICKS: u32 = 4;
+
+impl Core {
+    /// A datapath answers for its VIPs while its agent is away. So once the other side's agents are
+    /// silent, it is gone only if these probes go unanswered too.
+    pub(super) fn probe_the_other_side(&mut self) {
+        let is_heard = self.inputs.peers.nodes.values().any(|peer| peer.has_another_key);
+        if is_heard || self.membership.key_quorum.is_empty() {
+            self.unanswered_probes = 0;
+            return;
+        }
+        self.unanswered_probes += 1;
+        self.pending.review_node |= self.unanswered_probes > PROBE_TICKS;
+        let vips = self.desired.vips.iter();
+        let unowned = vips.filter(|(_, it)| it.reach == Reach::Layer2 && it.owner.is_none());
+        let probes = unowned.map(|(&vip, _)| vip).take(PROBED_VIPS).collect();
+        self.act(Actions { probes, ..Actions::default() });
+    }
+
+    /// Takes a frame that answers for a VIP without a claim that this node can read.
+    pub(super) fn hear_the_other_side(&mut self, vip: IpAddr, actions: &mut Actions) {
+        let (quorum, election) = (&self.membership.key_quorum, &mut self.vips.election);
+        if election.owner(vip).is_none() {
+            self.unanswered_probes = 0;
+        }
+        if quorum.acceptance() == Acceptance::Tied && !(election.owns(vip) && quorum.prevails()) {
+            election.give_way(vip, actions);
+        }
+    }
+}
