@@ -41,6 +41,23 @@ fn auto_falls_back_to_tc_and_says_why() {
     }
 }
 
+#[test]
+fn an_agent_that_is_held_to_tc_leaves_no_xdp_program_loaded() {
+    let lab = Lab::start(Config { nodes: 1, ..Attach::Native.into() });
+    lab.apply(&Service::web(&lab.pods([0])));
+    let (node, flows) = (&lab.nodes[0], Flows::open(&lab.client, VIPS, 5));
+    let earlier = node.programs()["penstock_xdp"].id();
+
+    node.agent.stop();
+    node.agent.set_flags(&[Attach::Tc.flag()]);
+    node.agent.start();
+    flows.check();
+    assert!(!node.programs().contains_key("penstock_xdp"));
+    wait_until("the kernel to free it", || {
+        aya::programs::loaded_programs().flatten().all(|program| program.id() != earlier)
+    });
+}
+
 #[scenario(native)]
 fn changes_to_the_hosts_network_are_followed(attach: Attach) {
     let lab = Lab::start(Config { nodes: 2, ..attach.into() });

@@ -40,6 +40,7 @@ impl Agent {
                     self.handle(Event::Drain(is_draining))?;
                     // Whoever is told so may reboot the node at once.
                     self.save().await;
+                    self.reconcile().await?;
                 }
                 let _ = reply.send(self.drain_progress());
             }

@@ -111,7 +111,7 @@ impl Agent {
                 }
                 Some(command) = commands.recv() => {
                     self.answer(command).await?;
-                    Event::Idle
+                    continue;
                 }
                 () = &mut stop, if requests.is_none() => {
                     let Some((listener, in_flight)) = self.listener.leave() else { break };

@@ -15,7 +15,7 @@ use aya::Ebpf;
 
 use super::{
     Pins, Sizes,
-    load::{self, Loader},
+    load::{self, Loader, Parts},
     migrate::Stage,
     sys,
 };
@@ -37,11 +37,11 @@ impl Growth {
         stages: Vec<Arc<Stage>>,
         pins: &Pins,
         [old, sizes]: [Sizes; 2],
-        trace: bool,
+        parts: Parts,
     ) -> Result<Self> {
         let both = old.of_each_map().into_iter().zip(sizes.of_each_map());
         let grown = Vec::from_iter(both.filter(|(old, new)| old != new).map(|((name, _), _)| name));
-        let mut loader = Loader::new(pins, sizes, trace)?;
+        let mut loader = Loader::new(pins, sizes, parts)?;
         loader.share(ebpf, &grown)?;
         let loading = thread::Builder::new().spawn(move || {
             sys::give_way();

@@ -24,21 +24,30 @@ pub const SWITCHED: &str = "SWITCHED";
 /// What one agent hands to the next, besides the flow tables.
 const COUNTERS: [&str; 2] = ["DROPS", "EVENTS"];
 
+/// What is loaded, beside the tc programs.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    /// Verifying the XDP program takes a fifth of a start, which `--attach=tc` can do without.
+    pub xdp: bool,
+    /// The code behind `--trace-packets`.
+    pub trace: bool,
+}
+
 /// Loads the programs once for each stage of a map migration, all on the same configuration.
 pub struct Loader {
     sizes: Sizes,
-    trace: bool,
+    parts: Parts,
     /// aya takes an existing map only from a pin.
     scratch: PathBuf,
     shared: BTreeMap<String, PathBuf>,
 }
 
 impl Loader {
-    pub fn new(pins: &Pins, sizes: Sizes, trace: bool) -> Result<Self> {
+    pub fn new(pins: &Pins, sizes: Sizes, parts: Parts) -> Result<Self> {
         let scratch = pins.of("loading");
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir(&scratch).with_context(|| format!("cannot make {}", scratch.display()))?;
-        let mut loader = Self { sizes, trace, scratch, shared: BTreeMap::new() };
+        let mut loader = Self { sizes, parts, scratch, shared: BTreeMap::new() };
         let fits = |map: MapInfo| (map.value_size(), map.max_entries()) == (u64::BITS / 8, SLOTS);
         for name in COUNTERS {
             let mut pinned = pins.in_any_layout(&[name])?.into_iter().map(|(_, pin)| pin);
@@ -57,7 +66,7 @@ impl Loader {
             pinned.insert(name, pin);
         }
 
-        let level = if self.trace { aya_log::Level::Debug as u8 } else { 0 };
+        let level = if self.parts.trace { aya_log::Level::Debug as u8 } else { 0 };
         let (moving, longer, cached) = (stage.moving(), stage.longer(), self.sizes.cache_len());
         let mut loader = EbpfLoader::new();
         (loader.btf(None).verifier_log_level(VerifierLogLevel::STATS))
@@ -72,7 +81,7 @@ impl Loader {
             loader.map_pin_path(name, pin);
         }
         let mut ebpf = loader.load(OBJECT).context("the kernel refused the maps")?;
-        load_programs(&mut ebpf)?;
+        load_programs(&mut ebpf, self.parts)?;
 
         self.pin_shared(&ebpf, |name| pinned.contains_key(name))?;
         Ok(ebpf)
@@ -112,8 +121,9 @@ fn shared_maps(ebpf: &Ebpf) -> impl Iterator<Item = (&str, &Map)> {
 }
 
 /// Loads the programs in parallel, since the verifier takes most of an agent's start.
-fn load_programs(ebpf: &mut Ebpf) -> Result<()> {
+fn load_programs(ebpf: &mut Ebpf, parts: Parts) -> Result<()> {
     let mut programs = Vec::from_iter(ebpf.programs_mut());
+    programs.retain(|(_, program)| parts.xdp || !matches!(program, Program::Xdp(_)));
     programs.sort_by_key(|(name, _)| *name);
     thread::scope(|scope| {
         let start = |(name, program)| scope.spawn(move || load_program(name, program));
@@ -180,7 +190,12 @@ pub fn map_data(ebpf: &Ebpf, name: &str) -> Result<MapData> {
 /// Pins the programs, and all maps but the flow tables.
 pub fn pin(ebpf: &mut Ebpf, pins: &Pins) -> Result<()> {
     for (name, program) in ebpf.programs_mut() {
-        pins.replace(name, |path| program.pin(path))?;
+        if program.fd().is_ok() {
+            pins.replace(name, |path| program.pin(path))?;
+        } else {
+            // An earlier agent's program would keep that agent's maps alive.
+            let _ = fs::remove_file(pins.of(name));
+        }
     }
     shared_maps(ebpf).try_for_each(|(name, map)| pins.replace(name, |path| map.pin(path)))
 }

@@ -101,7 +101,7 @@ pub struct Bpf {
     growth: Option<Growth>,
     /// Why the maps could not grow. Until that is cleared, it is not tried again.
     pub growth_failure: Option<Problem>,
-    trace: bool,
+    parts: load::Parts,
     pub pins: Pins,
     pinned: bool,
     settings: (Array<MapData, Raw<Settings>>, Settings),
@@ -118,7 +118,8 @@ impl Bpf {
         timers: Timers,
         trace: bool,
     ) -> Result<Self> {
-        let (migration, ebpf) = Migration::begin(&pins, limits, sizes, preallocated, trace)?;
+        let parts = load::Parts { xdp: attach != Attach::Tc, trace };
+        let (migration, ebpf) = Migration::begin(&pins, limits, sizes, preallocated, parts)?;
         slow_path::serve(&ebpf)?;
         Ok(Self {
             frontends: Frontends::new(&ebpf, sizes, timers)?,
@@ -132,7 +133,7 @@ impl Bpf {
             pinned: false,
             growth: None,
             growth_failure: None,
-            trace,
+            parts,
             ebpf,
             migration,
             pins,
@@ -220,7 +221,7 @@ impl Bpf {
         let sizes = [self.frontends.sizes(), self.frontends.wanted_sizes()];
         if self.growth.is_none() && self.growth_failure.is_none() && sizes[0] != sizes[1] {
             let stages = self.migration.stages();
-            let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.trace);
+            let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.parts);
             self.growth = begun.map_err(|error| self.fail_to_grow(error)).ok();
         }
         self.growth.is_some()
@@ -239,7 +240,7 @@ impl Bpf {
         let mut loaded = growth.finish(&self.ebpf)?.into_iter();
         let mut ebpf = loaded.next().context("no programs were loaded")?;
         self.migration.catch_up(&ebpf)?;
-        if self.trace {
+        if self.parts.trace {
             load::forward_trace(&mut ebpf)?;
         }
         let vips = Vips::new(&ebpf)?;

@@ -40,19 +40,19 @@ impl Migration {
         limits: &Limits,
         sizes: Sizes,
         preallocated: Option<PreallocatedMaps>,
-        trace: bool,
+        parts: load::Parts,
     ) -> Result<(Self, Ebpf)> {
         let (first, later) = Stage::plan(
             pins,
             limits,
             &preallocated.map(PreallocatedMaps::finish).unwrap_or_default(),
         )?;
-        let mut loader = load::Loader::new(pins, sizes, trace)?;
+        let mut loader = load::Loader::new(pins, sizes, parts)?;
         let mut ebpf = loader.load(&first)?;
         let later =
             later.into_iter().map(|stage| loader.load(&stage).map(|ebpf| (stage.into(), ebpf)));
         let later = later.collect::<Result<_>>()?;
-        if trace {
+        if parts.trace {
             load::forward_trace(&mut ebpf)?;
         }
         first.pin_unmoved(pins)?;
