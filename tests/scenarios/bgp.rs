@@ -24,7 +24,7 @@ fn bird_leads_traffic_to_the_nodes_that_should_have_it(attach: Attach) {
     story(Speaker::Bird, attach);
 }
 
-#[scenario(tc)]
+#[scenario(full)]
 fn frr_leads_traffic_to_the_nodes_that_should_have_it(attach: Attach) {
     story(Speaker::Frr, attach);
 }

@@ -47,7 +47,8 @@ fn service<'a>(status: &'a Value, name: &str) -> &'a Value {
 fn the_maps_grow_under_load(attach: Attach) {
     const PORTS: u16 = 13_000;
 
-    let lab = Lab::start(Config { nodes: 1, alone: true, ..attach.into() });
+    let flags = lab::HIGH_CEILINGS.into();
+    let lab = Lab::start(Config { nodes: 1, flags, alone: true, ..attach.into() });
     let (pods, agent) = (lab.pods([0, 0, 0, 0]), &lab.nodes[0].agent);
     lab.route_vips_to(0);
     let ranges = ["198.51.100.0/24", "2001:db8:1::/64"];

@@ -33,13 +33,17 @@ pub fn binary() -> PathBuf {
     found.expect("the agent is not built; use `cargo xtask`")
 }
 
-/// Allocating tables of the default sizes takes a tenth of an agent's start, and the flow GC walks
+/// Allocating tables of the default sizes takes a fifth of an agent's start, and the flow GC walks
 /// them whole. A scenario's flags override these.
-const SMALL_TABLES: [(&str, &str); 3] = [
+const SMALL_TABLES: [(&str, &str); 5] = [
+    ("PENSTOCK_MAX_FRONTENDS", "1024"),
+    ("PENSTOCK_MAX_BACKENDS", "4096"),
     ("PENSTOCK_MAX_FLOWS", "65536"),
     ("PENSTOCK_MAX_HALF_OPEN", "16384"),
     ("PENSTOCK_MAX_CLIENTS", "8192"),
 ];
+/// The default ceilings, as flags for a scenario whose Services need more room.
+pub const HIGH_CEILINGS: [&str; 2] = ["--max-frontends=131072", "--max-backends=524288"];
 static HAS_DEFAULT_TABLES: AtomicBool = AtomicBool::new(false);
 
 /// For a program that shows or measures the agent as it is shipped.

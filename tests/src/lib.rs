@@ -53,7 +53,7 @@ use serde_json::Value;
 pub use lab_macros::scenario;
 
 pub use self::{
-    agent::{Agent, binary, use_default_tables},
+    agent::{Agent, HIGH_CEILINGS, binary, use_default_tables},
     manifests::Service,
     netns::Netns,
     network::{Node, Pod},

@@ -117,6 +117,7 @@ fn a_dead_node_does_not_block_the_uninstall() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn the_plain_manifests_install_and_uninstall_too() {
     let cluster = Cluster::start(Shape {
         nodes: 2,

@@ -63,6 +63,16 @@ fn the_lease_is_handed_over_on_sigterm_and_taken_from_a_leader_that_stalls() {
 
 #[test]
 fn no_restart_and_no_edit_of_the_pool_changes_an_address() {
+    restart_and_edit(15);
+}
+
+#[test]
+#[ignore = "--full"]
+fn nor_do_a_hundred_restarts() {
+    restart_and_edit(100);
+}
+
+fn restart_and_edit(restarts: usize) {
     let plane = Plane::start();
     plane.add_pool("lan", json!({"addresses": ["10.0.0.1-10.0.0.3"]}));
     let mut controller = plane.leader(&[]);
@@ -84,7 +94,7 @@ fn no_restart_and_no_edit_of_the_pool_changes_an_address() {
     let slow = plane.slow_kubeconfig("controller", |connection| {
         Duration::from_millis(connection * connection % 41)
     });
-    for _ in 0..100 {
+    for _ in 0..restarts {
         controller.stop();
         controller = plane.controller_by(&slow, &["--metrics-addr=127.0.0.1:7682"]);
         wait_until("a pass", || {

@@ -13,6 +13,7 @@ use super::{
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases/penstock";
 
 #[test]
+#[ignore = "--full"]
 fn idle_requests_do_not_grow_with_services() {
     let cluster = wire(1);
     let (lab, _controller) = (&cluster.lab, cluster.controller(&[]));

@@ -54,7 +54,7 @@ fn the_maps_are_as_large_as_the_first_objects_need_and_each_frontend_keeps_its_o
     const SERVICES: u8 = 84;
     const PORTS: u16 = 70;
 
-    let lab = Lab::wire(Config { nodes: 2, ..attach.into() });
+    let lab = Lab::wire(Config { nodes: 2, flags: lab::HIGH_CEILINGS.into(), ..attach.into() });
     let (node, vip, pod) =
         (&lab.nodes[0], |n| Ipv4Addr::new(100, 65, 0, n), |n| Ipv4Addr::new(10, 9, 0, n));
     let ports = |target: Option<u16>| -> Value {
