@@ -5,11 +5,13 @@
 //! has it.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::future::select;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::Client;
 use rcgen::{CertificateParams, KeyPair, date_time_ymd};
@@ -54,15 +56,8 @@ impl Certificate {
     pub fn start(client: &Client, namespace: &str, lifetime: Duration) -> Self {
         let configurations =
             Resource::of::<MutatingWebhookConfiguration>(client).named(&configuration());
-        Self {
-            secret: Secret::start(client, namespace, SECRET),
-            configurations: Reflector::start(configurations),
-            lifetime,
-        }
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.server().is_some()
+        let secret = Secret::start(client, namespace, SECRET);
+        Self { secret, configurations: Reflector::start(configurations), lifetime }
     }
 
     pub fn server(&self) -> Option<ServerConfig> {
@@ -72,16 +67,12 @@ impl Certificate {
     pub async fn maintain(mut self) {
         let mut retry = Retry::default();
         loop {
-            let outcome = self.pass().await;
-            retry.by(Instant::now() + LONGEST_SLEEP.min(*outcome.as_ref().unwrap_or(&LONGEST_SLEEP)));
-            retry.after(outcome.err());
-            let changed = async {
-                tokio::select! {
-                    () = self.secret.reflector.changed() => {}
-                    () = self.configurations.changed() => {}
-                }
-            };
-            retry.or(changed).await;
+            let result = self.pass().await;
+            let remaining = *result.as_ref().unwrap_or(&LONGEST_SLEEP);
+            retry.by(Instant::now() + remaining.min(LONGEST_SLEEP));
+            retry.after(result.err());
+            let secret = pin!(self.secret.reflector.changed());
+            retry.or(select(secret, pin!(self.configurations.changed()))).await;
         }
     }
 
@@ -90,21 +81,16 @@ impl Certificate {
         if !(self.secret.reflector.check()? && self.configurations.check()?) {
             return Ok(Duration::MAX);
         }
-        let missing = || {
-            Failure::Refused(format!(
+        let Some(configuration) = self.configurations.get(&configuration()) else {
+            return Err(Failure::Refused(format!(
                 "there is no MutatingWebhookConfiguration {CONFIGURATION}, so no pod gets a gate"
-            ))
+            )));
         };
-        let configuration = self.configurations.get(&configuration()).ok_or_else(missing)?;
-        let hosts: Vec<_> = webhooks(&configuration)
-            .iter()
-            .filter_map(|webhook| host(&webhook["clientConfig"]))
-            .collect();
+        let hosts: Vec<_> = webhooks(&configuration).iter().filter_map(host).collect();
 
         let contents = self.secret.read();
-        let text = |key| {
-            contents.get(key).and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
-        };
+        let text =
+            |key| String::from_utf8(contents.get(key).unwrap_or_default()).unwrap_or_default();
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let remaining =
             Duration::from_secs(text(RENEW_AT).parse().unwrap_or(0)).saturating_sub(now);
@@ -118,13 +104,10 @@ impl Certificate {
             .map_err(|error| Failure::Refused(format!("cannot make a certificate: {error}")))?;
         self.trust(&configuration, &certificate, &current).await?;
         let renew_at = (now + self.lifetime / 2).as_secs().to_string();
-        let entries = [
-            (CERTIFICATE, &certificate),
-            (KEY, &key),
-            (RENEW_AT, &renew_at),
-            (HOSTS, &hosts.join(",")),
-        ];
-        contents.write(&entries.map(|(key, value)| (key, value.as_bytes()))).await?;
+        let hosts = hosts.join(",");
+        let entries =
+            [(CERTIFICATE, certificate), (KEY, key), (RENEW_AT, renew_at), (HOSTS, hosts)];
+        contents.write(&entries).await?;
         info!("made the webhook's certificate, in Secret {SECRET}");
         Ok(self.lifetime / 2)
     }
@@ -137,9 +120,8 @@ impl Certificate {
         previous: &str,
     ) -> Result<(), Failure> {
         let trusts = |webhook: &Value| {
-            let bundle = webhook["clientConfig"]["caBundle"]
-                .as_str()
-                .and_then(|bundle| BASE64_STANDARD.decode(bundle).ok());
+            let bundle = webhook["clientConfig"]["caBundle"].as_str();
+            let bundle = bundle.and_then(|bundle| BASE64_STANDARD.decode(bundle).ok());
             bundle.is_some_and(|bundle| String::from_utf8_lossy(&bundle).contains(certificate))
         };
         let mut webhooks = webhooks(current).to_vec();
@@ -164,11 +146,11 @@ fn webhooks(configuration: &Versioned<Value>) -> &[Value] {
 }
 
 /// The name by which the API server calls a webhook.
-fn host(client: &Value) -> Option<String> {
-    if let Some(url) = client["url"].as_str() {
+fn host(webhook: &Value) -> Option<String> {
+    if let Some(url) = webhook["clientConfig"]["url"].as_str() {
         return Some(url.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).into());
     }
-    let service = &client["service"];
+    let service = &webhook["clientConfig"]["service"];
     Some(format!("{}.{}.svc", service["name"].as_str()?, service["namespace"].as_str()?))
 }
 

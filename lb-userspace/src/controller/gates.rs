@@ -6,7 +6,8 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::future::join_all;
+use itertools::Itertools;
 use k8s_openapi::{
     api::core::v1 as api,
     apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString},
@@ -16,9 +17,7 @@ use kube::Client;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{
-    Options, View, key::Keychain, observed::Observed, reconciler::CONCURRENCY, retry::Retry,
-};
+use super::{Options, View, concurrently, key::Keychain, observed::Observed, retry::Retry};
 use crate::{
     api::{GatedPod, Verdict, peer::AgentEndpoint},
     model::{Name, Store},
@@ -56,24 +55,18 @@ impl Reflected for Waiting {
         let gates: Vec<_> = (spec.readiness_gates.into_iter().flatten())
             .map(|gate| gate.condition_type)
             .filter(|gate| gate.starts_with(GATE_PREFIX) && !is_true(gate))
-            .map(|gate| {
-                (gate.clone(), condition(&gate).and_then(|condition| condition.message.clone()))
-            })
+            .map(|gate| (gate.clone(), condition(&gate).and_then(|it| it.message.clone())))
             .collect();
         let containers =
             spec.containers.into_iter().chain(spec.init_containers.unwrap_or_default());
         let ports = containers.flat_map(|container| container.ports).flatten();
+        let ips = status.pod_ips.iter().flatten();
         (!gates.is_empty() && metadata.deletion_timestamp.is_none()).then(|| Self {
             uid: metadata.uid.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
             port_names: ports.filter_map(|port| port.name).collect(),
             node: spec.node_name.unwrap_or_default(),
-            addresses: status
-                .pod_ips
-                .iter()
-                .flatten()
-                .filter_map(|it| it.ip.parse().ok())
-                .collect(),
+            addresses: ips.filter_map(|it| it.ip.parse().ok()).collect(),
             is_running: is_true("ContainersReady"),
             gates,
         })
@@ -95,16 +88,16 @@ impl Waiting {
             && service.spec.ports.iter().flatten().any(has_port)
     }
 
-    /// Writes a verdict into its conditions, unless they have it already.
+    /// Writes the agent's answer into its conditions, unless they have it already.
     pub async fn record(
         &self,
         name: &Name,
-        verdict: &Verdict,
+        readiness: &Verdict,
         pods: &Resource,
     ) -> Result<(), Failure> {
         let (status, reason) =
-            if verdict.is_ok() { ("True", "Programmed") } else { ("False", "Waiting") };
-        let message = verdict.as_ref().err();
+            if readiness.is_ok() { ("True", "Programmed") } else { ("False", "Waiting") };
+        let message = readiness.as_ref().err();
         let outdated =
             self.gates.iter().filter(|(_, said)| message.is_none() || said.as_ref() != message);
         let now = Time(Timestamp::now());
@@ -127,15 +120,13 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
     let mut retry = Retry::default();
     view.services.listed().await;
     loop {
+        let all = pods.all();
         let running =
-            Vec::from_iter(pods.all().into_iter().filter(|(_, pod)| pod.value.is_running));
-        let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (name, pod) in &running {
-            by_node.entry(&pod.value.node).or_default().push((name, &pod.value));
-        }
+            all.iter().map(|(name, it)| (name, &it.value)).filter(|(_, it)| it.is_running);
+        let by_node = running.into_group_map_by(|&(_, pod)| &pod.node);
 
         let mut failures = Vec::from_iter(pods.check().err());
-        if !running.is_empty() {
+        if !by_node.is_empty() {
             let services = view.services.all().into_iter().map(|(name, it)| (name, it.value));
             let services = services.filter(|(_, it)| it.is_wanted(options.classes)).collect();
             let Store { nodes, .. } = view.cluster.read().0.values().collect();
@@ -143,11 +134,10 @@ pub async fn run(client: &Client, mut view: View, mut keys: Keychain, options: &
                 |node: &str| keys.endpoint(&nodes.get(node).cloned().unwrap_or_default());
             let nodes =
                 by_node.iter().map(|(node, pods)| query_readiness(pods, &services, endpoint(node)));
-            let verdicts: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
-            let writes = stream::iter(&verdicts)
-                .map(|((name, pod), verdict)| pod.record(name, verdict, &pods.resource));
-            let outcomes: Vec<_> = writes.buffer_unordered(CONCURRENCY).collect().await;
-            failures.extend(outcomes.into_iter().filter_map(Result::err));
+            let answers: Vec<_> = join_all(nodes).await.into_iter().flatten().collect();
+            let writes =
+                answers.iter().map(|((name, pod), it)| pod.record(name, it, &pods.resource));
+            failures.extend(concurrently(writes).await.into_iter().filter_map(Result::err));
             retry.by(Instant::now() + POLL);
         }
         retry.after(failures);
@@ -173,21 +163,19 @@ async fn query_readiness<'a>(
             gated.push(GatedPod { service: service.clone(), addresses: pod.addresses.clone() });
         }
     }
+    let cannot_ask = |error| format!("cannot ask its node's agent: {error:#}");
     let answer = match agent {
         _ if gated.is_empty() => Ok(Vec::new()),
-        Some(agent) => agent
-            .readiness(&gated)
-            .await
-            .map_err(|error| format!("cannot ask its node's agent: {error:#}")),
+        Some(agent) => agent.readiness(&gated).await.map_err(cannot_ask),
         None => Err("there is no cluster key yet, to ask its node's agent with".into()),
     };
     let replies = answer.unwrap_or_else(|problem| vec![Err(problem); gated.len()]);
 
-    let mut verdicts: Vec<_> = pods.iter().map(|&pod| (pod, Ok(()))).collect();
+    let mut results: Vec<_> = pods.iter().map(|&pod| (pod, Ok(()))).collect();
     for ((index, pod), answer) in pod_indices.into_iter().zip(&gated).zip(replies) {
         if let Err(problem) = answer {
-            verdicts[index].1 = Err(format!("Service {}: {problem}", pod.service));
+            results[index].1 = Err(format!("Service {}: {problem}", pod.service));
         }
     }
-    verdicts
+    results
 }

@@ -69,11 +69,8 @@ impl Keychain {
             let other = self.keys.take().map_or(new.clone(), |old| old.sending);
             self.keys = Some(Keys { sending: new, other });
         }
-        Some(AgentEndpoint {
-            addresses: node.internal.clone(),
-            port: self.port,
-            keys: self.keys.clone()?,
-        })
+        let keys = self.keys.clone()?;
+        Some(AgentEndpoint { addresses: node.internal.clone(), port: self.port, keys })
     }
 }
 
@@ -84,7 +81,7 @@ async fn fill(secret: &Secret) -> Result<(), Failure> {
         let mut key = [0; KEY_LEN];
         getrandom::fill(&mut key)
             .map_err(|error| Failure::Refused(format!("cannot make a key: {error}")))?;
-        contents.write(&[(ENTRY, &key)]).await?;
+        contents.write(&[(ENTRY, key)]).await?;
         info!("made the cluster key, in Secret {SECRET}");
     }
     Ok(())

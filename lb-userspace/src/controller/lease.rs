@@ -62,8 +62,7 @@ impl Lease {
             }
             let expires = match current.as_ref().map(|current| &current.value) {
                 Some(lease) if self.is_held_by_other(lease) => {
-                    let seconds =
-                        lease.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
+                    let seconds = lease.lease_duration_seconds.and_then(|it| it.try_into().ok());
                     seen.1 + seconds.map_or(DURATION, Duration::from_secs)
                 }
                 _ => seen.1,
@@ -111,8 +110,8 @@ impl Lease {
             let changes = json!({"spec": {"holderIdentity": null}});
             self.reflector.patch(&self.name, &own.version, changes).await.map(drop)
         };
-        let outcome: Result<Result<(), Failure>, _> = timeout(RELEASE_TIMEOUT, release).await;
-        if outcome != Ok(Ok(())) && self.own().is_some() {
+        let result: Result<Result<(), Failure>, _> = timeout(RELEASE_TIMEOUT, release).await;
+        if result != Ok(Ok(())) && self.own().is_some() {
             warn!("cannot give up the Lease; a successor waits up to {DURATION:?}");
         }
     }
@@ -124,9 +123,8 @@ impl Lease {
     }
 
     fn own(&self) -> Option<Versioned<api::LeaseSpec>> {
-        self.reflector
-            .get(&self.name)
-            .filter(|lease| lease.value.holder_identity.as_ref() == Some(&self.identity))
+        let lease = self.reflector.get(&self.name);
+        lease.filter(|lease| lease.value.holder_identity.as_ref() == Some(&self.identity))
     }
 
     fn is_held_by_other(&self, lease: &api::LeaseSpec) -> bool {

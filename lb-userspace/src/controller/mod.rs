@@ -20,7 +20,6 @@ mod lease;
 mod metrics;
 mod observed;
 mod options;
-mod pools;
 mod preconditions;
 mod reconciler;
 mod reservations;
@@ -37,7 +36,7 @@ mod webhook;
 use std::{collections::BTreeSet, future::ready, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, future::OptionFuture, stream};
 use k8s_openapi::api::core::v1::Service;
 use kube::Client;
 use tokio::{sync::watch, time::sleep};
@@ -58,6 +57,9 @@ use crate::{
     shutdown,
     source::kubernetes::{self, Informer, ReadResult, Reflector, Resource},
 };
+
+/// How many objects are written at once.
+const CONCURRENCY: usize = 16;
 
 /// The objects that all replicas watch.
 #[derive(Clone)]
@@ -104,6 +106,11 @@ impl View {
     }
 }
 
+/// Returns the jobs' results in the order in which they end.
+async fn concurrently<T>(jobs: impl IntoIterator<Item: Future<Output = T>>) -> Vec<T> {
+    stream::iter(jobs).buffer_unordered(CONCURRENCY).collect().await
+}
+
 /// Runs until it is told to stop, and then gives up the Lease.
 pub async fn run(options: Options) -> Result<()> {
     let stop = pin!(shutdown::requested()?);
@@ -113,17 +120,16 @@ pub async fn run(options: Options) -> Result<()> {
     shutdown::spawn_critical("the report of problems", view.clone().report());
 
     let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
-    let certificate = options
-        .webhook_addr
-        .map(|_| Certificate::start(&client, namespace, options.certificate_lifetime));
-    if let Some((address, certificate)) = options.webhook_addr.zip(certificate.clone()) {
-        webhook::serve(address, certificate).await?;
+    let mut certificate = None;
+    if let Some(address) = options.webhook_addr {
+        let started = Certificate::start(&client, namespace, options.certificate_lifetime);
+        webhook::serve(address, certificate.insert(started).clone()).await?;
     }
     let (metrics, watchdog) = (Arc::new(Metrics::default()), Watchdog::default());
     if let Some(address) = options.metrics_addr {
         let (view, certificate) = (view.clone(), certificate.clone());
         let is_ready =
-            move || view.is_listed() && certificate.as_ref().is_none_or(Certificate::is_ready);
+            move || view.is_listed() && certificate.as_ref().is_none_or(|it| it.server().is_some());
         let metrics = metrics.clone();
         monitoring::serve(address, watchdog.clone(), is_ready, move || ready(Ok(metrics.render())))
             .await?;
@@ -160,11 +166,11 @@ pub async fn run(options: Options) -> Result<()> {
             sleep(Duration::from_secs(1)).await;
         }
     };
-    let outcome = tokio::select! {
+    let result = tokio::select! {
         ((), ()) = async { tokio::join!(leadership, feed_watchdog) } => Ok(()),
         error = shutdown::failure() => Err(error),
         () = stop => Ok(()),
     };
     lease.release().await;
-    outcome
+    result
 }

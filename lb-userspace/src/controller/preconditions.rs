@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, stream};
 
 use super::{
-    reconciler::CONCURRENCY,
+    CONCURRENCY,
     reservations::{Blocked, Stored},
     service_state::{Clients, ServiceState},
 };
@@ -34,11 +34,11 @@ impl Preconditions<'_> {
             self.confirm_reservations(name, allocation).await
         };
         let names: BTreeSet<_> = self.states.keys().chain(&losers).collect();
-        let outcomes: Vec<_> =
+        let results: Vec<_> =
             stream::iter(&names).map(|name| check(name)).buffered(CONCURRENCY).collect().await;
-        let results = names.into_iter().zip(outcomes);
+        let results = names.into_iter().zip(results);
         let (services, failures) =
-            results.filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).unzip();
+            results.filter_map(|(name, result)| Some((name.clone(), result.err()?))).unzip();
         Blocked { services, failures }
     }
 

@@ -7,18 +7,17 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Event;
 use kube::Client;
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    View,
+    View, concurrently,
     metrics::Metrics,
     observed::Observed,
     options::Classes,
-    pools,
     preconditions::Preconditions,
     reservations::Stored,
     retry::Retry,
@@ -27,13 +26,11 @@ use super::{
 };
 use crate::{
     ipam::{self, Allocation, Phase, ServiceRequest, Usage},
-    model::{Kind, Name},
+    model::{Kind, Name, PoolStatus, Rejected},
     policy::{AddressRequest, Rules},
     source::kubernetes::{Failure, Reflector, Resource, Versioned},
 };
 
-/// How many objects are written at once.
-pub const CONCURRENCY: usize = 16;
 /// A deletion waits this long for its reservations. After that they are deleted when they can be.
 const GRACE: Duration = Duration::from_secs(10);
 
@@ -124,10 +121,30 @@ impl<'a> Reconciler<'a> {
             let usage = (self.rules.pools.iter())
                 .map(|pool| (&*pool.name, Usage::of(pool, &reservations, &self.rules)))
                 .collect();
-            failures.extend(pools::update(&self.pools, &usage, &rejected).await);
+            failures.extend(self.sync_pools(&usage, &rejected).await);
             self.metrics.count(self.states.values().filter_map(|it| it.reason.as_deref()), &usage);
         }
         failures.extend(blocked.failures);
+        failures
+    }
+
+    /// Writes each address pool's status.
+    async fn sync_pools(&self, usage: &BTreeMap<&str, Usage>, bad: &[Rejected]) -> Vec<Failure> {
+        let mut failures = Vec::new();
+        for (name, current) in self.pools.all() {
+            let usage = usage.get(&*name.name);
+            let problem =
+                bad.iter().find(|it| it.id.kind == Kind::AddressPool && it.id.name == name);
+            let status = PoolStatus {
+                used: usage.map(|usage| usage.used as i64),
+                free: usage.and_then(|usage| usage.free).map(|free| free as i64),
+                problem: problem.map(|rejected| rejected.invalid.to_string()),
+            };
+            if PoolStatus::deserialize(&current.value["status"]).unwrap_or_default() != status {
+                let changes = json!({"status": status});
+                failures.extend(self.pools.patch(&name, &current.version, changes).await.err());
+            }
+        }
         failures
     }
 
@@ -164,8 +181,8 @@ impl<'a> Reconciler<'a> {
             jobs.push(state.sync(name, (outcome, symptom), rules, clients));
         }
         let mut failures = Vec::new();
-        for outcome in stream::iter(jobs).buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
-            match outcome {
+        for result in concurrently(jobs).await {
+            match result {
                 Ok(requeue) => requeue.into_iter().for_each(|time| self.retry.by(time)),
                 Err(failure) => failures.push(failure),
             }

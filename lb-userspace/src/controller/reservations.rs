@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::reconciler::CONCURRENCY;
+use super::concurrently;
 use crate::{
     ipam::Reservations,
     model::{Manifest, Name, Object, ReservationSpec, Subject},
@@ -90,9 +89,8 @@ impl<'a> Stored<'a> {
                 .partition(|(_, affected)| affected.is_disjoint(&blocked.services));
             blocked.services.extend(waiting.into_iter().flat_map(|(_, affected)| affected));
             let write = async |(subject, affected)| (affected, self.write(subject, wanted).await);
-            let writes = stream::iter(ready).map(write).buffer_unordered(CONCURRENCY);
-            for (affected, outcome) in writes.collect::<Vec<_>>().await {
-                if let Err(failure) = outcome {
+            for (affected, result) in concurrently(ready.into_iter().map(write)).await {
+                if let Err(failure) = result {
                     blocked.services.extend(affected);
                     blocked.failures.push(failure);
                 }

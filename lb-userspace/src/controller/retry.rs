@@ -51,10 +51,10 @@ impl Retry {
     }
 
     /// Waits for `changed`, or until a pass is due without any.
-    pub async fn or(&mut self, changed: impl Future<Output = ()>) {
+    pub async fn or(&mut self, changed: impl Future) {
         match self.next.take() {
             Some(deadline) => drop(timeout_at(deadline, changed).await),
-            None => changed.await,
+            None => drop(changed.await),
         }
     }
 }

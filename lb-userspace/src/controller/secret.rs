@@ -42,9 +42,9 @@ impl Contents<'_> {
     }
 
     /// Fails if the Secret has changed since it was read.
-    pub async fn write(&self, entries: &[(&str, &[u8])]) -> Result<(), Failure> {
+    pub async fn write(&self, entries: &[(&str, impl AsRef<[u8]>)]) -> Result<(), Failure> {
         let data: Value =
-            entries.iter().map(|&(key, value)| (key, BASE64_STANDARD.encode(value))).collect();
+            entries.iter().map(|(key, value)| (*key, BASE64_STANDARD.encode(value))).collect();
         let Secret { reflector, name } = self.secret;
         let version = self.current.as_ref().map(|current| &*current.version);
         reflector.upsert(name, version, json!({"data": data})).await

@@ -180,25 +180,24 @@ impl ServiceState {
         let unpublished: Vec<_> = events.difference(published).cloned().collect();
         let publish =
             |event| ServiceEvent::publish(event, client, name, self.observed.uid(), &self.version);
-        let outcomes = join_all(unpublished.iter().map(publish)).await;
-        let mut outcome = Ok(());
-        for (event, written) in unpublished.into_iter().zip(outcomes) {
+        let results = join_all(unpublished.iter().map(publish)).await;
+        let mut result = Ok(());
+        for (event, written) in unpublished.into_iter().zip(results) {
             match written {
                 Ok(()) => {}
                 Err(Failure::Refused(problem)) => warn!("{problem}"),
                 Err(failure) => {
-                    outcome = Err(failure);
+                    result = Err(failure);
                     continue;
                 }
             }
-            if event.is_warning {
-                warn!("Service {name}: {}", event.message);
-            } else {
-                info!("Service {name}: {}", event.message);
+            match event.is_warning {
+                true => warn!("Service {name}: {}", event.message),
+                false => info!("Service {name}: {}", event.message),
             }
             published.insert(event);
         }
-        outcome
+        result
     }
 }
 

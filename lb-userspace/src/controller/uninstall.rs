@@ -6,18 +6,17 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use backon::{ConstantBuilder, Retryable};
 use clap::Args;
-use futures_util::{StreamExt, stream};
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Service};
 use kube::Client;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{
+    concurrently,
     gates::{Waiting, gated_pods},
     lease::Lease,
     observed::Observed,
     options::{Access, Classes},
-    reconciler::CONCURRENCY,
     service_state::release,
 };
 use crate::{
@@ -54,7 +53,7 @@ pub async fn run(options: Options) -> Result<()> {
     let schedule = ConstantBuilder::new().with_delay(PAUSE).with_max_times(RETRIES);
     let retries = (|| release_all(&client, options.classes)).retry(schedule).sleep(sleep);
     tokio::select! {
-        outcome = retries => outcome?,
+        result = retries => result?,
         () = lease.hold() => anyhow::bail!("the Lease is lost; try again"),
     }
     lease.delete().await?;
@@ -77,14 +76,13 @@ async fn release_all(client: &Client, classes: Classes) -> Result<(), Failure> {
     let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
     let mut ours = services.list::<Arc<Observed>>().await?;
     ours.retain(|(_, service)| service.value.is_managed(classes));
-    let releases = stream::iter(&ours)
-        .map(|(name, service)| release(name, &service.value, &service.version, &services));
-    let mut outcomes: Vec<_> = releases.buffer_unordered(CONCURRENCY).collect().await;
+    let releases = ours.iter().map(|(name, it)| release(name, &it.value, &it.version, &services));
+    let mut results = concurrently(releases).await;
 
     for (name, pod) in pods.list::<Waiting>().await? {
-        outcomes.push(pod.value.record(&name, &Ok(()), &pods).await);
+        results.push(pod.value.record(&name, &Ok(()), &pods).await);
     }
-    outcomes.into_iter().collect()
+    results.into_iter().collect()
 }
 
 async fn all_ready(client: &Client, name: &Name) {

@@ -29,14 +29,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(address: SocketAddr, certificate: Certificate) -> Result<()> {
     let listener = listen::at(address, "--webhook-addr").await?;
-    shutdown::spawn_critical(
-        "the webhook",
-        listen::accept(listener, MAX_CALLERS, move |stream| converse(stream, certificate.clone())),
-    );
+    let serve = move |stream| serve_connection(stream, certificate.clone());
+    shutdown::spawn_critical("the webhook", listen::accept(listener, MAX_CALLERS, serve));
     Ok(())
 }
 
-async fn converse(stream: TcpStream, certificate: Certificate) -> Result<()> {
+async fn serve_connection(stream: TcpStream, certificate: Certificate) -> Result<()> {
     stream.set_nodelay(true)?;
     let acceptor =
         TlsAcceptor::from(Arc::new(certificate.server().context("there is no certificate yet")?));
@@ -49,10 +47,8 @@ async fn converse(stream: TcpStream, certificate: Certificate) -> Result<()> {
 }
 
 async fn answer(request: Request<Incoming>) -> Result<Response<String>> {
-    let body = Limited::new(request.into_body(), MAX_REVIEW)
-        .collect()
-        .await
-        .map_err(anyhow::Error::from_boxed)?;
+    let body = Limited::new(request.into_body(), MAX_REVIEW);
+    let body = body.collect().await.map_err(anyhow::Error::from_boxed)?;
     let review: Value = serde_json::from_slice(&body.to_bytes())?;
     let patch = BASE64_STANDARD.encode(json!(patch(&review["request"]["object"])).to_string());
     let response = json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
