@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Contents, Listing, read};
+use super::{Listing, read};
 use crate::model::{Accepted, Id, Invalid, Manifest, Name, Snapshot, StoreBuilder};
 
 const KEPT: &str = "its last good version is still in use";
@@ -20,16 +20,16 @@ pub struct FileCache {
 
 #[derive(Default)]
 struct File {
-    stamp: Option<Stamp>,
+    revision: Option<Revision>,
     good: Accepted,
     problems: Vec<String>,
     invalid: Vec<(Name, Invalid)>,
 }
 
 /// A file's inode, size and ctime. One of them changes whenever its contents may have.
-type Stamp = ((u64, u64), u64, (i64, i64));
+type Revision = ((u64, u64), u64, (i64, i64));
 
-fn stamp(path: &Path) -> Option<Stamp> {
+fn revision(path: &Path) -> Option<Revision> {
     let file = fs::metadata(path).ok()?;
     Some(((file.dev(), file.ino()), file.len(), (file.ctime(), file.ctime_nsec())))
 }
@@ -56,21 +56,21 @@ impl FileCache {
         }
         for path in &listing.files {
             let file = self.files.entry(path.clone()).or_default();
-            let stamp = stamp(path);
+            let revision = revision(path);
             if !open.is_empty() && fs::canonicalize(path).is_ok_and(|real| open.contains(&real)) {
                 problems.push(format!("{} is being written; {KEPT}", path.display()));
-            } else if stamp.is_none() || stamp != file.stamp {
-                file.stamp = stamp;
-                file.update(path, read(path));
+            } else if revision.is_none() || revision != file.revision {
+                file.revision = revision;
+                file.update(path);
             }
         }
         self.snapshot(problems)
     }
 
-    /// Has a file read again. Two writes within one tick of the clock leave the same stamp.
+    /// Has a file read again. Two writes within one tick of the clock leave the same revision.
     pub fn invalidate(&mut self, name: &std::ffi::OsStr) {
         for (_, file) in self.files.iter_mut().filter(|(path, _)| path.file_name() == Some(name)) {
-            file.stamp = None;
+            file.revision = None;
         }
     }
 
@@ -103,22 +103,20 @@ impl FileCache {
 }
 
 impl File {
-    fn update(&mut self, path: &Path, contents: Result<Contents, String>) {
+    fn update(&mut self, path: &Path) {
+        let mut contents = read(path);
         let path = path.display();
         let kept = |is_kept| if is_kept { format!(" ({KEPT})") } else { String::new() };
         self.invalid.clear();
+        let has_objects = !self.good.manifests.is_empty();
+        // A redirection empties its file even when the command then fails.
+        if has_objects && contents.as_ref().is_ok_and(|contents| contents.is_empty) {
+            contents = Err("is empty; delete the file to remove its objects".into());
+        }
         let contents = match contents {
-            // A redirection empties its file even when the command then fails.
-            Ok(contents) if contents.is_empty && !self.good.manifests.is_empty() => {
-                self.problems = vec![format!(
-                    "{path} is empty; delete the file to remove its objects ({KEPT})"
-                )];
-                return;
-            }
             Ok(contents) => contents,
             Err(problem) => {
-                let kept = kept(!self.good.manifests.is_empty());
-                self.problems = vec![format!("{path} {problem}{kept}")];
+                self.problems = vec![format!("{path} {problem}{}", kept(has_objects))];
                 return;
             }
         };

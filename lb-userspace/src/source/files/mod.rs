@@ -10,11 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use self::{
-    cache::FileCache,
-    parse::{Contents, read},
-    watch::watch,
-};
+pub use self::{cache::FileCache, parse::read, watch::watch};
 
 const MAX_DEPTH: usize = 16;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -36,26 +32,24 @@ pub struct Listing {
 pub fn list(roots: &[PathBuf]) -> Listing {
     let mut listing = Listing::default();
     let mut seen = BTreeSet::new();
+    let visible = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
+    let is_wanted = |it: &walkdir::DirEntry| it.file_type().is_file() && is_manifest(it.path());
     for root in roots {
         listing.directories.extend(directory_of(root));
         let walk = walkdir::WalkDir::new(root).follow_links(true).max_depth(MAX_DEPTH);
-        let visible = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
         for entry in walk.sort_by_file_name().into_iter().filter_entry(visible) {
             match entry {
                 Ok(entry) if entry.file_type().is_dir() && entry.depth() == MAX_DEPTH => {
-                    let problem =
-                        format!("lies deeper than the limit of {MAX_DEPTH} folders; move it up");
+                    let problem = format!(
+                        "lies deeper than the limit of {MAX_DEPTH} directories; move it up"
+                    );
                     listing.failures.push((entry.into_path(), problem));
                 }
                 Ok(entry) if entry.file_type().is_dir() => {
                     listing.directories.extend(fs::canonicalize(entry.path()));
                 }
-                Ok(entry)
-                    if entry.depth() == 0
-                        || (entry.file_type().is_file() && is_manifest(entry.path())) =>
-                {
-                    let real =
-                        fs::canonicalize(entry.path()).unwrap_or_else(|_| entry.path().into());
+                Ok(entry) if entry.depth() == 0 || is_wanted(&entry) => {
+                    let real = fs::canonicalize(entry.path()).unwrap_or(entry.path().into());
                     listing.directories.extend(directory_of(&real));
                     if seen.insert(real) {
                         listing.files.push(entry.into_path());

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path};
 
 use serde_json::Value;
-use serde_saphyr::DuplicateKeyPolicy;
+use serde_saphyr::{DuplicateKeyPolicy, Error::DuplicateMappingKey};
 
 use crate::model::{Kind, Manifest, Rejected};
 
@@ -38,23 +38,16 @@ pub fn read(path: &Path) -> Result<Contents, String> {
     if is_malformed || text.contains('\0') {
         return Err("is not UTF-8 text, or UTF-16 with a byte order mark; save it as UTF-8".into());
     }
-    Contents::parse(&text)
-}
-
-impl Contents {
-    fn parse(text: &str) -> Result<Self, String> {
-        let mut warning = None;
-        let documents = match parse_json(text) {
-            Some(documents) => documents,
-            None => parse_yaml(text, &mut warning)?,
-        };
-        let mut objects = Vec::new();
-        for (index, document) in documents.into_iter().enumerate() {
-            collect(document, &mut objects)
-                .map_err(|problem| format!("document {} {problem}", index + 1))?;
-        }
-        Ok(Self { is_empty: text.trim().is_empty(), objects, warning })
+    let (documents, warning) = match parse_json(&text) {
+        Some(documents) => (documents, None),
+        None => parse_yaml(&text)?,
+    };
+    let mut objects = Vec::new();
+    for (document, number) in documents.into_iter().zip(1usize..) {
+        collect(document, &mut objects)
+            .map_err(|problem| format!("document {number} {problem}"))?;
     }
+    Ok(Contents { is_empty: text.trim().is_empty(), objects, warning })
 }
 
 /// JSON is YAML too, but tools also write several values with nothing between them.
@@ -65,36 +58,30 @@ fn parse_json(text: &str) -> Option<Vec<Value>> {
     serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>().ok()
 }
 
-fn parse_yaml(text: &str, warning: &mut Option<String>) -> Result<Vec<Value>, String> {
-    use serde_saphyr::Error::DuplicateMappingKey;
-
+/// Returns the documents, and perhaps a warning.
+fn parse_yaml(text: &str) -> Result<(Vec<Value>, Option<String>), String> {
     let parse = |duplicates| serde_saphyr::from_multiple_with_options(text, options(duplicates));
-    match parse(DuplicateKeyPolicy::Error) {
-        Err(error @ DuplicateMappingKey { .. }) => {
-            let starts_an_object =
-                |key: &str| matches!(key, "apiVersion" | "kind" | "metadata" | "spec");
-            if matches!(&error, DuplicateMappingKey { key: Some(key), .. } if starts_an_object(key))
-            {
-                let error = describe(&error);
+    let (documents, warning) = match parse(DuplicateKeyPolicy::Error) {
+        Err(ref error @ DuplicateMappingKey { ref key, .. }) => {
+            let error = describe(error);
+            if matches!(key.as_deref(), Some("apiVersion" | "kind" | "metadata" | "spec")) {
                 return Err(format!("{error}; put a line with `---` between two objects"));
             }
             // Helm charts repeat labels, and kubectl takes the last.
-            *warning = Some(format!("{}; the last one counts", describe(&error)));
-            parse(DuplicateKeyPolicy::LastWins)
+            (parse(DuplicateKeyPolicy::LastWins), Some(format!("{error}; the last one counts")))
         }
-        result => result,
-    }
-    .map_err(|error| {
-        let text = describe(&error);
-        if ["budget", "limit", "replay"].iter().any(|word| text.contains(word)) {
-            format!(
+        result => (result, None),
+    };
+    match documents.map_err(|error| describe(&error)) {
+        Ok(documents) => Ok((documents, warning)),
+        Err(text) if ["budget", "limit", "replay"].iter().any(|word| text.contains(word)) => {
+            Err(format!(
                 "is over a limit ({text}); keep nesting within {MAX_DEPTH} levels, aliases within \
                  {MAX_ALIAS_EXPANSION} values and a file within {MAX_VALUES}"
-            )
-        } else {
-            format!("is not valid YAML or JSON: {text}; correct it")
+            ))
         }
-    })
+        Err(text) => Err(format!("is not valid YAML or JSON: {text}; correct it")),
+    }
 }
 
 fn describe(error: &serde_saphyr::Error) -> String {
@@ -132,11 +119,7 @@ fn collect(
         Value::Null => return Ok(()),
         Value::Array(items) => return items.drain(..).try_for_each(|item| collect(item, objects)),
         Value::Object(fields) => fields,
-        _ => {
-            return Err(
-                "is not a Kubernetes object; it should start with `apiVersion:` and `kind:`",
-            );
-        }
+        _ => Err("is not a Kubernetes object; it should start with `apiVersion:` and `kind:`")?,
     };
     let Some(kind) = fields.get("kind").and_then(Value::as_str) else {
         // Directories of manifests hold other YAML too, such as a chart's values.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    iter,
     path::PathBuf,
     sync::{Arc, mpsc},
     thread,
@@ -49,9 +50,7 @@ pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snaps
                 let deadline = Instant::now() + DEBOUNCE;
                 let more =
                     || events.recv_timeout(deadline.checked_duration_since(Instant::now())?).ok();
-                std::iter::once(first)
-                    .chain(std::iter::from_fn(more))
-                    .for_each(|event| scanner.handle(event));
+                iter::once(first).chain(iter::from_fn(more)).for_each(|it| scanner.handle(it));
             }
             let new = scanner.scan();
             publisher.send_if_modified(|old| new.replace(old));

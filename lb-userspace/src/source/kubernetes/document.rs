@@ -14,10 +14,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(from = "Wire", into = "Value")]
+#[serde(from = "Wire")]
 pub struct Document {
+    #[serde(skip)]
     identity: ObjectMeta,
-    json: Value,
+    #[serde(flatten)]
+    pub json: Value,
 }
 
 #[derive(Deserialize)]
@@ -62,16 +64,8 @@ impl From<Value> for Document {
         let text = |field| json["metadata"][field].as_str().map(str::to_owned);
         let (name, namespace, resource_version) =
             (text("name"), text("namespace"), text("resourceVersion"));
-        Self {
-            identity: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() },
-            json,
-        }
-    }
-}
-
-impl From<Document> for Value {
-    fn from(document: Document) -> Self {
-        document.json
+        let identity = ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() };
+        Self { identity, json }
     }
 }
 

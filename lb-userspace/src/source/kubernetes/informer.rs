@@ -40,7 +40,7 @@ impl Reflected for ReadResult {
 }
 
 /// Watches some kinds, and keeps the last good version of each of their objects.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Informer {
     reflectors: Vec<Reflector<ReadResult>>,
     /// What each held when it was last read; nothing until they are all listed.
@@ -54,21 +54,16 @@ impl Informer {
     pub fn start(client: &Client, kinds: &[Kind], earlier: Vec<Manifest>) -> Self {
         let reflector = |&kind: &Kind| {
             let all = Resource::of_kind(client, kind);
-            let wanted = match kind {
+            Reflector::start(match kind {
                 Kind::Service => all.with_fields("spec.type=LoadBalancer"),
                 Kind::EndpointSlice => {
                     all.with_labels("kubernetes.io/service-name,!service.kubernetes.io/headless")
                 }
                 _ => all,
-            };
-            Reflector::start(wanted)
+            })
         };
-        Self {
-            reflectors: kinds.iter().map(reflector).collect(),
-            seen: Vec::new(),
-            good: earlier.into_iter().map(|manifest| (manifest.id.clone(), manifest)).collect(),
-            rejected: BTreeMap::new(),
-        }
+        let good = earlier.into_iter().map(|manifest| (manifest.id.clone(), manifest)).collect();
+        Self { reflectors: kinds.iter().map(reflector).collect(), good, ..Self::default() }
     }
 
     pub fn is_listed(&self) -> bool {
@@ -77,10 +72,6 @@ impl Informer {
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
         self.reflectors.iter().filter_map(Reflector::problem)
-    }
-
-    fn stale_since(&self) -> Option<SystemTime> {
-        self.reflectors.iter().filter_map(Reflector::stale_since).min()
     }
 
     pub async fn changed(&mut self) {
@@ -151,7 +142,8 @@ pub fn watch(
                 began
             };
             is_whole |= informer.is_listed() || (has_saved && given_up_at <= Instant::now());
-            let stale_since = if informer.is_listed() { informer.stale_since() } else { saved_at };
+            let stalest = || informer.reflectors.iter().filter_map(Reflector::stale_since).min();
+            let stale_since = if informer.is_listed() { stalest() } else { saved_at };
             let new = snapshot(&mut informer, &mut builder);
             let new = Snapshot { is_partial: !is_whole, stale_since, ..new };
             publisher.send_if_modified(|old| new.replace(old));
@@ -169,11 +161,10 @@ fn snapshot(informer: &mut Informer, builder: &mut StoreBuilder) -> Snapshot {
     let mut problems: Vec<_> = informer.problems().collect();
     let (manifests, rejected) = informer.read();
     let store = builder.follow(manifests.clone());
-    let cluster = manifests.clone();
     let matters = |Rejected { id, .. }: &&Rejected| {
         id.kind != Kind::Service || store.grants.contains_key(&id.name)
     };
     problems.extend(rejected.iter().filter(matters).map(ToString::to_string));
     let invalid = rejected.iter().filter(matters).filter_map(Rejected::as_service).collect();
-    Snapshot { store, cluster, problems, invalid, ..Snapshot::default() }
+    Snapshot { store, cluster: manifests.clone(), problems, invalid, ..Snapshot::default() }
 }

@@ -49,7 +49,7 @@ async fn read(path: &Path) -> Result<Config> {
 fn client(mut config: Config) -> Result<Client> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // An API server that loses power closes no connection, and a list has no limit of its own.
-    config.read_timeout = Some(2 * reflector::WATCH_TIMEOUT);
+    config.read_timeout = Some(2 * resource::WATCH_TIMEOUT);
     // It would hide a 429 for minutes, and sleep on long after the server has recovered.
     config.default_retry = false;
     Client::try_from(config).context("cannot make a client for the API server")

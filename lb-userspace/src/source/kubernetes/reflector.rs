@@ -18,11 +18,9 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Failure, Resource, resource::Result};
+use super::resource::{Failure, Resource, Result, explain};
 use crate::{backoff::Backoff, model::Name, shutdown};
 
-/// After this long without an event, the client takes a watch for dead.
-pub const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
@@ -48,10 +46,12 @@ pub struct Versioned<T> {
 #[derive(Clone)]
 pub struct Reflector<T> {
     pub resource: Resource,
-    writer: watch::Sender<State<T>>,
+    writer: Writer<T>,
     reader: watch::Receiver<State<T>>,
     relist: Arc<Notify>,
 }
+
+type Writer<T> = watch::Sender<State<T>>;
 
 struct State<T> {
     objects: OrdMap<Name, Versioned<T>>,
@@ -74,13 +74,10 @@ impl<T: Reflected> Reflector<T> {
             State { objects: OrdMap::new(), watched_to: 0, is_listed: false, staleness: None };
         let (writer, reader) = watch::channel(state);
         let relist = Arc::new(Notify::new());
-        let (watched, state, signal) = (resource.clone(), writer.clone(), relist.clone());
+        let work = run(resource.clone(), writer.clone(), relist.clone());
         let readers = writer.clone();
-        shutdown::spawn_critical_until(
-            "a watch of the API server",
-            async move { run(&watched, &state, &signal).await },
-            async move { readers.closed().await },
-        );
+        let unread = async move { readers.closed().await };
+        shutdown::spawn_critical_until("a watch of the API server", work, unread);
         Self { resource, writer, reader, relist }
     }
 
@@ -193,7 +190,7 @@ impl<T: Reflected> Reflector<T> {
 impl<T: Reflected> State<T> {
     /// Returns whether that changes anything.
     fn fail(&mut self, resource: &Resource, cause: &str, since: SystemTime) -> bool {
-        let problem = format!("cannot watch {}: {cause}", resource.plural());
+        let problem = format!("cannot watch {}: {cause}", resource.kind.plural);
         let staleness = self.staleness.get_or_insert(Staleness { problem: String::new(), since });
         std::mem::replace(&mut staleness.problem, problem) != staleness.problem
     }
@@ -213,12 +210,12 @@ impl<T: Reflected> State<T> {
     }
 }
 
-async fn run<T: Reflected>(resource: &Resource, state: &watch::Sender<State<T>>, relist: &Notify) {
+async fn run<T: Reflected>(resource: Resource, state: Writer<T>, relist: Arc<Notify>) {
     let mut backoff = Backoff::jittered(MIN_BACKOFF, MAX_BACKOFF);
     loop {
         let began = tokio::time::Instant::now();
         let error = tokio::select! {
-            error = list_and_watch(resource, state) => error,
+            error = list_and_watch(&resource, &state) => error,
             () = relist.notified() => continue,
         };
         if began.elapsed() > 2 * MAX_BACKOFF {
@@ -226,8 +223,8 @@ async fn run<T: Reflected>(resource: &Resource, state: &watch::Sender<State<T>>,
         }
         // A server forgets old changes as a matter of course.
         if !matches!(&error, watcher::Error::WatchError(status) if status.code == 410) {
-            let cause = resource.explain(&error);
-            state.send_if_modified(|state| state.fail(resource, &cause, SystemTime::now()));
+            let cause = explain(&error);
+            state.send_if_modified(|state| state.fail(&resource, &cause, SystemTime::now()));
         }
         sleep(backoff.next_delay()).await;
     }
@@ -235,16 +232,12 @@ async fn run<T: Reflected>(resource: &Resource, state: &watch::Sender<State<T>>,
 
 /// Any error but a broken connection takes a new list: that is right after a restore from backup
 /// too, and its end shows that the copy is current again.
-async fn list_and_watch<T: Reflected>(
-    resource: &Resource,
-    state: &watch::Sender<State<T>>,
-) -> watcher::Error {
+async fn list_and_watch<T: Reflected>(resource: &Resource, state: &Writer<T>) -> watcher::Error {
     let (mut list, mut latest) = (OrdMap::new(), 0);
-    let mut events = pin!(resource.events(WATCH_TIMEOUT));
-    let watched = |object, read: fn(Value) -> Option<T>| {
-        let document = resource.typed(object);
-        let (name, version) = identify(&document);
-        let value = read(document);
+    let mut events = pin!(resource.events());
+    let watched = |object: Value, read: fn(Value) -> Option<T>| {
+        let (name, version) = identify(&object);
+        let value = read(resource.typed(object));
         state.send_if_modified(|state| {
             state.watched_to = parse_version(&version);
             state.set(name, version, value)
@@ -254,7 +247,7 @@ async fn list_and_watch<T: Reflected>(
         match events.next().await.unwrap_or(Err(watcher::Error::NoResourceVersion)) {
             Ok(Event::Init) => (list, latest) = (OrdMap::new(), 0),
             Ok(Event::InitApply(object)) => {
-                let document = resource.typed(object);
+                let document = resource.typed(object.json);
                 let (name, version) = identify(&document);
                 latest = latest.max(parse_version(&version));
                 list.extend(T::read(document).map(|value| (name, Versioned { version, value })));
@@ -264,8 +257,8 @@ async fn list_and_watch<T: Reflected>(
                 let new = State { objects, watched_to: latest, is_listed: true, staleness: None };
                 state.send_replace(new);
             }
-            Ok(Event::Apply(object)) => watched(object, T::read),
-            Ok(Event::Delete(object)) => watched(object, |_| None),
+            Ok(Event::Apply(object)) => watched(object.json, T::read),
+            Ok(Event::Delete(object)) => watched(object.json, |_| None),
             Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
                 sleep(MIN_BACKOFF).await
             }

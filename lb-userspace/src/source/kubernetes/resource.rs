@@ -21,11 +21,13 @@ use crate::model::{Kind, Name};
 pub const MANAGER: &str = "penstock";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// After this long without an event, the client takes a watch for dead.
+pub const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Resource {
     client: Client,
-    kind: ApiResource,
+    pub(super) kind: ApiResource,
     /// Empty for all.
     namespace: String,
     selection: watcher::Config,
@@ -76,29 +78,9 @@ impl Resource {
         Self { selection: self.selection.labels(selector), ..self }
     }
 
-    pub(super) fn plural(&self) -> &str {
-        &self.kind.plural
-    }
-
-    /// What to say of an error in listing or watching.
-    pub(super) fn explain(&self, error: &watcher::Error) -> String {
-        match error {
-            watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
-                "the cluster has no such kind; run `penstock crds | kubectl apply -f -`".into()
-            }
-            watcher::Error::InitialListFailed(cause) | watcher::Error::WatchStartFailed(cause) => {
-                describe(cause)
-            }
-            _ => error.to_string(),
-        }
-    }
-
-    /// A list and then its changes. The server ends each watch after `span`, and it is resumed.
-    pub(super) fn events(
-        &self,
-        span: Duration,
-    ) -> impl Stream<Item = watcher::Result<Event<Document>>> {
-        let selection = self.selection.clone().timeout(span.as_secs() as u32);
+    /// A list and then its changes. The server ends each watch after a while, and it is resumed.
+    pub(super) fn events(&self) -> impl Stream<Item = watcher::Result<Event<Document>>> {
+        let selection = self.selection.clone().timeout(WATCH_TIMEOUT.as_secs() as u32);
         watcher::watcher(self.api(&self.namespace), selection)
     }
 
@@ -108,17 +90,16 @@ impl Resource {
         let selection = ListParams { label_selector, ..ListParams::default() };
         let list =
             self.send("list", &Name::default(), self.api(&self.namespace).list(&selection)).await?;
-        let read = |object| {
-            let document = self.typed(object);
-            let (name, version) = identify(&document);
-            Some((name, Versioned { version, value: T::read(document)? }))
+        let read = |object: Document| {
+            let (name, version) = identify(&object.json);
+            Some((name, Versioned { version, value: T::read(self.typed(object.json))? }))
         };
         Ok(list.items.into_iter().filter_map(read).collect())
     }
 
     pub async fn get(&self, name: &Name) -> Result<Option<Value>> {
         let object = self.send("get", name, self.api(&name.namespace).get_opt(&name.name)).await?;
-        Ok(object.map(|object| self.typed(object)))
+        Ok(object.map(|object| self.typed(object.json)))
     }
 
     /// `fields` are those beside `metadata`.
@@ -128,7 +109,7 @@ impl Resource {
         let options = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         let made =
             self.send("create", name, self.api(&name.namespace).create(&options, &object)).await?;
-        Ok(self.typed(made))
+        Ok(self.typed(made.json))
     }
 
     /// Merges `changes` into an object that is still at `version`. Changes to `status` must come alone.
@@ -151,7 +132,7 @@ impl Resource {
         } else {
             self.send("change", name, api.patch(&name.name, &options, &patch)).await?
         };
-        Ok(self.typed(changed))
+        Ok(self.typed(changed.json))
     }
 
     pub async fn delete(&self, name: &Name, version: &str) -> Result<()> {
@@ -169,8 +150,7 @@ impl Resource {
     }
 
     /// The items of a list do not say what they are.
-    pub(super) fn typed(&self, object: impl Into<Value>) -> Value {
-        let mut document = object.into();
+    pub(super) fn typed(&self, mut document: Value) -> Value {
         document["apiVersion"] = self.kind.api_version.as_str().into();
         document["kind"] = self.kind.kind.as_str().into();
         document
@@ -196,6 +176,19 @@ impl Resource {
             400 | 403 | 404 | 422 => Failure::Refused(cannot(&describe(&error))),
             _ => Failure::Unanswered(cannot(&describe(&error))),
         })
+    }
+}
+
+/// What to say of an error in listing or watching.
+pub fn explain(error: &watcher::Error) -> String {
+    use watcher::Error::{InitialListFailed, WatchStartFailed};
+
+    match error {
+        InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
+            "the cluster has no such kind; run `penstock crds | kubectl apply -f -`".into()
+        }
+        InitialListFailed(cause) | WatchStartFailed(cause) => describe(cause),
+        _ => error.to_string(),
     }
 }
 
