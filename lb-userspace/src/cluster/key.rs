@@ -24,15 +24,15 @@ pub struct Key {
 impl Key {
     pub fn read(path: &Path) -> Result<Self> {
         const ADVICE: &str = "give every node the same file, made with `head -c 32 /dev/urandom`";
+        let shown = path.display();
         let mut secret = Vec::new();
         File::open(path).and_then(|file| file.take(MAX_LEN).read_to_end(&mut secret)).with_context(|| {
-            format!("several nodes need a cluster key (--key-file; {ADVICE}), but {} cannot be read", path.display())
+            format!("several nodes need a cluster key (--key-file; {ADVICE}), but {shown} cannot be read")
         })?;
+        let len = secret.len();
         ensure!(
-            secret.len() >= MIN_LEN,
-            "the key file {} has {} bytes and needs {MIN_LEN}; {ADVICE}",
-            path.display(),
-            secret.len()
+            len >= MIN_LEN,
+            "the key file {shown} has {len} bytes and needs {MIN_LEN}; {ADVICE}"
         );
         Ok(Self::derive(&secret))
     }

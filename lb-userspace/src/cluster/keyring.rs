@@ -84,8 +84,7 @@ impl Keyring {
         let behind = peers.filter(|(_, peer)| !peer.is_some_and(has_caught_up));
         let behind: Vec<_> = behind.map(|(name, _)| name).collect();
         if behind.is_empty() {
-            let old = std::mem::replace(&mut self.keys.sending, self.newest.clone());
-            self.keys.other = old;
+            self.keys.other = std::mem::replace(&mut self.keys.sending, self.newest.clone());
         }
         behind
     }

@@ -154,10 +154,8 @@ pub fn watch(
             let mut problem = None;
             if let (None, Some(members)) = (&session, &wanted) {
                 let first = state.borrow_and_update().clone();
-                session = Session::start(members, &first)
-                    .await
-                    .map_err(|error| problem = Some(format!("{error:#}")))
-                    .ok();
+                let started = Session::start(members, &first).await;
+                session = started.map_err(|error| problem = Some(format!("{error:#}"))).ok();
             }
             let view = match &mut session {
                 Some(session) => session.tick().await,

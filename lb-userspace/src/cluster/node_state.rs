@@ -110,31 +110,27 @@ impl NodeState {
     }
 
     pub fn read(state: &chitchat::NodeState) -> Option<Self> {
-        let failures = |(key, value): (&str, &str)| {
-            let more = || service(key.rsplit_once('#')?.0, MORE_FAILURES);
-            Some((service(key, FAILURES).or_else(more)?, parse::<Vec<_>>(value)?))
+        let under = |prefix: &'static str| {
+            state.key_values().filter_map(move |(key, it)| Some((key.strip_prefix(prefix)?, it)))
         };
+        let more = under(MORE_FAILURES).filter_map(|(key, it)| Some((key.rsplit_once('#')?.0, it)));
+        let failures = |(name, value)| Some((service(name)?, parse::<Vec<_>>(value)?));
+        let parts = under(FAILURES).chain(more).filter_map(failures);
         let mut reports: BTreeMap<Name, Vec<Failure>> = BTreeMap::new();
-        for (service, some) in state.key_values().filter_map(failures).filter(|it| !it.1.is_empty())
-        {
+        for (service, some) in parts.filter(|(_, some)| !some.is_empty()) {
             reports.entry(service).or_default().extend(some);
         }
-        let load =
-            |(key, value): (&str, &str)| Some((parse(key.strip_prefix(LOAD)?)?, parse(value)?));
-        let ownership = |(key, value): (&str, &str)| {
-            Some((key.strip_prefix(OWNED_VIP)?.parse().ok()?, parse(value)?))
-        };
-        let conflict = |(key, value): (&str, &str)| {
-            Some((key.strip_prefix(ADDRESS_CONFLICT)?.parse().ok()?, value.to_owned()))
-        };
+        let load = |(frontend, value)| Some((parse(frontend)?, parse(value)?));
+        let ownership = |(vip, value): (&str, _)| Some((vip.parse().ok()?, parse(value)?));
+        let conflict = |(vip, mac): (&str, &str)| Some((vip.parse().ok()?, mac.to_owned()));
         Some(Self {
-            address_conflicts: state.key_values().filter_map(conflict).collect(),
-            owned_vips: state.key_values().filter_map(ownership).collect(),
+            address_conflicts: under(ADDRESS_CONFLICT).filter_map(conflict).collect(),
+            owned_vips: under(OWNED_VIP).filter_map(ownership).collect(),
             is_draining: state.contains_key(DRAINING),
             keys: state.get(KEYS).and_then(parse),
             listener: state.get(LISTENER).and_then(parse),
-            loads: state.key_values().filter_map(load).collect(),
-            unserved: state.key_values().filter_map(|(key, _)| service(key, UNSERVED)).collect(),
+            loads: under(LOAD).filter_map(load).collect(),
+            unserved: under(UNSERVED).filter_map(|(name, _)| service(name)).collect(),
             route_preference: state.get(ROUTE_PREFERENCE).and_then(parse).unwrap_or_default(),
             forwarding: state.get(FORWARDING)? == "true",
             network: parse(state.get(NETWORK)?)?,
@@ -151,9 +147,8 @@ fn parse<T: DeserializeOwned>(json: &str) -> Option<T> {
     serde_json::from_str(json).ok()
 }
 
-fn service(key: &str, prefix: &str) -> Option<Name> {
-    let (namespace, name) = key.strip_prefix(prefix)?.split_once('/')?;
-    Some(Name::new(namespace, name))
+fn service(name: &str) -> Option<Name> {
+    name.split_once('/').map(|(namespace, name)| Name::new(namespace, name))
 }
 
 #[cfg(test)]
