@@ -19,7 +19,7 @@ pub async fn at(address: SocketAddr, flag: &str) -> Result<TcpListener> {
         Err(error) if address.ip().is_unspecified() && lacks_family(&error) => {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
         }
-        outcome => outcome,
+        result => result,
     };
     listener.with_context(|| format!("cannot listen on {flag} {address}"))
 }
@@ -45,18 +45,18 @@ where
 {
     // Each connection holds a clone of its entry while it lasts.
     let mut open: Vec<Arc<IpAddr>> = Vec::new();
-    let admit = move |stream, peer: SocketAddr| {
+    let on_connection = move |stream, peer: SocketAddr| {
         open.retain(|entry| Arc::strong_count(entry) > 1);
         let own = open.iter().filter(|entry| ***entry == peer.ip()).count();
-        let admitted = (open.len() < limit && own < limit / 4)
+        let accepted = (open.len() < limit && own < limit / 4)
             .then(|| (open.push_mut(peer.ip().into()).clone(), serve(stream)));
         async move {
-            if let Some((address, connection)) = admitted
+            if let Some((address, connection)) = accepted
                 && let Err(error) = connection.await
             {
                 debug!("a connection from {address} has ended: {error}");
             }
         }
     };
-    accept_loop(listener, admit).await
+    accept_loop(listener, on_connection).await
 }

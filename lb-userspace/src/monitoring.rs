@@ -65,12 +65,9 @@ where
             false => ([(CONTENT_TYPE, CLASSIC)], classic(&text)),
         })
     };
-    let ready = async move || {
-        if is_ready() {
-            (StatusCode::OK, "ok\n")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "starting\n")
-        }
+    let ready = async move || match is_ready() {
+        true => (StatusCode::OK, "ok\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
     };
     let router = Router::new()
         .route("/metrics", get(metrics))

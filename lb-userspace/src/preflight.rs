@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
 
@@ -41,25 +42,19 @@ pub fn privileges() -> Result<()> {
         ("CAP_BPF", BPF | SYS_ADMIN),
         ("CAP_PERFMON", PERFMON | SYS_ADMIN),
     ];
-    let missing: Vec<_> = needed
-        .iter()
-        .filter(|(_, any)| effective.unwrap_or(0) & any == 0)
-        .map(|&(name, _)| name)
-        .collect();
-    ensure!(missing.is_empty(), "missing privileges: run as root, or grant {}", missing.join(", "));
+    let lacking = needed.iter().filter(|(_, any)| effective.unwrap_or(0) & any == 0);
+    let missing = lacking.map(|(name, _)| name).join(", ");
+    ensure!(missing.is_empty(), "missing privileges: run as root, or grant {missing}");
     Ok(())
 }
 
 /// Makes this process the only one that uses a directory, until the result is dropped.
 pub fn lock(dir: &Path) -> Result<File> {
-    let file = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
+    let shown = dir.display();
+    let file = File::open(dir).with_context(|| format!("cannot open {shown}"))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
-            bail!("an agent is running with {}; stop it first", dir.display())
-        }
-        Err(TryLockError::Error(error)) => {
-            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
-        }
+        Err(TryLockError::WouldBlock) => bail!("an agent is running with {shown}; stop it first"),
+        Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {shown}")),
     }
 }

@@ -58,10 +58,8 @@ impl Tasks {
 
     async fn failure(&self) -> anyhow::Error {
         let task = self.0.subscribe().wait_for(Option::is_some).await.ok().and_then(|task| *task);
-        anyhow!(
-            "{} has ended, which is a bug in Penstock; start it again",
-            task.unwrap_or("a task")
-        )
+        let task = task.unwrap_or("a task");
+        anyhow!("{task} has ended, which is a bug in Penstock; start it again")
     }
 }
 
