@@ -1,4 +1,4 @@
-//! The health checks of a Service's backends. One run of a health check is a probe.
+//! The health checks of a Service's backends. Messages call one run of a check a probe.
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -10,21 +10,13 @@ use crate::model::Protocol;
 /// Matching takes time in proportion to this, and to the body.
 const MAX_COMPILED_REGEX: usize = 64 << 10;
 
-/// The health check for each protocol's ports. A port without one follows readiness.
+/// The health check for the ports of each of [`Protocol::ALL`]. Ports without one follow readiness.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HealthChecks {
-    pub(super) tcp: Option<HealthCheckSpec>,
-    pub(super) udp: Option<HealthCheckSpec>,
-    pub(super) sctp: Option<HealthCheckSpec>,
-}
+pub struct HealthChecks(pub(super) [Option<HealthCheckSpec>; 3]);
 
 impl HealthChecks {
     pub fn of(&self, protocol: Protocol) -> Option<HealthCheckSpec> {
-        match protocol {
-            Protocol::Tcp => self.tcp.clone(),
-            Protocol::Udp => self.udp.clone(),
-            Protocol::Sctp => self.sctp.clone(),
-        }
+        self.0[protocol as usize].clone()
     }
 }
 

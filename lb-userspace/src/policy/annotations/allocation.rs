@@ -46,10 +46,7 @@ pub fn hostname(draft: &mut Draft, given: Annotation) -> Handled {
             && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     };
     if name.len() > 253 || !name.split('.').all(is_label) || name.parse::<IpAddr>().is_ok() {
-        return ignored(format!(
-            "{:?} is not a DNS name; write one such as www.example.com",
-            given.value
-        ));
+        return ignored(format!("{given} is not a DNS name; write one such as www.example.com"));
     }
     draft.hostname.set(given.key, name, "the status shows this name in place of the address")
 }

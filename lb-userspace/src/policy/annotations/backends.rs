@@ -57,10 +57,6 @@ pub fn node_selector(draft: &mut Draft, given: Annotation) -> Handled {
     select(draft, given, NodeSelector::kubernetes(given.value)?)
 }
 
-pub fn openstack_node_selector(draft: &mut Draft, given: Annotation) -> Handled {
-    select(draft, given, NodeSelector::openstack(given.value)?)
-}
-
 pub fn select(draft: &mut Draft, given: Annotation, nodes: NodeSelector) -> Handled {
     let detail = if nodes.selects_all() {
         "every node takes traffic from outside"

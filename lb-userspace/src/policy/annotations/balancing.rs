@@ -80,9 +80,10 @@ pub fn affinity(draft: &mut Draft, given: Annotation) -> Handled {
     remember(draft, given.key, time)
 }
 
-/// For as long as the Service says elsewhere, if it does.
-pub fn by_source(draft: &mut Draft, key: &str) -> Handled {
-    remember(draft, key, draft.affinity.get().flatten().or(Some(AFFINITY)))
+/// In place of a cookie, and for as long as the Service says elsewhere, if it does.
+pub fn by_source(draft: &mut Draft, given: Annotation) -> Handled {
+    let _ = draft.cookie.try_set(given.key, None);
+    remember(draft, given.key, draft.affinity.get().flatten().or(Some(AFFINITY)))
 }
 
 /// The field that says what the annotation does.

@@ -62,10 +62,7 @@ pub fn service_type(_: &mut Draft, given: Annotation) -> Handled {
             "Penstock serves only the load balancer's address, and the cluster's service proxy decides on the cluster IP and the node ports; to have no node ports, set spec.allocateLoadBalancerNodePorts to false",
         )
     } else {
-        Err(refusal(&format!(
-            "{:?} asks that the load balancer's address not be served",
-            given.value
-        )))
+        Err(refusal(&format!("{given} asks that the load balancer's address not be served")))
     }
 }
 

@@ -121,10 +121,8 @@ impl Draft {
     }
 
     fn source_ranges(&self, service: &Service) -> Option<BTreeSet<IpNet>> {
-        let field = self.not_denied.clone().or_else(|| {
-            (!service.source_ranges.is_empty())
-                .then(|| service.source_ranges.iter().copied().collect())
-        });
+        let listed = BTreeSet::from_iter(service.source_ranges.iter().copied());
+        let field = self.not_denied.clone().or((!listed.is_empty()).then_some(listed));
         field.into_iter().chain(self.source_ranges.get()).reduce(|a, b| intersection(&a, &b))
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::{Annotation, Draft, Handled, honoured, ignored, table::PENSTOCK, values};
 use crate::{
     model::{parse_address, parse_range},
@@ -69,8 +71,7 @@ pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Handled {
         values::list(given.value).map(parse_range).collect::<Result<_, _>>()?;
     if ranges.is_empty() {
         return Err(format!(
-            "{:?} names no range; list the clients' CIDRs, or remove the annotation to admit everyone",
-            given.value
+            "{given} names no range; list the clients' CIDRs, or remove the annotation to admit everyone"
         ));
     }
     let detail = if given.service.source_ranges.is_empty() {
@@ -84,15 +85,10 @@ pub fn own_source_ranges(draft: &mut Draft, given: Annotation) -> Handled {
 }
 
 pub fn security_groups(draft: &mut Draft, given: Annotation) -> Handled {
-    let mut names: Vec<_> = values::list(given.value).map(str::to_owned).collect();
-    names.sort();
-    names.dedup();
+    let names: Vec<_> = values::list(given.value).sorted().dedup().map(str::to_owned).collect();
     if names.is_empty() {
         // More likely a template that failed than a wish to be open.
-        return Err(format!(
-            "{:?} names no group; list some, or remove the annotation",
-            given.value
-        ));
+        return Err(format!("{given} names no group; list some, or remove the annotation"));
     }
     draft.groups.set(given.key, names, "only clients that one of these groups admits may connect")
 }

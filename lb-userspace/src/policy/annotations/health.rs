@@ -9,7 +9,7 @@ use rustls::pki_types::DnsName;
 
 use super::{Annotation, Draft, Handled, draft::Setting, ignored, values};
 use crate::{
-    model::ServicePort,
+    model::{Protocol, ServicePort},
     policy::{
         Effect, Exchange, Finding, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck,
         health_check::BodyPattern,
@@ -26,9 +26,10 @@ pub const TIMES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duratio
 /// What fits in one datagram on any path.
 const MAX_DATA: usize = 1_200;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, derive_more::Display)]
+#[display(rename_all = "UPPERCASE")]
 pub enum Scheme {
-    /// Each port by its own protocol.
+    #[display("its own protocol")]
     Connect,
     Tcp,
     Udp,
@@ -79,11 +80,11 @@ impl Settings {
             fall: self.fall.get().unwrap_or(3),
         };
         let asked_for = self.monitored || self.scheme().is_some();
-        HealthChecks {
-            tcp: Some(health_check(HealthCheckKind::Tcp(self.exchange()))),
-            udp: asked_for.then(|| health_check(HealthCheckKind::Udp(self.exchange()))),
-            sctp: asked_for.then(|| health_check(HealthCheckKind::Sctp)),
-        }
+        HealthChecks(Protocol::ALL.map(|protocol| match protocol {
+            Protocol::Tcp => Some(health_check(HealthCheckKind::Tcp(self.exchange()))),
+            Protocol::Udp => asked_for.then(|| health_check(HealthCheckKind::Udp(self.exchange()))),
+            Protocol::Sctp => asked_for.then(|| health_check(HealthCheckKind::Sctp)),
+        }))
     }
 
     /// The findings of keys that the health checks of these ports have no use for.
@@ -178,19 +179,13 @@ pub fn protocol(draft: &mut Draft, given: Annotation) -> Handled {
 }
 
 pub fn scheme(draft: &mut Draft, given: Annotation, scheme: Scheme) -> Handled {
-    let how = match scheme {
-        Scheme::Connect => "its own protocol",
-        Scheme::Tcp => "TCP",
-        Scheme::Udp => "UDP",
-        Scheme::Http => "HTTP",
-        Scheme::Https => "HTTPS",
-    };
-    set(draft, given, |health| &mut health.scheme, scheme, format!("every port is probed by {how}"))
+    let detail = format!("every port is probed by {scheme}");
+    set(draft, given, |health| &mut health.scheme, scheme, detail)
 }
 
 pub fn port(draft: &mut Draft, given: Annotation) -> Handled {
     let Ok(port @ 1..) = given.value.trim().parse() else {
-        return Err(format!("{:?} is not a port; write a number from 1 to 65535", given.value));
+        return Err(format!("{given} is not a port; write a number from 1 to 65535"));
     };
     set(draft, given, |health| &mut health.port, port, format!("probes go to port {port}"))
 }
@@ -264,8 +259,7 @@ pub fn codes(draft: &mut Draft, given: Annotation) -> Handled {
     };
     let codes = given.value.split(',').map(range).collect::<Option<_>>().ok_or_else(|| {
         format!(
-            "{:?} is not valid; write status codes from 100 to 599, such as 200, 200,302 or 200-204",
-            given.value
+            "{given} is not valid; write status codes from 100 to 599, such as 200, 200,302 or 200-204"
         )
     })?;
     let detail = format!("a probe passes with status {}", given.value.trim());
@@ -276,10 +270,7 @@ pub fn body(draft: &mut Draft, given: Annotation) -> Handled {
     let pattern = BodyPattern::new(given.value).map_err(|error| {
         let error = error.to_string();
         let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        format!(
-            "{:?} is not a usable regular expression ({cause}); write one such as ^ok",
-            given.value
-        )
+        format!("{given} is not a usable regular expression ({cause}); write one such as ^ok")
     })?;
     set(draft, given, |health| &mut health.body, pattern, "the body must match this")
 }

@@ -29,7 +29,7 @@ pub fn protocol(draft: &mut Draft, given: Annotation) -> Handled {
         ("PROXYV2", |draft, given| prefix(draft, given, Version::V2)),
         ("HTTP", read),
     ];
-    if values::one_of(given.value, &[("TERMINATED_HTTPS", ())]).is_ok() {
+    if values::is(given.value, "TERMINATED_HTTPS") {
         return Err(format!("Penstock terminates no TLS; write HTTPS, and {TO_PASS_TLS}"));
     }
     values::one_of(given.value, &handlers)?(draft, given)
@@ -67,23 +67,8 @@ pub fn oci_protocol(draft: &mut Draft, given: Annotation) -> Handled {
         "HTTP" if balancing::is_oci_type(given.service, "nlb") => ignored(NOT_FOR_AN_NLB),
         "HTTP" => read(draft, given),
         "GRPC" => Err(format!("Penstock terminates no TLS; write TCP, and {TO_PASS_TLS}")),
-        _ => Err(format!("{:?} is not valid; write TCP or HTTP", given.value)),
+        _ => Err(format!("{given} is not valid; write TCP or HTTP")),
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Persistence {
-    Source,
-    Inserted,
-    Learnt,
-}
-
-impl Persistence {
-    const ALL: &[(&str, Self)] = &[
-        ("SOURCE_IP", Self::Source),
-        ("HTTP_COOKIE", Self::Inserted),
-        ("APP_COOKIE", Self::Learnt),
-    ];
 }
 
 fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
@@ -91,28 +76,25 @@ fn own<'a>(given: Annotation<'a>, name: &str) -> Option<&'a str> {
 }
 
 pub fn persistence(draft: &mut Draft, given: Annotation) -> Handled {
-    let cookie = match values::one_of(given.value, Persistence::ALL)? {
-        Persistence::Source => {
-            let _ = draft.cookie.try_set(given.key, None);
-            return balancing::by_source(draft, given.key);
-        }
-        Persistence::Inserted => {
-            Cookie::Inserted { name: None, attributes: "; Path=/; HttpOnly".into() }
-        }
-        Persistence::Learnt => {
-            let name = own(given, "cookie-name").filter(|name| !values::is_blank(name));
-            let name = name.ok_or_else(|| {
-                format!("APP_COOKIE needs the name of the application's cookie; add {PENSTOCK}cookie-name")
-            })?;
-            Cookie::Learnt { name: name.trim().into() }
-        }
-    };
-    keep_by(draft, given, cookie)
+    let handlers: [(&str, Handler); 3] =
+        [("SOURCE_IP", balancing::by_source), ("HTTP_COOKIE", insert), ("APP_COOKIE", learn)];
+    values::one_of(given.value, &handlers)?(draft, given)
+}
+
+fn insert(draft: &mut Draft, given: Annotation) -> Handled {
+    keep_by(draft, given, Cookie::Inserted { name: None, attributes: "; Path=/; HttpOnly".into() })
+}
+
+fn learn(draft: &mut Draft, given: Annotation) -> Handled {
+    let name = own(given, "cookie-name").filter(|name| !values::is_blank(name));
+    let name = name.ok_or_else(|| {
+        format!("APP_COOKIE needs the name of the application's cookie; add {PENSTOCK}cookie-name")
+    })?;
+    keep_by(draft, given, Cookie::Learnt { name: name.trim().into() })
 }
 
 pub fn cookie_name(_: &mut Draft, given: Annotation) -> Handled {
-    let kind = own(given, "persistence").map(|kind| values::one_of(kind, Persistence::ALL));
-    if kind != Some(Ok(Persistence::Learnt)) {
+    if !own(given, "persistence").is_some_and(|kind| values::is(kind, "APP_COOKIE")) {
         return Err(format!(
             "it goes only with {PENSTOCK}persistence: APP_COOKIE; set that, or remove this"
         ));
@@ -151,7 +133,7 @@ fn keep_by(draft: &mut Draft, given: Annotation, cookie: Cookie) -> Handled {
 /// Either of OCI's two kinds. The application's has only the first two fields.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct OciCookie {
+pub struct OciCookie {
     cookie_name: Option<String>,
     disable_fallback: Option<bool>,
     domain: Option<String>,
@@ -162,7 +144,7 @@ struct OciCookie {
 }
 
 impl OciCookie {
-    fn inserted(&self) -> Result<Cookie, String> {
+    pub fn inserted(&self) -> Result<Cookie, String> {
         let text = |field, value: &str| {
             let is_allowed = |it: char| it.is_ascii_graphic() && it != ';';
             if value.len() <= MAX_LEN && value.chars().all(is_allowed) {
@@ -186,7 +168,7 @@ impl OciCookie {
         })
     }
 
-    fn learnt(&self) -> Result<Cookie, String> {
+    pub fn learnt(&self) -> Result<Cookie, String> {
         match self.cookie_name.as_deref() {
             None => Err("has no cookieName; add that of the application's cookie".into()),
             // Any cookie includes those that all clients have alike.
@@ -196,15 +178,7 @@ impl OciCookie {
     }
 }
 
-pub fn oci_inserted(draft: &mut Draft, given: Annotation) -> Handled {
-    oci_cookie(draft, given, OciCookie::inserted)
-}
-
-pub fn oci_learnt(draft: &mut Draft, given: Annotation) -> Handled {
-    oci_cookie(draft, given, OciCookie::learnt)
-}
-
-fn oci_cookie(
+pub fn oci_cookie(
     draft: &mut Draft,
     given: Annotation,
     kind: fn(&OciCookie) -> Result<Cookie, String>,

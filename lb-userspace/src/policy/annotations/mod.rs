@@ -34,7 +34,9 @@ const MAX_KEYS: usize = 512;
 const TO_PASS_TLS: &str =
     "pass it through to an ingress controller or a backend that holds the certificate";
 
-#[derive(Clone, Copy)]
+/// A message shows it as its value, in quotes.
+#[derive(Clone, Copy, derive_more::Display)]
+#[display("{value:?}")]
 struct Annotation<'a> {
     key: &'a str,
     value: &'a str,
@@ -99,11 +101,10 @@ fn handle(row: &Row, draft: &mut Draft, annotation: Annotation) -> Handled {
         Handling::Unsupported(_, is_harmless) if is_harmless(annotation.value) => {
             honoured("it asks for what Penstock does anyway")
         }
-        Handling::Unsupported(table::TLS, _) => Err(format!(
-            "{}, and {TO_PASS_TLS}",
-            refusal(&format!("{} is not implemented", table::TLS))
-        )),
-        Handling::Unsupported(what, _) => Err(refusal(&format!("{what} is not implemented"))),
+        Handling::Unsupported(what, _) => {
+            let problem = refusal(&format!("{what} is not implemented"));
+            Err(if what == table::TLS { format!("{problem}, and {TO_PASS_TLS}") } else { problem })
+        }
     }
 }
 

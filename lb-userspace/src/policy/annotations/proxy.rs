@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use lb_common::net::proxy::Version;
 
 use super::{Annotation, Draft, Handled, honoured, ignored, table::BETA, values};
@@ -24,7 +25,7 @@ pub fn lb_version(draft: &mut Draft, given: Annotation) -> Handled {
     match given.value.trim().parse() {
         Ok(1) => send(draft, given, Version::V1),
         Ok(2) => send(draft, given, Version::V2),
-        _ => Err(format!("{:?} is not valid; write one of 1, 2", given.value)),
+        _ => Err(format!("{given} is not valid; write one of 1, 2")),
     }
 }
 
@@ -74,8 +75,7 @@ pub fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Handled
             send(draft, given, version)
         }
         Err(_) => Err(format!(
-            "{:?} is not valid, since all TCP ports of a Service get the header or none does; write \"true\", \"*\" or \"false\", or split the Service",
-            given.value
+            "{given} is not valid, since all TCP ports of a Service get the header or none does; write \"true\", \"*\" or \"false\", or split the Service"
         )),
     }
 }
@@ -88,12 +88,10 @@ pub fn send(draft: &mut Draft, given: Annotation, version: Version) -> Handled {
         return ignored("the Service has no TCP port");
     }
     let mut detail = format!("each TCP connection starts with a PROXY v{} header", version.0);
-    let others: Vec<_> = (given.service.ports.iter())
-        .filter(|port| port.protocol != Protocol::Tcp)
-        .map(|port| Port::from(port).to_string())
-        .collect();
+    let others = given.service.ports.iter().filter(|port| port.protocol != Protocol::Tcp);
+    let others = others.map(Port::from).join(", ");
     if !others.is_empty() {
-        detail += &format!("; it is for TCP ports only, so none is sent on {}", others.join(", "));
+        detail += &format!("; it is for TCP ports only, so none is sent on {others}");
     }
     draft.proxy.set(given.key, version, detail)
 }

@@ -144,7 +144,8 @@ fn has_sensitive_value(key: &str, value: &str) -> bool {
 }
 
 fn is_off(value: &str) -> bool {
-    values::is_off(value) || values::one_of(value, &[("off", ()), ("none", ())]).is_ok()
+    let is_word = ["off", "none"].iter().any(|word| values::is(value, word));
+    is_word || values::is_blank(value) || values::boolean(value) == Ok(false)
 }
 
 /// The known key that is a typo away, or is Penstock's own with a word less, or else has

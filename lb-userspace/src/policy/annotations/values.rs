@@ -3,6 +3,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use humantime::format_duration;
+use itertools::Itertools;
 
 use crate::policy::Timeouts;
 
@@ -77,21 +78,19 @@ pub fn show(time: Duration) -> String {
 }
 
 /// In any case, and with `_` for `-`.
-pub fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
+pub fn is(value: &str, word: &str) -> bool {
     let plain = |text: &str| text.trim().to_ascii_lowercase().replace('_', "-");
-    let found = choices.iter().find(|(name, _)| plain(name) == plain(value));
-    found.map(|&(_, choice)| choice).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        format!("{value:?} is not valid; write one of {}", names.join(", "))
-    })
+    plain(value) == plain(word)
+}
+
+pub fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let names = choices.iter().map(|&(name, _)| name).format(", ");
+    let found = choices.iter().find(|(name, _)| is(value, name)).map(|&(_, choice)| choice);
+    found.ok_or_else(|| format!("{value:?} is not valid; write one of {names}"))
 }
 
 pub fn is_blank(value: &str) -> bool {
     value.trim().is_empty()
-}
-
-pub fn is_off(value: &str) -> bool {
-    is_blank(value) || boolean(value) == Ok(false)
 }
 
 pub fn list(value: &str) -> impl Iterator<Item = &str> {
