@@ -67,8 +67,7 @@ impl EndpointSlice {
         })?;
         let mut ports: Vec<_> = ports.into_iter().flatten().collect();
         ports.sort_by(|a, b| a.key().cmp(&b.key()));
-        let endpoints = Option::<Vec<api::Endpoint>>::from(slice.endpoints).unwrap_or_default();
-        let endpoints = parse_each("endpoints", endpoints, |it| Endpoint::read(it, family))?;
+        let endpoints = parse_each("endpoints", slice.endpoints, |it| Endpoint::read(it, family))?;
         Ok(Self { service: Name::new(&name.namespace, &service), family, ports, endpoints })
     }
 }

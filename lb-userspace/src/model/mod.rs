@@ -7,7 +7,6 @@
 #[cfg(test)]
 mod crds;
 mod endpoints;
-mod frontend;
 mod host;
 mod manifest;
 mod node;
@@ -29,15 +28,14 @@ use smol_str::SmolStr;
 
 pub use self::{
     endpoints::{Endpoint, EndpointSlice},
-    frontend::Frontend,
     host::{Device, ExportedRoute, Host, NextHop},
     manifest::{CLASS, Manifest, Rejected},
     node::{Node, NodeName},
-    pool::{AddressPool, Announce, PoolStatus, Replies},
+    pool::{AddressPool, Announce, OWN_PORTS, PoolStatus, Replies},
     problem::{Problem, cause},
     reservation::{Grant, Holder, Port, Reservation, ReservationSpec, Subject},
     security_group::SecurityGroup,
-    service::{Protocol, Service, ServicePort},
+    service::{Frontend, Protocol, Service, ServicePort},
     snapshot::{Accepted, Snapshot},
     store::{Manifests, Store, StoreBuilder, changes},
 };
@@ -156,11 +154,6 @@ fn parse_each<T, U>(
 /// Attaches a field's name to a problem.
 fn at(field: &'static str) -> impl Fn(String) -> Invalid {
     move |problem| Invalid::new(field, problem)
-}
-
-fn parse_port(number: i32) -> Result<u16, String> {
-    let port = u16::try_from(number).ok().filter(|&port| port != 0);
-    port.ok_or_else(|| format!("{number} is missing or not a port; write a number from 1 to 65535"))
 }
 
 /// Reads a port, or a range of them.

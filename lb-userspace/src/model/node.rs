@@ -2,7 +2,7 @@
 
 use std::{borrow::Borrow, collections::BTreeMap, net::IpAddr};
 
-use derive_more::{Deref, Display};
+use derive_more::{Deref, Display, From};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 use lb_common::net::Family;
@@ -13,21 +13,15 @@ use smol_str::SmolStr;
 use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range};
 
 /// It is in many sets and backends, so a copy allocates nothing.
-#[derive(
-    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Deref, Display,
-)]
+#[derive(Deref, Display, From)]
 #[deref(forward)]
+#[from(forward)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeName(SmolStr);
 
 impl NodeName {
     pub fn as_str(&self) -> &str {
         self
-    }
-}
-
-impl<T: Into<SmolStr>> From<T> for NodeName {
-    fn from(name: T) -> Self {
-        Self(name.into())
     }
 }
 
@@ -55,16 +49,15 @@ impl Node {
     pub(super) fn read(document: &Value) -> Result<Self, Invalid> {
         let api::Node { metadata, spec, status } = typed(document)?;
         let entries = status.and_then(|status| status.addresses).unwrap_or_default();
-        let entries = parse_each("status.addresses", entries, |entry| {
-            let internal = entry.type_ == "InternalIP";
-            let address =
-                (internal || entry.type_ == "ExternalIP").then(|| parse_address(&entry.address));
-            Ok(address.transpose().map_err(at("address"))?.map(|address| (address, internal)))
-        })?;
-
         let mut node = Self { labels: metadata.labels.unwrap_or_default(), ..Self::default() };
-        for (address, internal) in entries.into_iter().flatten() {
-            let firsts = if internal { &mut node.internal } else { &mut node.external };
+        for (index, entry) in entries.iter().enumerate() {
+            let firsts = match entry.type_.as_str() {
+                "InternalIP" => &mut node.internal,
+                "ExternalIP" => &mut node.external,
+                _ => continue,
+            };
+            let invalid = |why| Invalid::new(format!("status.addresses[{index}].address"), why);
+            let address = parse_address(&entry.address).map_err(invalid)?;
             if firsts.iter().all(|&first| Family::of(first) != Family::of(address)) {
                 firsts.push(address);
             }

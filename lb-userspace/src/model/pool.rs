@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Penstock's own ports, which no pool's `reservedPorts` can free.
-const OWN_PORTS: RangeInclusive<u16> = 7680..=7684;
+pub const OWN_PORTS: RangeInclusive<u16> = 7680..=7684;
 /// What a node itself needs: SSH, DHCP, BGP, etcd, overlays, the API server, the kubelet and its
 /// companions, and from 30000 on the node ports and the ports that its own connections start from.
 #[rustfmt::skip]
@@ -204,11 +204,6 @@ impl AddressPool {
             Some(NodeAddresses::External) => &node.external,
             None => &[],
         }
-    }
-
-    /// Whether it is one of Penstock's default ports.
-    pub fn is_own_port(port: u16) -> bool {
-        OWN_PORTS.contains(&port)
     }
 
     /// Whether a port of the nodes' addresses is the hosts' own.

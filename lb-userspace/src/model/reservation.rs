@@ -199,8 +199,7 @@ impl TryFrom<String> for Port {
 
     fn try_from(text: String) -> Result<Self, String> {
         let parse = |(number, protocol): (&str, &str)| {
-            let protocol = Protocol::parse(Some(protocol)).ok()?;
-            Some(Self { number: number.parse().ok()?, protocol })
+            Some(Self { number: number.parse().ok()?, protocol: Protocol::parse(protocol).ok()? })
         };
         text.split_once('/').and_then(parse).ok_or_else(|| format!("{text:?} is not like 80/TCP"))
     }

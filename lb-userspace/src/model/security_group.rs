@@ -157,8 +157,7 @@ impl Rule {
         Ok(Self {
             ranges: parse_each("cidrs", &cidrs, |text| parse_range(text).map_err(at("")))?,
             protocols: parse_each("protocols", protocols.iter().flatten(), |name| {
-                Protocol::parse(Some(&name.trim().to_uppercase()))
-                    .map_err(|invalid| Invalid::new("", invalid.problem))
+                Protocol::parse(&name.trim().to_uppercase()).map_err(at(""))
             })?,
             ports: match ports {
                 Some(ports) => {

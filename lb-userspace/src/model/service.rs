@@ -1,6 +1,10 @@
-//! A Service of type LoadBalancer.
+//! A Service of type LoadBalancer, its ports and its frontends.
 
-use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use derive_more::Display;
 use ipnet::IpNet;
@@ -9,7 +13,7 @@ use lb_common::net::Family;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_port, parse_range};
+use super::{Invalid, at, manifest::typed, parse_address, parse_each, parse_range};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
@@ -29,14 +33,12 @@ impl Protocol {
         Self::ALL.into_iter().find(|&protocol| number == protocol.into())
     }
 
-    pub(super) fn parse(text: Option<&str>) -> Result<Self, Invalid> {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
         match text {
-            None | Some("TCP") => Ok(Self::Tcp),
-            Some("UDP") => Ok(Self::Udp),
-            Some("SCTP") => Ok(Self::Sctp),
-            Some(other) => {
-                Err(Invalid::new("protocol", format!("is {other:?}; write TCP, UDP or SCTP")))
-            }
+            "TCP" => Ok(Self::Tcp),
+            "UDP" => Ok(Self::Udp),
+            "SCTP" => Ok(Self::Sctp),
+            _ => Err(format!("is {text:?}; write TCP, UDP or SCTP")),
         }
     }
 }
@@ -68,10 +70,32 @@ impl ServicePort {
     pub(super) fn parse(
         name: Option<String>,
         protocol: Option<&str>,
-        port: i32,
+        number: i32,
     ) -> Result<Self, Invalid> {
-        let (protocol, port) = (Protocol::parse(protocol)?, parse_port(port).map_err(at("port"))?);
+        let protocol = Protocol::parse(protocol.unwrap_or("TCP")).map_err(at("protocol"))?;
+        let Ok(port @ 1..) = u16::try_from(number) else {
+            let problem =
+                format!("{number} is missing or not a port; write a number from 1 to 65535");
+            return Err(Invalid::new("port", problem));
+        };
         Ok(Self { name: name.unwrap_or_default(), protocol, port })
+    }
+}
+
+/// One port of a Service in one address family: what a client connects to.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
+#[display("{}/{protocol}", self.socket())]
+pub struct Frontend {
+    pub address: IpAddr,
+    pub port: u16,
+    pub protocol: Protocol,
+}
+
+impl Frontend {
+    pub fn socket(self) -> SocketAddr {
+        SocketAddr::new(self.address, self.port)
     }
 }
 

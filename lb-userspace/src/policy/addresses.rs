@@ -3,12 +3,13 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use itertools::Itertools;
 use lb_common::net::Family;
 
 use super::{
     AddressRequest, Effect, Finding, Policy, PoolChoice, Rules, limits, request::FIELD, revise,
 };
-use crate::model::{AddressPool, Grant, Port, Service};
+use crate::model::{AddressPool, Grant, OWN_PORTS, Port, Service};
 
 pub fn asked(
     service: &Service,
@@ -77,7 +78,7 @@ fn check(address: IpAddr, service: &Service, rules: &Rules) -> Result<(), String
 }
 
 pub fn host_port_problem(port: Port, pool: &AddressPool) -> String {
-    if AddressPool::is_own_port(port.number) {
+    if OWN_PORTS.contains(&port.number) {
         return limits::own_port_problem(port);
     }
     format!(
@@ -94,16 +95,13 @@ pub fn closed_pool_problem(address: IpAddr, pool: &AddressPool, namespace: &str)
 }
 
 pub fn no_pool_problem(address: IpAddr, rules: &Rules) -> String {
-    let names: Vec<_> = rules.pools.iter().map(|pool| pool.name.as_str()).collect();
-    if names.is_empty() {
+    if rules.pools.is_empty() {
         return format!(
             "{address} lies in no AddressPool, since there is none; create one with it"
         );
     }
-    format!(
-        "{address} lies in no AddressPool; choose one from {}, or add it to a pool",
-        names.join(" or ")
-    )
+    let names = rules.pools.iter().map(|pool| &pool.name).join(" or ");
+    format!("{address} lies in no AddressPool; choose one from {names}, or add it to a pool")
 }
 
 /// Gives the policy the granted addresses, and leaves it only the granted ports.

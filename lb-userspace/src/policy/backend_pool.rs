@@ -83,12 +83,12 @@ mod tests {
             serving: true,
             terminating: false,
         };
-        let pool_selectors = |pattern: &str| pattern.parse::<Members>().unwrap().include(&endpoint);
+        let picks = |pattern: &str| pattern.parse::<Members>().unwrap().include(&endpoint);
         for pattern in ["fd00::7", "fd00::1/64", "web-7", "web-*", "n1", "n*", "*"] {
-            assert!(pool_selectors(pattern), "{pattern}");
+            assert!(picks(pattern), "{pattern}");
         }
         for pattern in ["fd00::8", "0.0.0.0/0", "web", "eb*", "n11"] {
-            assert!(!pool_selectors(pattern), "{pattern}");
+            assert!(!picks(pattern), "{pattern}");
         }
         for pattern in ["", "10.0.0.256", "10.0.0.*", "fd00::/129", "*-7", "a b"] {
             assert!(pattern.parse::<Members>().is_err(), "{pattern}");

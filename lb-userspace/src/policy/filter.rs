@@ -27,10 +27,6 @@ impl Filter {
         Self(Arc::new((digest.into(), ranges)))
     }
 
-    pub fn closed() -> Self {
-        Self::new(BTreeSet::new())
-    }
-
     pub fn ranges(&self) -> &BTreeSet<IpNet> {
         &self.0.1
     }
@@ -113,7 +109,7 @@ impl Filters {
 
     /// Filters that admit nobody to any port of `policy`.
     pub fn closing(policy: &Policy) -> Self {
-        let closed = Filter::closed();
+        let closed = Filter::new(BTreeSet::new());
         Self(policy.frontends().map(|(frontend, _)| (key(frontend), closed.clone())).collect())
     }
 

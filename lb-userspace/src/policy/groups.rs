@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::{Effect, Filters, Finding, Policy, Rules, limits, revise};
 use crate::model::SecurityGroup;
 
@@ -35,14 +37,11 @@ pub fn apply(
         }
     };
 
-    let closed: Vec<_> = (policy.frontends().map(|(frontend, _)| frontend))
-        .filter(|&frontend| filters.get(frontend).is_some_and(|filter| filter.is_closed()))
-        .map(|frontend| frontend.to_string())
-        .collect();
+    let is_closed = |&frontend: &_| filters.get(frontend).is_some_and(|filter| filter.is_closed());
+    let closed = policy.frontends().map(|(frontend, _)| frontend).filter(is_closed).join(", ");
     if !closed.is_empty() {
         let detail = format!(
-            "the security groups and source ranges leave no client for {}; add a rule to open it",
-            closed.join(", ")
+            "the security groups and source ranges leave no client for {closed}; add a rule to open it"
         );
         findings.push(Finding::new("spec.ports", Effect::Ignored, detail));
     }

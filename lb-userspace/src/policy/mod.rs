@@ -8,7 +8,6 @@ mod backend_pool;
 mod filter;
 mod groups;
 mod health_check;
-mod http;
 pub mod limits;
 mod request;
 mod rules;
@@ -24,11 +23,10 @@ pub use self::{
     backend_pool::BackendPool,
     filter::{Filter, Filters},
     health_check::{Exchange, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck},
-    http::{Cookie, Http},
     request::{AddressRequest, PoolChoice},
     rules::Rules,
     selector::NodeSelector,
-    service::{Balancing, IpMode, Policy, Timeouts},
+    service::{Balancing, Cookie, Http, IpMode, Policy, Timeouts},
 };
 use crate::model::{Grant, Service};
 

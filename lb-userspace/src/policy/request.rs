@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use itertools::Itertools;
 use lb_common::net::Family;
 
 use super::{
@@ -66,7 +67,6 @@ impl AddressRequest {
         findings: &mut Vec<Finding>,
     ) -> Self {
         let internal = draft.internal.get() == Some(true);
-        let names: Vec<_> = draft.pool_selectors.iter().flat_map(|it| it.names.clone()).collect();
         let addresses = addresses(service, draft, findings);
         let pools = pools(&draft.pool_selectors, internal, rules, findings);
         if let PoolChoice::Named(named) = &pools
@@ -83,7 +83,7 @@ impl AddressRequest {
         Self {
             addresses,
             pools,
-            asked: names.join(","),
+            asked: draft.pool_selectors.iter().flat_map(|it| &it.names).join(","),
             has_own_pool_key: draft.pool_selectors.iter().any(|it| it.key.starts_with(PENSTOCK)),
             internal,
             keep: draft.keep.get(),
@@ -135,8 +135,7 @@ fn pools(
         let (effect, detail) = match &decided {
             Some((first, _)) => (Effect::Ignored, format!("{first} picks the pool already")),
             None if !found.is_empty() => {
-                let detail =
-                    format!("it picks AddressPool {}", Vec::from_iter(found.clone()).join(" and "));
+                let detail = format!("it picks AddressPool {}", found.iter().join(" and "));
                 decided = Some((key, PoolChoice::Named(found)));
                 (Effect::Honoured, detail)
             }

@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use itertools::Itertools;
 use lb_common::net::Family;
 
 use super::NodeSelector;
@@ -80,10 +81,8 @@ impl Rules {
     ) -> Vec<IpAddr> {
         let able =
             self.nodes.iter().filter(|node| !node.is_excluded() && nodes.matches(&node.labels));
-        let mut vips: Vec<_> = able.flat_map(|node| pool.vips_of(node)).copied().collect();
-        vips.retain(|&address| families.is_empty() || families.contains(&Family::of(address)));
-        vips.sort();
-        vips.dedup();
-        vips
+        let is_wanted = |&it: &IpAddr| families.is_empty() || families.contains(&Family::of(it));
+        let vips = able.flat_map(|node| pool.vips_of(node)).copied().filter(is_wanted);
+        vips.sorted().dedup().collect()
     }
 }

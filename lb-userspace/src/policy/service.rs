@@ -9,7 +9,7 @@ use lb_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{BackendPool, HealthChecks, Http, NodeSelector, filter::lies_in};
+use super::{BackendPool, HealthChecks, NodeSelector, filter::lies_in};
 use crate::model::{Frontend, SecurityGroup, ServicePort};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,6 +92,21 @@ impl Default for Balancing {
     fn default() -> Self {
         Self::Hash(Method::FIVE_TUPLE)
     }
+}
+
+/// The settings of a Service that goes through the HTTP proxy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Http {
+    pub cookie: Option<Cookie>,
+}
+
+/// The cookie by which a client keeps its backend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cookie {
+    /// Penstock sets it. Each of its attributes starts with a semicolon.
+    Inserted { name: Option<String>, attributes: String },
+    /// The application sets it.
+    Learnt { name: String },
 }
 
 /// Those that are unset follow the agent's flags.
