@@ -103,13 +103,11 @@ impl<'a> Allocations<'a> {
 
     /// Another Service that has the port there. The nodes' addresses count as one.
     pub fn port_holder(&self, port: Port, subject: &Subject, name: &Name) -> Option<Name> {
-        let all_on_nodes =
-            self.reservations.range(Subject::Nodes(Name::default())..).map(|(_, spec)| spec);
-        let neighbours: Vec<_> = match subject {
-            Subject::Address(_) => self.reservations.get(subject).into_iter().collect(),
-            Subject::Nodes(_) => all_on_nodes.collect(),
+        let neighbours = match subject {
+            Subject::Address(_) => self.reservations.range(subject.clone()..=subject.clone()),
+            Subject::Nodes(_) => self.reservations.range(Subject::Nodes(Name::default())..),
         };
-        let holders = neighbours.into_iter().flat_map(ReservationSpec::holders);
+        let holders = neighbours.flat_map(|(_, spec)| spec.holders());
         holders.filter(|(_, it)| it.ports.contains(&port)).map(|it| it.0).find(|it| it != name)
     }
 

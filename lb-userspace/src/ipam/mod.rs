@@ -9,7 +9,6 @@ mod node_addresses;
 mod select;
 #[cfg(test)]
 mod tests;
-mod usable;
 mod usage;
 
 use std::{collections::BTreeMap, net::IpAddr};

@@ -1,14 +1,15 @@
 //! Finds the address of one family that a Service could have.
 
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
 
+use ipnet::IpNet;
+use itertools::Itertools;
 use lb_common::net::Family;
 
-use super::{
-    Error, Phase, Reason, Result, ServiceRequest,
-    allocations::Allocations,
-    usable::{after, is_usable, non_host_ranges},
-};
+use super::{Error, Phase, Reason, Result, ServiceRequest, allocations::Allocations};
 use crate::{
     model::{AddressPool, Subject},
     policy::{self, PoolChoice},
@@ -164,17 +165,15 @@ impl<'a> Allocations<'a> {
         match &request.pools {
             PoolChoice::Missing(problem) => narrow(&|_| false, problem)?,
             PoolChoice::Named(names) => {
-                let named = Vec::from_iter(names.clone()).join(" and ");
+                let named = names.iter().join(" and ");
                 let public = format!(
                     "the Service is to be internal, but AddressPool {named} is public; name an internal one"
                 );
                 let closed = format!(
                     "AddressPool {named} is closed to namespace {namespace}; add that to its spec.namespaces"
                 );
-                narrow(
-                    &|it| names.contains(&it.name) && (it.internal || !request.internal),
-                    &public,
-                )?;
+                narrow(&|pool| names.contains(&pool.name), &public)?;
+                narrow(&|pool| pool.internal || !request.internal, &public)?;
                 narrow(&|pool| pool.is_open_to(namespace), &closed)?;
             }
             PoolChoice::Automatic => {
@@ -230,24 +229,48 @@ impl<'a> Allocations<'a> {
         }
         let version = if family == Family::V4 { "IPv4" } else { "IPv6" };
         let full = eligible.iter().filter(|pool| in_family(pool).next().is_some());
-        let full: Vec<_> = full.map(|pool| pool.name.as_str()).collect();
+        let full = full.map(|pool| &pool.name).join(" and ");
         Err(if full.is_empty() {
             Reason::NoPool.because(format!(
                 "no AddressPool that the Service may use has {version} addresses; add some to one"
             ))
         } else {
             Reason::PoolFull.because(format!(
-                "AddressPool {} has no free {version} address; add some, or delete an AddressReservation that has no Service",
-                full.join(" and ")
+                "AddressPool {full} has no free {version} address; add some, or delete an AddressReservation that has no Service"
             ))
         })
     }
 
+    /// Whether an address of a pool may go to a Service that did not ask for it.
     fn is_free(&self, address: IpAddr) -> bool {
         let subject = Subject::Address(address);
-        is_usable(address, self.rules)
+        !self.rules.reserved.contains_key(&address)
+            && !self.rules.pools.iter().any(|pool| pool.subnet_addresses.contains(&address))
             && !self.reservations.contains_key(&subject)
             && !self.released.contains(&subject)
             && !self.by_status_address.contains_key(&address)
+    }
+}
+
+/// Loopback, link-local, multicast and the like, which a wide CIDR may include.
+fn non_host_ranges() -> impl Iterator<Item = RangeInclusive<IpAddr>> {
+    let v4 = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
+    let v6 = ["::/8", "fe80::/10", "ff00::/8"];
+    let ranges = v4.into_iter().chain(v6).flat_map(str::parse::<IpNet>);
+    ranges.map(|range| range.network()..=range.broadcast())
+}
+
+fn after(address: IpAddr) -> Option<IpAddr> {
+    Some(match address {
+        IpAddr::V4(v4) => Ipv4Addr::from_bits(v4.to_bits().checked_add(1)?).into(),
+        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits().checked_add(1)?).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_non_host_range_parses() {
+        assert_eq!(super::non_host_ranges().count(), 7);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use itertools::Itertools;
+
 use super::Reservations;
 use crate::{
     model::{AddressPool, Subject},
@@ -40,20 +42,12 @@ impl Usage {
 
 /// A pool's ranges may overlap.
 fn size(pool: &AddressPool) -> u128 {
-    let mut ranges: Vec<_> =
-        pool.ranges.iter().map(|range| (*range.start(), *range.end())).collect();
-    ranges.sort();
-    let (mut size, mut counted_to) = (0_u128, None);
-    for (first, last) in ranges {
-        let first = match counted_to {
-            Some(end) if end >= last => continue,
-            Some(end) if end >= first => number(end) + 1,
-            _ => number(first),
-        };
-        size = size.saturating_add(number(last) - first).saturating_add(1);
-        counted_to = Some(last);
-    }
-    size
+    let ranges = pool.ranges.iter().map(|range| (*range.start(), *range.end())).sorted();
+    let disjoint = ranges.coalesce(|(first, end), (start, last)| {
+        if start <= end { Ok((first, end.max(last))) } else { Err(((first, end), (start, last))) }
+    });
+    let sizes = disjoint.map(|(first, last)| (number(last) - number(first)).saturating_add(1));
+    sizes.fold(0, u128::saturating_add)
 }
 
 fn number(address: IpAddr) -> u128 {
