@@ -23,6 +23,8 @@ const HANDLE: TcHandle = TcHandle::new(0x70, 0x656e);
 /// The handle of the filter that does the work while ours moves.
 const TEMPORARY: TcHandle = TcHandle::new(0x70, 0x656f);
 
+#[derive(derive_more::Display)]
+#[display("the filter {name} (priority {priority})")]
 struct Filter {
     priority: u16,
     handle: TcHandle,
@@ -33,10 +35,6 @@ struct Filter {
 }
 
 impl Filter {
-    fn describe(&self) -> String {
-        format!("the filter {} (priority {})", self.name, self.priority)
-    }
-
     /// `None` for the heading of a priority, and for a filter that runs only when jumped to.
     fn read(TcMessage { header, attributes, .. }: TcMessage) -> Option<Self> {
         let (mut kind, mut program) = (String::new(), None);
@@ -73,23 +71,20 @@ pub struct Chain<'a> {
 impl<'a> Chain<'a> {
     pub async fn read(netlink: &Handle, device: &'a Device, direction: Direction) -> Result<Self> {
         let messages = dump(netlink, device, direction).await?;
-        Ok(Self {
-            device,
-            direction,
-            filters: messages.into_iter().filter_map(Filter::read).collect(),
-        })
+        let filters = messages.into_iter().filter_map(Filter::read).collect();
+        Ok(Self { device, direction, filters })
     }
 
     pub fn position(&self) -> Position {
         match (self.find(HANDLE), self.filters.first()) {
-            (Some(_), Some(first)) if first.handle != HANDLE => Position::Behind(first.describe()),
+            (Some(_), Some(first)) if first.handle != HANDLE => Position::Behind(first.to_string()),
             (Some(_), _) => Position::First,
             (None, _) => Position::None,
         }
     }
 
     pub fn describe(&self) -> Vec<String> {
-        self.filters.iter().map(Filter::describe).collect()
+        self.filters.iter().map(Filter::to_string).collect()
     }
 
     /// Replaces our filter's program, or adds the filter.

@@ -11,7 +11,8 @@ const FORGET_AFTER: Duration = Duration::from_secs(600);
 pub struct FirstPlace {
     moves: u8,
     last_behind: Option<Instant>,
-    winner: Option<String>,
+    /// Who is first, if we have given way.
+    pub winner: Option<String>,
 }
 
 impl FirstPlace {
@@ -33,11 +34,6 @@ impl FirstPlace {
         }
         self.winner.is_none()
     }
-
-    /// Who is first, if we have given way.
-    pub fn winner(&self) -> Option<&str> {
-        self.winner.as_deref()
-    }
 }
 
 #[cfg(test)]
@@ -53,10 +49,10 @@ mod tests {
         }
         assert!(!order.note_behind("other", start));
         assert!(!order.note_behind("other", start + FORGET_AFTER));
-        assert_eq!(order.winner(), Some("other"));
+        assert_eq!(order.winner.as_deref(), Some("other"));
 
         order.note_first(start + FORGET_AFTER);
-        assert_eq!(order.winner(), None);
+        assert_eq!(order.winner.as_deref(), None);
         assert!(!order.note_behind("other", start + FORGET_AFTER));
 
         order.note_first(start + 2 * FORGET_AFTER);

@@ -1,11 +1,11 @@
 //! Decides which programs each device gets, and keeps them there: they stay when the agent goes,
 //! are replaced without a gap when the next one comes, and return if someone removes them.
 
-mod entries;
 mod filter;
 mod first_place;
 mod link;
 mod occupants;
+mod registry;
 mod tc;
 mod xdp;
 
@@ -20,12 +20,12 @@ use aya::{Ebpf, util::KernelVersion};
 use lb_common::net::IfIndex;
 use tracing::{debug, info, warn};
 
-pub use self::{entries::remove_all, occupants::occupants, xdp::objection as native_objection};
 use self::{
-    entries::{Entries, Hook},
     first_place::FirstPlace,
-    tc::{Direction, Position, Tc},
+    registry::{Hook, Registry},
+    tc::{Direction, Position, TcHook},
 };
+pub use self::{occupants::occupants, registry::remove_all, xdp::objection as native_objection};
 use crate::{
     api::status::Mode,
     dataplane::netlink,
@@ -80,8 +80,7 @@ struct Attachment {
 }
 
 pub struct Hooks {
-    entries: Entries,
-    tc: Tc,
+    registry: Registry,
     attach: Attach,
     attached: BTreeMap<IfIndex, Attachment>,
     /// Devices that should be attached to and are not. Each call tries them again.
@@ -93,10 +92,8 @@ pub struct Hooks {
 
 impl Hooks {
     pub fn new(dir: PathBuf, attach: Attach) -> Result<Self> {
-        let entries = Entries::new(dir, netlink::connect()?);
         Ok(Self {
-            tc: Tc::new(entries.clone()),
-            entries,
+            registry: Registry { dir, netlink: netlink::connect()? },
             attach,
             attached: BTreeMap::new(),
             failures: BTreeMap::new(),
@@ -121,7 +118,7 @@ impl Hooks {
         self.attached.values().flat_map(|Attachment { device, ordering, .. }| {
             Direction::BOTH.into_iter().zip(ordering).filter_map(|(direction, order)| {
                 let (device, direction) = (device.name.clone(), direction.to_string());
-                Some(Problem::HookOrder { device, direction, program: order.winner()?.to_string() })
+                Some(Problem::HookOrder { device, direction, program: order.winner.clone()? })
             })
         })
     }
@@ -141,9 +138,8 @@ impl Hooks {
         self.failures.retain(|index, _| is_wanted(index));
         self.may_have_stale |= self.attached.len() + self.failures.len() < before;
 
-        for device in
-            links.pods.iter().chain(&links.uplinks).filter_map(|index| host.devices.get(index))
-        {
+        let wanted = links.pods.iter().chain(&links.uplinks);
+        for device in wanted.filter_map(|index| host.devices.get(index)) {
             let earlier = self.attached.remove(&device.index);
             let (role, ordering) = earlier.map(|earlier| (earlier.role, earlier.ordering)).unzip();
             let role = if links.uplinks.contains(&device.index) {
@@ -168,13 +164,13 @@ impl Hooks {
         }
 
         if std::mem::take(&mut self.may_have_stale) {
-            for (index, hook) in self.entries.list() {
+            for (index, hook) in self.registry.list() {
                 let wanted = match hook {
                     Hook::Xdp => links.uplinks.contains(&index),
                     Hook::Tc(_) => is_wanted(&index),
                     Hook::Qdisc => host.devices.contains_key(&index),
                 };
-                if !wanted && let Err(error) = self.entries.remove(host, index, hook).await {
+                if !wanted && let Err(error) = self.registry.remove(host, index, hook).await {
                     warn!("{error:#}");
                 }
             }
@@ -197,7 +193,7 @@ impl Hooks {
         objection: Option<String>,
         earlier: Option<Role>,
     ) -> Result<Role> {
-        let pin = self.entries.path(device.index, Hook::Xdp);
+        let pin = self.registry.path(device.index, Hook::Xdp);
         if let Some(role @ Role::Uplink { mtu, objection: known, .. }) = &earlier
             && *known == objection
             && (*mtu == device.mtu || objection.is_some())
@@ -226,7 +222,8 @@ impl Hooks {
 
     async fn attach_tc(&self, ebpf: &mut Ebpf, device: &Device, role: Role) -> Result<Role> {
         for direction in Direction::BOTH {
-            self.tc.attach(ebpf, role.program(direction), device, direction).await?;
+            let hook = TcHook { registry: &self.registry, device, direction };
+            hook.attach(ebpf, role.program(direction)).await?;
         }
         Ok(role)
     }
@@ -241,22 +238,20 @@ impl Hooks {
         let conflicts: Vec<_> = self.conflicts().collect();
         let mut removed = Vec::new();
         for (&index, attachment) in &mut self.attached {
-            match attachment.check(&self.entries, &self.tc, ebpf, now).await {
+            let found = attachment.check(&self.registry, ebpf, now).await;
+            let name = &attachment.device.name;
+            match found {
                 Ok(None) => {}
-                Ok(Some(hook)) => removed.push((index, hook)),
+                Ok(Some(hook)) => {
+                    warn!("{name}: someone has removed the {hook} program; attaching it again");
+                    removed.push(index);
+                }
                 // Most likely the device has just gone.
-                Err(error) => debug!("cannot check {}: {error:#}", attachment.device.name),
+                Err(error) => debug!("cannot check {name}: {error:#}"),
             }
         }
-        for (index, hook) in &removed {
-            if let Some(Attachment { device, .. }) = self.attached.remove(index) {
-                warn!(
-                    "{}: someone has removed the {hook} program; attaching it again",
-                    device.name
-                );
-                self.may_have_stale = true;
-            }
-        }
+        self.attached.retain(|index, _| !removed.contains(index));
+        self.may_have_stale |= !removed.is_empty();
         !removed.is_empty() || self.conflicts().ne(conflicts)
     }
 }
@@ -265,22 +260,22 @@ impl Attachment {
     /// Moves back to the front where that is worth a try. Returns a hook that we are not on.
     async fn check(
         &mut self,
-        entries: &Entries,
-        tc: &Tc,
+        registry: &Registry,
         ebpf: &mut Ebpf,
         now: Instant,
     ) -> Result<Option<Hook>> {
         let Self { device, role, ordering } = self;
-        if role.is_native() && !xdp::is_attached(device, &entries.path(device.index, Hook::Xdp)) {
+        if role.is_native() && !xdp::is_attached(device, &registry.path(device.index, Hook::Xdp)) {
             return Ok(Some(Hook::Xdp));
         }
         for (direction, order) in Direction::BOTH.into_iter().zip(ordering) {
-            match tc.position(device, direction).await? {
+            let hook = TcHook { registry, device, direction };
+            match hook.position().await? {
                 Position::None => return Ok(Some(Hook::Tc(direction))),
                 Position::First => order.note_first(now),
                 Position::Behind(other) if order.note_behind(&other, now) => {
                     let name = &device.name;
-                    match tc.move_to_front(ebpf, role.program(direction), device, direction).await {
+                    match hook.move_to_front(ebpf, role.program(direction)).await {
                         Ok(()) => warn!("{name}: moved ahead of {other} on {direction}"),
                         Err(error) => warn!("{name}: cannot move ahead of {other}: {error:#}"),
                     }

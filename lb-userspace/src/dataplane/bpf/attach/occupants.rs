@@ -11,8 +11,7 @@ use rtnetlink::{
 
 use super::{
     filter::Chain,
-    is_linux_at_least,
-    tc::{Direction, describe},
+    tc::{Direction, HAS_LINKS, describe},
 };
 use crate::{dataplane::bpf::sys, model::Device};
 
@@ -29,7 +28,7 @@ pub async fn occupants(netlink: &Handle, device: &Device) -> Result<Vec<(String,
     }
     for direction in Direction::BOTH {
         let mut programs = Vec::new();
-        if is_linux_at_least(6, 6) {
+        if *HAS_LINKS {
             let linked = sys::tc_programs(device.index, direction == Direction::Ingress)?;
             programs.extend(linked.into_iter().map(describe));
         }

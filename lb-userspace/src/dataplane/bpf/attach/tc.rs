@@ -1,22 +1,26 @@
 //! Our position among a device's tc programs. It should be the first, since any program can end the
 //! chain; ours never does for a packet that goes on.
 
-use std::{fmt, fs, path::Path};
+use std::{fs, io, path::PathBuf, sync::LazyLock};
 
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     programs::{LinkOrder, SchedClassifier, TcAttachType, loaded_programs, tc::TcAttachOptions},
 };
+use derive_more::Display;
 
 use super::{
-    entries::{Entries, Hook},
     filter::{self, Chain},
     is_linux_at_least, link,
+    registry::{Hook, Registry},
 };
 use crate::{dataplane::bpf::sys, model::Device};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub static HAS_LINKS: LazyLock<bool> = LazyLock::new(|| is_linux_at_least(6, 6));
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord)]
+#[display(rename_all = "lowercase")]
 pub enum Direction {
     Ingress,
     Egress,
@@ -25,12 +29,6 @@ pub enum Direction {
 impl Direction {
     /// Egress first, so that no request is translated whose reply would not be.
     pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
-}
-
-impl fmt::Display for Direction {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if *self == Self::Ingress { "ingress" } else { "egress" })
-    }
 }
 
 impl From<Direction> for TcAttachType {
@@ -46,23 +44,20 @@ pub enum Position {
     None,
 }
 
-/// Uses links where the kernel has them, and filters elsewhere.
-pub struct Tc {
-    entries: Entries,
-    has_links: bool,
+/// One direction of one device. It uses links where the kernel has them, and filters elsewhere.
+pub struct TcHook<'a> {
+    pub registry: &'a Registry,
+    pub device: &'a Device,
+    pub direction: Direction,
 }
 
-impl Tc {
-    pub fn new(entries: Entries) -> Self {
-        Self { entries, has_links: is_linux_at_least(6, 6) }
-    }
-
-    pub async fn position(&self, device: &Device, direction: Direction) -> Result<Position> {
-        if !self.has_links {
-            return Ok(Chain::read(&self.entries.netlink, device, direction).await?.position());
+impl TcHook<'_> {
+    pub async fn position(&self) -> Result<Position> {
+        if !*HAS_LINKS {
+            return Ok(self.filters().await?.position());
         }
-        let all = sys::tc_programs(device.index, direction == Direction::Ingress)?;
-        let ours = linked_program(&self.entries.path(device.index, Hook::Tc(direction)));
+        let all = self.linked_programs()?;
+        let ours = link::open(&self.entry()).and_then(|link| Some(link.info().ok()?.program_id()));
         Ok(match (ours.filter(|ours| all.contains(ours)), all.first()) {
             (Some(ours), Some(&first)) if ours != first => Position::Behind(describe(first)),
             (Some(_), _) => Position::First,
@@ -71,77 +66,64 @@ impl Tc {
     }
 
     /// Takes the place of an earlier program of ours without a gap, or else the first.
-    pub async fn attach(
-        &self,
-        ebpf: &mut Ebpf,
-        name: &str,
-        device: &Device,
-        direction: Direction,
-    ) -> Result<()> {
+    pub async fn attach(&self, ebpf: &mut Ebpf, name: &str) -> Result<()> {
         let program = program(ebpf, name)?;
-        let entry = self.entries.path(device.index, Hook::Tc(direction));
-        if self.has_links {
+        if *HAS_LINKS {
+            let earlier = link::open(&self.entry()).and_then(|link| link.try_into().ok());
             // This fails if the link is detached, or is that of a device that had this index.
-            let replace = |link| program.attach_to_link(link).ok();
-            return match link::open(&entry).and_then(|link| link.try_into().ok()).and_then(replace)
-            {
+            return match earlier.and_then(|link| program.attach_to_link(link).ok()) {
                 // The pin holds it now.
                 Some(id) => Ok(program.take_link(id).map(drop)?),
-                None => link_first(program, device, direction, &entry),
+                None => self.link_first(program),
             };
         }
-        let chain = Chain::read(&self.entries.netlink, device, direction).await?;
+        let chain = self.filters().await?;
         if matches!(chain.position(), Position::None)
-            && filter::add_qdisc(&self.entries.netlink, device).await?
+            && filter::add_qdisc(&self.registry.netlink, self.device).await?
         {
-            fs::create_dir_all(self.entries.path(device.index, Hook::Qdisc))?;
+            fs::create_dir_all(self.registry.path(self.device.index, Hook::Qdisc))?;
         }
-        fs::create_dir_all(entry)?;
+        fs::create_dir_all(self.entry())?;
         chain.attach(program)
     }
 
     /// Takes the first place before it gives up the old one: a reply that passed untranslated could
     /// draw a reset, while one that passes twice is no longer ours the second time.
-    pub async fn move_to_front(
-        &self,
-        ebpf: &mut Ebpf,
-        name: &str,
-        device: &Device,
-        direction: Direction,
-    ) -> Result<()> {
+    pub async fn move_to_front(&self, ebpf: &mut Ebpf, name: &str) -> Result<()> {
         let program = program(ebpf, name)?;
-        if self.has_links {
-            let pin = self.entries.path(device.index, Hook::Tc(direction));
-            link_first(program, device, direction, &pin)
-        } else {
-            Chain::read(&self.entries.netlink, device, direction).await?.move_to_front(program)
+        match *HAS_LINKS {
+            true => self.link_first(program),
+            false => self.filters().await?.move_to_front(program),
         }
+    }
+
+    fn link_first(&self, program: &mut SchedClassifier) -> Result<()> {
+        // A hook takes no program twice, but it does take a copy.
+        let present = self.linked_programs()?;
+        if program.info().ok().is_none_or(|info| present.contains(&info.id())) {
+            let _ = program.unload();
+            program.load()?;
+        }
+        let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+        let id = program.attach_with_options(&self.device.name, self.direction.into(), first)?;
+        link::keep(program.take_link(id)?.try_into()?, &self.entry())
+    }
+
+    fn entry(&self) -> PathBuf {
+        self.registry.path(self.device.index, Hook::Tc(self.direction))
+    }
+
+    fn linked_programs(&self) -> io::Result<Vec<u32>> {
+        sys::tc_programs(self.device.index, self.direction == Direction::Ingress)
+    }
+
+    async fn filters(&self) -> Result<Chain<'_>> {
+        Chain::read(&self.registry.netlink, self.device, self.direction).await
     }
 }
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
     Ok(ebpf.program_mut(name).context("no tc program")?.try_into()?)
-}
-
-fn link_first(
-    program: &mut SchedClassifier,
-    device: &Device,
-    direction: Direction,
-    pin: &Path,
-) -> Result<()> {
-    // A hook takes no program twice, but it does take a copy.
-    let present = sys::tc_programs(device.index, direction == Direction::Ingress)?;
-    if program.info().ok().is_none_or(|info| present.contains(&info.id())) {
-        let _ = program.unload();
-        program.load()?;
-    }
-    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-    let id = program.attach_with_options(&device.name, direction.into(), first)?;
-    link::keep(program.take_link(id)?.try_into()?, pin)
-}
-
-fn linked_program(pin: &Path) -> Option<u32> {
-    Some(link::open(pin)?.info().ok()?.program_id())
 }
 
 /// Without `CAP_SYS_ADMIN`, the kernel does not tell another's program's name.

@@ -3,9 +3,11 @@
 //! Each attachment has an entry in the directory of links: a pinned link or, where tc has no links
 //! (before Linux 6.6), an empty directory that stands for a filter.
 
-use std::{fmt, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
+use derive_more::Display;
+use itertools::Itertools;
 use lb_common::net::IfIndex;
 use rtnetlink::Handle;
 
@@ -13,11 +15,13 @@ use super::{filter, link, tc::Direction};
 use crate::{dataplane::bpf::Pins, model::Host};
 
 /// In the order of removal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
+    #[display("xdp")]
     Xdp,
     Tc(Direction),
     /// Stands for a `clsact` qdisc that we added.
+    #[display("clsact")]
     Qdisc,
 }
 
@@ -26,27 +30,12 @@ impl Hook {
         [Self::Xdp, Self::Tc(Direction::Ingress), Self::Tc(Direction::Egress), Self::Qdisc];
 }
 
-impl fmt::Display for Hook {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Xdp => formatter.write_str("xdp"),
-            Self::Tc(direction) => direction.fmt(formatter),
-            Self::Qdisc => formatter.write_str("clsact"),
-        }
-    }
-}
-
-#[derive(Clone)]
-pub struct Entries {
-    dir: PathBuf,
+pub struct Registry {
+    pub dir: PathBuf,
     pub netlink: Handle,
 }
 
-impl Entries {
-    pub fn new(dir: PathBuf, netlink: Handle) -> Self {
-        Self { dir, netlink }
-    }
-
+impl Registry {
     pub fn path(&self, device: IfIndex, hook: Hook) -> PathBuf {
         self.dir.join(format!("{}-{hook}", device.0))
     }
@@ -85,11 +74,19 @@ impl Entries {
 
 /// Takes every program of ours off every device.
 pub async fn remove_all(pins: &Pins, host: &Host, netlink: &Handle) -> Result<()> {
-    let entries = Entries::new(pins.links(), netlink.clone());
-    let mut all = entries.list();
-    all.sort_by_key(|&(_, hook)| hook);
-    for (device, hook) in all {
-        entries.remove(host, device, hook).await?;
+    let registry = Registry { dir: pins.links(), netlink: netlink.clone() };
+    for (device, hook) in registry.list().into_iter().sorted_by_key(|&(_, hook)| hook) {
+        registry.remove(host, device, hook).await?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_have_the_names_that_every_release_looks_for() {
+        assert_eq!(Hook::ALL.map(|hook| hook.to_string()), ["xdp", "ingress", "egress", "clsact"]);
+    }
 }
