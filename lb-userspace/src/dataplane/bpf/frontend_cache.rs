@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use aya::{
-    Ebpf,
-    maps::{Array, MapData},
-};
+use aya::Ebpf;
 use lb_common::{
     maps::{
         self,
@@ -15,11 +12,14 @@ use lb_common::{
     net::Port,
 };
 
-use super::{load, sys::Raw};
+use super::{
+    load,
+    sys::{Array, Raw},
+};
 use crate::model::Frontend;
 
 pub struct FrontendCache {
-    map: Array<MapData, Raw<CachedFrontend>>,
+    map: Array<CachedFrontend>,
     /// By place.
     holders: BTreeMap<u32, Frontend>,
 }
@@ -27,10 +27,6 @@ pub struct FrontendCache {
 impl FrontendCache {
     pub fn new(ebpf: &Ebpf) -> Result<Self> {
         Ok(Self { map: load::map(ebpf, "LANES")?, holders: BTreeMap::new() })
-    }
-
-    pub fn len(&self) -> u32 {
-        self.map.len()
     }
 
     /// With no `entry`, the frontend is gone.

@@ -1,16 +1,13 @@
 //! Writes which nodes there are, and the path to each.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     net::IpAddr,
     time::Instant,
 };
 
 use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{Array, MapData},
-};
+use aya::Ebpf;
 use lb_common::{
     maps::{MAX_NODES, NodeId, Path, PathId},
     net::{Addr, Family},
@@ -19,15 +16,15 @@ use lb_common::{
 use super::{
     allocator::{AllocatedRange, RangeAllocator},
     load, paths,
-    sys::{Hash, Raw},
+    sys::{Array, Hash, Raw},
 };
 use crate::{model::NodeName, plan::NodeConfig};
 
 pub struct Nodes {
     addresses: Hash<Addr, NodeId>,
-    paths: Array<MapData, Raw<Path>>,
+    paths: Array<Path>,
     /// With what was last written.
-    next_peers: (Array<MapData, Raw<NodeId>>, Vec<NodeId>),
+    next_peers: (Array<NodeId>, Vec<NodeId>),
     ids: RangeAllocator,
     peers: BTreeMap<NodeName, (AllocatedRange, [Option<Path>; 2])>,
     written: BTreeMap<IpAddr, NodeId>,
@@ -45,27 +42,24 @@ impl Nodes {
         })
     }
 
-    pub fn set(
-        &mut self,
-        NodeConfig { cluster, tunnels, settings, native, .. }: &NodeConfig,
-    ) -> Result<()> {
+    pub fn set(&mut self, node: &NodeConfig) -> Result<()> {
+        let NodeConfig { cluster, tunnels, settings, native, .. } = node;
         for (_, (id, _)) in self.peers.extract_if(.., |name, _| !tunnels.contains_key(name)) {
             for family in Family::BOTH {
                 self.paths.set(NodeId(id.start()).path(family).0, Raw(Path::default()), 0)?;
             }
         }
 
+        let no_room = || format!("there is no room for more than {MAX_NODES} nodes; list fewer");
         let mut wanted = BTreeMap::new();
         for (name, view) in cluster.peers() {
             let Some(routes) = tunnels.get(name) else { continue };
-            if !self.peers.contains_key(name) {
-                let id = self.ids.take(1).ok();
-                let id = id.with_context(|| {
-                    format!("there is no room for more than {MAX_NODES} nodes; list fewer")
-                })?;
-                self.peers.insert(name.clone(), (id, [None; 2]));
-            }
-            let Some((id, written)) = self.peers.get_mut(name) else { continue };
+            let (id, written) = match self.peers.entry(name.clone()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert((self.ids.take(1).ok().with_context(no_room)?, [None; 2]))
+                }
+            };
             let id = NodeId(id.start());
             for ((family, route), written) in Family::BOTH.into_iter().zip(routes).zip(written) {
                 let path = route.map_or_else(Path::default, |route| {
@@ -122,16 +116,8 @@ impl Nodes {
 
     /// Whether it is a peer that is down.
     pub fn is_dead(&self, node: &str, family: Family) -> bool {
-        let written = |(_, paths): &(_, [Option<Path>; 2])| paths[family.index()];
-        self.peers
-            .get(node)
-            .map(written)
-            .is_some_and(|path| path.is_none_or(|it| !it.alive.is_set()))
-    }
-
-    /// As [`Self::path_to`], but none to a dead node.
-    pub fn live_path_to(&self, node: &str, family: Family) -> PathId {
-        if self.is_dead(node, family) { PathId::NONE } else { self.path_to(node, family) }
+        let Some((_, paths)) = self.peers.get(node) else { return false };
+        paths[family.index()].is_none_or(|path| !path.alive.is_set())
     }
 
     pub fn reclaim(&mut self, now: Instant) {

@@ -41,6 +41,8 @@ unsafe impl<T: Pod> aya::Pod for Raw<T> {}
 
 /// aya checks the sizes of `K` and `V` against the kernel's map as it makes one of these.
 pub type Hash<K, V> = HashMap<MapData, Raw<K>, Raw<V>>;
+pub type Array<V> = aya::maps::Array<MapData, Raw<V>>;
+pub type PerCpuArray<V> = aya::maps::PerCpuArray<MapData, Raw<V>>;
 
 /// The kernel wants all that a command does not use to be zero.
 fn attributes() -> bpf_attr {
@@ -165,7 +167,7 @@ pub fn copy(from: &MapData, to: &MapData) -> io::Result<()> {
 
 /// A hash map of flows, in any layout. A type that is shorter than its values stands for their
 /// start, and is stored with zeros behind it.
-pub struct Entries {
+pub struct FlowMap {
     map: MapData,
     value_size: usize,
 }
@@ -177,7 +179,7 @@ pub enum Put {
     Existing = BPF_EXIST as isize,
 }
 
-impl Entries {
+impl FlowMap {
     /// A map that `evicts` the least recently used, or else takes memory only for what it holds.
     pub fn create(
         name: &str,
@@ -211,7 +213,7 @@ impl Entries {
         fits.then_some(Self { map, value_size })
     }
 
-    pub fn map(&self) -> &MapData {
+    pub fn data(&self) -> &MapData {
         &self.map
     }
 
@@ -228,13 +230,7 @@ impl Entries {
     }
 
     /// Runs a command on one entry, which may read or write `value`.
-    fn on_entry(
-        &self,
-        command: bpf_cmd,
-        mut key: Tuple,
-        value: &mut Value,
-        put: Put,
-    ) -> io::Result<()> {
+    fn run(&self, command: bpf_cmd, mut key: Tuple, value: &mut Value, put: Put) -> io::Result<()> {
         let mut attr = attributes();
         // SAFETY: the callers' commands take this member, and `new` has checked the sizes.
         unsafe {
@@ -247,7 +243,7 @@ impl Entries {
 
     fn read<V: Pod>(&self, command: bpf_cmd, key: &Tuple) -> Option<V> {
         let mut value = [0; LONGEST_VALUE];
-        self.on_entry(command, *key, &mut value, Put::Any).ok().map(|()| start_of(&value))
+        self.run(command, *key, &mut value, Put::Any).ok().map(|()| start_of(&value))
     }
 
     pub fn get<V: Pod>(&self, key: &Tuple) -> Option<V> {
@@ -262,7 +258,7 @@ impl Entries {
     pub fn put<V: Pod>(&self, key: &Tuple, value: &V, put: Put) -> io::Result<()> {
         let mut padded = [0; LONGEST_VALUE];
         padded[..size_of::<V>()].copy_from_slice(bytemuck::bytes_of(value));
-        self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, *key, &mut padded, put)
+        self.run(bpf_cmd::BPF_MAP_UPDATE_ELEM, *key, &mut padded, put)
     }
 }
 
@@ -340,7 +336,7 @@ pub fn trim_heap() {
     };
 }
 
-/// Has the calling thread yield to the agent's others when cpus are short. On Linux each thread
+/// Has the calling thread yield to the agent's others when CPUs are short. On Linux each thread
 /// has its own nice value.
 pub fn give_way() {
     // SAFETY: it takes a plain number.

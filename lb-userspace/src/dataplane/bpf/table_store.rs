@@ -5,7 +5,7 @@
 
 use std::{
     collections::HashMap,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     rc::{Rc, Weak},
     time::Instant,
 };
@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use aya::Ebpf;
 use lb_common::maps::{
-    Backend, PathId,
+    Algorithm, Backend, BackendSet, PathId,
     table::{Line, Table, pack_buckets, pack_slots},
 };
 
@@ -22,10 +22,13 @@ use super::{
     load,
     sys::Bulk,
 };
-use crate::plan::NodeTable;
+use crate::plan::{
+    NodeTable,
+    maglev::{self, Weighted},
+};
 
 pub struct TableStore {
-    lines: Bulk<u32, Line>,
+    pub lines: Bulk<u32, Line>,
     pub allocator: RangeAllocator,
     shared: HashMap<TableKey, Weak<TableLines>>,
 }
@@ -53,41 +56,86 @@ pub struct TableLines {
     _lines: Vec<AllocatedRange>,
 }
 
-/// The lines of one frontend's tables.
-pub type HeldLines = Vec<Rc<TableLines>>;
-
 impl TableStore {
     pub fn new(ebpf: &Ebpf, len: u32) -> Result<Self> {
         let lines = load::bulk(ebpf, "BUCKETS")?;
         Ok(Self { lines, allocator: RangeAllocator::new(0..len), shared: HashMap::new() })
     }
 
-    /// Goes on with the array of `larger`, which has been filled from this one's.
-    pub fn move_to(&mut self, larger: Self) {
-        self.lines = larger.lines;
-        self.allocator.grow_to(larger.allocator.len());
+    /// Returns whether any lines have become free.
+    pub fn reclaim(&mut self, now: Instant) -> bool {
+        let has_freed = self.allocator.reclaim(now);
+        if has_freed {
+            self.shared.retain(|_, shared| shared.strong_count() > 0);
+        }
+        has_freed
+    }
+
+    fn write(&mut self, lines: impl ExactSizeIterator<Item = Line>) -> Result<AllocatedRange> {
+        let range = self.allocator.take(lines.len() as u32)?;
+        self.lines.write((range.start()..).zip(lines))?;
+        Ok(range)
+    }
+}
+
+/// Writes the tables of one frontend, and holds their lines.
+pub struct Writer<'a, F> {
+    pub store: &'a mut TableStore,
+    pub held: Vec<Rc<TableLines>>,
+    pub slot_of: F,
+}
+
+impl<F: Fn(SocketAddr) -> Backend> Writer<'_, F> {
+    pub fn backend_set(
+        &mut self,
+        weighted: &[Weighted],
+        algorithm: Algorithm,
+    ) -> Result<BackendSet> {
+        let weight =
+            |&(_, weight): &Weighted| if algorithm == Algorithm::ROUND_ROBIN { weight } else { 1 };
+        let listed = if matches!(algorithm, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
+            let table_key = TableKey::Round(weighted.iter().map(weight).collect());
+            self.backends(weighted, table_key, || maglev::round(weighted.iter().map(weight)))?
+        } else {
+            Table::default()
+        };
+        Ok(BackendSet { hashed: self.hashed(weighted)?, listed })
+    }
+
+    pub fn hashed(&mut self, weighted: &[Weighted]) -> Result<Table> {
+        self.hashed_with(weighted, || maglev::build(weighted))
+    }
+
+    /// `build` gives what [`maglev::build`] does.
+    pub fn hashed_with(
+        &mut self,
+        weighted: &[Weighted],
+        build: impl FnOnce() -> Vec<u16>,
+    ) -> Result<Table> {
+        let table_key = weighted.iter().map(|&(address, weight)| (address.ip(), weight));
+        self.backends(weighted, TableKey::Hashed(table_key.collect()), build)
     }
 
     /// A table with backend slots of its own, and the buckets of a key.
-    pub fn backends(
+    fn backends(
         &mut self,
-        slots: &[Backend],
+        weighted: &[Weighted],
         table_key: TableKey,
         build: impl FnOnce() -> Vec<u16>,
-        held: &mut HeldLines,
     ) -> Result<Table> {
+        let slots = Vec::from_iter(weighted.iter().map(|&(address, _)| (self.slot_of)(address)));
         if slots.is_empty() {
             return Ok(Table::default());
         }
-        let own = self.write(pack_slots(slots))?;
-        let shared = self.share(table_key, held, |store| {
+        let own = self.store.write(pack_slots(&slots))?;
+        let shared = self.share(table_key, |store| {
             let buckets = build();
             let lines = store.write(pack_buckets(slots.len(), &buckets))?;
             let table = Table::new((0, slots.len()), (lines.start(), buckets.len()));
             Ok(TableLines { table, _lines: vec![lines] })
         })?;
         let table = shared.with_slots(own.start());
-        held.push(TableLines { table, _lines: vec![own] }.into());
+        self.held.push(TableLines { table, _lines: vec![own] }.into());
         Ok(table)
     }
 
@@ -96,9 +144,8 @@ impl TableStore {
         table_key: TableKey,
         build: impl FnOnce() -> NodeTable<'a>,
         path: impl Fn(&str) -> PathId,
-        held: &mut HeldLines,
     ) -> Result<Table> {
-        self.share(table_key, held, |store| {
+        self.share(table_key, |store| {
             let nodes = build();
             if nodes.buckets.is_empty() {
                 return Ok(TableLines { table: Table::default(), _lines: Vec::new() });
@@ -112,35 +159,19 @@ impl TableStore {
         })
     }
 
-    /// Returns whether any lines have become free.
-    pub fn reclaim(&mut self, now: Instant) -> bool {
-        let has_freed = self.allocator.reclaim(now);
-        if has_freed {
-            self.shared.retain(|_, shared| shared.strong_count() > 0);
-        }
-        has_freed
-    }
-
     fn share(
         &mut self,
         table_key: TableKey,
-        held: &mut HeldLines,
-        make: impl FnOnce(&mut Self) -> Result<TableLines>,
+        make: impl FnOnce(&mut TableStore) -> Result<TableLines>,
     ) -> Result<Table> {
-        let shared = match self.shared.get(&table_key).and_then(Weak::upgrade) {
+        let shared = match self.store.shared.get(&table_key).and_then(Weak::upgrade) {
             Some(shared) => shared,
             None => {
-                let shared = Rc::new(make(self)?);
-                self.shared.insert(table_key, Rc::downgrade(&shared));
+                let shared = Rc::new(make(self.store)?);
+                self.store.shared.insert(table_key, Rc::downgrade(&shared));
                 shared
             }
         };
-        Ok(held.push_mut(shared).table)
-    }
-
-    fn write(&mut self, lines: impl ExactSizeIterator<Item = Line>) -> Result<AllocatedRange> {
-        let range = self.allocator.take(lines.len() as u32)?;
-        self.lines.write((range.start()..).zip(lines))?;
-        Ok(range)
+        Ok(self.held.push_mut(shared).table)
     }
 }

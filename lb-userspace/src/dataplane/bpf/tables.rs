@@ -12,12 +12,9 @@ use lb_common::{
 use super::{
     histories::TableInputs,
     nodes::Nodes,
-    table_store::{HeldLines, TableKey, TableStore},
+    table_store::{TableKey, TableLines, TableStore, Writer},
 };
-use crate::plan::{
-    Backend, FrontendPlan, History, NodeTable, TableEntry,
-    maglev::{self, Weighted},
-};
+use crate::plan::{Backend, FrontendPlan, History, NodeTable, TableEntry, maglev::Weighted};
 
 pub struct Tables {
     inputs: Inputs,
@@ -29,7 +26,7 @@ pub struct Tables {
     pub inside: BackendSet,
     /// When flows last may have moved to another node.
     pub moved: Timestamp,
-    _held: HeldLines,
+    _held: Vec<Rc<TableLines>>,
 }
 
 /// Gives each backend's value, as a table's slot holds it.
@@ -61,27 +58,21 @@ impl Tables {
         old: Option<&Rc<Self>>,
     ) -> Result<Rc<Self>> {
         let family = Family::of(plan.frontend.address);
-        let path = |node: &str| nodes.live_path_to(node, family);
         let is_dead = |node: &str| nodes.is_dead(node, family);
+        let path =
+            |node: &str| if is_dead(node) { PathId::NONE } else { nodes.path_to(node, family) };
         let weighted = |wanted: &dyn Fn(&Backend) -> bool| {
             let backends = plan.targets().iter().filter(|backend| wanted(backend));
             Vec::from_iter(backends.map(|backend| (backend.address, backend.weight)))
         };
         let outside = Rc::<[Weighted]>::from(weighted(&|backend| backend.takes_outside_flows));
         let inside = weighted(&|backend| backend.takes_hairpin_flows);
+        let is_preferred = |it: &Backend| plan.prefers_local && it.locality == Locality::HERE;
         let inputs = Inputs {
             history: history.clone(),
             paths: history.nodes().map(path).collect(),
-            algorithm: plan
-                .stateful
-                .as_ref()
-                .map_or(Algorithm::NONE, |stateful| stateful.algorithm),
-            local: weighted(&|backend| {
-                backend.takes_outside_flows
-                    && plan.prefers_local
-                    && backend.locality == Locality::HERE
-            })
-            .into(),
+            algorithm: plan.stateful.as_ref().map_or(Algorithm::NONE, |it| it.algorithm),
+            local: weighted(&|backend| backend.takes_outside_flows && is_preferred(backend)).into(),
             inside: if *inside == *outside { outside.clone() } else { inside.into() },
             outside,
         };
@@ -89,16 +80,14 @@ impl Tables {
             return Ok(old.clone());
         }
 
-        let mut writer = Writer { store, held: HeldLines::new(), slot_of: backend_slots.of };
+        let mut writer = Writer { store, held: Vec::new(), slot_of: backend_slots.of };
         let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
         let (steering, outside) = match &plan.stateful {
             Some(stateful) => {
                 let schedulers =
                     Vec::from_iter(stateful.schedulers.iter().map(|it| (it.backend, it.weight)));
-                (
-                    writer.hashed_with(&schedulers, || present.clone())?,
-                    writer.backend_set(&inputs.outside, inputs.algorithm)?,
-                )
+                let steering = writer.hashed_with(&schedulers, || present.clone())?;
+                (steering, writer.backend_set(&inputs.outside, inputs.algorithm)?)
             }
             None => {
                 let hashed = writer.hashed_with(&inputs.outside, || present.clone())?;
@@ -112,7 +101,6 @@ impl Tables {
         };
         let local = writer.hashed(&inputs.local)?;
 
-        let Writer { store, mut held, .. } = writer;
         let keys = |entries: &[TableEntry]| {
             let key =
                 |it: &TableEntry| (it.backend.ip(), it.weight, path(&it.node).0, is_dead(&it.node));
@@ -124,14 +112,14 @@ impl Tables {
                 let table_key = TableKey::PreviousNodes(history.backend_sets().map(keys).collect());
                 let build =
                     || history.previous_nodes(&present, |node| path(node) != PathId::NONE, is_dead);
-                store.node_table(table_key, build, path, &mut held)?
+                writer.node_table(table_key, build, path)?
             }
         };
         let former = match history.former() {
             None => Default::default(),
             Some((method, entries)) => {
                 let table_key = TableKey::FormerNodes(keys(entries));
-                (method, store.node_table(table_key, || NodeTable::of(entries), path, &mut held)?)
+                (method, writer.node_table(table_key, || NodeTable::of(entries), path)?)
             }
         };
         // Schedulers remember their flows through any change of backends.
@@ -140,60 +128,7 @@ impl Tables {
                 && (&old.inputs.history, &old.inputs.paths) == (&inputs.history, &inputs.paths)
         });
         let moved = unmoved.map_or_else(super::now, |old| old.moved);
-        Ok(Rc::new(Self {
-            steering,
-            outside,
-            inside,
-            local,
-            previous,
-            former,
-            moved,
-            inputs,
-            _held: held,
-        }))
-    }
-}
-
-struct Writer<'a, F> {
-    store: &'a mut TableStore,
-    held: HeldLines,
-    slot_of: F,
-}
-
-impl<F: Fn(SocketAddr) -> maps::Backend> Writer<'_, F> {
-    fn backend_set(&mut self, weighted: &[Weighted], algorithm: Algorithm) -> Result<BackendSet> {
-        let weight =
-            |&(_, weight): &Weighted| if algorithm == Algorithm::ROUND_ROBIN { weight } else { 1 };
-        let listed = if matches!(algorithm, Algorithm::ROUND_ROBIN | Algorithm::LEAST) {
-            let table_key = TableKey::Round(weighted.iter().map(weight).collect());
-            self.table(weighted, table_key, || maglev::round(weighted.iter().map(weight)))?
-        } else {
-            Table::default()
-        };
-        Ok(BackendSet { hashed: self.hashed(weighted)?, listed })
-    }
-
-    fn hashed(&mut self, weighted: &[Weighted]) -> Result<Table> {
-        self.hashed_with(weighted, || maglev::build(weighted))
-    }
-
-    /// `build` gives what [`maglev::build`] does.
-    fn hashed_with(
-        &mut self,
-        weighted: &[Weighted],
-        build: impl FnOnce() -> Vec<u16>,
-    ) -> Result<Table> {
-        let table_key = weighted.iter().map(|&(address, weight)| (address.ip(), weight));
-        self.table(weighted, TableKey::Hashed(table_key.collect()), build)
-    }
-
-    fn table(
-        &mut self,
-        weighted: &[Weighted],
-        table_key: TableKey,
-        build: impl FnOnce() -> Vec<u16>,
-    ) -> Result<Table> {
-        let slots = Vec::from_iter(weighted.iter().map(|&(address, _)| (self.slot_of)(address)));
-        self.store.backends(&slots, table_key, build, &mut self.held)
+        let _held = writer.held;
+        Ok(Self { steering, outside, inside, local, previous, former, moved, inputs, _held }.into())
     }
 }

@@ -6,10 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use aya::{
-    Ebpf,
-    maps::{Array, MapData},
-};
+use aya::Ebpf;
 use lb_common::{
     maps::{Vip, vip_bitmap},
     net::Addr,
@@ -17,7 +14,7 @@ use lb_common::{
 
 use super::{
     load,
-    sys::{Hash, Raw},
+    sys::{Array, Hash, Raw},
 };
 
 pub struct Vips {
@@ -25,7 +22,7 @@ pub struct Vips {
     /// What was last written for each, or `None` if that is in doubt. They are in the order of their
     /// words in the bitmap.
     written: BTreeMap<(u32, IpAddr), Option<Vip>>,
-    bitmap: Array<MapData, u64>,
+    bitmap: Array<u64>,
 }
 
 impl Vips {
@@ -52,7 +49,7 @@ impl Vips {
             let first = |word| (word, IpAddr::from(Ipv4Addr::UNSPECIFIED));
             let others = self.written.range(first(word)..first(word + 1)).map(|(key, _)| key.1);
             let bits = others.filter(|&it| it != vip).map(|it| vip_bitmap::locate(&it.into()).1);
-            self.bitmap.set(word, bits.fold(entry.map_or(0, |_| bit), |a, b| a | b), 0)?;
+            self.bitmap.set(word, Raw(bits.fold(entry.map_or(0, |_| bit), |a, b| a | b)), 0)?;
         }
         match entry {
             _ if written == entry.map(Some) => {}

@@ -14,33 +14,28 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{MapData, PerCpuArray},
-};
+use aya::Ebpf;
 use lb_common::{
-    maps::{self, BackendKey, BackendState, FilterId, FrontendKey, table::Line},
-    net::time::Timestamp,
+    maps::{self, BackendKey, BackendState, FilterId, FrontendKey, SchedulerCounts, table::Line},
+    net::{Addr, time::Timestamp},
     pinned::counters::{BackendTraffic, Traffic},
 };
 
 use super::{
     Sizes, Timers,
     allocator::{AllocatedRange, Full, RangeAllocator},
-    connection_counts::ConnectionCounts,
     filters::Filters,
     frontend_cache::FrontendCache,
     histories::TableInputs,
     load,
     nodes::Nodes,
-    slow_path::BackendHosts,
-    sys::{Bulk, Hash, Raw},
+    sys::{Array, Bulk, Hash, PerCpuArray, Raw},
     table_store::TableStore,
     tables::Tables,
 };
 use crate::{
     model::{Frontend, Name},
-    plan::{FrontendPlan, Usage},
+    plan::{Estimate, FrontendPlan, Usage},
 };
 
 pub struct Frontends {
@@ -51,8 +46,10 @@ pub struct Frontends {
     store: TableStore,
     filters: Filters,
     cache: FrontendCache,
-    hosts: BackendHosts,
-    connection_counts: ConnectionCounts,
+    /// How many backends each address has.
+    hosts: BTreeMap<IpAddr, usize>,
+    /// By backend id.
+    estimates: BTreeMap<u32, Estimate>,
     installed: BTreeMap<Frontend, Installed>,
     /// Those that are to stop preferring this node's backends, each from a moment on.
     leaving_local: BTreeSet<(Timestamp, Frontend)>,
@@ -63,8 +60,13 @@ struct Maps {
     backend_states: Hash<BackendKey, BackendState>,
     new_backend_states: Bulk<BackendKey, BackendState>,
     backends: Bulk<u32, maps::Backend>,
-    frontend_stats: PerCpuArray<MapData, Raw<Traffic>>,
-    backend_stats: PerCpuArray<MapData, Raw<BackendTraffic>>,
+    /// The addresses that have a backend, so that no other's fragments are held.
+    hosts: Hash<Addr, u8>,
+    new_hosts: Bulk<Addr, u8>,
+    frontend_stats: PerCpuArray<Traffic>,
+    backend_stats: PerCpuArray<BackendTraffic>,
+    scheduler_counts: Array<SchedulerCounts>,
+    corrections: Array<u32>,
 }
 
 #[derive(Clone)]
@@ -90,7 +92,8 @@ impl Installed {
 
 #[derive(Clone)]
 struct InstalledBackend {
-    id: Rc<AllocatedRange>,
+    /// Keeps its id taken.
+    range: Rc<AllocatedRange>,
     entry: maps::Backend,
     state: BackendState,
 }
@@ -103,8 +106,12 @@ impl Frontends {
                 backend_states: load::map(ebpf, "MEMBERS")?,
                 new_backend_states: load::bulk(ebpf, "MEMBERS")?,
                 backends: load::bulk(ebpf, "BACKENDS")?,
+                hosts: load::map(ebpf, "BACKEND_HOSTS")?,
+                new_hosts: load::bulk(ebpf, "BACKEND_HOSTS")?,
                 frontend_stats: load::map(ebpf, "FRONTEND_STATS")?,
                 backend_stats: load::map(ebpf, "BACKEND_STATS")?,
+                scheduler_counts: load::map(ebpf, "TALLIES")?,
+                corrections: load::map(ebpf, "BIASES")?,
             },
             timers,
             frontend_ids: RangeAllocator::new(0..sizes.frontends),
@@ -112,8 +119,8 @@ impl Frontends {
             store: TableStore::new(ebpf, sizes.lines)?,
             filters: Filters::new(ebpf)?,
             cache: FrontendCache::new(ebpf)?,
-            hosts: BackendHosts::new(ebpf)?,
-            connection_counts: ConnectionCounts::new(ebpf)?,
+            hosts: BTreeMap::new(),
+            estimates: BTreeMap::new(),
             installed: BTreeMap::new(),
             leaving_local: BTreeSet::new(),
         })
@@ -123,18 +130,17 @@ impl Frontends {
     /// nothing has changed.
     pub(super) fn move_to(&mut self, ebpf: &Ebpf, sizes: Sizes) -> Result<()> {
         let mut larger = Self::new(ebpf, sizes, self.timers)?;
-        if larger.cache.len() != self.cache.len() {
+        if sizes.cache_len() != self.sizes().cache_len() {
             for (&frontend, installed) in &self.installed {
                 larger.cache.set(frontend, Some(&installed.entry))?;
             }
             self.cache = larger.cache;
         }
         self.maps = larger.maps;
+        self.store.lines = larger.store.lines;
         self.frontend_ids.grow_to(sizes.frontends);
         self.backend_ids.grow_to(sizes.backends);
-        self.store.move_to(larger.store);
-        self.hosts.move_to(larger.hosts);
-        self.connection_counts.move_to(larger.connection_counts);
+        self.store.allocator.grow_to(sizes.lines);
         Ok(())
     }
 
@@ -166,7 +172,7 @@ impl Frontends {
     /// Writes all of a Service's frontends, each from its `table_inputs`. A Service that is new comes
     /// with the `usage` that it will have.
     ///
-    /// On failure, it gains none. Those that it has go on, but admit only whom the plans do, or else
+    /// On failure, it gains none. Those that it has go on, but allow only whom the plans do, or else
     /// nobody.
     pub(super) fn install(
         &mut self,
@@ -176,9 +182,8 @@ impl Frontends {
         table_inputs: Vec<TableInputs>,
         nodes: &Nodes,
     ) -> Result<()> {
-        let added =
-            plans.iter().map(|plan| plan.frontend).filter(|&it| self.holder(it) != Some(service));
-        let added = Vec::from_iter(added);
+        let is_added = |it: &_| self.installed.get(it).is_none_or(|old| old.service != *service);
+        let added = Vec::from_iter(plans.iter().map(|plan| plan.frontend).filter(is_added));
         let result = match usage.is_none_or(|usage| self.has_room_for(usage)) {
             true => self.try_install(service, plans, table_inputs, nodes),
             false => Err(Full.into()),
@@ -223,11 +228,14 @@ impl Frontends {
     /// On failure, the frontend goes on as it was.
     fn switch(&mut self, frontend: Frontend, new: Installed) -> Result<()> {
         let old = self.installed.get(&frontend);
-        if let Err(error) = self.maps.switch(frontend, old, &new) {
+        if let Err(error) = self.maps.set(frontend, old, &new) {
             self.maps.withdraw(frontend, &new, old);
             return Err(error);
         }
-        self.hosts.replace(old.into_iter().flat_map(Installed::hosts), new.hosts());
+        self.maps.add_hosts(&mut self.hosts, &new);
+        if let Some(old) = old {
+            self.maps.remove_hosts(&mut self.hosts, old);
+        }
         if old.is_some_and(|old| old.filter != new.filter) {
             self.filters.note_release();
         }
@@ -243,17 +251,12 @@ impl Frontends {
         self.installed.contains_key(&frontend)
     }
 
-    /// The Service that a frontend in the kernel belongs to.
-    fn holder(&self, frontend: Frontend) -> Option<&Name> {
-        self.installed.get(&frontend).map(|installed| &installed.service)
-    }
-
     pub fn remove(&mut self, frontend: Frontend) {
         if let Some(old) = self.installed.remove(&frontend) {
             let _ = self.cache.set(frontend, None);
             let _ = self.maps.frontends.remove(&Raw(key(frontend)));
             self.maps.withdraw(frontend, &old, None);
-            self.hosts.replace(old.hosts(), std::iter::empty());
+            self.maps.remove_hosts(&mut self.hosts, &old);
             self.filters.note_release();
         }
     }
@@ -281,18 +284,13 @@ impl Frontends {
 }
 
 impl Maps {
-    fn switch(
-        &mut self,
-        frontend: Frontend,
-        old: Option<&Installed>,
-        new: &Installed,
-    ) -> Result<()> {
+    fn set(&mut self, frontend: Frontend, old: Option<&Installed>, new: &Installed) -> Result<()> {
         let changed = new.backends.iter().filter(|(address, backend)| {
             let before = old.and_then(|old| old.backends.get(address));
             before.map(|before| (before.entry, before.state))
                 != Some((backend.entry, backend.state))
         });
-        self.backends.write(changed.clone().map(|(_, it)| (it.id.start(), it.entry)))?;
+        self.backends.write(changed.clone().map(|(_, it)| (it.range.start(), it.entry)))?;
         self.new_backend_states
             .write(changed.map(|(&at, it)| (backend_key(frontend, at), it.state)))?;
         if old.map(|old| old.entry) != Some(new.entry) {
@@ -307,12 +305,28 @@ impl Maps {
     /// Removes the states that `gone` has and `kept` does not. Removal fails only for what is not
     /// there.
     fn withdraw(&mut self, frontend: Frontend, gone: &Installed, kept: Option<&Installed>) {
-        for &address in gone
-            .backends
-            .keys()
-            .filter(|address| kept.is_none_or(|kept| !kept.backends.contains_key(address)))
-        {
+        let is_kept = |address| kept.is_some_and(|kept| kept.backends.contains_key(address));
+        for &address in gone.backends.keys().filter(|&address| !is_kept(address)) {
             let _ = self.backend_states.remove(&Raw(backend_key(frontend, address)));
+        }
+    }
+
+    /// The map has room for as many as there can be backends.
+    fn add_hosts(&self, counts: &mut BTreeMap<IpAddr, usize>, new: &Installed) {
+        let is_first = |&host: &IpAddr| {
+            let count = counts.entry(host).or_default();
+            *count += 1;
+            *count == 1
+        };
+        let _ = self.new_hosts.write(new.hosts().filter(is_first).map(|host| (host.into(), 1)));
+    }
+
+    fn remove_hosts(&mut self, counts: &mut BTreeMap<IpAddr, usize>, old: &Installed) {
+        for host in old.hosts() {
+            match counts.get_mut(&host) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop((counts.remove(&host), self.hosts.remove(&Raw(host.into())))),
+            }
         }
     }
 }

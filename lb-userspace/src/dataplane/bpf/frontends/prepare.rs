@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, net::SocketAddr, rc::Rc, time::Duration};
 
 use anyhow::Result;
-use aya::maps::{MapData, PerCpuArray, PerCpuValues};
+use aya::maps::PerCpuValues;
 use bytemuck::Pod;
 use lb_common::{
-    maps::{self, BackendId, BackendState, FrontendId, Locality, PathId},
+    maps::{self, BackendId, BackendState, FrontendId, Locality, PathId, SchedulerCounts},
     net::{Family, time::Timestamp},
 };
 
@@ -18,7 +18,7 @@ use crate::{
         histories::TableInputs,
         nodes::Nodes,
         now,
-        sys::Raw,
+        sys::{PerCpuArray, Raw},
         tables::{BackendSlots, Tables},
     },
     model::{Name, Protocol},
@@ -50,25 +50,16 @@ impl Frontends {
         let differs = |(address, was): (_, &InstalledBackend)| {
             backends.get(address).is_some_and(|backend| backend.entry != was.entry)
         };
-        let backend_slots = BackendSlots {
+        let slots = BackendSlots {
             of: |address| backends[&address].entry,
             have_changed: old.is_some_and(|old| old.backends.iter().any(differs)),
         };
-        let tables = Tables::write(
-            &mut self.store,
-            plan,
-            inputs,
-            nodes,
-            backend_slots,
-            old.map(|old| &old.tables),
-        )?;
+        let old_tables = old.map(|old| &old.tables);
+        let tables = Tables::write(&mut self.store, plan, inputs, nodes, slots, old_tables)?;
 
         let Timers { udp_idle, tcp_idle, .. } = self.timers;
-        let idle = plan.idle.unwrap_or(if plan.frontend.protocol == Protocol::Udp {
-            udp_idle
-        } else {
-            tcp_idle
-        });
+        let usual_idle = if plan.frontend.protocol == Protocol::Udp { udp_idle } else { tcp_idle };
+        let idle = plan.idle.unwrap_or(usual_idle);
         let is_able = |backend: &&Backend| {
             backend.is_in_rotation() || (plan.keeps_destination && backend.serving)
         };
@@ -121,16 +112,8 @@ impl Frontends {
             is_at_this_node: plan.is_at_this_node.into(),
             zero: [0; 6],
         };
-        Ok(Installed {
-            service: service.clone(),
-            id,
-            entry,
-            backends,
-            total,
-            filter,
-            tables,
-            was_local_until,
-        })
+        let service = service.clone();
+        Ok(Installed { service, id, entry, backends, total, filter, tables, was_local_until })
     }
 
     fn backends(
@@ -143,7 +126,7 @@ impl Frontends {
         let before = |address| old.and_then(|old| old.backends.get(&address));
         for backend in plan.targets() {
             let (address, locality) = (backend.address, backend.locality);
-            let id = self.backend_id(before(address))?;
+            let range = self.backend_id(before(address))?;
             let since = match before(address) {
                 Some(before) if before.state.serving.is_set() => before.state.since,
                 // Under an earlier agent, it may have been serving all along.
@@ -156,7 +139,7 @@ impl Frontends {
                 locality,
                 nat: backend.nat,
                 weight: backend.weight,
-                id: BackendId(id.start()),
+                id: BackendId(range.start()),
             };
             let state = BackendState {
                 id: entry.id,
@@ -166,7 +149,7 @@ impl Frontends {
                 takes_hairpin_flows: backend.takes_hairpin_flows.into(),
                 since,
             };
-            let installed = InstalledBackend { id, entry, state };
+            let installed = InstalledBackend { range, entry, state };
             if plan.keeps_destination && locality == Locality::HERE {
                 // Its flows' entries name the VIP in its place.
                 backends.insert(plan.frontend.socket(), installed.clone());
@@ -174,36 +157,27 @@ impl Frontends {
             backends.insert(address, installed);
         }
         for scheduler in plan.stateful.iter().flat_map(|stateful| &stateful.schedulers) {
-            let (id, path) = (
-                self.backend_id(before(scheduler.backend))?,
-                nodes.path_to(&scheduler.node, family),
-            );
+            let range = self.backend_id(before(scheduler.backend))?;
+            let id = BackendId(range.start());
+            let path = nodes.path_to(&scheduler.node, family);
             let locality = if path == PathId::NONE { Locality::HERE } else { Locality::PEER_HOST };
             let endpoint = scheduler.backend.into();
-            let entry = maps::Backend {
-                endpoint,
-                path,
-                locality,
-                id: BackendId(id.start()),
-                ..Default::default()
-            };
-            let state = BackendState {
-                id: entry.id,
-                locality: Locality::PEER_HOST,
-                ..BackendState::default()
-            };
-            backends.insert(scheduler.backend, InstalledBackend { id, entry, state });
+            let entry = maps::Backend { endpoint, path, locality, id, ..Default::default() };
+            let state = BackendState { id, locality: Locality::PEER_HOST, ..Default::default() };
+            backends.insert(scheduler.backend, InstalledBackend { range, entry, state });
         }
         Ok(backends)
     }
 
     fn backend_id(&mut self, before: Option<&InstalledBackend>) -> Result<Rc<AllocatedRange>> {
         if let Some(before) = before {
-            return Ok(before.id.clone());
+            return Ok(before.range.clone());
         }
         let id = fresh(&mut self.backend_ids, &mut self.maps.backend_stats)?;
         if id.used_before {
-            self.connection_counts.clear(BackendId(id.start()))?;
+            self.estimates.remove(&id.start());
+            self.maps.scheduler_counts.set(id.start(), Raw(SchedulerCounts::default()), 0)?;
+            self.maps.corrections.set(id.start(), Raw(0), 0)?;
         }
         Ok(id)
     }
@@ -212,7 +186,7 @@ impl Frontends {
 /// An id whose counters start at zero.
 fn fresh<T: Pod>(
     ids: &mut RangeAllocator,
-    counters: &mut PerCpuArray<MapData, Raw<T>>,
+    counters: &mut PerCpuArray<T>,
 ) -> Result<Rc<AllocatedRange>> {
     let id = ids.take(1)?;
     if id.used_before {

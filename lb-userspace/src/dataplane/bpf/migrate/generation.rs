@@ -1,15 +1,16 @@
 //! One of the kernel's maps of flows, and its pins.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
+use itertools::Itertools;
 use lb_common::pinned::{
     flow::{FlowEntry, Side, Tuple},
     layout::Kind,
 };
 
-use crate::dataplane::bpf::{Limits, Pins, pins, sys::Entries};
+use crate::dataplane::bpf::{Limits, Pins, pins, sys::FlowMap};
 
 /// The properties that a map keeps for life. To change one takes a migration.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +34,7 @@ impl Shape {
 pub struct Generation {
     pub kind: Kind,
     pub shape: Shape,
-    pub entries: Entries,
+    pub map: FlowMap,
     id: u32,
 }
 
@@ -50,7 +51,7 @@ fn names(kind: Kind) -> [String; 2] {
 pub fn for_each_flow(pins: &Pins, mut visit: impl FnMut(&Tuple, &FlowEntry)) -> Result<()> {
     for kind in [Kind::Flows, Kind::HalfOpen] {
         for table in Generation::inherit(kind, pins)? {
-            table.entries.for_each(|key, entry| {
+            table.map.for_each(|key, entry| {
                 if key.side == Side::REQUEST {
                     visit(key, entry);
                 }
@@ -63,22 +64,21 @@ pub fn for_each_flow(pins: &Pins, mut visit: impl FnMut(&Tuple, &FlowEntry)) -> 
 impl Generation {
     pub fn create(kind: Kind, shape: Shape) -> Result<Arc<Self>> {
         let map =
-            Entries::create(kind.name(), kind != Kind::Flows, shape.value_size, shape.capacity)
+            FlowMap::create(kind.name(), kind != Kind::Flows, shape.value_size, shape.capacity)
                 .with_context(|| format!("the kernel refused the table {}", kind.name()))?;
         Self::new(kind, shape.layout, MapData::from_fd(map)?)
     }
 
     /// The maps that agents of any layout have left, oldest first.
     pub fn inherit(kind: Kind, pins: &Pins) -> Result<Vec<Arc<Self>>> {
-        let open = |(layout, pin): (u32, &Path)| {
-            MapData::from_pin(pin)
+        let open = |(layout, pin): (u32, PathBuf)| {
+            MapData::from_pin(&pin)
                 .map_err(Into::into)
                 .and_then(|map| Self::new(kind, layout, map))
                 .with_context(|| format!("cannot take over {}", pin.display()))
         };
         let pinned = pins.in_any_layout(&names(kind))?;
-        let mut all = (pinned.iter().map(|(layout, pin)| open((*layout, pin))))
-            .collect::<Result<Vec<_>>>()?;
+        let mut all: Vec<_> = pinned.into_iter().map(open).try_collect()?;
         all.sort_by_key(|generation| generation.id);
         all.dedup_by_key(|generation| generation.id);
         Ok(all)
@@ -90,8 +90,8 @@ impl Generation {
         let shape =
             Shape { layout, value_size: info.value_size() as usize, capacity: info.max_entries() };
         ensure!(shape.value_size >= kind.value_size(), FOREIGN);
-        let entries = Entries::new(map).context(FOREIGN)?;
-        Ok(Arc::new(Self { kind, shape, entries, id: info.id() }))
+        let map = FlowMap::new(map).context(FOREIGN)?;
+        Ok(Arc::new(Self { kind, shape, map, id: info.id() }))
     }
 
     pub fn has_longer_values(&self) -> bool {
@@ -103,13 +103,13 @@ impl Generation {
         if Self::inherit(self.kind, pins)?.iter().any(|pinned| pinned.id == self.id) {
             return Ok(());
         }
-        pins.replace(&next_name(self.kind), |path| self.entries.map().pin(path))
+        pins.replace(&next_name(self.kind), |path| self.map.data().pin(path))
     }
 
     /// Makes this map the only one of its kind that is pinned.
     pub fn pin_as_only(&self, pins: &Pins) -> Result<()> {
         let usual = pins.in_layout(self.shape.layout, self.kind.name());
-        pins.replace_at(&usual, |path| self.entries.map().pin(path))?;
+        pins.replace_at(&usual, |path| self.map.data().pin(path))?;
         let others = pins.in_any_layout(&names(self.kind))?.into_iter().map(|(_, pin)| pin);
         Ok(others.filter(|pin| *pin != usual).try_for_each(fs::remove_file)?)
     }

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    marker::PhantomData,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -10,10 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use aya::{
-    Ebpf,
-    maps::{Array, MapData},
-};
+use aya::{Ebpf, maps::MapData};
 use bytemuck::Pod;
 use lb_common::pinned::layout::Kind;
 
@@ -21,7 +19,7 @@ use super::{
     generation::{Generation, Shape},
     table::{Pair, Table},
 };
-use crate::dataplane::bpf::{Limits, Pins, load};
+use crate::dataplane::bpf::{Limits, Pins, load, sys};
 
 /// Lets the handshakes that began in a former table end there. A write to an entry is lost if it
 /// falls into the instant in which the entry moves, and only a handshake cannot bear that.
@@ -81,16 +79,15 @@ impl Stage {
     }
 
     pub fn table<V: Pod>(&self, kind: Kind) -> Table<'_, V> {
-        Table::new(&self.pairs[kind as usize], self.is_switched())
+        let pair = &self.pairs[kind as usize];
+        Table { pair, is_switched: self.is_switched(), values: PhantomData }
     }
 
     /// Each map, with its name in the programs.
     pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
-        let named =
-            |prefix: &str, table: &Arc<Generation>| format!("{prefix}{}", table.kind.name());
-        self.pairs.iter().flat_map(move |Pair { former, current }| {
+        self.pairs.iter().flat_map(|Pair { former, current }| {
             let both = former.iter().map(|former| (load::FORMER, former)).chain([("", current)]);
-            both.map(move |(prefix, table)| (named(prefix, table), table.entries.map()))
+            both.map(|(prefix, table)| (format!("{prefix}{}", table.kind.name()), table.map.data()))
         })
     }
 
@@ -101,9 +98,7 @@ impl Stage {
 
     /// The set of kinds that have a table with appended bytes.
     pub fn longer(&self) -> u32 {
-        self.kinds(|pair| {
-            pair.former.iter().chain([&pair.current]).any(|it| it.has_longer_values())
-        })
+        self.kinds(|pair| pair.both().any(|it| it.has_longer_values()))
     }
 
     fn kinds(&self, is_among: impl Fn(&&Pair) -> bool) -> u32 {
@@ -126,7 +121,7 @@ impl Stage {
     pub(super) fn switch(&self, ebpf: &Ebpf, pins: &Pins) -> Result<()> {
         let mut moving = self.pairs.iter().filter(|pair| pair.former.is_some());
         moving.try_for_each(|pair| pair.current.pin_as_next(pins))?;
-        load::map::<Array<MapData, u32>>(ebpf, load::SWITCHED)?.set(0, 1, 0)?;
+        load::map::<sys::Array<u32>>(ebpf, load::SWITCHED)?.set(0, sys::Raw(1), 0)?;
         self.switched.get_or_init(Instant::now);
         Ok(())
     }

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use lb_common::pinned::{flow::Tuple, layout::Value};
 
 use super::generation::Generation;
-use crate::dataplane::bpf::sys::{Entries, Put};
+use crate::dataplane::bpf::sys::{FlowMap, Put};
 
 pub struct Pair {
     pub former: Option<Arc<Generation>>,
@@ -14,20 +14,25 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// In the order in which the programs look.
+    pub fn both(&self) -> impl Iterator<Item = &Arc<Generation>> {
+        self.former.iter().chain([&self.current])
+    }
+
     /// Returns how many entries it found in the former table. Those that do not fit stay there.
     pub fn move_entries(&self) -> io::Result<u64> {
         let Some(former) = &self.former else { return Ok(0) };
         let (mut found, mut has_room) = (0, true);
-        former.entries.for_each(|key, &()| {
+        former.map.for_each(|key, &()| {
             found += 1;
-            has_room = has_room && self.move_entry(&former.entries, key).is_ok();
+            has_room = has_room && self.move_entry(&former.map, key).is_ok();
         })?;
         Ok(found)
     }
 
     /// The programs use the former entry for as long as it is there, so its value counts.
-    fn move_entry(&self, from: &Entries, key: &Tuple) -> io::Result<()> {
-        let (to, known) = (&self.current.entries, ..self.current.kind.value_size());
+    fn move_entry(&self, from: &FlowMap, key: &Tuple) -> io::Result<()> {
+        let (to, known) = (&self.current.map, ..self.current.kind.value_size());
         let Some(copy) = from.get::<Value>(key) else { return Ok(()) };
         let is_copy = |value: Value| value[known] == copy[known];
         to.put(key, &copy, Put::Any)?;
@@ -43,41 +48,33 @@ impl Pair {
 
 #[derive(Clone, Copy)]
 pub struct Table<'a, V> {
-    former: Option<&'a Entries>,
-    current: &'a Entries,
-    is_switched: bool,
-    values: PhantomData<V>,
+    pub(super) pair: &'a Pair,
+    pub(super) is_switched: bool,
+    pub(super) values: PhantomData<V>,
 }
 
-impl<'a, V: Pod> Table<'a, V> {
-    pub(super) fn new(pair: &'a Pair, is_switched: bool) -> Self {
-        let former = pair.former.as_ref().map(|former| &former.entries);
-        Self { former, current: &pair.current.entries, is_switched, values: PhantomData }
-    }
-
-    fn both(&self) -> impl Iterator<Item = &'a Entries> {
-        self.former.into_iter().chain([self.current])
-    }
-
+impl<V: Pod> Table<'_, V> {
     /// Entries may be removed meanwhile.
     pub fn for_each(&self, mut visit: impl FnMut(&Tuple, &V)) -> io::Result<()> {
-        self.both().try_for_each(|entries| entries.for_each(&mut visit))
+        self.pair.both().try_for_each(|table| table.map.for_each(&mut visit))
     }
 
     pub fn get(&self, key: &Tuple) -> Option<V> {
-        self.both().find_map(|entries| entries.get(key))
+        self.pair.both().find_map(|table| table.map.get(key))
     }
 
     /// Removes an entry and returns what it held at that instant.
     pub fn take(&self, key: &Tuple) -> Option<V> {
-        self.both().fold(None, |taken, entries| taken.or(entries.take(key)))
+        self.pair.both().fold(None, |taken, table| taken.or(table.map.take(key)))
     }
 
     /// Adds an entry, unless the key is taken.
     pub fn put_new(&self, key: &Tuple, value: &V) -> io::Result<()> {
-        if self.former.is_some() && self.get(key).is_some() {
+        let Pair { former, current } = self.pair;
+        if former.is_some() && self.get(key).is_some() {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
-        self.former.filter(|_| !self.is_switched).unwrap_or(self.current).put(key, value, Put::New)
+        let table = former.as_ref().filter(|_| !self.is_switched).unwrap_or(current);
+        table.map.put(key, value, Put::New)
     }
 }

@@ -5,7 +5,6 @@
 
 #[cfg(test)]
 mod fuzz;
-mod hosts;
 mod split;
 
 use std::{
@@ -28,7 +27,6 @@ use lb_common::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Socket, Type};
 
-pub use self::hosts::BackendHosts;
 use super::{
     counters::Counters,
     load,
@@ -117,24 +115,15 @@ impl SlowPath {
 
     fn hold(&mut self, header: PuntHeader, frame: &[u8]) {
         let PuntHeader { key, action, .. } = header;
-        let found = self
-            .waiting
-            .iter_mut()
-            .rev()
-            .find(|waiting| (waiting.key, waiting.action) == (key, action));
-        match found {
+        let held = (header, frame.to_vec());
+        match self.waiting.iter_mut().rfind(|it| (it.key, it.action) == (key, action)) {
             Some(waiting) if waiting.frames.len() >= MAX_FRAGMENTS => {
-                return self.give_up(&[(header, frame.into())], Reason::FragmentMemory);
+                return self.give_up(&[held], Reason::FragmentMemory);
             }
-            Some(waiting) => waiting.frames.push((header, frame.into())),
+            Some(waiting) => waiting.frames.push(held),
             None => {
                 let until = Instant::now() + Duration::from_millis(LIFETIME.0.into());
-                self.waiting.push_back(Waiting {
-                    key,
-                    action,
-                    until,
-                    frames: vec![(header, frame.into())],
-                });
+                self.waiting.push_back(Waiting { key, action, until, frames: vec![held] });
             }
         }
         self.bytes += frame.len();
@@ -173,12 +162,9 @@ impl SlowPath {
 
     fn reinject(&mut self, header: &PuntHeader, frame: &[u8]) {
         let socket = &self.sockets[usize::from(header.is_egress.is_set())];
+        let sent = socket.send_to(frame, &link_address(header.device));
         // `ENOBUFS` tells of a frame that a hook has dropped, and counted.
-        let is_dropped = |error: &std::io::Error| error.raw_os_error() == Some(nix::libc::ENOBUFS);
-        if socket
-            .send_to(frame, &link_address(header.device))
-            .is_err_and(|error| !is_dropped(&error))
-        {
+        if sent.is_err_and(|error| error.raw_os_error() != Some(nix::libc::ENOBUFS)) {
             self.counters.add_drops(Reason::FragmentMemory, 1);
         }
     }
