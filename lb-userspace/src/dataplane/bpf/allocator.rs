@@ -72,15 +72,12 @@ impl RangeAllocator {
             return Err(Full);
         };
         self.forget(start);
-        self.insert(start + len..start + room);
+        let range = start..start + len;
+        self.insert(range.end..start + room);
         self.taken += len;
         let used_before = start < self.untouched_from;
-        self.untouched_from = self.untouched_from.max(start + len);
-        Ok(AllocatedRange {
-            range: start..start + len,
-            used_before,
-            returns: self.returns.0.clone(),
-        })
+        self.untouched_from = self.untouched_from.max(range.end);
+        Ok(AllocatedRange { range, used_before, returns: self.returns.0.clone() })
     }
 
     pub fn len(&self) -> u32 {

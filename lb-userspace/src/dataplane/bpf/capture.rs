@@ -50,11 +50,8 @@ impl Capture {
     }
 
     fn renew(&mut self) -> Result<()> {
-        Ok(self.filter_map.set(
-            0,
-            Raw(Filter { until: super::now() + FILTER_LIFETIME, ..self.filter }),
-            0,
-        )?)
+        let until = super::now() + FILTER_LIFETIME;
+        Ok(self.filter_map.set(0, Raw(Filter { until, ..self.filter }), 0)?)
     }
 
     /// Waits until there may be more samples, and keeps the capture on, under the next agent too.

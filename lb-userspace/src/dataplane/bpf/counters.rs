@@ -24,10 +24,8 @@ impl Counters {
     }
 
     pub fn drops(&self) -> BTreeMap<String, u64> {
-        Reason::ALL
-            .iter()
-            .map(|&reason| (reason.label().into(), total(&self.drops, reason as u32)))
-            .collect()
+        let count = |reason: Reason| total(&self.drops, reason as u32);
+        Reason::ALL.iter().map(|&reason| (reason.label().into(), count(reason))).collect()
     }
 
     pub fn events(&self) -> BTreeMap<String, u64> {

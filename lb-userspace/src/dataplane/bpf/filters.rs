@@ -1,4 +1,4 @@
-//! Writes source ranges. Frontends that admit the same clients share one set, whatever their Service.
+//! Writes source ranges. Frontends that allow the same clients share one set, whatever their Service.
 //!
 //! A set never changes: an edit writes a new one whole, and then switches the frontend to it.
 
@@ -38,11 +38,8 @@ impl Filters {
             *unused_since = None;
             return Ok(id.clone());
         }
-        self.last.0 = self
-            .last
-            .0
-            .checked_add(1)
-            .context("all numbers for filters are used up; restart the agent")?;
+        let next = self.last.0.checked_add(1);
+        self.last.0 = next.context("all numbers for filters are used up; restart the agent")?;
         let id = self.last;
         let written =
             filter.ranges().iter().try_for_each(|it| self.trie.insert(&key(id, it), 1, 0));

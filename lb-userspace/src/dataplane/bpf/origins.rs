@@ -18,10 +18,8 @@ pub struct Origins(pub(super) watch::Receiver<Arc<Stage>>);
 impl Origins {
     /// The client and the frontend. `None` if the datapath has not let the connection in.
     pub fn of(&self, peer: SocketAddr, local: SocketAddr) -> Option<(SocketAddr, SocketAddr)> {
-        let (stage, reply) = (
-            self.0.borrow().clone(),
-            Tuple::request(Protocol::TCP, peer.into(), local.into()).reversed(),
-        );
+        let stage = self.0.borrow().clone();
+        let reply = Tuple::request(Protocol::TCP, peer.into(), local.into()).reversed();
         // An entry moves between the tables in this order, so it cannot be missed in both.
         let entry = [Kind::HalfOpen, Kind::Flows].into_iter().find_map(|kind| {
             stage.table::<FlowEntry>(kind).get(&reply).filter(|it| !it.has_ended())

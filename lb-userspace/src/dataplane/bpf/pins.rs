@@ -48,7 +48,7 @@ impl Pins {
             let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
             fs::create_dir_all(target)
                 .and_then(|()| Ok(mount(Some(OUR_MOUNT), target, Some("bpf"), flags, Some("mode=700"))?))
-                .with_context(|| format!("cannot mount a bpffs at {}; mount one there, or give --pin-dir a folder on one", target.display()))?;
+                .with_context(|| format!("cannot mount a bpffs at {}; mount one there, or give --pin-dir a directory on one", target.display()))?;
             info!("mounted a bpffs at {}", target.display());
         }
         for dir in [pins.links(), pins.layout_dir(layout().version)] {
@@ -140,9 +140,7 @@ impl Pins {
         let mounted_by_us =
             fs::read_to_string("/proc/self/mounts")?.lines().any(|line| line.starts_with(&ours));
         // The kernel itself may put `maps.debug` and `progs.debug` there.
-        let is_kernels = |entry: fs::DirEntry| {
-            entry.path().extension().is_some_and(|extension| extension == "debug")
-        };
+        let is_kernels = |entry: fs::DirEntry| entry.path().extension() == Some("debug".as_ref());
         if mounted_by_us && fs::read_dir(target)?.flatten().all(is_kernels) {
             umount(target)?;
             let _ = fs::remove_dir(&self.0);

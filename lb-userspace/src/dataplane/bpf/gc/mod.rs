@@ -24,7 +24,7 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use self::{
-    pass::{Outcome, Pass},
+    pass::{Pass, PassCounts},
     resets::Resets,
 };
 use super::{Timers, counters::Counters, migrate::Stage};
@@ -35,11 +35,11 @@ use crate::{
 };
 
 /// The shortest pause that a Service can ask for.
-const BRISK: Duration = Duration::from_millis(200);
+const MIN_PAUSE: Duration = Duration::from_millis(200);
 /// No node establishes flows faster than one in this time.
 const PER_FLOW: Duration = Duration::from_micros(5);
 /// The shortest time between two looks at how full the table is.
-const GLANCE: Duration = Duration::from_millis(10);
+const MIN_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct GcReport {
@@ -85,8 +85,8 @@ impl FlowGc {
     /// Runs on a thread of its own, since a full table takes a while. It begins with its first
     /// settings: without them, it might end flows that have longer to live.
     pub fn start(mut self) -> (mpsc::Sender<GcSettings>, watch::Receiver<GcReport>) {
-        let ((settings, inbox), (publisher, report)) =
-            (mpsc::channel(), watch::channel(GcReport::default()));
+        let (settings, inbox) = mpsc::channel();
+        let (publisher, report) = watch::channel(GcReport::default());
         thread::spawn(move || {
             let _critical = shutdown::critical("the sweep of flows");
             self.run(&inbox, &publisher)
@@ -108,7 +108,7 @@ impl FlowGc {
             // Short timeouts and counts call for more passes, up to a tenth of a CPU's time.
             let took = started.elapsed();
             let wanted = if stage.is_moving() { Duration::ZERO } else { settings.pause() };
-            let pause = wanted.max(BRISK).max(9 * took).min(self.timers.sweep_interval);
+            let pause = wanted.max(MIN_PAUSE).max(9 * took).min(self.timers.sweep_interval);
             match report {
                 Ok(report) => drop(publisher.send(GcReport { period: pause + took, ..report })),
                 Err(error) => warn!("cannot sweep the flow tables: {error}"),
@@ -117,11 +117,10 @@ impl FlowGc {
             // So does a table that fills up, up to half.
             let room =
                 (self.capacity * 3 / 4).saturating_sub(publisher.borrow().counts.established);
-            let glance = PER_FLOW.saturating_mul(room as u32).max(GLANCE).max(took);
+            let poll = PER_FLOW.saturating_mul(room as u32).max(MIN_POLL).max(took);
             let due = Instant::now() + pause;
             is_crowded = loop {
-                match inbox.recv_timeout(glance.min(due.saturating_duration_since(Instant::now())))
-                {
+                match inbox.recv_timeout(poll.min(due.saturating_duration_since(Instant::now()))) {
                     Ok(newer) => settings = inbox.try_iter().last().unwrap_or(newer),
                     Err(RecvTimeoutError::Disconnected) => return None,
                     Err(_) if self.arrivals().saturating_sub(before) > room => break true,
@@ -152,7 +151,7 @@ impl FlowGc {
         // Even empty, the table has two million buckets to walk.
         let arrivals = Some(self.arrivals()).filter(|_| !stage.is_moving());
         let established = match arrivals {
-            Some(_) if arrivals == self.empty_at => Outcome::of_nothing(),
+            Some(_) if arrivals == self.empty_at => PassCounts::default(),
             _ => pass.collect_from(&flows, None)?,
         };
         let opened = self.counters.event(Event::Opened);
@@ -168,7 +167,7 @@ impl FlowGc {
             }
         })?;
         let loads = pass.loads;
-        self.empty_at = arrivals.filter(|_| established.was_empty && half_open.was_empty);
+        self.empty_at = arrivals.filter(|_| !established.found_any && !half_open.found_any);
         self.count_evictions(opened, &half_open);
         self.counters.add_events(Event::Expired, established.expired + half_open.expired);
         let served = (established.served + half_open.served, now);
@@ -177,7 +176,7 @@ impl FlowGc {
 
     /// The kernel does not say what it evicts. But a flow that was `opened` before the pass, and
     /// has not been settled by now, must have been found by it.
-    fn count_evictions(&mut self, opened: u64, pass: &Outcome) {
+    fn count_evictions(&mut self, opened: u64, pass: &PassCounts) {
         let settled = self.counters.event(Event::Settled);
         let missing = opened.wrapping_sub(settled).wrapping_sub(pass.left + pass.removed);
         // The first pass sets the mark, high enough for whatever was under way.

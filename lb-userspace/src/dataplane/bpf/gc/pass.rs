@@ -18,7 +18,7 @@ const HANDSHAKE: Duration = Duration::from_secs(65);
 /// How many unanswered SYNs one pass resets. Their sources may be forged.
 const MAX_SYN_RESETS: u32 = 1024;
 
-type Table<'a> = migrate::Table<'a, FlowEntry>;
+type FlowTable<'a> = migrate::Table<'a, FlowEntry>;
 
 pub struct Pass<'a> {
     pub now: Timestamp,
@@ -28,22 +28,16 @@ pub struct Pass<'a> {
     pub loads: Loads,
 }
 
-/// The counts are of flows, each of which has two entries.
+/// These count flows, each of which has two entries.
 #[derive(Default)]
-pub struct Outcome {
+pub struct PassCounts {
     pub left: u64,
     pub removed: u64,
     pub expired: u64,
     pub served: u64,
-    /// There was no entry at all, not even half a flow's.
-    pub was_empty: bool,
+    /// There was some entry, if only half a flow's.
+    pub found_any: bool,
     syn_resets: u32,
-}
-
-impl Outcome {
-    pub fn of_nothing() -> Self {
-        Self { was_empty: true, ..Self::default() }
-    }
 }
 
 impl Pass<'_> {
@@ -51,39 +45,39 @@ impl Pass<'_> {
     /// the `established` table, if there is room.
     pub fn collect_from(
         &mut self,
-        table: &Table,
-        mut established: Option<&Table>,
-    ) -> io::Result<Outcome> {
-        let mut outcome = Outcome::of_nothing();
+        table: &FlowTable,
+        mut established: Option<&FlowTable>,
+    ) -> io::Result<PassCounts> {
+        let mut counts = PassCounts::default();
         table.for_each(|key, entry| {
-            outcome.was_empty = false;
+            counts.found_any = true;
             let is_request = key.side == Side::REQUEST;
             let frontend = self.settings.get(&if is_request { *key } else { entry.to.reversed() });
             if let Some(taken) = self.take_if_over(table, key, entry, frontend) {
-                outcome.removed += u64::from(is_request);
-                return self.expire(key, &taken, frontend, &mut outcome);
+                counts.removed += u64::from(is_request);
+                return self.expire(key, &taken, frontend, &mut counts);
             }
             if !is_request {
                 return;
             }
             let is_open = is_live(entry) && !entry.has_ended();
-            outcome.served += u64::from(is_open && entry.origin == Origin::OUTSIDE);
+            counts.served += u64::from(is_open && entry.origin == Origin::OUTSIDE);
             if let Some(it) = frontend.filter(|it| it.counts && is_open) {
                 let load = self.loads.entry(it.frontend).or_default();
                 *load.entry(entry.to.destination().into()).or_default() += 1;
             }
             if let Some(to) = established.filter(|_| is_open && entry.phase == Phase::ESTABLISHED) {
                 match establish(table, to, key) {
-                    Ok(()) => return outcome.removed += 1,
+                    Ok(()) => return counts.removed += 1,
                     Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                         established = None
                     }
                     Err(_) => {}
                 }
             }
-            outcome.left += 1;
+            counts.left += 1;
         })?;
-        Ok(outcome)
+        Ok(counts)
     }
 
     /// How long a flow may be silent.
@@ -106,7 +100,7 @@ impl Pass<'_> {
 
     fn take_if_over(
         &self,
-        table: &Table,
+        table: &FlowTable,
         key: &Tuple,
         entry: &FlowEntry,
         frontend: Option<&FrontendGc>,
@@ -137,7 +131,7 @@ impl Pass<'_> {
         key: &Tuple,
         entry: &FlowEntry,
         frontend: Option<&FrontendGc>,
-        outcome: &mut Outcome,
+        counts: &mut PassCounts,
     ) {
         if key.protocol != Protocol::TCP || entry.has_ended() {
             return;
@@ -148,13 +142,13 @@ impl Pass<'_> {
             && frontend.is_some_and(|it| it.connect.is_some());
         if entry.phase == Phase::ESTABLISHED {
             self.resets.send(key, entry.ack, None);
-        } else if is_unanswered && outcome.syn_resets < MAX_SYN_RESETS {
+        } else if is_unanswered && counts.syn_resets < MAX_SYN_RESETS {
             self.resets.send(key, 0, Some(entry.syn.wrapping_add(1)));
-            outcome.syn_resets += 1;
+            counts.syn_resets += 1;
         } else {
             return;
         }
-        outcome.expired += u64::from(is_request);
+        counts.expired += u64::from(is_request);
     }
 }
 
@@ -165,11 +159,9 @@ fn is_live(entry: &FlowEntry) -> bool {
 
 /// Moves a flow that found the established table full, and has been silent since. As in the
 /// programs, one table is filled before the other is emptied.
-fn establish(from: &Table, to: &Table, key: &Tuple) -> io::Result<()> {
-    let request = from
-        .get(key)
-        .filter(|fresh| fresh.phase == Phase::ESTABLISHED)
-        .ok_or(io::ErrorKind::NotFound)?;
+fn establish(from: &FlowTable, to: &FlowTable, key: &Tuple) -> io::Result<()> {
+    let request = from.get(key).filter(|fresh| fresh.phase == Phase::ESTABLISHED);
+    let request = request.ok_or(io::ErrorKind::NotFound)?;
     let reply_key = request.to.reversed();
     let reply = from.get(&reply_key).filter(|reply| reply.is_reverse_of(key));
     to.put_new(&reply_key, &reply.unwrap_or(FlowEntry { to: key.reversed(), ..request }))?;

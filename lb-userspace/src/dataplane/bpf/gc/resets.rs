@@ -28,13 +28,10 @@ impl Resets {
     /// another.
     pub fn send(&self, to: &Tuple, seq: u32, ack: Option<u32>) {
         let receiver = IpAddr::from(to.src);
-        let (ip, socket) = match receiver {
-            IpAddr::V4(_) => {
-                (PacketBuilder::ipv4(to.dst.v4(), to.src.v4(), HOP_LIMIT), Some(&self.v4))
-            }
-            IpAddr::V6(_) => {
-                (PacketBuilder::ipv6(to.dst.v6(), to.src.v6(), HOP_LIMIT), self.v6.as_ref())
-            }
+        let (ip, socket) = if receiver.is_ipv4() {
+            (PacketBuilder::ipv4(to.dst.v4(), to.src.v4(), HOP_LIMIT), Some(&self.v4))
+        } else {
+            (PacketBuilder::ipv6(to.dst.v6(), to.src.v6(), HOP_LIMIT), self.v6.as_ref())
         };
         let mut tcp = ip.tcp(to.dst_port.number(), to.src_port.number(), seq, 0).rst();
         if let Some(ack) = ack {
