@@ -3,15 +3,15 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
-    fmt::Write,
     path::PathBuf,
     process::ExitCode,
     sync::Arc,
 };
 
+use itertools::Itertools;
 use serde::Serialize;
 
-use super::output::{Format, complain, print, print_json};
+use super::output::{Format, complain};
 use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
@@ -39,23 +39,18 @@ pub fn run(paths: &[PathBuf], format: Format) -> ExitCode {
     if reports.iter().any(|report| report.verdict == Verdict::Refused) {
         code = code.max(REFUSED);
     }
-    match format {
-        Format::Json => drop(print_json(&reports)),
-        Format::Text if reports.is_empty() && code == 0 => {
-            print("There is no Service of type LoadBalancer here.\n")
-        }
-        Format::Text => print(&reports.iter().map(describe).collect::<String>()),
-    }
+    let text = match reports.is_empty() && code == 0 {
+        true => "There is no Service of type LoadBalancer here.\n".into(),
+        false => reports.iter().map(describe).join(""),
+    };
+    let _ = format.print(&reports, &text);
     code.into()
 }
 
 /// Reports what cannot be used, and returns the rest with the exit code so far.
 fn read(paths: &[PathBuf]) -> (Vec<Found>, u8) {
-    let roots: Vec<_> = paths
-        .iter()
-        .map(|path| if path.as_os_str() == "-" { "/dev/stdin".into() } else { path.clone() })
-        .collect();
-    let listing = files::list(&roots);
+    let root = |it: &PathBuf| if it.as_os_str() == "-" { "/dev/stdin".into() } else { it.clone() };
+    let listing = files::list(&paths.iter().map(root).collect_vec());
     let (mut objects, mut code, mut seen) = (Vec::new(), 0, BTreeMap::new());
     for (path, failure) in &listing.failures {
         code = complain(format_args!("{} {failure}", path.display()), UNREADABLE);
@@ -166,9 +161,6 @@ fn unmatched_ports(service: &Service, slices: &[Arc<EndpointSlice>]) -> Vec<Find
 }
 
 fn describe(Report { name, verdict, findings }: &Report) -> String {
-    let mut text = format!("Service {}: {verdict}\n", Escaped(name));
-    for finding in findings {
-        let _ = writeln!(text, "  {}", Escaped(finding));
-    }
-    text
+    let findings = findings.iter().map(|finding| format!("  {}\n", Escaped(finding))).join("");
+    format!("Service {}: {verdict}\n{findings}", Escaped(name))
 }

@@ -29,12 +29,8 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
     let (host, installed) = netlink::read_host(&netlink).await?;
     if pins.is_none() && installed.iter().any(|entry| matches!(entry, Entry::Route(..))) {
         let dir = pin_dir.display();
-        super::complain(
-            format_args!(
-                "nothing is pinned in {dir}; if the agent had another --pin-dir, its programs are still attached"
-            ),
-            (),
-        );
+        let hint = "if the agent had another --pin-dir, its programs are still attached";
+        super::complain(format_args!("nothing is pinned in {dir}; {hint}"), ());
     }
     let mut entries = Entries::default();
     entries.compare(&installed);
@@ -50,8 +46,8 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
 
     let files =
         [state_file::FILE, key_file::FILE, listener::SECRET].map(|name| state_dir.join(name));
-    let drafts = files.each_ref().map(|file| private_file::temporary_of(file));
-    for path in files.into_iter().chain(drafts).chain([state_dir.join(local::SOCKET)]) {
+    let temporaries = files.each_ref().map(|file| private_file::temporary_of(file));
+    for path in files.into_iter().chain(temporaries).chain([state_dir.join(local::SOCKET)]) {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             result => result.with_context(|| format!("cannot remove {}", path.display()))?,

@@ -1,11 +1,9 @@
 //! `penstock doctor`: prints the findings, each with its fix.
 
-use std::fmt::Write;
-
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::output::{BAD, Format, GOOD, Output, WARNING, json_name, paint, print, print_json};
+use super::output::{BAD, GOOD, Output, WARNING, json_name, paint};
 use crate::{
     agent::StateDir,
     diag::doctor::{self, Finding, Level},
@@ -13,7 +11,6 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[group(skip)]
 pub struct Options {
     /// An uplink to check; may be repeated [default: the agent's, or those that it would find]
     #[arg(long = "interface", env = "PENSTOCK_INTERFACE", value_name = "NAME")]
@@ -28,10 +25,8 @@ pub struct Options {
 pub async fn run(Options { interfaces, state, output }: &Options) -> Result<()> {
     let findings = doctor::check(&state.state_dir, interfaces).await?;
     let failures = findings.iter().filter(|finding| finding.level == Level::Failure).count();
-    match output.output {
-        Format::Json => print_json(&json!({"healthy": failures == 0, "findings": findings}))?,
-        Format::Text => print(&findings.iter().map(describe).collect::<String>()),
-    }
+    let text = String::from_iter(findings.iter().map(describe));
+    output.output.print(&json!({"healthy": failures == 0, "findings": findings}), &text)?;
     ensure!(failures == 0, "{failures} of {} checks failed", findings.len());
     Ok(())
 }
@@ -43,9 +38,6 @@ fn describe(Finding { level, check, detail, fix }: &Finding) -> String {
         Level::Failure => BAD,
     };
     let (check, detail) = (Escaped(check), Escaped(detail));
-    let mut text = format!("{}\t{check}\t{detail}\n", paint(style, json_name(level)));
-    if let Some(fix) = fix.as_ref().map(Escaped) {
-        let _ = writeln!(text, "\t\tfix: {fix}");
-    }
-    text
+    let fix = fix.as_ref().map(|fix| format!("\t\tfix: {}\n", Escaped(fix))).unwrap_or_default();
+    format!("{}\t{check}\t{detail}\n{fix}", paint(style, json_name(level)))
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 
-use super::output::{Format, print, print_json};
+use super::output::{Format, print};
 use crate::{
     api::{DrainAction, Request, local, status::DrainProgress},
     escape::Escaped,
@@ -18,11 +18,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The shortest time between two lines of progress.
 const PRINT_INTERVAL: Duration = Duration::from_secs(1);
 
-fn print_result(progress: &DrainProgress, format: Format, text: Option<String>) -> Result<()> {
-    match format {
-        Format::Json => print_json(progress)?,
-        Format::Text => text.iter().for_each(|text| print(text)),
-    }
+fn print_result(progress: &DrainProgress, format: Format, text: &str) -> Result<()> {
+    format.print(progress, text)?;
     match &progress.obstacle {
         Some(obstacle) => bail!("the agent obeys, but would forget that in a restart: {obstacle}"),
         None => Ok(()),
@@ -34,7 +31,7 @@ pub fn run(state_dir: &Path, undo: bool, timeout: Duration, format: Format) -> R
     if undo {
         let progress: DrainProgress = call(DrainAction::Undrain)?;
         let text = format!("Node {} takes traffic again.\n", Escaped(&progress.node));
-        return print_result(&progress, format, Some(text));
+        return print_result(&progress, format, &text);
     }
 
     let (began, mut progress) = (Instant::now(), call(DrainAction::Drain)?);
@@ -45,7 +42,7 @@ pub fn run(state_dir: &Path, undo: bool, timeout: Duration, format: Format) -> R
         let is_due =
             shown.as_ref().is_none_or(|(at, old)| at.elapsed() >= PRINT_INTERVAL && *old != line);
         if is_due && format == Format::Text {
-            print(&format!("{:>4}s  {line}\n", began.elapsed().as_secs()));
+            let _ = print(&format!("{:>4}s  {line}\n", began.elapsed().as_secs()));
             shown = Some((Instant::now(), line));
         }
         thread::sleep(POLL_INTERVAL);
@@ -54,7 +51,7 @@ pub fn run(state_dir: &Path, undo: bool, timeout: Duration, format: Format) -> R
 
     let node = Escaped(&progress.node);
     let text = format!("Node {node} is drained, until `penstock drain --undo`.\n");
-    print_result(&progress, format, progress.drained.then_some(text))?;
+    print_result(&progress, format, if progress.drained { &text } else { "" })?;
     ensure!(progress.draining, "someone has undone the drain");
     let advice = match progress.addresses + progress.backends {
         0 => "",

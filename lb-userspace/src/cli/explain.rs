@@ -11,7 +11,7 @@ use lb_common::pinned::counters::Reason;
 use serde::Serialize;
 
 use super::{
-    output::{BAD, Format, GOOD, Output, heading, json_name, paint, print, print_json},
+    output::{BAD, GOOD, Output, heading, json_name, paint},
     selection,
 };
 use crate::{
@@ -27,7 +27,6 @@ const SOME_PORT: u16 = 49152;
 const MAX_HOPS: usize = 4;
 
 #[derive(clap::Args)]
-#[group(skip)]
 pub struct Options {
     /// A client outside the cluster; an IPv6 address with a port goes in brackets
     #[arg(value_name = "CLIENT[:PORT]", value_parser = client)]
@@ -71,10 +70,7 @@ struct Explanation {
 
 pub fn run(options: &Options) -> Result<()> {
     let explanation = explain(options, &local::status(&options.state.state_dir)?)?;
-    match options.output.output {
-        Format::Json => print_json(&explanation)?,
-        Format::Text => print(&explanation.to_string()),
-    }
+    options.output.output.print(&explanation, &explanation.to_string())?;
     match explanation.path.last() {
         Some(Hop { node, reason: Some(reason), .. }) => bail!("node {node} drops it: {reason}"),
         _ => Ok(()),
@@ -109,10 +105,8 @@ fn explain(options: &Options, status: &Status) -> Result<Explanation> {
         path: Vec::new(),
         notes: Vec::new(),
     };
-    let (dir, entry) = (
-        &options.state.state_dir,
-        options.entry.as_ref().or(found.owner.as_ref()).or(found.lender.as_ref()),
-    );
+    let dir = &options.state.state_dir;
+    let entry = options.entry.as_ref().or(found.owner.as_ref()).or(found.lender.as_ref());
     let first = match explanation.call(dir, entry.map(String::as_str), None) {
         // All nodes have the same tables.
         Err(error) if options.entry.is_none() && entry.is_some_and(|it| *it != status.node) => {

@@ -10,7 +10,7 @@ use lb_common::{
 use serde::Serialize;
 
 use super::{
-    output::{Format, Output, heading, json_name, try_print, try_print_json},
+    output::{Format, Output, heading, json_name, print, print_json},
     selection::Selection,
 };
 use crate::{
@@ -26,7 +26,6 @@ use crate::{
 const PAGE: u64 = 1000;
 
 #[derive(clap::Args)]
-#[group(skip)]
 pub struct Options {
     /// Only those of this Service
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
@@ -99,10 +98,8 @@ pub fn run(options: &Options) -> Result<()> {
     let (status, filter) = (local::status(&options.dir.state_dir)?, options.selection.filter()?);
     let services = status.frontends().map(|(service, it)| (it.frontend, service.name.to_string()));
     let services = BTreeMap::from_iter(services);
-    let wanted = options
-        .service
-        .as_ref()
-        .map(|name| if name.contains('/') { name.clone() } else { format!("default/{name}") });
+    let qualify = |it: &str| if it.contains('/') { it.into() } else { format!("default/{it}") };
+    let wanted = options.service.as_deref().map(qualify);
     if let Some(name) = &wanted {
         ensure!(services.values().any(|it| it == name), "this node serves no Service {name}");
     }
@@ -110,10 +107,10 @@ pub fn run(options: &Options) -> Result<()> {
     let is_json = options.output.output == Format::Json;
     let mut printed = Ok(());
     let mut flush = |page: &mut String| {
-        let page = std::mem::take(page);
         if printed.is_ok() {
-            printed = if is_json { try_print_json(&page) } else { try_print(&page) };
+            printed = if is_json { print_json(page) } else { print(page) };
         }
+        page.clear();
     };
     let names = "SERVICE\tPROTO\tCLIENT\tFRONTEND\tBACKEND\tFROM\tSTATE\tIDLE";
     let mut page = if is_json { "{\"flows\": [".into() } else { heading(names) + "\n" };
@@ -124,10 +121,8 @@ pub fn run(options: &Options) -> Result<()> {
         let is_wanted = filter.takes(key, &entry.to)
             && options.state.map_or(state != FlowState::Closed, |wanted| wanted == state);
         let flow = is_wanted.then(|| Flow::of(key, entry, &services, now)).flatten();
-        let Some(flow) = flow.filter(|it| wanted.is_none() || it.service == wanted.as_deref())
-        else {
-            return;
-        };
+        let is_of_service = |flow: &Flow| wanted.is_none() || flow.service == wanted.as_deref();
+        let Some(flow) = flow.filter(is_of_service) else { return };
         matched += 1;
         if matched <= limit {
             let comma = if matched == 1 { "" } else { "," };

@@ -89,7 +89,7 @@ enum Command {
     /// Exits with 0 if all are served, 1 if something is refused, and 2 if input cannot be read.
     #[command(after_help = example("kubectl get services -A -o yaml | penstock check -"))]
     Check {
-        /// A file or folder of manifests, or - for standard input
+        /// A file or directory of manifests, or - for standard input
         #[arg(required = true, value_name = "PATH")]
         paths: Vec<PathBuf>,
         #[command(flatten)]
@@ -113,7 +113,7 @@ enum Command {
     /// Print what a shell needs to complete these commands
     #[command(after_help = example("source <(penstock completions bash)"))]
     Completions { shell: Shell },
-    /// Write the manual pages into a folder
+    /// Write the manual pages into a directory
     #[command(hide = true)]
     Man { folder: PathBuf },
     /// Do nothing until told to stop, as a DaemonSet's pod must once its node is clean
@@ -143,10 +143,7 @@ pub fn main() -> ExitCode {
         Command::Cleanup { state, pins, wait } => {
             block_on(cleanup::run(&state.state_dir, &pins.pin_dir, wait))
         }
-        Command::Crds => {
-            let _ = print_raw(kubernetes::CRDS);
-            Ok(())
-        }
+        Command::Crds => print_raw(kubernetes::CRDS).or(Ok(())),
         Command::Pause => block_on(async {
             shutdown::requested()?.await;
             Ok(())
@@ -171,7 +168,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// The agent's loop gets this thread to itself, so a long pass delays no heartbeat or probe.
+/// The agent's loop gets this thread to itself, so a long pass delays no heartbeat or health check.
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)

@@ -11,6 +11,7 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use itertools::Itertools;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -35,13 +36,24 @@ pub enum Format {
     Json,
 }
 
+impl Format {
+    /// Prints a command's result, which is `json` for a script and `text` for a person.
+    pub fn print(self, json: &impl Serialize, text: &str) -> Result<()> {
+        let _ = match self {
+            Self::Json => print_json(&(serde_json::to_string_pretty(json)? + "\n")),
+            Self::Text => print(text),
+        };
+        Ok(())
+    }
+}
+
 pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{}{style:#}", Escaped(text))
 }
 
 /// A line of a table's column names.
 pub fn heading(names: &str) -> String {
-    Vec::from_iter(names.split('\t').map(|name| paint(HEADING, name))).join("\t")
+    names.split('\t').map(|name| paint(HEADING, name)).join("\t")
 }
 
 /// A value as its JSON spells it.
@@ -50,7 +62,7 @@ pub fn json_name(value: impl Serialize) -> String {
 }
 
 /// Lines that follow each other share their columns. It fails when the reader has gone, as `head` does.
-pub fn try_print(text: &str) -> io::Result<()> {
+pub fn print(text: &str) -> io::Result<()> {
     let mut table = TabWriter::new(Vec::new()).minwidth(0).ansi(true);
     table.write_all(escape_all_but_layout(text).as_bytes())?;
     let aligned = table.into_inner().map_err(io::Error::other)?;
@@ -71,28 +83,19 @@ fn escape_all_but_layout(text: &str) -> String {
     escaped + &Escaped(rest).to_string()
 }
 
-pub fn print(text: &str) {
-    let _ = try_print(text);
-}
-
 /// Penstock's own text, with its tabs as they are.
 pub fn print_raw(bytes: impl AsRef<[u8]>) -> io::Result<()> {
     io::stdout().write_all(bytes.as_ref())
 }
 
 /// JSON that is serialised already, whole or in part.
-pub fn try_print_json(json: &str) -> io::Result<()> {
+pub fn print_json(json: &str) -> io::Result<()> {
     print_raw(escape::json(json))
 }
 
-pub fn print_json(value: &impl Serialize) -> Result<()> {
-    let _ = try_print_json(&(serde_json::to_string_pretty(value)? + "\n"));
-    Ok(())
-}
-
-pub fn complain<T>(problem: impl Display, outcome: T) -> T {
+pub fn complain<T>(problem: impl Display, result: T) -> T {
     let _ = writeln!(io::stderr(), "penstock: {}", Escaped(problem));
-    outcome
+    result
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! `penstock capture`: what the programs make of each packet, as lines or as pcapng.
 
+mod packet;
 mod pcapng;
-mod sighting;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -14,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use lb_common::maps::capture::Filter;
 
-use self::{pcapng::Pcapng, sighting::Sighting};
+use self::{packet::Packet, pcapng::Pcapng};
 use super::{
-    output::{Format, Output, complain, try_print, try_print_json},
+    output::{Format, Output, complain, print, print_json},
     selection::Selection,
 };
 use crate::{
@@ -28,7 +28,6 @@ use crate::{
 const BATCH: u64 = 1024;
 
 #[derive(clap::Args)]
-#[group(skip)]
 pub struct Options {
     /// Write pcapng to this file, or with - to standard output
     #[arg(long, short, value_name = "FILE")]
@@ -64,16 +63,15 @@ pub async fn run(options: &Options) -> Result<()> {
     let mut taken = 0;
     while taken < options.count && Instant::now() < end && (&mut stop).now_or_never().is_none() {
         capture.wait()?;
-        let batch =
-            std::iter::from_fn(|| capture.take()).take(BATCH.min(options.count - taken) as usize);
-        let batch =
-            Vec::from_iter(batch.map(|(header, frames)| Sighting::new(&header, frames, &status)));
+        let next = || capture.take().map(|(header, frames)| Packet::new(&header, frames, &status));
+        let limit = BATCH.min(options.count - taken) as usize;
+        let batch = Vec::from_iter(std::iter::from_fn(next).take(limit));
         taken += batch.len() as u64;
         let written = match (&mut file, options.output.output) {
             (Some(file), _) => file.write(&batch),
-            (None, Format::Text) => batch.iter().try_for_each(|it| try_print(&format!("{it}\n"))),
+            (None, Format::Text) => batch.iter().try_for_each(|it| print(&format!("{it}\n"))),
             (None, Format::Json) => {
-                batch.iter().try_for_each(|it| try_print_json(&(serde_json::to_string(it)? + "\n")))
+                batch.iter().try_for_each(|it| print_json(&(serde_json::to_string(it)? + "\n")))
             }
         };
         match written {
@@ -86,10 +84,8 @@ pub async fn run(options: &Options) -> Result<()> {
 
 fn open(path: &Path) -> Result<Box<dyn Write>> {
     if path == Path::new("-") {
-        ensure!(
-            !io::stdout().is_terminal(),
-            "pcapng is not for a terminal; pipe it to `tshark -r -`"
-        );
+        let is_terminal = io::stdout().is_terminal();
+        ensure!(!is_terminal, "pcapng is not for a terminal; pipe it to `tshark -r -`");
         return Ok(Box::new(io::stdout()));
     }
     // It holds other people's traffic.

@@ -1,4 +1,4 @@
-//! Writes each sighting as two commented packets, on an interface for its device and hook.
+//! Writes each captured packet as two commented blocks, on an interface for its device and hook.
 
 use std::{
     io::{self, Write},
@@ -18,7 +18,7 @@ use pcap_file::{
     },
 };
 
-use super::Sighting;
+use super::Packet;
 
 pub struct Pcapng<W> {
     /// Blocks go to a buffer first, so that only `out` can fail, and with an error of its own.
@@ -34,20 +34,18 @@ impl<W: Write> Pcapng<W> {
         file.write(&[]).map(|()| file)
     }
 
-    pub fn write(&mut self, sightings: &[Sighting]) -> io::Result<()> {
-        for sighting in sightings {
-            let interface_id = self.interface(format!("{} {}", sighting.device, sighting.hook))?;
-            let after = sighting.after.iter().map(|snapshot| ("after", snapshot));
-            for (stage, snapshot) in [("before", &sighting.before)].into_iter().chain(after) {
-                let comment = format!("{stage}; {}", sighting.outcome());
+    pub fn write(&mut self, packets: &[Packet]) -> io::Result<()> {
+        for packet in packets {
+            let interface_id = self.interface(format!("{} {}", packet.device, packet.hook))?;
+            let after = packet.after.iter().map(|snapshot| ("after", snapshot));
+            for (stage, snapshot) in [("before", &packet.before)].into_iter().chain(after) {
+                let comment = CommonOption::Comment(format!("{stage}; {}", packet.fate()).into());
                 self.add(EnhancedPacketBlock {
                     interface_id,
-                    timestamp: sighting.time.duration_since(UNIX_EPOCH).unwrap_or_default(),
+                    timestamp: packet.time.duration_since(UNIX_EPOCH).unwrap_or_default(),
                     original_len: snapshot.length,
                     data: snapshot.frame.as_slice().into(),
-                    options: vec![EnhancedPacketOption::Common(CommonOption::Comment(
-                        comment.into(),
-                    ))],
+                    options: vec![EnhancedPacketOption::Common(comment)],
                 })?;
             }
         }

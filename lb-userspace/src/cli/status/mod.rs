@@ -3,11 +3,11 @@
 mod report;
 mod watch;
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result};
 
-use super::output::{Format, Output, print, try_print_json};
+use super::output::{Format, Output, print, print_json};
 use crate::{
     agent::StateDir,
     api::{Request, local, status::Status},
@@ -16,7 +16,6 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[group(skip)]
 pub struct Options {
     /// Show rates, anew each time that this has passed; in JSON, a line each time
     #[arg(long, short, value_name = "TIME", num_args = 0..=1, default_missing_value = "1s")]
@@ -38,9 +37,9 @@ pub fn run(Options { watch, state, output }: &Options) -> Result<()> {
     let status: Status = serde_json::from_str(&json)
         .and_then(|response| serde_json::from_value(escape::strings(response)))
         .context("cannot understand the agent's answer")?;
-    match output.output {
-        Format::Json => drop(try_print_json(&(json + "\n"))),
-        Format::Text => print(&report::Report(&status).to_string()),
-    }
+    let _ = match output.output {
+        Format::Json => print_json(&(json + "\n")),
+        Format::Text => print(&fmt::from_fn(|out| report::write(out, &status)).to_string()),
+    };
     Ok(())
 }

@@ -2,9 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::{self, Display, Formatter},
+    fmt::{self, Formatter},
     time::Duration,
 };
+
+use itertools::Itertools;
 
 use crate::{
     api::status::{Backend, FrontendStatus, Listener, Mode, Occupancy, Service, Status},
@@ -13,20 +15,15 @@ use crate::{
     policy::{Effect, Verdict},
 };
 
-pub struct Report<'a>(pub &'a Status);
-
-impl Display for Report<'_> {
-    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
-        let Self(status) = self;
-        node(out, status)?;
-        peers(out, status)?;
-        tables(out, status)?;
-        status.services.iter().try_for_each(|it| service(out, it))?;
-        if !status.problems.is_empty() {
-            writeln!(out, "\n{}", paint(BAD, "Problems:"))?;
-        }
-        status.problems.iter().try_for_each(|problem| writeln!(out, "  {problem}"))
+pub fn write(out: &mut Formatter, status: &Status) -> fmt::Result {
+    node(out, status)?;
+    peers(out, status)?;
+    tables(out, status)?;
+    status.services.iter().try_for_each(|it| service(out, it))?;
+    if !status.problems.is_empty() {
+        writeln!(out, "\n{}", paint(BAD, "Problems:"))?;
     }
+    status.problems.iter().try_for_each(|problem| writeln!(out, "  {problem}"))
 }
 
 fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
@@ -49,8 +46,7 @@ fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
         writeln!(out, "  objects: last known to be current {} ago", paint(WARNING, age))?;
     }
     if !status.attracts.is_empty() {
-        let vips: Vec<_> = status.attracts.iter().map(ToString::to_string).collect();
-        writeln!(out, "  routes for BGP: {}", vips.join(", "))?;
+        writeln!(out, "  routes for BGP: {}", status.attracts.iter().format(", "))?;
     }
     match &status.key {
         Some(key) if key.accepts_two => writeln!(out, "  cluster key: changing to {}", key.newest)?,
@@ -60,11 +56,9 @@ fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
     if status.moving_flows {
         writeln!(out, "  the flows are moving to tables of another size or layout")?;
     }
-    if let Some(Listener { connections, connection_limit, sessions, events }) = &status.http {
-        writeln!(
-            out,
-            "  HTTP: {connections} of {connection_limit} connections, {sessions} sessions"
-        )?;
+    if let Some(Listener { connections, connection_limit: limit, sessions, events }) = &status.http
+    {
+        writeln!(out, "  HTTP: {connections} of {limit} connections, {sessions} sessions")?;
         writeln!(out, "  HTTP events: {}", counts(events))?;
     }
     writeln!(out, "  drops: {}", counts(&status.drops))
@@ -72,8 +66,8 @@ fn node(out: &mut Formatter, status: &Status) -> fmt::Result {
 
 fn counts(all: &BTreeMap<String, u64>) -> String {
     let some = all.iter().filter(|(_, count)| **count > 0);
-    let some = Vec::from_iter(some.map(|(name, count)| format!("{count} {name}")));
-    if some.is_empty() { "none".into() } else { some.join(", ") }
+    let some = some.map(|(name, count)| format!("{count} {name}")).join(", ");
+    if some.is_empty() { "none".into() } else { some }
 }
 
 fn peers(out: &mut Formatter, status: &Status) -> fmt::Result {
@@ -116,7 +110,7 @@ fn service(out: &mut Formatter, service: &Service) -> fmt::Result {
     writeln!(out, "\n{name}: {verdict}{kept}")?;
     service.description.iter().try_for_each(|description| writeln!(out, "  {description}"))?;
     if !service.tags.is_empty() {
-        writeln!(out, "  tags: {}", Vec::from_iter(service.tags.iter().cloned()).join(", "))?;
+        writeln!(out, "  tags: {}", service.tags.iter().format(", "))?;
     }
     if let Some(symptom) = &service.symptom {
         writeln!(out, "  {}: {}", paint(BAD, &symptom.reason), symptom.message)?;
@@ -172,6 +166,6 @@ fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
         paint(style, json_name(state)),
         backend.http_requests.unwrap_or(requests.packets),
         if backend.http_requests.is_some() { "-".into() } else { replies.packets.to_string() },
-        Vec::from_iter(notes.into_iter().flatten()).join(", ")
+        notes.iter().flatten().format(", ")
     )
 }

@@ -17,7 +17,7 @@ use crate::{
         local,
         status::{Backend, FrontendStatus, Status},
     },
-    cli::output::{BAD, Format, HEADING, heading, paint, print_raw, try_print, try_print_json},
+    cli::output::{BAD, Format, HEADING, heading, paint, print, print_json, print_raw},
     escape::Escaped,
     model::Frontend,
 };
@@ -55,9 +55,9 @@ pub fn run(state_dir: &Path, interval: Duration, format: Format) -> Result<()> {
         let (status, now) = (local::status(state_dir)?, Instant::now());
         let rates = Rates::between(&before, &status, now - then);
         let printed = match format {
-            Format::Json => try_print_json(&(serde_json::to_string(&rates)? + "\n")),
+            Format::Json => print_json(&(serde_json::to_string(&rates)? + "\n")),
             Format::Text => print_raw(if stdout().is_terminal() { CLEAR_SCREEN } else { "\n" })
-                .and_then(|()| try_print(&rates.to_string())),
+                .and_then(|()| print(&rates.to_string())),
         };
         if printed.is_err() {
             return Ok(());

@@ -21,7 +21,7 @@ use crate::{
 };
 
 #[derive(Serialize)]
-pub struct Sighting {
+pub struct Packet {
     #[serde(serialize_with = "rfc3339")]
     pub time: SystemTime,
     pub device: String,
@@ -49,26 +49,25 @@ fn rfc3339<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> 
     out.collect_str(&humantime::format_rfc3339_micros(*time))
 }
 
-impl Sighting {
+impl Packet {
     pub fn new(header: &CaptureHeader, [before, after]: [Vec<u8>; 2], status: &Status) -> Self {
         let reason = header.reason.checked_sub(1).and_then(Reason::numbered);
         let is_tunnelled = header.after.protocol == net::Protocol::UDP
             && header.after.dst_port == Port::new(status.tunnel_port);
+        let goes_back = header.after.dst == header.before.src
+            && header.after.dst_port == header.before.src_port;
         let verdict = match header.disposition {
             Disposition::DROPPED => "dropped",
             Disposition::PUNTED => "parked",
             _ if reason.is_some() => "refused",
             _ if is_tunnelled => "tunnelled",
-            Disposition::SENT
-                if header.after.dst == header.before.src
-                    && header.after.dst_port == header.before.src_port =>
-            {
-                "answered"
-            }
+            Disposition::SENT if goes_back => "answered",
             _ => "translated",
         };
         let now = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
         let name = if_indextoname(header.device.0).ok().and_then(|name| name.into_string().ok());
+        let was_encapsulated = header.was_encapsulated.is_set();
+        let went_on = !matches!(header.disposition, Disposition::DROPPED | Disposition::PUNTED);
         Self {
             time: SystemTime::now() - now.saturating_sub(Duration::from_nanos(header.time)),
             device: name.unwrap_or_else(|| header.device.0.to_string()),
@@ -79,19 +78,13 @@ impl Sighting {
             },
             verdict,
             reason: reason.map(Reason::label),
-            before: Snapshot::new(
-                &header.before,
-                header.was_encapsulated.is_set(),
-                header.lengths[0],
-                before,
-            ),
-            after: (!matches!(header.disposition, Disposition::DROPPED | Disposition::PUNTED))
-                .then(|| Snapshot::new(&header.after, false, header.lengths[1], after)),
+            before: Snapshot::new(&header.before, was_encapsulated, header.lengths[0], before),
+            after: went_on.then(|| Snapshot::new(&header.after, false, header.lengths[1], after)),
         }
     }
 
     /// The verdict, and the reason if there is one.
-    pub fn outcome(&self) -> String {
+    pub fn fate(&self) -> String {
         self.reason.map_or(self.verdict.into(), |reason| format!("{}: {reason}", self.verdict))
     }
 }
@@ -121,12 +114,12 @@ impl Display for Snapshot {
     }
 }
 
-impl Display for Sighting {
+impl Display for Packet {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let Self { time, device, hook, before, .. } = self;
-        let outcome = paint(if self.reason.is_some() { BAD } else { GOOD }, self.outcome());
+        let fate = paint(if self.reason.is_some() { BAD } else { GOOD }, self.fate());
         let time = humantime::format_rfc3339_micros(*time);
-        write!(out, "{time}  {device} {hook}  {before}  {outcome}")?;
+        write!(out, "{time}  {device} {hook}  {before}  {fate}")?;
         self.after.iter().try_for_each(|after| write!(out, "  {after}"))
     }
 }
