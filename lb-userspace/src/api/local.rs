@@ -5,7 +5,7 @@ use std::{
     fs::{self, Permissions},
     future::pending,
     io::{self, Read, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::{fs::PermissionsExt, net},
     path::Path,
     time::{Duration, Instant},
 };
@@ -42,11 +42,9 @@ const JSON_PREFIX: &str = "errand ";
 pub fn serve(dir: &Path, handler: impl Handler) -> Result<()> {
     let path = dir.join(SOCKET);
     let _ = fs::remove_file(&path);
-    let listener = UnixListener::bind(&path)
-        .and_then(|listener| {
-            fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
-        })
-        .with_context(|| format!("cannot listen on {}", path.display()))?;
+    let context = || format!("cannot listen on {}", path.display());
+    let listener = UnixListener::bind(&path).with_context(context)?;
+    fs::set_permissions(&path, Permissions::from_mode(0o600)).with_context(context)?;
     let serve = move |stream, _| timeout(TIMEOUT, serve_connection(stream, handler.clone()));
     shutdown::spawn_critical("the listener for commands", listen::accept_loop(listener, serve));
     Ok(())
@@ -103,8 +101,8 @@ pub fn call_raw(dir: &Path, node: Option<&str>, request: Request) -> Result<Stri
         return round_trip(dir, line, TIMEOUT);
     }
     let line = format!("{JSON_PREFIX}{}\n", serde_json::to_string(&(node, request))?);
-    let outcome: WireResult = parse(&round_trip(dir, &line, TIMEOUT)?)?;
-    Ok(outcome.map_err(|problem| anyhow!(problem))?.to_string())
+    let result: WireResult = parse(&round_trip(dir, &line, TIMEOUT)?)?;
+    Ok(result.map_err(|problem| anyhow!(problem))?.to_string())
 }
 
 pub fn status(dir: &Path) -> Result<Status> {
@@ -117,22 +115,17 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
 
 fn round_trip(dir: &Path, line: &str, limit: Duration) -> Result<String> {
     let (path, began) = (dir.join(SOCKET), Instant::now());
-    let mut stream =
-        std::os::unix::net::UnixStream::connect(&path).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => {
-                anyhow!("only root may use {}; run this as root", path.display())
-            }
-            _ => anyhow!(
-                "no agent answers at {} ({error}); start one, or give its --state-dir",
-                path.display()
-            ),
-        })?;
+    let socket = path.display();
+    let mut stream = net::UnixStream::connect(&path).map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => anyhow!("only root may use {socket}; run this as root"),
+        _ => anyhow!("no agent answers at {socket} ({error}); start one, or give its --state-dir"),
+    })?;
     let mut response = String::new();
     stream.set_read_timeout(Some(limit))?;
-    let outcome =
+    let result =
         stream.write_all(line.as_bytes()).and_then(|()| stream.read_to_string(&mut response));
     // The agent has the same timeout, so it may be the one to give up, and then it just hangs up.
-    let has_timed_out = match &outcome {
+    let has_timed_out = match &result {
         Ok(_) => response.is_empty() && began.elapsed() >= limit,
         Err(error) => error.kind() == io::ErrorKind::WouldBlock,
     };
@@ -142,7 +135,7 @@ fn round_trip(dir: &Path, line: &str, limit: Duration) -> Result<String> {
         humantime::format_duration(limit)
     );
     ensure!(
-        outcome.is_ok_and(|len| len > 0),
+        result.is_ok_and(|len| len > 0),
         "the agent hung up without an answer, as it does while it starts or stops; try again, or see its log"
     );
     Ok(response)
@@ -150,7 +143,7 @@ fn round_trip(dir: &Path, line: &str, limit: Duration) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::{io::BufRead, net::Shutdown, os::unix::net, thread};
+    use std::{io::BufRead, net::Shutdown, thread};
 
     use serde_json::{Value, json};
     use tokio::sync::{mpsc, oneshot};

@@ -6,7 +6,6 @@
 mod explain;
 pub mod local;
 pub mod peer;
-mod probe;
 pub mod status;
 
 use std::{
@@ -19,11 +18,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::explain::{Basis, FlowState, Hop, Next};
 use self::status::{DrainProgress, Status};
-pub use self::{
-    explain::{Basis, FlowState, Hop, Next},
-    probe::{ConnectivityProbe, ProbeResult, Reply, Responders, Via},
-};
 use crate::{
     model::{Frontend, Name},
     plan::Symptom,
@@ -84,11 +80,11 @@ pub trait Handler: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Result<Response>> + Send;
 }
 
-/// How the outcome of a request with a JSON form travels.
+/// How the result of a request with a JSON form travels.
 type WireResult = Result<Value, String>;
 
-fn to_wire(outcome: Result<Response>) -> WireResult {
-    outcome.map(|response| json!(response)).map_err(|error| format!("{error:#}"))
+fn to_wire(result: Result<Response>) -> WireResult {
+    result.map(|response| json!(response)).map_err(|error| format!("{error:#}"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,4 +117,41 @@ pub struct NodeInfo {
     pub addresses: BTreeSet<IpAddr>,
     /// By family, whether IP forwarding is on.
     pub forwards: Option<[bool; 2]>,
+}
+
+/// The MAC addresses that have answered for an address, or `None` if the node is not on its network.
+pub type Responders = Option<BTreeSet<String>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConnectivityProbe {
+    pub frontend: Frontend,
+    pub via: Via,
+    /// The probe sends one packet that is steered to each of these.
+    #[serde(rename = "homes")]
+    pub backend_nodes: BTreeSet<String>,
+}
+
+/// Where the frames go first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Via {
+    /// To the host with this MAC address, on the VIP's network.
+    Neighbour(String),
+    Node(String),
+    /// By the default route.
+    Router,
+}
+
+/// Each packet's source and its reply, or why none could be sent.
+pub type ProbeResult = Result<Vec<(SocketAddr, Reply)>, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Accepted,
+    Refused,
+    /// It was answered from another address.
+    Untranslated,
+    #[serde(rename = "silence")]
+    Unanswered,
 }

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::OptionFuture;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -31,7 +32,7 @@ const MAX_MESSAGE: u64 = 1 << 18;
 const BATCH: usize = 128;
 const MAX_CONNECTIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// For a request that may wait for probes.
+/// For a request that may wait for connectivity probes.
 const LONG_TIMEOUT: Duration = Duration::from_secs(4);
 const BIND_RETRY: Duration = Duration::from_secs(5);
 
@@ -84,22 +85,20 @@ impl AgentEndpoint {
         pods: &[GatedPod],
         request: Option<&Request>,
     ) -> Result<ResponseFrame> {
-        let mut outcome = None.context("it has no address");
-        let mut keys = Vec::from(self.keys.both());
-        keys.dedup();
+        let mut result = None.context("it has no address");
         for &address in &self.addresses {
             let agent = SocketAddr::new(address, self.port);
-            for key in &keys {
+            for key in self.keys.both().into_iter().dedup() {
                 let (challenge, request) = (getrandom::u64()?, request.cloned());
                 let frame = RequestFrame { challenge, pods: pods.into(), request };
-                outcome =
+                result =
                     round_trip(agent, key, frame).await.with_context(|| format!("{agent}/TCP"));
-                if outcome.is_ok() {
-                    return outcome;
+                if result.is_ok() {
+                    return result;
                 }
             }
         }
-        outcome
+        result
     }
 }
 
@@ -125,9 +124,7 @@ pub async fn serve(mut endpoint: watch::Receiver<Option<AgentEndpoint>>, handler
     loop {
         let current = endpoint.borrow_and_update().clone();
         let listeners = current.iter().flat_map(|AgentEndpoint { addresses, port, keys }| {
-            addresses
-                .iter()
-                .map(|&address| serve_at((address, *port).into(), keys.clone(), handler.clone()))
+            addresses.iter().map(|&ip| serve_at((ip, *port).into(), keys.clone(), handler.clone()))
         });
         let mut listening = JoinSet::from_iter(listeners);
         if endpoint.changed().await.is_err() {
@@ -163,8 +160,8 @@ async fn serve_connection(mut stream: TcpStream, keys: Keys, handler: impl Handl
         else {
             bail!("the handler gave another kind of response");
         };
-        let outcome = OptionFuture::from(request.map(|it| handler.handle(None, it))).await;
-        let frame = ResponseFrame { challenge, readiness, result: outcome.map(to_wire) };
+        let result = OptionFuture::from(request.map(|it| handler.handle(None, it))).await;
+        let frame = ResponseFrame { challenge, readiness, result: result.map(to_wire) };
         send(&mut stream, key, &frame).await
     };
     timeout(LONG_TIMEOUT, respond).await?
