@@ -7,20 +7,18 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use etherparse::{
-    ArpEthIpv4Packet, ArpOperation, EtherType, Icmpv6Type, LaxNetSlice, LaxSlicedPacket,
-    PacketBuilder, TransportSlice,
-};
+use etherparse::{EtherType, Icmpv6Type, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use lb_common::net::Mac;
+use nix::libc::BPF_H;
 
 use super::{
     Diagnostics,
-    packet_socket::{FrameFilter, PacketSocket, Value},
+    packet_socket::{FrameFilter, PacketSocket},
     source_address,
 };
 use crate::{
     api::{MAX_VIPS, Responders},
-    dataplane::announce::frames::solicited_node,
+    dataplane::announce::frames::solicitation,
     model::Device,
 };
 
@@ -28,9 +26,9 @@ use crate::{
 const WAIT: Duration = Duration::from_millis(150);
 const ATTEMPTS: usize = 2;
 const ARP_REPLIES: FrameFilter =
-    FrameFilter { ether_type: EtherType::ARP.0, offset: 20, value: Value::Short(2) };
+    FrameFilter { ether_type: EtherType::ARP.0, offset: 20, width: BPF_H, value: 2 };
 const ADVERTISEMENTS: FrameFilter =
-    FrameFilter { ether_type: EtherType::IPV6.0, offset: 54, value: Value::Short(136 << 8) };
+    FrameFilter { ether_type: EtherType::IPV6.0, offset: 54, width: BPF_H, value: 136 << 8 };
 
 impl Diagnostics {
     pub fn arping(&self, vips: &[IpAddr]) -> Result<Vec<Responders>> {
@@ -52,7 +50,8 @@ pub(super) fn responders(
     targets: &[(IpAddr, &Device)],
 ) -> Result<BTreeMap<IpAddr, BTreeSet<[u8; 6]>>> {
     let frame = |&(address, device): &(IpAddr, &Device)| {
-        Some((address, solicitation(address, device)?, device.index))
+        let own = source_address(device, address)?;
+        Some((address, solicitation(address, device.mac?.octets(), own)?, device.index))
     };
     let frames = Vec::from_iter(targets.iter().filter_map(frame));
     let mut found = BTreeMap::from_iter(frames.iter().map(|(it, ..)| (*it, BTreeSet::new())));
@@ -67,34 +66,6 @@ pub(super) fn responders(
         });
     }
     Ok(found)
-}
-
-fn solicitation(address: IpAddr, device: &Device) -> Option<Vec<u8>> {
-    /// The option's type, and its length in units of eight bytes.
-    const SOURCE_LINK_LAYER_ADDRESS: [u8; 2] = [1, 1];
-
-    let (mac, mut frame) = (device.mac?.octets(), Vec::new());
-    match (address, source_address(device, address)?) {
-        (IpAddr::V4(address), IpAddr::V4(own)) => {
-            let arp = ArpEthIpv4Packet {
-                operation: ArpOperation::REQUEST,
-                sender_mac: mac,
-                sender_ipv4: own.octets(),
-                target_mac: [0; 6],
-                target_ipv4: address.octets(),
-            };
-            PacketBuilder::ethernet2(mac, [0xff; 6]).arp(arp.into()).write(&mut frame).ok()?;
-        }
-        (IpAddr::V6(address), IpAddr::V6(own)) => {
-            let group @ [.., a, b, c, d] = solicited_node(address).octets();
-            let body = [&address.octets()[..], &SOURCE_LINK_LAYER_ADDRESS, &mac].concat();
-            let builder = PacketBuilder::ethernet2(mac, [0x33, 0x33, a, b, c, d]);
-            let builder = builder.ipv6(own.octets(), group, u8::MAX);
-            builder.icmpv6(Icmpv6Type::NeighborSolicitation).write(&mut frame, &body).ok()?;
-        }
-        _ => return None,
-    }
-    Some(frame)
 }
 
 /// The address that a frame claims, and its sender.

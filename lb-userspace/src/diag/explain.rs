@@ -1,6 +1,6 @@
 //! Asks the loaded programs what they would do with a packet, and names the nodes and devices in that.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use lb_common::{
@@ -27,12 +27,9 @@ impl Diagnostics {
         frontend: Frontend,
         steered: Option<SocketAddr>,
     ) -> Result<Hop> {
+        let (protocol, vip) = (frontend.protocol.into(), frontend.socket().into());
         let answer = explainer.ask(&Query {
-            request: Tuple::request(
-                frontend.protocol.into(),
-                client.into(),
-                frontend.socket().into(),
-            ),
+            request: Tuple::request(protocol, client.into(), vip),
             named: steered.map(Into::into).unwrap_or_default(),
             is_steered: steered.is_some().into(),
             zero: [0; 3],
@@ -57,7 +54,9 @@ impl Diagnostics {
             Algorithm::LEAST => Some("least-connections"),
             _ => None,
         };
-        let next = self.node_at(answer.path.dst.into()).map(|node| Next {
+        let tunnel_end = IpAddr::from(answer.path.dst);
+        let next = self.nodes.iter().find(|(_, it)| it.internal.contains(&tunnel_end));
+        let next = next.map(|(node, _)| Next {
             node: node.to_string(),
             device: self.device(answer.path.device).map(|it| it.name.clone()).unwrap_or_default(),
             mac: format!("{:?}", answer.path.template.next_hop),

@@ -41,10 +41,6 @@ impl Diagnostics {
         }
     }
 
-    fn node_at(&self, address: IpAddr) -> Option<&NodeName> {
-        self.nodes.iter().find(|(_, node)| node.internal.contains(&address)).map(|(name, _)| name)
-    }
-
     fn device(&self, index: IfIndex) -> Result<&Device> {
         self.host.devices.get(&index).context("the device has just gone")
     }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use lb_common::net::{IfIndex, mark};
 use nix::{
-    libc::{BPF_ABS, BPF_H, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W},
+    libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET},
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
 use socket2::{Domain, SockFilter, Socket, Type};
@@ -22,27 +22,20 @@ const SNAP_LEN: u32 = 256;
 pub struct FrameFilter {
     pub ether_type: u16,
     pub offset: u32,
-    pub value: Value,
-}
-
-pub enum Value {
-    Short(u16),
-    Long(u32),
+    /// `BPF_H` for a value of two bytes, or `BPF_W` for one of four.
+    pub width: u32,
+    pub value: u32,
 }
 
 impl FrameFilter {
     fn open(&self) -> io::Result<Socket> {
-        let (width, value) = match self.value {
-            Value::Short(value) => (BPF_H, value.into()),
-            Value::Long(value) => (BPF_W, value),
-        };
         let instruction =
             |code: u32, skip_if_not, value| SockFilter::new(code as u16, 0, skip_if_not, value);
         let protocol = i32::from(self.ether_type.to_be()).into();
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol))?;
         socket.attach_filter(&[
-            instruction(BPF_LD | width | BPF_ABS, 0, self.offset),
-            instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, value),
+            instruction(BPF_LD | self.width | BPF_ABS, 0, self.offset),
+            instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, self.value),
             instruction(BPF_RET | BPF_K, 0, SNAP_LEN),
             instruction(BPF_RET | BPF_K, 0, 0),
         ])?;

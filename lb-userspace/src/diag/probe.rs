@@ -11,16 +11,18 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use etherparse::{EtherType, LaxNetSlice, LaxSlicedPacket, PacketBuilder, TransportSlice};
+use itertools::Itertools;
 use lb_common::{
     net::{Family, IfIndex},
     pinned::counters::Reason,
 };
+use nix::libc::BPF_W;
 use socket2::{Domain, Socket, Type};
 
 use super::{
     Diagnostics,
     arping::responders,
-    packet_socket::{FrameFilter, PacketSocket, Value},
+    packet_socket::{FrameFilter, PacketSocket},
     source_address,
 };
 use crate::{
@@ -55,12 +57,11 @@ impl Diagnostics {
         let acks = |ether_type: EtherType, family: Family| FrameFilter {
             ether_type: ether_type.0,
             offset: 14 + family.header_len() + 8,
-            value: Value::Long(seq.wrapping_add(1)),
+            width: BPF_W,
+            value: seq.wrapping_add(1),
         };
-        let packets = PacketSocket::open(&[
-            acks(EtherType::IPV4, Family::V4),
-            acks(EtherType::IPV6, Family::V6),
-        ])?;
+        let filters = [acks(EtherType::IPV4, Family::V4), acks(EtherType::IPV6, Family::V6)];
+        let packets = PacketSocket::open(&filters)?;
         let routers = self.routers(probes.iter().any(|probe| probe.via == Via::Router))?;
         let prepare = |probe| self.flows(probe, &explainer, self.first_hop(probe, &routers)?, seq);
         let mut prepared = Vec::from_iter(probes.iter().map(prepare));
@@ -89,9 +90,8 @@ impl Diagnostics {
             let mut uplinks = self.links.uplinks(&self.host);
             Some((router, uplinks.find(|it| it.default_routes.contains_key(&Family::of(router)))?))
         };
-        let targets = Vec::from_iter(
-            self.host.gateways.iter().filter(|_| are_needed).filter_map(with_uplink),
-        );
+        let gateways = self.host.gateways.iter().filter(|_| are_needed);
+        let targets = Vec::from_iter(gateways.filter_map(with_uplink));
         let found = responders(&targets)?;
         let resolved = |(router, device)| Some((router, (device, *found.get(&router)?.first()?)));
         Ok(targets.into_iter().filter_map(resolved).collect())
@@ -106,9 +106,7 @@ impl Diagnostics {
             Via::Neighbour(mac) => {
                 let octets = mac.split(':').filter_map(|it| u8::from_str_radix(it, 16).ok());
                 let device = self.links.facing(&self.host, frontend.address);
-                device
-                    .zip(Vec::from_iter(octets).try_into().ok())
-                    .context("it is not on that network")
+                device.zip(octets.collect_array()).context("it is not on that network")
             }
             Via::Node(name) => {
                 let addresses =

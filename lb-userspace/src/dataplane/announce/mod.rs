@@ -77,15 +77,14 @@ impl Announcer {
         }
     }
 
-    /// Sends the `frames`, and all that is due. Whoever misses an answer or a probe asks again.
+    /// Sends the `frames`, and all that is due. Whoever misses an answer or an ARP probe asks again.
     pub fn send(&mut self, frames: &Frames, now: Instant) {
-        for (&vip, Schedule { announcement, .. }) in
-            frames.answers.iter().filter_map(|vip| self.owned.get_key_value(vip))
-        {
+        let answered = frames.answers.iter().filter_map(|vip| self.owned.get_key_value(vip));
+        for (&vip, Schedule { announcement, .. }) in answered {
             let _ = send(&self.socket, frames::announcements(vip, announcement), announcement);
         }
         for (vip, announcement) in &frames.probes {
-            let _ = send(&self.socket, frames::probe(*vip, announcement), announcement);
+            let _ = send(&self.socket, frames::address_probe(*vip, announcement), announcement);
         }
         if frames.repeat_all || !frames.defences.is_empty() {
             self.restart(|vip| frames.repeat_all || frames.defences.contains(vip), now);
@@ -110,7 +109,7 @@ impl Announcer {
             let node_hash = schedule.announcement.claim.node_hash();
             let claim = Claim::new(Purpose::QUERY, false, Term::default(), node_hash);
             let probe = Announcement { claim, ..schedule.announcement };
-            let sent = send(&self.socket, frames::probe(vip, &probe), &probe);
+            let sent = send(&self.socket, frames::address_probe(vip, &probe), &probe);
             if sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 return;
             }
@@ -120,11 +119,8 @@ impl Announcer {
 
     fn announce(&mut self, now: Instant) {
         for (&vip, schedule) in self.owned.iter_mut().filter(|(_, schedule)| schedule.due <= now) {
-            match send(
-                &self.socket,
-                frames::announcements(vip, &schedule.announcement),
-                &schedule.announcement,
-            ) {
+            let frames = frames::announcements(vip, &schedule.announcement);
+            match send(&self.socket, frames, &schedule.announcement) {
                 // With many VIPs the socket fills up; the rest go at the next tick.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => warn!("cannot announce {vip}: {error}"),
@@ -142,7 +138,6 @@ fn send(
     frames: impl IntoIterator<Item = Vec<u8>>,
     by: &Announcement,
 ) -> io::Result<()> {
-    frames
-        .into_iter()
-        .try_for_each(|frame| socket.send_to(&frame, &link_address(by.device)).map(drop))
+    let device = link_address(by.device);
+    frames.into_iter().try_for_each(|frame| socket.send_to(&frame, &device).map(drop))
 }

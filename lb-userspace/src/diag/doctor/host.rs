@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use itertools::Itertools;
 use lb_common::{net::Family, wire::tunnel};
 
 use super::{Check, FORWARDING, Finding, Level, netfilter};
@@ -14,6 +15,7 @@ use crate::{
     preflight,
 };
 
+const DRIVER: Check = Check("driver");
 /// RFC 8200, 5.
 const IPV6_MINIMUM_MTU: u32 = 1280;
 
@@ -27,19 +29,15 @@ pub async fn check(named: &[String], status: Option<&Status>) -> Result<Vec<Find
 
     let mut findings = vec![kernel(), privileges()];
     if links.uplinks.is_empty() {
-        findings.push(
-            Check("driver").failure("no device looks like an uplink", "name one with --interface"),
-        );
+        findings
+            .push(DRIVER.failure("no device looks like an uplink", "name one with --interface"));
     }
     for device in links.uplinks(&host) {
         let interface =
             status.and_then(|it| it.interfaces.iter().find(|it| it.name == device.name));
         let mode = interface.map(|interface| &interface.mode);
-        findings.extend([
-            driver(&host, device, mode),
-            mtu(device),
-            reverse_path(&host, &links, device),
-        ]);
+        findings.extend([driver(&host, device, mode), mtu(device)]);
+        findings.push(reverse_path(&host, &links, device));
         findings.push(programs(device, mode, bpf::occupants(&netlink, device).await));
     }
     findings.push(forwarding(&host, &links));
@@ -64,7 +62,6 @@ fn privileges() -> Finding {
 }
 
 fn driver(host: &Host, device: &Device, mode: Option<&Mode>) -> Finding {
-    const DRIVER: Check = Check("driver");
     let link = fs::read_link(format!("/sys/class/net/{}/device/driver", device.name)).ok();
     let module = link.and_then(|link| Some(link.file_name()?.to_string_lossy().into_owned()));
     let name = format!("{} ({})", device.name, device.kind.clone().or(module).unwrap_or_default());
@@ -125,9 +122,8 @@ fn programs(device: &Device, mode: Option<&Mode>, found: Result<Vec<(String, Str
             return PROGRAMS.split_message(Level::Warning, &detail);
         }
     };
-    let list = Vec::from_iter(found.iter().map(|(hook, program)| format!("{program} at {hook}")));
-    let detail =
-        format!("{name} has {}", if list.is_empty() { "none".into() } else { list.join(", ") });
+    let list = found.iter().map(|(hook, program)| format!("{program} at {hook}")).join(", ");
+    let detail = format!("{name} has {}", if list.is_empty() { "none" } else { &list });
     let is_another =
         |(hook, program): &(String, String)| hook == "XDP" && !program.contains("penstock");
     if mode != Some(&Mode::Native) && found.iter().any(is_another) {

@@ -52,9 +52,8 @@ impl Check {
 
     /// Of a message in the agent's manner: what is wrong, a semicolon, and what to do.
     fn split_message(self, level: Level, message: &str) -> Finding {
-        let (detail, fix) = message
-            .split_once("; ")
-            .unwrap_or((message, "mend what it names, and see `penstock status`"));
+        let general = "mend what it names, and see `penstock status`";
+        let (detail, fix) = message.split_once("; ").unwrap_or((message, general));
         Finding { level, ..self.warning(detail, fix) }
     }
 }

@@ -42,13 +42,11 @@ impl<'a> Nodes<'a> {
             }
         }
         if findings.len() == before && !status.peers.is_empty() {
-            findings.push(
-                Check("peers").ok(format!("all {} answer on every port", status.peers.len())),
-            );
+            let detail = format!("all {} answer on every port", status.peers.len());
+            findings.push(Check("peers").ok(detail));
         }
-        findings.extend(
-            status.problems.iter().map(|it| Check("agent").split_message(Level::Warning, it)),
-        );
+        let problems = status.problems.iter();
+        findings.extend(problems.map(|it| Check("agent").split_message(Level::Warning, it)));
         findings.extend(nodes.compare_mtus());
         nodes
     }
@@ -113,10 +111,8 @@ fn evaluate(status: &Status, peer: &Peer, rpc_error: Option<&anyhow::Error>) -> 
             format!("start it and its agent with the same key, or {ports}"),
         );
         // Many a Node is not meant to have an agent.
-        findings.push(Finding {
-            level: if peer.member { Level::Failure } else { Level::Warning },
-            ..finding
-        });
+        let level = if peer.member { Level::Failure } else { Level::Warning };
+        findings.push(Finding { level, ..finding });
     }
     findings
 }

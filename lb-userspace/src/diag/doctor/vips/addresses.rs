@@ -58,9 +58,8 @@ pub fn check<'a>(
             }
         }
     }
-    for (&sender, batch) in
-        owned.iter().flat_map(|(by, all)| all.chunks(MAX_VIPS).map(move |it| (by, it)))
-    {
+    let batches = owned.iter().flat_map(|(by, all)| all.chunks(MAX_VIPS).map(move |it| (by, it)));
+    for (&sender, batch) in batches {
         let request = Request::Arping(batch.iter().map(|(vip, _)| *vip).collect());
         let answers: Vec<Responders> = nodes.call(sender, request).unwrap_or_else(|error| {
             let why = format!("{error:#}");

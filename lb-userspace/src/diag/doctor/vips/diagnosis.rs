@@ -1,4 +1,4 @@
-//! Names the hop at which a probe was lost, by the nodes' flow entries.
+//! Names the hop at which a connectivity probe was lost, by the nodes' flow entries.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
@@ -21,27 +21,12 @@ pub enum Diagnosis {
     Unrouted(Finding),
 }
 
-/// The node that has the flow entry of a probe, and what that says.
-struct FlowLocation {
-    node: String,
-    backend: SocketAddr,
-    state: FlowState,
-}
-
 impl ProbePlan<'_> {
     pub fn diagnose(&self, nodes: &Nodes, result: ProbeResult) -> Vec<Diagnosis> {
         let (prober, frontend) = (self.prober, self.probe.frontend);
         let diagnose = |(client, reply)| match reply {
             Reply::Accepted => Diagnosis::Reached,
-            _ => match self.locate(nodes, client) {
-                Ok(Some(location)) => self.delivered(&location, reply),
-                Ok(None) => self.lost(reply),
-                Err(_) if self.is_expected(reply) => Diagnosis::Inconclusive,
-                Err(node) => Diagnosis::Found(PROBE.failure(
-                    format!("{frontend} did not answer {prober}, and {node} cannot be asked why"),
-                    format!("run `penstock doctor` on {node}"),
-                )),
-            },
+            _ => self.trace(nodes, client, reply),
         };
         match result {
             Ok(replies) => replies.into_iter().map(diagnose).collect(),
@@ -54,33 +39,44 @@ impl ProbePlan<'_> {
         reply == Reply::Unanswered && self.probe.frontend.protocol == Protocol::Udp
     }
 
-    /// Failing that, a node that may have a flow entry, and cannot be asked.
-    fn locate(&self, nodes: &Nodes, client: SocketAddr) -> Result<Option<FlowLocation>, String> {
+    /// Looks for the node that has the flow entry of the packet from `client`.
+    fn trace(&self, nodes: &Nodes, client: SocketAddr, reply: Reply) -> Diagnosis {
         let &ConnectivityProbe { frontend, ref backend_nodes, .. } = &self.probe;
         let mut others = BTreeSet::from_iter(self.status.targets().iter().map(|it| &*it.node));
         if others.remove("") {
             others.extend(&nodes.usable);
         }
         let likely = backend_nodes.iter().map(String::as_str).filter(|node| !node.is_empty());
-        let mut outcome = Ok(None);
+        // A node that may have it, and cannot be asked.
+        let mut unreachable = None;
         for node in likely.chain(others.into_iter().filter(|node| !backend_nodes.contains(*node))) {
             // Naming a backend has a node look among its own flow entries.
             let request = Request::Explain { client, frontend, steered: Some(frontend.socket()) };
             match nodes.usable.contains(&node).then(|| nodes.call(node, request)) {
                 Some(Ok(Hop { node, backend: Some(backend), flow: Some(state), .. })) => {
-                    return Ok(Some(FlowLocation { node, backend, state }));
+                    return self.delivered(&node, backend, state, reply);
                 }
                 Some(Ok(_)) => {}
-                _ if backend_nodes.contains(node) => outcome = Err(node.to_owned()),
+                _ if backend_nodes.contains(node) => unreachable = Some(node),
                 _ => {}
             }
         }
-        outcome
+        let prober = self.prober;
+        match unreachable {
+            None => self.lost(reply),
+            Some(_) if self.is_expected(reply) => Diagnosis::Inconclusive,
+            Some(node) => Diagnosis::Found(PROBE.failure(
+                format!("{frontend} did not answer {prober}, and {node} cannot be asked why"),
+                format!("run `penstock doctor` on {node}"),
+            )),
+        }
     }
 
     fn delivered(
         &self,
-        FlowLocation { node, backend, state }: &FlowLocation,
+        node: &str,
+        backend: SocketAddr,
+        state: FlowState,
         reply: Reply,
     ) -> Diagnosis {
         let (prober, frontend) = (self.prober, self.probe.frontend);
@@ -100,7 +96,7 @@ impl ProbePlan<'_> {
                 ),
             ),
             (_, FlowState::Opening) => Finding {
-                level: if self.may_deny_nodes(*backend) { Level::Warning } else { Level::Failure },
+                level: if self.may_deny_nodes(backend) { Level::Warning } else { Level::Failure },
                 ..BACKEND.failure(
                     format!("{subject}, which does not answer {prober}"),
                     format!("check NetworkPolicy, the firewall and IP forwarding on {node}"),
@@ -116,8 +112,8 @@ impl ProbePlan<'_> {
         })
     }
 
-    /// If a pod answers its own node's probes, a policy may admit clients, and just not other nodes.
-    /// A plain server sees a node in any case.
+    /// If a pod passes its own node's health checks, a policy may allow clients, and just not other
+    /// nodes. A plain server sees a node in any case.
     fn may_deny_nodes(&self, backend: SocketAddr) -> bool {
         let known = self.status.targets().iter().find(|it| it.socket() == backend);
         self.status.probed && known.is_none_or(|it| !it.node.is_empty() && it.error.is_none())
@@ -126,6 +122,7 @@ impl ProbePlan<'_> {
     /// No backend's node has seen it.
     fn lost(&self, reply: Reply) -> Diagnosis {
         let (prober, frontend) = (self.prober, self.probe.frontend);
+        let vip = frontend.address;
         let fate = if reply == Reply::Refused { "is refused" } else { "is lost" };
         let subject = format!("a packet from {prober} to {frontend} {fate}");
         match self.entry {
@@ -136,10 +133,7 @@ impl ProbePlan<'_> {
             // Many a firewall sends nothing back to the network that it came from.
             None => Diagnosis::Unrouted(Check("route").warning(
                 format!("{subject} by way of the default router"),
-                format!(
-                    "unless clients reach it, route {} to the nodes, statically or by BGP",
-                    frontend.address
-                ),
+                format!("unless clients reach it, route {vip} to the nodes, statically or by BGP"),
             )),
         }
     }

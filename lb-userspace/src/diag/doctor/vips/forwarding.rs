@@ -11,18 +11,15 @@ use crate::{
         NodeInfo,
         status::{Backend, Status},
     },
-    diag::doctor::{FORWARDING, Finding},
+    diag::doctor::{FORWARDING, Finding, nodes::Nodes},
     model::Frontend,
     plan::FORWARDING_SETTINGS,
 };
 
 /// With the frontends that suffer.
-pub fn check(
-    nodes: &BTreeMap<&str, NodeInfo>,
-    status: &Status,
-) -> (Vec<Finding>, BTreeSet<Frontend>) {
+pub fn check(nodes: &Nodes, status: &Status) -> (Vec<Finding>, BTreeSet<Frontend>) {
     let (mut findings, mut cut_off) = (BTreeMap::new(), BTreeSet::new());
-    for (&node, NodeInfo { addresses, forwards, .. }) in nodes {
+    for (&node, NodeInfo { addresses, forwards, .. }) in &nodes.infos {
         for (service, it) in status.frontends() {
             let family = Family::of(it.frontend.address).index();
             if forwards.is_none_or(|forwards| forwards[family]) {
@@ -38,14 +35,11 @@ pub fn check(
                 is_backend_node && backend.in_rotation && !addresses.contains(&backend.address)
             };
             let Some(backend) = it.targets().iter().find(is_beyond) else { continue };
-            cut_off.insert(it.frontend);
+            let (frontend, backend) = (it.frontend, backend.socket());
+            cut_off.insert(frontend);
             findings.entry((node, family)).or_insert_with(|| {
                 FORWARDING.failure(
-                    format!(
-                        "it is off on {node}, so {} does not reach backend {}",
-                        it.frontend,
-                        backend.socket()
-                    ),
+                    format!("it is off on {node}, so {frontend} does not reach backend {backend}"),
                     format!("set {} to 1 on every node", FORWARDING_SETTINGS[family]),
                 )
             });

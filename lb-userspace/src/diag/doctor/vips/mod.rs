@@ -4,25 +4,33 @@
 mod addresses;
 mod diagnosis;
 mod forwarding;
-mod pools;
 mod probe_plan;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Display,
-    net::IpAddr,
+    io::ErrorKind,
+    net::{IpAddr, TcpStream},
+    time::Duration,
 };
 
-use self::{diagnosis::Diagnosis, probe_plan::ProbePlan};
+use self::{
+    diagnosis::{BACKEND, Diagnosis, WRONG_PORT},
+    probe_plan::ProbePlan,
+};
 use super::{Check, Finding, Level, nodes::Nodes};
 use crate::{
-    api::{MAX_PROBES, ProbeResult, Request, status::Status},
+    api::{
+        MAX_PROBES, ProbeResult, Request,
+        status::{Backend, Status},
+    },
     model::Frontend,
     plan::Cause,
     policy::{Effect, Verdict},
 };
 
 const PROBE: Check = Check("probe");
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The probes take seconds, so what they find is held against the status `afterwards`.
 pub fn check(
@@ -30,18 +38,16 @@ pub fn check(
     status: &Status,
     afterwards: impl FnOnce() -> Option<Status>,
 ) -> Vec<Finding> {
-    let mut totals = Results::default();
-    let (unforwarded, cut_off) = forwarding::check(&nodes.infos, status);
-    totals.failed = cut_off;
+    let (unforwarded, cut_off) = forwarding::check(nodes, status);
+    let mut totals = Results { failed: cut_off, ..Results::default() };
     let paths = addresses::check(nodes, status, &mut totals.findings);
     let plans = status.frontends().enumerate().flat_map(|(turn, (service, frontend))| {
         let path = paths.get(&frontend.frontend.address);
-        path.map(|it| ProbePlan::for_frontend(service, frontend, it, nodes, turn))
-            .unwrap_or_default()
+        path.map_or(Vec::new(), |it| ProbePlan::for_frontend(service, frontend, it, nodes, turn))
     });
     let bypasses = totals.run(nodes, plans.collect());
     totals.run(nodes, bypasses);
-    pools::check(status).for_each(|(frontend, diagnosis)| totals.note(frontend, diagnosis));
+    totals.check_http_pools(status);
 
     let Results { findings: probed, reached, failed } = totals;
     let later = if probed.is_empty() { None } else { afterwards() };
@@ -106,6 +112,24 @@ impl Results {
             }
         }
         bypasses
+    }
+
+    /// Finds those whose backends all refuse. A probe of such a frontend ends at a listener, which
+    /// accepts it all the same, so this connects as this node's listener would.
+    fn check_http_pools(&mut self, status: &Status) {
+        let refuses = |backend| {
+            TcpStream::connect_timeout(&backend, CONNECT_TIMEOUT)
+                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        for (_, it) in status.frontends().filter(|(_, it)| it.http.is_some()) {
+            let mut backends = it.backends.iter().filter(|it| it.in_rotation).map(Backend::socket);
+            let Some(first) = backends.clone().next() else { continue };
+            if backends.all(refuses) {
+                let detail =
+                    format!("nothing listens at any backend of {}, such as {first}", it.frontend);
+                self.note(it.frontend, Diagnosis::Found(BACKEND.failure(detail, WRONG_PORT)));
+            }
+        }
     }
 
     fn note(&mut self, frontend: Frontend, diagnosis: Diagnosis) {
