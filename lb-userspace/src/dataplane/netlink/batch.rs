@@ -1,10 +1,10 @@
-//! Sends changes to the host's network, dozens to a system call.
+//! Sends netlink requests, many to a system call, and reads the kernel's refusals.
 
-use std::io;
+use std::{collections::BTreeMap, io};
 
 use nix::{errno::Errno, libc};
 use rtnetlink::{
-    packet_core::{NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage},
+    packet_core::{NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkSerializable},
     packet_route::RouteNetlinkMessage,
     sys::{Socket, protocols::NETLINK_ROUTE},
 };
@@ -15,30 +15,44 @@ pub const AT_ONCE: usize = 64;
 const HARMLESS: [Errno; 5] =
     [Errno::EEXIST, Errno::ESRCH, Errno::ENOENT, Errno::ENODEV, Errno::EADDRNOTAVAIL];
 
-/// Returns the index of each that failed. The kernel has answered by the time that it has taken them.
+/// Changes the host's network, and returns the errors by the index of their request.
 pub fn send(
     requests: impl Iterator<Item = (RouteNetlinkMessage, u16)>,
-) -> io::Result<Vec<(usize, io::Error)>> {
+) -> io::Result<BTreeMap<u32, io::Error>> {
     let mut bytes = Vec::new();
     for (index, (message, flags)) in (0..).zip(requests) {
-        let (mut message, start) = (NetlinkMessage::from(message), bytes.len());
-        (message.header.flags, message.header.sequence_number) = (NLM_F_REQUEST | flags, index);
-        message.finalize();
-        bytes.resize(start + message.buffer_len().next_multiple_of(4), 0);
-        message.serialize(&mut bytes[start..]);
+        append(&mut bytes, message.into(), flags, index);
     }
-    let socket = Socket::new(NETLINK_ROUTE)?;
-    socket.set_non_blocking(true)?;
-    socket.send(&bytes, 0)?;
+    let refusals = exchange(&Socket::new(NETLINK_ROUTE)?, &bytes)?.into_iter();
+    let harmful = refusals.filter(|&(_, code)| !HARMLESS.contains(&Errno::from_raw(code)));
+    Ok(harmful.map(|(index, code)| (index, io::Error::from_raw_os_error(code))).collect())
+}
 
+pub fn append(
+    bytes: &mut Vec<u8>,
+    mut request: NetlinkMessage<impl NetlinkSerializable>,
+    flags: u16,
+    sequence_number: u32,
+) {
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.header.sequence_number = sequence_number;
+    request.finalize();
+    let start = bytes.len();
+    bytes.resize(start + request.buffer_len().next_multiple_of(4), 0);
+    request.serialize(&mut bytes[start..]);
+}
+
+/// Returns the sequence number and the error code of each request that failed. The kernel has
+/// answered by the time that it has taken them.
+pub fn exchange(socket: &Socket, requests: &[u8]) -> io::Result<Vec<(u32, i32)>> {
+    socket.set_non_blocking(true)?;
+    socket.send(requests, 0)?;
     let mut refusals = Vec::new();
     while let Ok((answer, _)) = socket.recv_from_full() {
         let answer = NetlinkBuffer::new_checked(&answer).map_err(io::Error::other)?;
         let code = answer.payload().first_chunk().map_or(0, |&code| -i32::from_ne_bytes(code));
-        if i32::from(answer.message_type()) == libc::NLMSG_ERROR
-            && !HARMLESS.contains(&Errno::from_raw(code))
-        {
-            refusals.push((answer.sequence_number() as usize, io::Error::from_raw_os_error(code)));
+        if i32::from(answer.message_type()) == libc::NLMSG_ERROR && code != 0 {
+            refusals.push((answer.sequence_number(), code));
         }
     }
     Ok(refusals)

@@ -85,17 +85,10 @@ impl Entries {
     fn write(&mut self, netlink: &Handle, adds: bool, due: &[Entry]) {
         for some in due.chunks(batch::AT_ONCE) {
             let refusals = batch::send(some.iter().map(|entry| entry.request(netlink, adds)));
-            let refusals = match refusals {
-                Ok(each) => Vec::from_iter(each.iter().map(|(index, it)| (*index, it.to_string()))),
-                Err(error) => (0..some.len()).map(|index| (index, error.to_string())).collect(),
-            };
-            self.failed.extend(refusals.into_iter().filter_map(|(index, cause)| {
-                let (actions, address) = some.get(index)?.describe();
-                Some((
-                    some[index],
-                    Problem::Netlink { action: actions[usize::from(!adds)], address, cause },
-                ))
-            }));
+            for (index, &entry) in (0..).zip(some) {
+                let error = refusals.as_ref().map_or_else(Some, |each| each.get(&index));
+                self.failed.extend(error.map(|error| (entry, entry.problem(adds, error))));
+            }
         }
     }
 

@@ -1,6 +1,9 @@
 //! What Penstock adds to the host's network for a VIP, and how each kind is spelt in netlink.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::{
+    io,
+    net::{IpAddr, Ipv6Addr},
+};
 
 use lb_common::net::{IfIndex, Mac};
 use rtnetlink::{
@@ -17,7 +20,10 @@ use rtnetlink::{
     },
 };
 
-use crate::{model::ExportedRoute, plan::DesiredVip};
+use crate::{
+    model::{ExportedRoute, Problem},
+    plan::DesiredVip,
+};
 
 /// These mark a route or an address as ours. The kernel leaves numbers above 4 to whoever adds one.
 pub(super) const ROUTE_PROTOCOL: RouteProtocol = RouteProtocol::Other(112);
@@ -32,7 +38,7 @@ pub(super) const LOOPBACK: u32 = 1;
 const PROXIES: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x656e, 0x7374, 1, 0, 0, 0, 0);
 
 /// Marks a neighbour entry as ours. No frame for it leaves the node.
-pub(super) fn nobody() -> Mac {
+pub(super) fn marker_mac() -> Mac {
     Mac::new(*b"\x02penst")
 }
 
@@ -76,21 +82,21 @@ impl Entry {
         Some((vip, route.metric))
     }
 
-    /// What adding it and removing it are called, and the address that it is about.
-    pub(super) fn describe(self) -> ([&'static str; 2], IpAddr) {
-        match self {
-            Self::Neighbour(vip, _) => {
-                (["add a neighbour entry for", "remove the neighbour entry of"], vip)
-            }
-            Self::Route(vip, _) => (["add a route to", "remove the route to"], vip),
-            Self::Address(vip) => (["add the local address", "remove the local address"], vip),
-            Self::Group(proxy, _) => {
-                (["join the multicast group of", "leave the multicast group of"], proxy)
-            }
-            Self::Export(vip, _) => {
-                (["add the route for BGP to", "remove the route for BGP to"], vip)
-            }
-        }
+    /// That adding it or removing it has failed.
+    pub(super) fn problem(self, adds: bool, error: &io::Error) -> Problem {
+        let (action, address) = match self {
+            Self::Neighbour(vip, _) if adds => ("add a neighbour entry for", vip),
+            Self::Neighbour(vip, _) => ("remove the neighbour entry of", vip),
+            Self::Route(vip, _) if adds => ("add a route to", vip),
+            Self::Route(vip, _) => ("remove the route to", vip),
+            Self::Address(vip) if adds => ("add the local address", vip),
+            Self::Address(vip) => ("remove the local address", vip),
+            Self::Group(proxy, _) if adds => ("join the multicast group of", proxy),
+            Self::Group(proxy, _) => ("leave the multicast group of", proxy),
+            Self::Export(vip, _) if adds => ("add the route for BGP to", vip),
+            Self::Export(vip, _) => ("remove the route for BGP to", vip),
+        };
+        Problem::Netlink { action, address, cause: error.to_string() }
     }
 
     /// The request that adds it or removes it, with its flags.
@@ -100,16 +106,14 @@ impl Entry {
         let (message, if_it_exists) = match self {
             Self::Neighbour(vip, device) => {
                 let entry =
-                    netlink.neighbours().add(device.0, vip).link_layer_address(&nobody().octets());
-                (
-                    neighbour(entry.state(NeighbourState::Permanent).message_mut().clone()),
-                    NLM_F_REPLACE,
-                )
+                    netlink.neighbours().add(device.0, vip).state(NeighbourState::Permanent);
+                let mut entry = entry.link_layer_address(&marker_mac().octets());
+                (neighbour(entry.message_mut().clone()), NLM_F_REPLACE)
             }
-            Self::Route(vip, device) => (
-                route(by_device(vip, device).protocol(ROUTE_PROTOCOL).priority(METRIC).build()),
-                NLM_F_EXCL,
-            ),
+            Self::Route(vip, device) => {
+                let ours = by_device(vip, device).protocol(ROUTE_PROTOCOL);
+                (route(ours.priority(METRIC).build()), NLM_F_EXCL)
+            }
             Self::Address(vip) => {
                 let length = if vip.is_ipv4() { 32 } else { 128 };
                 let mut message =
@@ -119,9 +123,8 @@ impl Entry {
                 lifetimes.ifa_valid = u32::MAX;
                 message.header.scope = AddressScope::Host;
                 message.attributes.push(ADDRESS_PROTOCOL);
-                message
-                    .attributes
-                    .extend(vip.is_ipv6().then_some(AddressAttribute::CacheInfo(lifetimes)));
+                let deprecated = vip.is_ipv6().then_some(AddressAttribute::CacheInfo(lifetimes));
+                message.attributes.extend(deprecated);
                 (if adds { NewAddress } else { DelAddress }(message), NLM_F_EXCL)
             }
             Self::Group(proxy, device) => {

@@ -51,9 +51,8 @@ type Element = Vec<SetElementAttribute>;
 /// What adds them to a new table.
 pub(super) fn changes(family: Family, host_filters: &HostFilters) -> Vec<NfTablesMessage> {
     let mut sockets: BTreeMap<&HostFilter, Vec<Frontend>> = BTreeMap::new();
-    for (&socket, host_filter) in
-        host_filters.iter().filter(|(it, _)| it.address.is_ipv4() == (family == IPv4))
-    {
+    let in_family = host_filters.iter().filter(|(it, _)| it.address.is_ipv4() == (family == IPv4));
+    for (&socket, host_filter) in in_family {
         sockets.entry(host_filter).or_default().push(socket);
     }
     if sockets.is_empty() {
@@ -115,12 +114,11 @@ fn set(
     ];
     attributes.extend(kind);
     let add = |elements: &[Element]| {
+        let elements = elements.iter().cloned().map(ListAttribute::Element).collect();
         let attributes = vec![
             SetElementList::Table(TABLE.into()),
             SetElementList::Set(name.into()),
-            SetElementList::Elements(
-                elements.iter().cloned().map(ListAttribute::Element).collect(),
-            ),
+            SetElementList::Elements(elements),
         ];
         NfTablesMessage::NewSetElement(SetElementMessage { attributes })
     };

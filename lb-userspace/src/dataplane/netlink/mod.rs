@@ -7,7 +7,6 @@ mod entry;
 mod host_filters;
 pub mod nat;
 mod nftables;
-
 mod snapshot;
 
 use std::{
@@ -28,14 +27,15 @@ use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
 pub use self::{entries::Entries, entry::Entry};
-use crate::{model::Host, shutdown};
+use crate::{
+    model::{Host, NextHop},
+    shutdown,
+};
 
 /// A new pod is several events, and should be one snapshot.
 const SETTLE: Duration = Duration::from_millis(10);
 /// The kernel removes some routes without an event.
 const RESYNC: Duration = Duration::from_secs(10);
-/// A router's uplink may have a million.
-const MAX_ROUTES: usize = 1024;
 
 /// The entries on the host that are ours.
 pub type Installed = BTreeSet<Entry>;
@@ -62,15 +62,12 @@ fn affects(
         _ => return true,
     };
     let Some((device, address, mac)) = snapshot::neighbour(entry) else { return false };
-    if is_new && mac == Some(entry::nobody()) {
+    if is_new && mac == Some(entry::marker_mac()) {
         ours.insert(Entry::Neighbour(address, device));
         return false;
     }
-    ours.contains(&Entry::Neighbour(address, device))
-        || host
-            .next_hops
-            .values()
-            .any(|hop| hop.address == address && mac.is_some() && hop.mac != mac)
+    let has_moved = |hop: &NextHop| hop.address == address && mac.is_some() && hop.mac != mac;
+    ours.contains(&Entry::Neighbour(address, device)) || host.next_hops.values().any(has_moved)
 }
 
 pub fn connect() -> Result<Handle> {
@@ -138,10 +135,7 @@ pub async fn watch(
 /// The kernel does not see the tunnel's traffic, so it may expire a neighbour that is in use.
 fn keep_known_macs(new: &mut Host, old: &Host) {
     for (peer, hop) in &mut new.next_hops {
-        let same = old
-            .next_hops
-            .get(peer)
-            .filter(|old| (old.device, old.address) == (hop.device, hop.address));
-        hop.mac = hop.mac.or(same.and_then(|old| old.mac));
+        let is_same = |old: &&NextHop| (old.device, old.address) == (hop.device, hop.address);
+        hop.mac = hop.mac.or(old.next_hops.get(peer).filter(is_same).and_then(|old| old.mac));
     }
 }

@@ -103,7 +103,7 @@ impl Nftables {
             return false;
         }
         let has = |family, chain: Chain, handle| {
-            let mut rule = RuleMessage { attributes: nft::place(chain.name) };
+            let mut rule = RuleMessage { attributes: nft::rule_location(chain.name) };
             rule.attributes.push(RuleAttribute::Handle(handle));
             nft::has(family, NfTablesMessage::GetRule(rule))
         };
@@ -134,7 +134,7 @@ fn exists(family: Family) -> bool {
 }
 
 fn replace(family: Family, NatRules { redirects, host_filters, .. }: &NatRules) -> io::Result<()> {
-    let mut changes = Vec::from(clear());
+    let mut changes = clear();
     changes.extend([
         NfTablesMessage::NewTable(table()),
         SOURCE.create(),
@@ -152,28 +152,23 @@ fn replace(family: Family, NatRules { redirects, host_filters, .. }: &NatRules) 
 }
 
 fn on_mark(nat: Nat, action: impl IntoIterator<Item = Expressions>) -> NfTablesMessage {
-    let test = [
-        nft::meta(MetaKey::Mark),
-        nft::mask(Nat::MASK),
-        nft::equals(u32::from(nat.0).to_ne_bytes()),
-    ];
+    let mark = u32::from(nat.0).to_ne_bytes();
+    let test = [nft::meta(MetaKey::Mark), nft::mask(Nat::MASK), nft::equals(mark)];
     nft::rule(SOURCE.name, test.into_iter().chain(action))
 }
 
 fn redirect(family: Family, own: Frontend, stand_in: IpAddr) -> NfTablesMessage {
-    nft::rule(
-        OWN.name,
-        [
-            nft::destination(family),
-            nft::equals(octets(own.address)),
-            nft::meta(MetaKey::L4Proto),
-            nft::equals([Protocol::from(own.protocol).0]),
-            nft::destination_port(),
-            nft::equals(own.port.to_be_bytes()),
-            nft::constant(octets(stand_in)),
-            nft::translate(NFT_NAT_DNAT, family),
-        ],
-    )
+    let steps = [
+        nft::destination(family),
+        nft::equals(octets(own.address)),
+        nft::meta(MetaKey::L4Proto),
+        nft::equals([Protocol::from(own.protocol).0]),
+        nft::destination_port(),
+        nft::equals(own.port.to_be_bytes()),
+        nft::constant(octets(stand_in)),
+        nft::translate(NFT_NAT_DNAT, family),
+    ];
+    nft::rule(OWN.name, steps)
 }
 
 fn table() -> TableMessage {
@@ -181,6 +176,6 @@ fn table() -> TableMessage {
 }
 
 /// Removes the table, whether or not it is there.
-fn clear() -> [NfTablesMessage; 2] {
-    [NfTablesMessage::NewTable(table()), NfTablesMessage::DeleteTable(table())]
+fn clear() -> Vec<NfTablesMessage> {
+    vec![NfTablesMessage::NewTable(table()), NfTablesMessage::DeleteTable(table())]
 }

@@ -18,12 +18,11 @@ use nix::{
     sys::socket::{setsockopt, sockopt::SndBufForce},
 };
 use rtnetlink::{
-    packet_core::{
-        DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkBuffer,
-        NetlinkMessage,
-    },
+    packet_core::{DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE},
     sys::{Socket, protocols::NETLINK_NETFILTER},
 };
+
+use super::batch;
 
 pub const TABLE: &str = "penstock";
 
@@ -50,13 +49,13 @@ pub fn chain(name: &str, more: impl IntoIterator<Item = ChainAttribute>) -> NfTa
     NfTablesMessage::NewChain(ChainMessage { attributes })
 }
 
-pub fn place(chain: &str) -> Vec<RuleAttribute> {
+pub fn rule_location(chain: &str) -> Vec<RuleAttribute> {
     vec![RuleAttribute::Table(TABLE.into()), RuleAttribute::Chain(chain.into())]
 }
 
 pub fn rule(chain: &str, steps: impl IntoIterator<Item = Expressions>) -> NfTablesMessage {
     let steps = steps.into_iter().map(ListAttribute::<ExpressionAttribute>::from).collect();
-    let mut attributes = place(chain);
+    let mut attributes = rule_location(chain);
     attributes.push(RuleAttribute::Expressions(steps));
     NfTablesMessage::NewRule(RuleMessage { attributes })
 }
@@ -187,49 +186,32 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
-/// Whether the kernel has what `question` asks for. Where it has no nftables, it has not.
-pub fn has(family: Family, question: NfTablesMessage) -> bool {
-    exchange(&[message(family, question, NLM_F_ACK)]).is_ok()
+/// Whether the kernel has what `request` asks for. Where it has no nftables, it has not.
+pub fn has(family: Family, request: NfTablesMessage) -> bool {
+    exchange([(message(family, request), NLM_F_ACK)]).is_ok()
 }
 
-fn message(family: Family, body: impl Into<NetfilterMessageInner>, flags: u16) -> Vec<u8> {
-    let header = NetfilterHeader::new(family, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
-    let mut message = NetlinkMessage::from(NetfilterMessage::new(header, body));
-    message.header.flags = NLM_F_REQUEST | flags;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    bytes
+fn message(family: Family, body: impl Into<NetfilterMessageInner>) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, libc::NFNL_SUBSYS_NFTABLES as u16), body)
 }
 
 /// Makes all of the changes, or none.
-pub fn commit(
-    family: Family,
-    changes: impl IntoIterator<Item = NfTablesMessage>,
-) -> io::Result<()> {
+pub fn commit(family: Family, changes: Vec<NfTablesMessage>) -> io::Result<()> {
     let changes = changes.into_iter().map(|change| {
         let creates = !matches!(change, NfTablesMessage::DeleteTable(_));
-        message(family, change, if creates { NLM_F_CREATE | NLM_F_APPEND } else { 0 })
+        (message(family, change), if creates { NLM_F_CREATE | NLM_F_APPEND } else { 0 })
     });
     let [begin, end] = [ControlMessage::BatchBegin, ControlMessage::BatchEnd]
-        .map(|mark| message(Family::Unspec, mark, 0));
-    exchange(&Vec::from_iter([begin].into_iter().chain(changes).chain([end])))
+        .map(|mark| (message(Family::Unspec, mark), 0));
+    exchange([begin].into_iter().chain(changes).chain([end]))
 }
 
-/// The kernel has answered by the time that it has taken the messages.
-fn exchange(messages: &[Vec<u8>]) -> io::Result<()> {
-    let socket = Socket::new(NETLINK_NETFILTER)?;
-    socket.set_non_blocking(true)?;
+/// Each request comes with its flags.
+fn exchange(requests: impl IntoIterator<Item = (NetfilterMessage, u16)>) -> io::Result<()> {
+    let (socket, mut bytes) = (Socket::new(NETLINK_NETFILTER)?, Vec::new());
+    requests.into_iter().for_each(|(it, flags)| batch::append(&mut bytes, it.into(), flags, 0));
     // A transaction must fit in the buffer. If it may not grow, sending tells whether it had to.
-    let bytes = messages.concat();
     let _ = setsockopt(&socket, SndBufForce, &bytes.len());
-    socket.send(&bytes, 0)?;
-    while let Ok((answer, _)) = socket.recv_from_full() {
-        let answer = NetlinkBuffer::new_checked(&answer).map_err(io::Error::other)?;
-        let code = answer.payload().first_chunk().map_or(0, |&code| i32::from_ne_bytes(code));
-        if i32::from(answer.message_type()) == libc::NLMSG_ERROR && code != 0 {
-            return Err(io::Error::from_raw_os_error(-code));
-        }
-    }
-    Ok(())
+    let refusals = batch::exchange(&socket, &bytes)?;
+    refusals.first().map_or(Ok(()), |&(_, code)| Err(io::Error::from_raw_os_error(code)))
 }

@@ -14,7 +14,7 @@ use rtnetlink::{
         AddressFamily,
         address::{AddressAttribute, AddressMessage, AddressScope},
         link::{
-            AfSpecInet, AfSpecUnspec, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+            AfSpecInet, AfSpecUnspec, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
             LinkMessage,
         },
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
@@ -22,8 +22,11 @@ use rtnetlink::{
     },
 };
 
-use super::{Entry, Installed, MAX_ROUTES, entry};
+use super::{Entry, Installed, entry};
 use crate::model::{Device, ExportedRoute, Host, NextHop};
+
+/// A router's uplink may have a million.
+const MAX_ROUTES: usize = 1024;
 
 pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, Installed), Error> {
     let devices =
@@ -44,7 +47,7 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, I
     let mut neighbours = std::pin::pin!(netlink.neighbours().get().execute());
     while let Some(message) = neighbours.try_next().await? {
         match neighbour(&message) {
-            Some((device, address, mac)) if mac == Some(entry::nobody()) => {
+            Some((device, address, mac)) if mac == Some(entry::marker_mac()) => {
                 ours.insert(Entry::Neighbour(address, device));
             }
             Some((device, address, Some(mac))) => drop(macs.insert((device, address), mac)),
@@ -73,7 +76,8 @@ fn device(message: LinkMessage) -> Device {
         has_carrier: flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
         ..Device::default()
     };
-    let (mut is_veth, mut linked_elsewhere) = (false, false);
+    let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
+    let mut linked_elsewhere = false;
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => device.name = name,
@@ -82,26 +86,21 @@ fn device(message: LinkMessage) -> Device {
             LinkAttribute::Link(index) => device.parent = Some(IfIndex(index)),
             LinkAttribute::ParentDevBusName(bus) => device.is_virtio = bus == "virtio",
             LinkAttribute::LinkNetNsId(_) => linked_elsewhere = true,
-            LinkAttribute::Address(bytes)
-                if message.header.link_layer_type == LinkLayerType::Ether =>
-            {
-                device.mac = mac(&bytes)
-            }
+            LinkAttribute::Address(bytes) if is_ethernet => device.mac = mac(&bytes),
             LinkAttribute::AfSpecUnspec(families) => {
                 device.forwards_v4 = families.iter().any(forwards_v4)
             }
             LinkAttribute::LinkInfo(infos) => {
-                for info in infos {
-                    if let LinkInfo::Kind(kind) = info {
-                        (is_veth, device.is_bridge) =
-                            (kind == InfoKind::Veth, kind == InfoKind::Bridge);
-                        device.kind = Some(kind.to_string());
-                    }
-                }
+                device.kind = infos.iter().find_map(|info| match info {
+                    LinkInfo::Kind(kind) => Some(kind.to_string()),
+                    _ => None,
+                });
             }
             _ => {}
         }
     }
+    let is_veth = device.kind.as_deref() == Some("veth");
+    device.is_bridge = device.kind.as_deref() == Some("bridge");
     device.leads_to_a_namespace = is_veth && linked_elsewhere;
     device.parent = device.parent.filter(|_| !is_veth && !linked_elsewhere);
     device
@@ -182,7 +181,9 @@ fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
         _ => return,
     };
     if header.protocol == entry::EXPORT_PROTOCOL {
-        return ours.extend(export(message));
+        let Route { destination, metric, table, hops } = Route::read(&message.attributes, None);
+        let route = hops.first().map(|&(device, _)| ExportedRoute { device, table, metric });
+        return ours.extend(destination.zip(route).map(|(vip, route)| Entry::Export(vip, route)));
     }
     if header.table != RouteHeader::RT_TABLE_MAIN || header.kind != RouteType::Unicast {
         return;
@@ -214,22 +215,15 @@ fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
     }
 }
 
-fn export(message: &RouteMessage) -> Option<Entry> {
-    let Route { destination, metric, table, hops } = Route::read(&message.attributes, None);
-    Some(Entry::Export(destination?, ExportedRoute { device: hops.first()?.0, table, metric }))
-}
-
 pub fn neighbour(message: &NeighbourMessage) -> Option<(IfIndex, IpAddr, Option<Mac>)> {
+    use NeighbourAttribute::{Destination, LinkLayerAddress};
+
     let (mut address, mut hardware) = (None, None);
     for attribute in &message.attributes {
         match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => {
-                address = Some((*v4).into())
-            }
-            NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
-                address = Some((*v6).into())
-            }
-            NeighbourAttribute::LinkLayerAddress(bytes) => hardware = mac(bytes),
+            Destination(NeighbourAddress::Inet(v4)) => address = Some((*v4).into()),
+            Destination(NeighbourAddress::Inet6(v6)) => address = Some((*v6).into()),
+            LinkLayerAddress(bytes) => hardware = mac(bytes),
             _ => {}
         }
     }
