@@ -48,12 +48,39 @@ pub fn exchange(socket: &Socket, requests: &[u8]) -> io::Result<Vec<(u32, i32)>>
     socket.set_non_blocking(true)?;
     socket.send(requests, 0)?;
     let mut refusals = Vec::new();
-    while let Ok((answer, _)) = socket.recv_from_full() {
+    loop {
+        let (answer, _) = match socket.recv_from_full() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(refusals),
+            // With more refusals than fit in the socket, the first read fails with `ENOBUFS`.
+            result => result?,
+        };
         let answer = NetlinkBuffer::new_checked(&answer).map_err(io::Error::other)?;
         let code = answer.payload().first_chunk().map_or(0, |&code| -i32::from_ne_bytes(code));
         if i32::from(answer.message_type()) == libc::NLMSG_ERROR && code != 0 {
             refusals.push((answer.sequence_number(), code));
         }
     }
-    Ok(refusals)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::socket::{setsockopt, sockopt::RcvBuf};
+
+    use super::*;
+
+    #[test]
+    fn refusals_that_overrun_the_socket_are_no_success() {
+        // A bare header, of a type that the kernel does not know.
+        let mut request = [0; 16];
+        let mut header = NetlinkBuffer::new(&mut request[..]);
+        header.set_length(16);
+        header.set_message_type(u16::MAX);
+        header.set_flags(NLM_F_REQUEST);
+
+        let socket = Socket::new(NETLINK_ROUTE).unwrap();
+        setsockopt(&socket, RcvBuf, &4096).unwrap();
+        assert_eq!(exchange(&socket, &request).unwrap(), [(0, libc::EOPNOTSUPP)]);
+        let error = exchange(&socket, &request.repeat(256)).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::ENOBUFS));
+    }
 }
