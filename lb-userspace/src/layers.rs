@@ -21,7 +21,7 @@ const LAYERS: &[&[&str]] = &[
 ];
 const PURE: &[&str] = &["agent::core", "backoff", "election", "ipam", "model", "plan", "policy"];
 /// Plain data that a pure module may take from one that does I/O.
-const DATA: &str = "api::GatedPod api::Verdict api::status api::peer::AgentEndpoint health::CheckResult \
+const DATA: &str = "api::GatedPod api::Readiness api::status api::peer::AgentEndpoint health::CheckResult \
     health::HealthTable health::Reports cluster::Identity cluster::Key cluster::Keyring cluster::Keys \
     cluster::MemberList cluster::NodeState cluster::Peer cluster::Peers cluster::Ports cluster::Presence \
     cluster::Rotation cluster::TICK cluster::Timing";

@@ -8,7 +8,7 @@ use tokio::{
 
 use crate::{
     api::{
-        DrainAction, GatedPod, Handler, Request, Response, Verdict,
+        DrainAction, GatedPod, Handler, Request, Response, Readiness,
         peer::AgentEndpoint,
         status::{DrainProgress, Status},
     },
@@ -23,7 +23,7 @@ const NOT_RUNNING: &str = "the agent is starting or stopping";
 /// Each has the channel for its reply, which closes if the caller gives up.
 pub enum Command {
     Status(oneshot::Sender<Status>),
-    Readiness(Vec<GatedPod>, oneshot::Sender<Vec<Verdict>>),
+    Readiness(Vec<GatedPod>, oneshot::Sender<Vec<Readiness>>),
     Drain(DrainAction, oneshot::Sender<DrainProgress>),
     Symptoms(Name, oneshot::Sender<Option<Vec<(Name, Symptom)>>>),
     /// With this node's own endpoint.

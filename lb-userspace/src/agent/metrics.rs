@@ -23,7 +23,7 @@ use crate::{
     api::status::{Backend, FlowCounts, FrontendStatus, Listener, Mode, Service, Status, Traffic},
     model::Name,
     plan::Cause,
-    policy::Verdict,
+    policy::ServiceVerdict,
 };
 
 /// What the agent measures of itself, rather than reads when asked.
@@ -251,7 +251,7 @@ impl Status {
         let count = |verdict| {
             self.services.iter().filter(|service| service.verdict == verdict).count() as u64
         };
-        let services = [Verdict::Served, Verdict::Refused]
+        let services = [ServiceVerdict::Served, ServiceVerdict::Refused]
             .map(|verdict| (label("verdict", verdict), count(verdict)));
         let help = "Services, by the verdict on their latest version";
         out.family(Gauge, "services", help, services)?;

@@ -60,7 +60,7 @@ pub enum Request {
 pub enum Response {
     Status(Box<Status>),
     Drain(DrainProgress),
-    Readiness(Vec<Verdict>),
+    Readiness(Vec<Readiness>),
     NodeInfo(NodeInfo),
     Symptoms(Vec<(Name, Symptom)>),
     Explain(Hop),
@@ -103,7 +103,7 @@ pub struct GatedPod {
 }
 
 /// Why a [`GatedPod`] would not serve, if it would not.
-pub type Verdict = Result<(), String>;
+pub type Readiness = Result<(), String>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct NodeInfo {

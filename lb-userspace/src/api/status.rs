@@ -16,7 +16,7 @@ use crate::{
     health::CheckCounts,
     model::{Frontend, Name},
     plan::{State, Symptom},
-    policy::{Finding, IpMode, Verdict},
+    policy::{Finding, IpMode, ServiceVerdict},
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -138,7 +138,7 @@ pub struct Service {
     #[serde(flatten)]
     pub name: Name,
     /// The verdict on its latest version.
-    pub verdict: Verdict,
+    pub verdict: ServiceVerdict,
     /// Its latest version is refused, and an earlier one serves.
     pub serving_last_good: bool,
     pub findings: Vec<Finding>,

@@ -16,7 +16,7 @@ use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
     plan::{Account, PlanInput, Usage},
-    policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, Verdict},
+    policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, ServiceVerdict},
     source::files,
 };
 
@@ -27,7 +27,7 @@ const UNREADABLE: u8 = 2;
 struct Report {
     #[serde(flatten)]
     name: Name,
-    verdict: Verdict,
+    verdict: ServiceVerdict,
     findings: Vec<Finding>,
 }
 
@@ -36,7 +36,7 @@ type Found = (PathBuf, Result<Manifest, Rejected>);
 pub fn run(paths: &[PathBuf], format: Format) -> ExitCode {
     let (objects, mut code) = read(paths);
     let reports = judge(&objects);
-    if reports.iter().any(|report| report.verdict == Verdict::Refused) {
+    if reports.iter().any(|report| report.verdict == ServiceVerdict::Refused) {
         code = code.max(REFUSED);
     }
     let text = match reports.is_empty() && code == 0 {
@@ -110,7 +110,7 @@ fn judge(objects: &[Found]) -> Vec<Report> {
     let candidates: Vec<_> = (services.iter())
         .map(|(name, it)| Candidate { name, wanted: it.policy.as_ref(), current: None })
         .collect();
-    let admissions = policy::admit(&candidates);
+    let settlements = policy::settle_clashes(&candidates);
     let mut account =
         Account { ceiling: Usage::CEILING, total: Usage::default(), held: Usage::default() };
     let mut charge = |name: &Name, policy: &Policy| {
@@ -126,12 +126,12 @@ fn judge(objects: &[Found]) -> Vec<Report> {
         }
         shortage.map(|why| Finding::new("spec", Effect::Refused, why))
     };
-    let report = |((name, evaluation), admission): ((Name, Evaluation), policy::Admission)| {
-        let refusal = admission.clash.or_else(|| charge(&name, evaluation.policy.as_ref()?));
+    let report = |((name, evaluation), settlement): ((Name, Evaluation), policy::Settlement)| {
+        let refusal = settlement.clash.or_else(|| charge(&name, evaluation.policy.as_ref()?));
         let findings: Vec<_> = evaluation.findings.into_iter().chain(refusal).collect();
-        Report { name, verdict: Verdict::of(&findings), findings }
+        Report { name, verdict: ServiceVerdict::of(&findings), findings }
     };
-    services.into_iter().zip(admissions).map(report).collect()
+    services.into_iter().zip(settlements).map(report).collect()
 }
 
 /// Slices are often not given at all. Where they are, a port that they do not fit is a mistake.

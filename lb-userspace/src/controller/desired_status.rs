@@ -12,7 +12,7 @@ use super::{
     service_state::SyncInput,
 };
 use crate::{
-    ipam::{self, Outcome, Reason},
+    ipam::{self, Assignment, Reason},
     model::{Grant, Port},
     plan::Symptom,
     policy::{Effect, Evaluation, Finding, IpMode, Rules},
@@ -55,10 +55,10 @@ impl DesiredStatus {
     pub fn of(
         observed: &Observed,
         evaluation: &Evaluation,
-        (outcome, symptom): &SyncInput,
+        (assignment, symptom): &SyncInput,
         rules: &Rules,
     ) -> Self {
-        let Outcome { grant, error, warnings } = outcome;
+        let Assignment { grant, error, warnings } = assignment;
         let addresses: Vec<_> =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string).collect();
         // Only the agents know its endpoints, and their own flags.

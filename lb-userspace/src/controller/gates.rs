@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 use super::{Options, View, concurrently, key::Keychain, observed::Observed, retry::Retry};
 use crate::{
-    api::{GatedPod, Verdict, peer::AgentEndpoint},
+    api::{GatedPod, Readiness, peer::AgentEndpoint},
     model::{Name, Store},
     source::kubernetes::{Failure, Reflected, Reflector, Resource},
 };
@@ -92,7 +92,7 @@ impl Waiting {
     pub async fn record(
         &self,
         name: &Name,
-        readiness: &Verdict,
+        readiness: &Readiness,
         pods: &Resource,
     ) -> Result<(), Failure> {
         let (status, reason) =
@@ -152,7 +152,7 @@ async fn query_readiness<'a>(
     pods: &[Pod<'a>],
     services: &BTreeMap<Name, Arc<Observed>>,
     agent: Option<AgentEndpoint>,
-) -> Vec<(Pod<'a>, Verdict)> {
+) -> Vec<(Pod<'a>, Readiness)> {
     let (mut pod_indices, mut gated) = (Vec::new(), Vec::new());
     for (index, (name, pod)) in pods.iter().enumerate() {
         let neighbours = services

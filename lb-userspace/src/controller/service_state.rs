@@ -15,7 +15,7 @@ use super::{
     status_conflicts::StatusConflicts,
 };
 use crate::{
-    ipam::{Outcome, Phase, ServiceRequest},
+    ipam::{Assignment, Phase, ServiceRequest},
     model::{Grant, Name, Service},
     plan::Symptom,
     policy::{self, AddressRequest, Effect, Evaluation, Finding, Rules},
@@ -29,7 +29,7 @@ pub struct Clients {
 }
 
 /// What the allocation and the agents say of a Service.
-pub type SyncInput = (Outcome, Option<Symptom>);
+pub type SyncInput = (Assignment, Option<Symptom>);
 
 /// The default is of use after its first [`Self::update`].
 #[derive(Default)]

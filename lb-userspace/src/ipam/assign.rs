@@ -2,27 +2,27 @@
 
 use lb_common::net::Family;
 
-use super::{Error, Outcome, Reason, Result, ServiceRequest, allocations::Allocations};
+use super::{Error, Assignment, Reason, Result, ServiceRequest, allocations::Allocations};
 use crate::{
     model::{AddressPool, Port, Subject},
     policy::{self, PoolChoice},
 };
 
 impl Allocations<'_> {
-    pub fn assign(&mut self, service: &ServiceRequest) -> Outcome {
-        let mut outcome = Outcome::default();
-        outcome.error = self.fill(service, &mut outcome.warnings).err();
+    pub fn assign(&mut self, service: &ServiceRequest) -> Assignment {
+        let mut assignment = Assignment::default();
+        assignment.error = self.fill(service, &mut assignment.warnings).err();
         for subject in self.subjects_of(service.name) {
             let update =
                 self.extend_ports(service, &subject).and(self.follow_nodes(service, &subject));
-            outcome.error = outcome.error.or(update.err());
+            assignment.error = assignment.error.or(update.err());
             if let Some(problem) =
                 subject.address().and_then(|address| self.check_pools(service, address).err())
             {
-                outcome.warnings.push(format!("it keeps its address, though {problem}"));
+                assignment.warnings.push(format!("it keeps its address, though {problem}"));
             }
         }
-        outcome
+        assignment
     }
 
     fn fill(&mut self, service: &ServiceRequest, warnings: &mut Vec<String>) -> Result<()> {
@@ -119,7 +119,7 @@ impl Allocations<'_> {
         if subject.address().is_none() && pool.is_none() {
             return Ok(());
         }
-        let mut outcome = Ok(());
+        let mut assignment = Ok(());
         for &port in &service.request.ports {
             let check = self.check_port(service, subject, port, pool);
             let Some(holder) = self.holder(subject, service.name) else { break };
@@ -128,9 +128,9 @@ impl Allocations<'_> {
             } else {
                 holder.ports.remove(&port);
             }
-            outcome = outcome.and(check);
+            assignment = assignment.and(check);
         }
-        outcome
+        assignment
     }
 
     pub fn check_port(

@@ -50,11 +50,11 @@ pub enum Phase {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Allocation {
     pub reservations: Reservations,
-    pub outcomes: BTreeMap<Name, Outcome>,
+    pub assignments: BTreeMap<Name, Assignment>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Outcome {
+pub struct Assignment {
     pub grant: Grant,
     /// Why the Service lacks an address or a port.
     pub error: Option<Error>,
@@ -103,14 +103,14 @@ pub fn allocate(services: &[ServiceRequest], current: &Reservations, rules: &Rul
     active.sort_by_key(|ServiceRequest { in_status, request, .. }| {
         (in_status.is_empty(), request.addresses.is_empty(), request.previous.is_none())
     });
-    let outcomes = active.into_iter().map(|it| (it.name.clone(), allocations.assign(it)));
-    let mut outcomes = BTreeMap::from_iter(outcomes);
+    let assignments = active.into_iter().map(|it| (it.name.clone(), allocations.assign(it)));
+    let mut assignments = BTreeMap::from_iter(assignments);
 
     let reservations = allocations.finish();
     for (subject, spec) in &reservations {
         for (name, holder) in spec.holders() {
-            outcomes.entry(name).or_default().grant.add(subject, spec, holder);
+            assignments.entry(name).or_default().grant.add(subject, spec, holder);
         }
     }
-    Allocation { reservations, outcomes }
+    Allocation { reservations, assignments }
 }

@@ -2,7 +2,7 @@
 //! Nothing after this interprets an annotation.
 
 mod addresses;
-mod admit;
+mod clashes;
 mod annotations;
 mod backend_pool;
 mod filter;
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     addresses::{closed_pool_problem, host_port_problem, no_pool_problem},
-    admit::{Admission, Candidate, Outcome, admit},
+    clashes::{Candidate, Settlement, Version, settle_clashes},
     backend_pool::BackendPool,
     filter::{Filter, Filters},
     health_check::{Exchange, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck},
@@ -57,12 +57,12 @@ impl Finding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
 #[display(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum ServiceVerdict {
     Served,
     Refused,
 }
 
-impl Verdict {
+impl ServiceVerdict {
     pub fn of<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Self {
         let refused = findings.into_iter().any(|finding| finding.effect == Effect::Refused);
         if refused { Self::Refused } else { Self::Served }
@@ -121,9 +121,9 @@ pub fn evaluate(service: &Service, grant: Option<&Grant>, rules: &Rules) -> Eval
         deny_all_reason =
             deny_all_reason.or(groups::apply(&mut policy, key, names, rules, &mut findings));
     }
-    let (policy, refused) = match Verdict::of(&findings) {
-        Verdict::Served => (Some(policy), None),
-        Verdict::Refused => (None, Some(policy.into())),
+    let (policy, refused) = match ServiceVerdict::of(&findings) {
+        ServiceVerdict::Served => (Some(policy), None),
+        ServiceVerdict::Refused => (None, Some(policy.into())),
     };
     Evaluation { policy, refused, deny_all_reason, request, findings }
 }

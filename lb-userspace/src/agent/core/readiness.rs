@@ -2,12 +2,12 @@
 
 use super::Core;
 use crate::{
-    api::{GatedPod, Verdict},
+    api::{GatedPod, Readiness},
     plan::Target,
 };
 
 impl Core {
-    pub fn readiness(&self, GatedPod { service, addresses }: &GatedPod) -> Verdict {
+    pub fn readiness(&self, GatedPod { service, addresses }: &GatedPod) -> Readiness {
         let entry = self
             .services
             .entries
@@ -19,7 +19,7 @@ impl Core {
             return Err("its node waits for the kernel's maps to grow".into());
         }
 
-        let mut verdict = Err("it is not among the Service's backends yet".to_owned());
+        let mut readiness = Err("it is not among the Service's backends yet".to_owned());
         for plan in &entry.plan.frontends {
             for backend in
                 plan.backends.iter().filter(|backend| addresses.contains(&backend.address.ip()))
@@ -28,9 +28,9 @@ impl Core {
                     service,
                     &Target { protocol: plan.frontend.protocol, backend: backend.address },
                 )?;
-                verdict = Ok(());
+                readiness = Ok(());
             }
         }
-        verdict
+        readiness
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     },
     model::Name,
     plan::{self, FrontendPlan, Reach, StatefulMethod, Symptom, Target, Usage},
-    policy::{Cookie, Effect, Finding, Policy, Verdict},
+    policy::{Cookie, Effect, Finding, Policy, ServiceVerdict},
 };
 
 impl Core {
@@ -94,7 +94,7 @@ fn service(core: &Core, name: &Name, entry: &Entry, symptom: Option<Symptom>) ->
     let invalid = core.inputs.objects.invalid.get(name);
     let refusal = invalid.map(|it| Finding::new(&it.field, Effect::Refused, it.problem.clone()));
     let findings = Vec::from_iter(refusal.into_iter().chain(entry.findings().cloned()));
-    let verdict = Verdict::of(&findings);
+    let verdict = ServiceVerdict::of(&findings);
     let policy = entry.served.as_ref().map(|served| &*served.policy);
     let pool = policy.map(|policy| &policy.backend_pool);
     let delays = [
@@ -105,7 +105,7 @@ fn service(core: &Core, name: &Name, entry: &Entry, symptom: Option<Symptom>) ->
     Service {
         name: name.clone(),
         verdict,
-        serving_last_good: verdict == Verdict::Refused
+        serving_last_good: verdict == ServiceVerdict::Refused
             && entry.served.is_some()
             && !entry.is_left_out(),
         findings,

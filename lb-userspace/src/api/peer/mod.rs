@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{GatedPod, Handler, Request, Response, Verdict, WireResult, to_wire};
+use super::{GatedPod, Handler, Request, Response, Readiness, WireResult, to_wire};
 use crate::{
     cluster::{Cipher, Key, Keys},
     listen,
@@ -59,13 +59,13 @@ struct RequestFrame {
 struct ResponseFrame {
     challenge: u64,
     #[serde(rename = "verdicts")]
-    readiness: Vec<Verdict>,
+    readiness: Vec<Readiness>,
     #[serde(rename = "report", default, skip_serializing_if = "Option::is_none")]
     result: Option<WireResult>,
 }
 
 impl AgentEndpoint {
-    pub async fn readiness(&self, pods: &[GatedPod]) -> Result<Vec<Verdict>> {
+    pub async fn readiness(&self, pods: &[GatedPod]) -> Result<Vec<Readiness>> {
         let mut readiness = Vec::new();
         for batch in pods.chunks(BATCH) {
             readiness.extend(self.try_each(batch, None).await?.readiness);

@@ -12,7 +12,7 @@ use crate::{
     api::status::{Backend, FrontendStatus, Listener, Mode, Occupancy, Service, Status},
     cli::output::{BAD, GOOD, HEADING, WARNING, heading, json_name, paint},
     plan::State,
-    policy::{Effect, Verdict},
+    policy::{Effect, ServiceVerdict},
 };
 
 pub fn write(out: &mut Formatter, status: &Status) -> fmt::Result {
@@ -105,7 +105,7 @@ fn tables(out: &mut Formatter, Status { flows, flow_limits, slots, .. }: &Status
 fn service(out: &mut Formatter, service: &Service) -> fmt::Result {
     let name = paint(HEADING, format_args!("Service {}", service.name));
     let verdict =
-        paint(if service.verdict == Verdict::Served { GOOD } else { BAD }, service.verdict);
+        paint(if service.verdict == ServiceVerdict::Served { GOOD } else { BAD }, service.verdict);
     let kept = if service.serving_last_good { "; its last good version keeps serving" } else { "" };
     writeln!(out, "\n{name}: {verdict}{kept}")?;
     service.description.iter().try_for_each(|description| writeln!(out, "  {description}"))?;

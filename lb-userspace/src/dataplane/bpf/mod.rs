@@ -3,7 +3,6 @@
 mod allocator;
 mod attach;
 mod capture;
-mod connection_counts;
 mod counters;
 mod explainer;
 mod filters;

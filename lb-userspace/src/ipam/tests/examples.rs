@@ -45,7 +45,7 @@ fn no_edit_of_the_pools_moves_a_service() {
         world.pool("lan", spec);
         assert_eq!(world.state("a"), "10.0.0.1");
     }
-    assert!(world.outcome("a").warnings[0].contains("10.0.0.1 lies in no AddressPool"));
+    assert!(world.assignment("a").warnings[0].contains("10.0.0.1 lies in no AddressPool"));
     assert_eq!(world.apply("b", json!({SUBNET: "ocid1.x"})), "10.1.0.1");
 }
 
@@ -257,7 +257,7 @@ fn services_on_the_nodes_have_a_port_each_and_never_the_hosts() {
 
     assert_eq!(world.apply("a", json!({"port": 22})), "10.0.0.1 10.0.0.2 PortTaken");
     world.others.remove("nodes");
-    assert_eq!(world.outcome("a").grant.ports, Some([].into()));
+    assert_eq!(world.assignment("a").grant.ports, Some([].into()));
     world.pool("lan", json!({"addresses": ["10.1.0.1/32"]}));
     assert_eq!(world.apply("a", json!({POOL: "lan"})), "10.1.0.1");
     assert_eq!(world.reserved(), ["10.1.0.1", "nodes.x.b"]);

@@ -130,8 +130,8 @@ impl World {
 
         self.services.retain(|entry| !entry.is_deleted);
         for entry in &mut self.services {
-            let Outcome { grant, .. } =
-                self.allocation.outcomes.get(&entry.name).cloned().unwrap_or_default();
+            let Assignment { grant, .. } =
+                self.allocation.assignments.get(&entry.name).cloned().unwrap_or_default();
             let addresses: Vec<_> =
                 grant.addresses.into_iter().chain(grant.node_addresses).collect();
             if !(addresses.is_empty() && entry.is_inherited) {
@@ -145,21 +145,21 @@ impl World {
         assert!((0..20).any(|_| !self.pass() && !self.pass()), "it does not settle");
     }
 
-    fn outcome(&mut self, service: &str) -> Outcome {
+    fn assignment(&mut self, service: &str) -> Assignment {
         self.settle();
-        self.allocation.outcomes.get(&name(service)).cloned().unwrap_or_default()
+        self.allocation.assignments.get(&name(service)).cloned().unwrap_or_default()
     }
 
     /// Such as `10.0.0.1 fd00::1`, `PoolFull` or `10.0.0.1 PortTaken`.
     fn state(&mut self, service: &str) -> String {
-        let Outcome { grant, error, .. } = self.outcome(service);
+        let Assignment { grant, error, .. } = self.assignment(service);
         let addresses =
             grant.addresses.iter().chain(&grant.node_addresses).map(ToString::to_string);
         Vec::from_iter(addresses.chain(error.map(|it| format!("{:?}", it.reason)))).join(" ")
     }
 
     fn message(&mut self, service: &str) -> String {
-        self.outcome(service).error.unwrap().message
+        self.assignment(service).error.unwrap().message
     }
 
     fn reserved(&self) -> Vec<String> {

@@ -72,7 +72,7 @@ impl World {
         let rules = self.rules();
         let mut frontends = BTreeSet::new();
         for entry in &self.services {
-            let Some(Outcome { grant, .. }) = self.allocation.outcomes.get(&entry.name) else {
+            let Some(Assignment { grant, .. }) = self.allocation.assignments.get(&entry.name) else {
                 continue;
             };
             for &address in grant.addresses.iter().chain(&grant.node_addresses) {
@@ -97,13 +97,13 @@ impl World {
             }
         }
         for (name, subject) in before.subjects().difference(&self.subjects()) {
-            let was_waiting = before.allocation.outcomes[name].is_waiting();
+            let was_waiting = before.allocation.assignments[name].is_waiting();
             assert!(edited.as_ref() == Some(name) || was_waiting, "{name} has lost {subject}");
         }
     }
 }
 
-impl Outcome {
+impl Assignment {
     /// Whether the Service waits for an address that an edit of its own asked for.
     fn is_waiting(&self) -> bool {
         self.error.is_some() || self.warnings.iter().any(|warning| !warning.starts_with("it keeps"))

@@ -88,18 +88,18 @@ fn a_frontend_stays_with_its_holder_and_two_services_can_swap() {
         policy
     };
     let [a, b] = ["a", "b"].map(|name| Name { namespace: "default".into(), name: name.into() });
-    let outcomes = |ports: [(u16, u16); 2]| {
+    let versions = |ports: [(u16, u16); 2]| {
         let policies = ports.map(|(current, wanted)| (on(current), on(wanted)));
         let candidate = |name, index: usize| Candidate {
             name,
             current: Some(&policies[index].0),
             wanted: Some(&policies[index].1),
         };
-        admit(&[candidate(&a, 0), candidate(&b, 1)])
+        settle_clashes(&[candidate(&a, 0), candidate(&b, 1)])
             .iter()
-            .map(|admission| admission.outcome)
+            .map(|settlement| settlement.version)
             .collect::<Vec<_>>()
     };
-    assert_eq!(outcomes([(80, 81), (81, 81)]), [Outcome::Current, Outcome::Wanted]);
-    assert_eq!(outcomes([(80, 81), (81, 80)]), [Outcome::Wanted, Outcome::Wanted]);
+    assert_eq!(versions([(80, 81), (81, 81)]), [Version::Current, Version::Wanted]);
+    assert_eq!(versions([(80, 81), (81, 80)]), [Version::Wanted, Version::Wanted]);
 }

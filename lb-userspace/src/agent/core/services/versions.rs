@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::{Entry, Services, entry::Served, queue::Priority};
 use crate::{
     model::{Name, Service, Store, changes},
-    policy::{self, Candidate, Effect, Filters, Outcome, Policy, Rules, Verdict},
+    policy::{self, Candidate, Effect, Filters, Version, Policy, Rules, ServiceVerdict},
 };
 
 impl Services {
@@ -135,16 +135,16 @@ impl Services {
                     [wanted, served].map(|it| it.as_ref().map(|it| &*it.policy));
                 Candidate { name, wanted, current }
             };
-            let admissions = policy::admit(&Vec::from_iter(names.iter().map(candidate)));
+            let settlements = policy::settle_clashes(&Vec::from_iter(names.iter().map(candidate)));
             let changed_before = changed.len();
-            for (name, admission) in names.iter().zip(admissions) {
+            for (name, settlement) in names.iter().zip(settlements) {
                 let Some(entry) = self.entries.get_mut(name) else { continue };
-                let served = match admission.outcome {
-                    Outcome::Wanted => entry.wanted.clone(),
-                    Outcome::Current => entry.served.clone(),
-                    Outcome::Nothing => None,
+                let served = match settlement.version {
+                    Version::Wanted => entry.wanted.clone(),
+                    Version::Current => entry.served.clone(),
+                    Version::Nothing => None,
                 };
-                if replace(&mut entry.clash, admission.clash) != entry.clash {
+                if replace(&mut entry.clash, settlement.clash) != entry.clash {
                     news.insert(name);
                 }
                 if replace(&mut entry.served, served) != entry.served {
@@ -177,9 +177,9 @@ fn log(name: &Name, entry: &Entry) {
     for finding in findings().filter(|finding| finding.effect != Effect::Honoured) {
         warn!("Service {name}: {finding}");
     }
-    match (&entry.served, Verdict::of(findings())) {
+    match (&entry.served, ServiceVerdict::of(findings())) {
         (None, _) => warn!("Service {name} is not served"),
-        (Some(_), Verdict::Refused) => warn!("Service {name} keeps serving its last good version"),
+        (Some(_), ServiceVerdict::Refused) => warn!("Service {name} keeps serving its last good version"),
         (Some(served), _) => {
             let mut frontends = served.policy.frontends().map(|(frontend, _)| frontend.to_string());
             let mut shown = Vec::from_iter(frontends.by_ref().take(SHOWN));

@@ -18,7 +18,7 @@ const HANDSHAKE: Duration = Duration::from_secs(65);
 /// How many unanswered SYNs one pass resets. Their sources may be forged.
 const MAX_SYN_RESETS: u32 = 1024;
 
-type FlowTable<'a> = migrate::Table<'a, FlowEntry>;
+type FlowTable<'a> = migrate::TablePair<'a, FlowEntry>;
 
 pub struct Pass<'a> {
     pub now: Timestamp,

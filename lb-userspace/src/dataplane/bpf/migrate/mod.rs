@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use tracing::info;
 
 pub use self::{
-    generation::for_each_flow, preallocated::PreallocatedMaps, stage::Stage, table::Table,
+    generation::for_each_flow, preallocated::PreallocatedMaps, stage::Stage, table::TablePair,
 };
 use super::{Limits, Pins, Sizes, load};
 

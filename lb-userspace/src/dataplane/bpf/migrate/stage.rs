@@ -17,7 +17,7 @@ use lb_common::pinned::layout::Kind;
 
 use super::{
     generation::{Generation, Shape},
-    table::{Pair, Table},
+    table::{Pair, TablePair},
 };
 use crate::dataplane::bpf::{Limits, Pins, load, sys};
 
@@ -78,9 +78,9 @@ impl Stage {
         Self { pairs, switched: OnceLock::new(), is_emptied: false.into() }
     }
 
-    pub fn table<V: Pod>(&self, kind: Kind) -> Table<'_, V> {
+    pub fn table<V: Pod>(&self, kind: Kind) -> TablePair<'_, V> {
         let pair = &self.pairs[kind as usize];
-        Table { pair, is_switched: self.is_switched(), values: PhantomData }
+        TablePair { pair, is_switched: self.is_switched(), values: PhantomData }
     }
 
     /// Each map, with its name in the programs.

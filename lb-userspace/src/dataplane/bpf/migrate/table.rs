@@ -47,13 +47,13 @@ impl Pair {
 }
 
 #[derive(Clone, Copy)]
-pub struct Table<'a, V> {
+pub struct TablePair<'a, V> {
     pub(super) pair: &'a Pair,
     pub(super) is_switched: bool,
     pub(super) values: PhantomData<V>,
 }
 
-impl<V: Pod> Table<'_, V> {
+impl<V: Pod> TablePair<'_, V> {
     /// Entries may be removed meanwhile.
     pub fn for_each(&self, mut visit: impl FnMut(&Tuple, &V)) -> io::Result<()> {
         self.pair.both().try_for_each(|table| table.map.for_each(&mut visit))

@@ -26,7 +26,7 @@ use crate::{
     },
     model::Frontend,
     plan::Cause,
-    policy::{Effect, Verdict},
+    policy::{Effect, ServiceVerdict},
 };
 
 const PROBE: Check = Check("probe");
@@ -162,7 +162,7 @@ fn services(status: &Status, working: &BTreeSet<Frontend>) -> Vec<Finding> {
             findings.push(SERVICE.split_message(level, &format!("{}: {message}", service.name)));
         };
         let refusals = service.findings.iter().filter(|it| it.effect == Effect::Refused);
-        if service.verdict == Verdict::Refused {
+        if service.verdict == ServiceVerdict::Refused {
             let level = if service.serving_last_good { Level::Warning } else { Level::Failure };
             refusals.for_each(|refusal| quote(level, &refusal.to_string()));
         }

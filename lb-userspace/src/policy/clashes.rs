@@ -13,14 +13,14 @@ pub struct Candidate<'a> {
     pub current: Option<&'a Policy>,
 }
 
-pub struct Admission {
+pub struct Settlement {
     /// Why it cannot have what it wants.
     pub clash: Option<Finding>,
-    pub outcome: Outcome,
+    pub version: Version,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Version {
     Wanted,
     /// Its last good version keeps serving.
     Current,
@@ -28,7 +28,7 @@ pub enum Outcome {
 }
 
 /// A Service keeps a frontend that it has and still wants; any other goes to the first to ask.
-pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
+pub fn settle_clashes(candidates: &[Candidate]) -> Vec<Settlement> {
     let frontends =
         |policy: &Policy| policy.frontends().map(|(frontend, _)| frontend).collect::<Vec<_>>();
     let mut holders: BTreeMap<Frontend, &Name> = BTreeMap::new();
@@ -42,7 +42,7 @@ pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
         holders.extend(kept.map(|frontend| (frontend, name)));
     }
 
-    let mut admissions = Vec::new();
+    let mut settlements = Vec::new();
     for &Candidate { name, wanted, current } in candidates {
         let mut acquire = |policy: &Policy| {
             let wanted = frontends(policy);
@@ -57,14 +57,14 @@ pub fn admit(candidates: &[Candidate]) -> Vec<Admission> {
             holders.extend(wanted.into_iter().map(|frontend| (frontend, name)));
             Ok(())
         };
-        admissions.push(match wanted.map(&mut acquire) {
-            Some(Ok(())) => Admission { clash: None, outcome: Outcome::Wanted },
+        settlements.push(match wanted.map(&mut acquire) {
+            Some(Ok(())) => Settlement { clash: None, version: Version::Wanted },
             refused => {
                 let keeps = current.is_some_and(|current| acquire(current).is_ok());
-                let outcome = if keeps { Outcome::Current } else { Outcome::Nothing };
-                Admission { clash: refused.and_then(Result::err), outcome }
+                let version = if keeps { Version::Current } else { Version::Nothing };
+                Settlement { clash: refused.and_then(Result::err), version }
             }
         });
     }
-    admissions
+    settlements
 }

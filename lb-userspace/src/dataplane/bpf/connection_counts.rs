@@ -1,1 +1,0 @@
-//! The counts of connections are corrected in `frontends/counts.rs`.
