@@ -2,6 +2,7 @@
 //! those that it has.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::Arc,
@@ -56,22 +57,21 @@ pub enum State {
 }
 
 impl Backend {
-    /// One that has no part in the rotation yet. It has a `verdict` if a health check judges it.
+    /// One that has no part in the rotation yet. If a health check judges it, `checked` has
+    /// the failure, if any.
     pub(super) fn new(
         address: SocketAddr,
         endpoint: &Endpoint,
         node: Option<&NodeName>,
-        verdict: Option<Option<&Failure>>,
+        checked: Option<Option<&Failure>>,
         policy: &Policy,
         cluster: &Cluster,
     ) -> Self {
-        let (view, failure) = (node.map(|node| &cluster.nodes[node]), verdict.flatten());
+        let (view, failure) = (node.map(|node| &cluster.nodes[node]), checked.flatten());
         let state = match endpoint {
             _ if view.is_some_and(|view| !view.alive) => State::NodeDown,
-            Endpoint { ready: true, .. } if failure.is_some_and(|failure| failure.down) => {
-                State::Unhealthy
-            }
-            Endpoint { ready: true, .. } if verdict.is_some() => State::Healthy,
+            Endpoint { ready: true, .. } if failure.is_some_and(|it| it.down) => State::Unhealthy,
+            Endpoint { ready: true, .. } if checked.is_some() => State::Healthy,
             Endpoint { ready: true, .. } => State::Unprobed,
             Endpoint { serving: true, terminating: true, .. } => State::Draining,
             _ => State::NotReady,
@@ -161,7 +161,7 @@ pub(super) fn caveat(backend: &Backend, policy: &Policy, this: &NodeView) -> Opt
 pub const FORWARDING_SETTINGS: [&str; 2] =
     ["net.ipv4.conf.*.forwarding and net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"];
 
-/// The sysctl that keeps a backend's `node` node from passing packets on to it.
+/// The sysctl that keeps a backend's `node` from passing packets on to it.
 pub(super) fn missing_setting(backend: &Backend, node: &NodeView) -> Option<&'static str> {
     let address = backend.address.ip();
     let forwards = node.has_address(address) || node.network.forwards[Family::of(address).index()];
@@ -184,21 +184,23 @@ pub fn locate<'a>(endpoint: &Endpoint, cluster: &'a Cluster) -> Option<&'a NodeN
     cluster.nodes.iter().find(|(_, view)| holds(view)).map(|(name, _)| name)
 }
 
-/// The places in `backends` of those that get new flows, out of the ones that `may`. Backups, and
-/// those on a drained node, do only if none of the others is as fit. With it comes a warning, if
-/// there is cause for one.
-pub(super) fn rotation(
-    backends: &[Backend],
+const NO_ENDPOINTS: &str = "has no endpoints, so it refuses connections; check that an \
+    EndpointSlice lists some, with a port of this name and protocol";
+const NONE_ABLE: &str = "refuses connections: each ready endpoint has weight 0, or is on a node \
+    that takes no traffic from outside";
+
+/// Calls `choose` on the backends that get new flows, out of the ones that `may`. Backups, and those
+/// on a drained node, do only if none of the others is as fit. Returns a warning, if there is cause.
+pub(super) fn choose_rotation(
+    backends: &mut [Backend],
     may: impl Fn(&Backend) -> bool,
-) -> (Vec<usize>, Option<String>) {
-    let none = |why: &str| (Vec::new(), Some(why.to_owned()));
+    choose: impl FnMut(&mut Backend),
+) -> Option<Cow<'static, str>> {
     if backends.is_empty() {
-        return none(
-            "has no endpoints, so it refuses connections; check that an EndpointSlice lists some, with a port of this name and protocol",
-        );
+        return Some(NO_ENDPOINTS.into());
     }
     if backends.iter().all(|backend| backend.state >= State::NotReady) {
-        return none("has no ready endpoint on a live node, so it refuses connections");
+        return Some("has no ready endpoint on a live node, so it refuses connections".into());
     }
     let fitness = |backend: &Backend| {
         let is_able = backend.state < State::NotReady && backend.weight > 0 && may(backend);
@@ -206,20 +208,15 @@ pub(super) fn rotation(
         is_able.then_some((state, backend.is_drained, backend.is_backup))
     };
     let Some(best) = backends.iter().filter_map(fitness).min() else {
-        return none(
-            "refuses connections: each ready endpoint has weight 0, or is on a node that takes no traffic from outside",
-        );
+        return Some(NONE_ABLE.into());
     };
-    let mut chosen: Vec<_> =
-        (0..backends.len()).filter(|&index| fitness(&backends[index]) == Some(best)).collect();
-    let warning = if chosen.len() > MAX_BACKENDS {
-        Some(format!(
+    let mut fittest = backends.iter_mut().filter(|backend| fitness(backend) == Some(best));
+    fittest.by_ref().take(MAX_BACKENDS).for_each(choose);
+    if fittest.next().is_some() {
+        return Some(Cow::Owned(format!(
             "has more backends than the limit of {MAX_BACKENDS}, and only that many get flows; split the Service"
-        ))
-    } else {
-        (best.0 == State::Unhealthy)
-            .then(|| "has all its backends failing their probes; the Ready ones stay in use".into())
-    };
-    chosen.truncate(MAX_BACKENDS);
-    (chosen, warning)
+        )));
+    }
+    (best.0 == State::Unhealthy)
+        .then(|| "has all its backends failing their probes; the Ready ones stay in use".into())
 }

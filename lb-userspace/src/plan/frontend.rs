@@ -15,7 +15,7 @@ use lb_common::{
 
 use super::{
     Backend, Cluster, Failure, HealthCheck, HttpPlan, NodeView, PlanInput, Reach, TableEntry,
-    Target, backends, health_checks::Verdicts, http, owner, symptom::NO_NODE,
+    Target, backends, health_checks::HealthLookup, http, owner, symptom::NO_NODE,
 };
 use crate::{
     model::{Endpoint, Frontend, Name, NodeName, Protocol},
@@ -41,7 +41,7 @@ pub struct FrontendPlan {
     /// What an entry node hashes.
     pub method: Method,
     pub stateful: Option<StatefulMethod>,
-    /// `None` admits everyone.
+    /// `None` allows everyone.
     pub filter: Option<Filter>,
     /// Its address is this node's own.
     pub is_at_this_node: bool,
@@ -75,12 +75,7 @@ impl StatefulMethod {
         self.algorithm == Algorithm::LEAST || self.limit.is_some()
     }
 
-    fn of(
-        policy: &Policy,
-        frontend: Frontend,
-        excluded_nodes: &BTreeSet<NodeName>,
-        cluster: &Cluster,
-    ) -> Option<Self> {
+    fn of(policy: &Policy, vip: IpAddr, plan: &ServicePlan, cluster: &Cluster) -> Option<Self> {
         let (affinity, limit) = (policy.affinity, policy.connection_limit);
         let (algorithm, method) = match policy.balancing {
             Balancing::Hash(_) if affinity.is_none() && limit.is_none() => return None,
@@ -89,21 +84,15 @@ impl StatefulMethod {
             Balancing::LeastConnections => (Algorithm::LEAST, Method::default()),
         };
         let scheduler = |(name, view): (&NodeName, &NodeView)| {
-            let address = view.node.internal.iter().min().unwrap_or(&frontend.address);
+            let address = view.node.internal.iter().min().unwrap_or(&vip);
             TableEntry { backend: SocketAddr::new(*address, 0), node: name.clone(), weight: 1 }
         };
-        let able = cluster
-            .nodes
-            .iter()
-            .filter(|(name, view)| view.alive && !excluded_nodes.contains(*name));
+        let able = plan.entry_nodes(cluster);
         let all_drain = able.clone().all(|(_, view)| view.is_draining);
         let able = able.filter(|(_, view)| all_drain || !view.is_draining);
         let schedulers = if limit.is_some() {
             // One node's count is exact; several could each take the last place.
-            able.max_by_key(|(name, _)| owner::rank(frontend.address, name))
-                .map(scheduler)
-                .into_iter()
-                .collect()
+            Vec::from_iter(able.max_by_key(|(name, _)| owner::rank(vip, name)).map(scheduler))
         } else {
             able.map(scheduler).collect()
         };
@@ -130,9 +119,7 @@ impl FrontendPlan {
             weight: backend.weight,
         };
         let open = self.targets().iter().filter(|target| target.takes_outside_flows);
-        self.stateful
-            .as_ref()
-            .map_or_else(|| open.map(entry).collect(), |stateful| stateful.schedulers.clone())
+        self.stateful.as_ref().map_or_else(|| open.map(entry).collect(), |it| it.schedulers.clone())
     }
 }
 
@@ -151,21 +138,21 @@ pub fn plan<'a>(
     plan.exclude_nodes(policy, cluster);
     let reach = |&address: &IpAddr| (address, Reach::of(address, rules, cluster));
     let reaches = BTreeMap::from_iter(policy.addresses.iter().map(reach));
-    let mut verdicts = Verdicts::new(policy, slices, failures);
+    let mut health = HealthLookup::new(policy, slices, &failures);
+    let toward_listeners = policy.http.as_ref().map(|_| http::toward_listeners(policy));
     for (frontend, port) in policy.frontends() {
         let reach = reaches[&frontend.address];
         let endpoints =
             backends::endpoints(slices, Family::of(frontend.address), port, &mut plan.warnings);
-        let mut backends = plan.backends(policy, frontend, &endpoints, cluster, &mut verdicts);
+        let mut backends = plan.backends(policy, frontend, &endpoints, cluster, &mut health);
         plan.rotate(policy, frontend, &mut backends);
-        let settings = policy.http.as_ref().filter(|_| frontend.protocol == Protocol::Tcp);
-        let http = settings.map(|settings| {
+        let is_tcp = frontend.protocol == Protocol::Tcp;
+        let http = policy.http.as_ref().filter(|_| is_tcp).map(|settings| {
             let listeners = plan.listeners(policy, frontend.address, cluster);
             HttpPlan::new(name, (policy, settings), listeners, &backends, &endpoints).into()
         });
-        let toward_listeners = settings.map(|_| http::toward_listeners(policy));
-        let policy = toward_listeners.as_ref().unwrap_or(policy);
-        let stateful = StatefulMethod::of(policy, frontend, &plan.excluded_nodes, cluster);
+        let policy = toward_listeners.as_ref().filter(|_| is_tcp).unwrap_or(policy);
+        let stateful = StatefulMethod::of(policy, frontend.address, &plan, cluster);
         let is_udp = frontend.protocol == Protocol::Udp;
         plan.frontends.push(FrontendPlan {
             frontend,
@@ -181,11 +168,7 @@ pub fn plan<'a>(
             // At layer 2 one node receives everything, and keeping it there would idle the others.
             prefers_local: policy.local && stateful.is_none() && reach != Reach::Layer2,
             keeps_destination: policy.preserve_destination,
-            proxy: if frontend.protocol == Protocol::Tcp {
-                policy.proxy
-            } else {
-                proxy::Version::NONE
-            },
+            proxy: if is_tcp { policy.proxy } else { proxy::Version::NONE },
             idle: if is_udp { policy.timeouts.udp_idle } else { policy.timeouts.idle },
             connect: policy.timeouts.connect.filter(|_| !is_udp),
             stateful,
@@ -200,44 +183,44 @@ pub fn plan<'a>(
 }
 
 impl ServicePlan {
+    /// The live nodes that take its traffic from outside.
+    fn entry_nodes<'a>(
+        &self,
+        cluster: &'a Cluster,
+    ) -> impl Iterator<Item = (&'a NodeName, &'a NodeView)> + Clone {
+        cluster.nodes.iter().filter(|(name, it)| it.alive && !self.excluded_nodes.contains(*name))
+    }
+
     pub(super) fn has_no_node(&self, cluster: &Cluster) -> bool {
-        cluster.nodes.iter().all(|(name, view)| !view.alive || self.excluded_nodes.contains(name))
+        self.entry_nodes(cluster).next().is_none()
     }
 
     fn exclude_nodes(&mut self, policy: &Policy, cluster: &Cluster) {
         if cluster.standalone {
-            if !policy.nodes.selects_all() {
-                self.warnings.insert(
-                    "there are no Node objects to select from, so this node takes its traffic"
-                        .into(),
-                );
-            }
+            let why = "there are no Node objects to select from, so this node takes its traffic";
+            self.warnings.extend((!policy.nodes.selects_all()).then(|| why.into()));
             return;
         }
-        let is_excluded =
-            |view: &NodeView| view.node.is_excluded() || !policy.nodes.matches(&view.node.labels);
-        self.excluded_nodes.extend(
-            cluster
-                .nodes
-                .iter()
-                .filter(|(_, view)| is_excluded(view))
-                .map(|(name, _)| name.clone()),
-        );
+        for (name, NodeView { node, .. }) in &cluster.nodes {
+            if node.is_excluded() || !policy.nodes.matches(&node.labels) {
+                self.excluded_nodes.insert(name.clone());
+            }
+        }
         if self.has_no_node(cluster) {
             self.warnings.insert(NO_NODE.into());
         }
     }
 
-    fn backends<'a>(
+    fn backends(
         &mut self,
         policy: &Policy,
         frontend: Frontend,
         endpoints: &BTreeMap<SocketAddr, &Endpoint>,
         cluster: &Cluster,
-        verdicts: &mut Verdicts<'a, impl Fn(&str) -> &'a [Failure]>,
+        health: &mut HealthLookup,
     ) -> Vec<Backend> {
         let spec = policy.health_checks.of(frontend.protocol);
-        let mut backends = Vec::new();
+        let mut backends = Vec::with_capacity(endpoints.len());
         for (&address, endpoint) in endpoints {
             let node = backends::locate(endpoint, cluster);
             // Its Node may have been deleted because it is dead.
@@ -252,19 +235,16 @@ impl ServicePlan {
                 continue;
             }
             let target = Target { protocol: frontend.protocol, backend: address };
-            let judge = verdicts.judge_of(target);
             // Every node judges a plain server for itself.
-            let verdict = judge.map(|it| verdicts.failure(node.unwrap_or(&cluster.this), it));
-            let backend = Backend::new(address, endpoint, node, verdict, policy, cluster);
+            let reporter = node.unwrap_or(&cluster.this);
+            let checked = health.judge_of(target).map(|judge| health.failure(reporter, judge));
+            let backend = Backend::new(address, endpoint, node, checked, policy, cluster);
             if matches!(backend.locality, Locality::HERE | Locality::PLAIN_SERVER) {
-                self.warnings.extend(backends::caveat(
-                    &backend,
-                    policy,
-                    &cluster.nodes[&cluster.this],
-                ));
-                self.health_checks.extend(
-                    spec.clone().map(|spec| (target, HealthCheck { spec, ready: endpoint.ready })),
-                );
+                let this = &cluster.nodes[&cluster.this];
+                self.warnings.extend(backends::caveat(&backend, policy, this));
+                if let Some(spec) = spec.clone() {
+                    self.health_checks.insert(target, HealthCheck { spec, ready: endpoint.ready });
+                }
             }
             backends.push(backend);
         }
@@ -277,13 +257,10 @@ impl ServicePlan {
             self.warnings.insert("its admin state is down, so it refuses connections".into());
             return;
         }
-        let (inside, _) = backends::rotation(backends, |_| true);
-        let (outside, warning) = backends::rotation(backends, |backend| {
-            !(policy.local && self.excluded_nodes.contains(&*backend.node))
-        });
+        backends::choose_rotation(backends, |_| true, |it| it.takes_hairpin_flows = true);
+        let may = |it: &Backend| !(policy.local && self.excluded_nodes.contains(&*it.node));
+        let warning = backends::choose_rotation(backends, may, |it| it.takes_outside_flows = true);
         self.warnings.extend(warning.map(|warning| format!("{frontend} {warning}")));
-        inside.into_iter().for_each(|index| backends[index].takes_hairpin_flows = true);
-        outside.into_iter().for_each(|index| backends[index].takes_outside_flows = true);
         backends.iter_mut().for_each(|backend| backend.serving |= backend.is_in_rotation());
     }
 }
@@ -378,14 +355,14 @@ mod tests {
         let plan = planned([READY, READY, LEAVING], &[2], &cluster);
         assert_eq!(states(&plan), [(Healthy, true), (Unhealthy, false), (Draining, false)]);
         assert!(plan.warnings.is_empty());
-        assert_eq!(plan.health_checks.len(), 1, "a node probes only its own");
+        assert_eq!(plan.health_checks.len(), 1, "a node checks only its own");
 
         let plan = planned([STARTING, LEAVING, STARTING], &[], &cluster);
         assert_eq!(states(&plan), [(NotReady, false), (Draining, true), (NotReady, false)]);
     }
 
     #[test]
-    fn a_port_with_no_probe_follows_that_of_the_same_backend_and_number() {
+    fn a_port_with_no_health_check_follows_that_of_the_same_backend_and_number() {
         let plan = planned([READY; 3], &[2], &Cluster::example(3));
         let second = plan.frontends.iter().map(|plan| &plan.backends[1]);
         let seen = second.map(|backend| (backend.state, backend.is_in_rotation()));
@@ -433,7 +410,7 @@ mod tests {
     }
 
     #[test]
-    fn an_endpoint_on_no_known_node_is_a_plain_server_that_every_node_probes() {
+    fn an_endpoint_on_no_known_node_is_a_plain_server_that_every_node_checks() {
         let plan = planned([READY; 3], &[], &Cluster::example(2));
         let server = &plan.frontends[0].backends[2];
         assert_eq!(

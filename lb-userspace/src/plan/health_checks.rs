@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{EndpointSlice, NodeName, Protocol},
+    model::{EndpointSlice, NodeName, Protocol, ServicePort},
     policy::{HealthCheckSpec, HealthChecks, Policy},
 };
 
@@ -40,24 +40,26 @@ pub struct Failure {
 }
 
 /// Finds which health check speaks for a backend, and what its node has said of that.
-pub(super) struct Verdicts<'a, F> {
-    checks: HealthChecks,
+pub(super) struct HealthLookup<'a, 'r> {
+    checks: &'a HealthChecks,
     /// The sockets that are checked, if any port is not.
     checked: BTreeMap<SocketAddr, Protocol>,
-    reports: F,
-    by_node: BTreeMap<NodeName, BTreeMap<Target, &'a Failure>>,
+    reports: &'a dyn Fn(&str) -> &'r [Failure],
+    by_node: BTreeMap<NodeName, BTreeMap<Target, &'r Failure>>,
 }
 
-impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {
+impl<'a, 'r> HealthLookup<'a, 'r> {
     /// `reports` gives what a node has said of its backends of this Service.
-    pub fn new(policy: &Policy, slices: &[Arc<EndpointSlice>], reports: F) -> Self {
-        let checks = policy.health_checks.clone();
-        let (with, without): (Vec<_>, Vec<_>) =
-            policy.ports.iter().partition(|port| checks.of(port.protocol).is_some());
-        let mut checked = BTreeMap::new();
-        for port in with.into_iter().filter(|_| !without.is_empty()) {
-            for (slice, target) in slices.iter().filter_map(|it| Some((it, it.target_port(port)?)))
-            {
+    pub fn new(
+        Policy { ports, health_checks: checks, .. }: &'a Policy,
+        slices: &[Arc<EndpointSlice>],
+        reports: &'a dyn Fn(&str) -> &'r [Failure],
+    ) -> Self {
+        let is_checked = |port: &ServicePort| checks.of(port.protocol).is_some();
+        let (is_needed, mut checked) = (!ports.iter().all(is_checked), BTreeMap::new());
+        for port in ports.iter().filter(|port| is_needed && is_checked(port)) {
+            for slice in slices {
+                let Some(target) = slice.target_port(port) else { continue };
                 let sockets = slice.endpoints.iter().map(|it| SocketAddr::new(it.address, target));
                 checked.extend(sockets.map(|socket| (socket, port.protocol)));
             }
@@ -74,7 +76,7 @@ impl<'a, F: Fn(&str) -> &'a [Failure]> Verdicts<'a, F> {
         }
     }
 
-    pub fn failure(&mut self, node: &str, target: Target) -> Option<&'a Failure> {
+    pub fn failure(&mut self, node: &str, target: Target) -> Option<&'r Failure> {
         let failures = Some((self.reports)(node)).filter(|failures| !failures.is_empty())?;
         let index = || failures.iter().map(|failure| (failure.target, failure)).collect();
         self.by_node.entry(node.into()).or_insert_with(index).get(&target).copied()

@@ -95,11 +95,8 @@ impl History {
     /// The node of every backend that it mentions.
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
         let former = self.former.iter().map(|(_, entries)| entries);
-        self.earlier()
-            .chain(former)
-            .chain([&self.current])
-            .flatten()
-            .map(|entry| entry.node.as_str())
+        let sets = self.earlier().chain(former).chain([&self.current]);
+        sets.flatten().map(|entry| entry.node.as_str())
     }
 
     /// Each bucket's index into the present entries.
@@ -182,8 +179,8 @@ impl<'a> NodeTable<'a> {
 
     /// The node that each bucket has in a table of these.
     pub fn of(rotation: &'a [TableEntry]) -> Self {
-        let (nodes, table) =
-            (Self::among(rotation.iter().map(|entry| entry.node.as_str())), table_of(rotation));
+        let nodes = Self::among(rotation.iter().map(|entry| entry.node.as_str()));
+        let table = table_of(rotation);
         Self { buckets: nodes.spread(rotation, &table, table.len()), ..nodes }
     }
 
@@ -195,16 +192,15 @@ impl<'a> NodeTable<'a> {
         std::iter::once(None).chain(self.nodes.iter().copied().map(Some))
     }
 
-    /// The nodes that a `table` of these `nodes` names, stretched to `size` buckets.
+    /// The nodes that a `table` of these `entries` names, stretched to `size` buckets.
     fn spread(&self, entries: &[TableEntry], table: &[u16], size: usize) -> Vec<u16> {
         let number = |entry: &TableEntry| {
             self.nodes.binary_search(&&*entry.node).map_or(Self::NONE, |index| index as u16 + 1)
         };
-        let (numbers, mut buckets) =
-            (Vec::from_iter(entries.iter().map(number)), vec![Self::NONE; size]);
-        for (run, &index) in
-            buckets.chunks_mut(size.checked_div(table.len()).unwrap_or(1)).zip(table)
-        {
+        let numbers = Vec::from_iter(entries.iter().map(number));
+        let mut buckets = vec![Self::NONE; size];
+        let run_len = size.checked_div(table.len()).unwrap_or(1);
+        for (run, &index) in buckets.chunks_mut(run_len).zip(table) {
             run.fill(numbers[usize::from(index)]);
         }
         buckets

@@ -15,9 +15,9 @@ use crate::{model::Frontend, policy::Filter};
 /// Whom a socket of the host's may talk to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostFilter {
-    /// The clients that any of these admits.
+    /// The clients that any of these allows.
     pub filters: BTreeSet<Filter>,
-    /// And these, which stand for a client that has been admitted already.
+    /// And these, which stand for a client that has been allowed already.
     pub hosts: BTreeSet<IpAddr>,
     /// It is at the node's own address, which health checks and ClusterIPs lead to as well.
     pub is_node_address: bool,
@@ -40,13 +40,9 @@ pub(super) fn host_filters(summaries: &[&FrontendSummary], this: &NodeView) -> H
         let (vip, mut host_filter) = (frontend.address, HostFilter::default());
         if local.contains(&vip) {
             // The host's own processes dial it from that very address.
-            let is_admitted = this
-                .node
-                .internal
-                .iter()
-                .chain(&this.network.addresses)
-                .any(|&own| !own.is_loopback() && filter.admits(own));
-            host_filter.hosts.extend(is_admitted.then_some(vip));
+            let mut own = this.node.internal.iter().chain(&this.network.addresses);
+            let is_allowed = own.any(|&own| !own.is_loopback() && filter.admits(own));
+            host_filter.hosts.extend(is_allowed.then_some(vip));
         } else if reach == Reach::Node
             && this.has_address(vip)
             && listened.contains(&(frontend.protocol, frontend.port))

@@ -23,7 +23,7 @@ use crate::{
 const IDLE: Duration = Duration::from_secs(60);
 const CONNECT: Duration = Duration::from_secs(5);
 /// The datapath resets an idle connection this long after a listener would have given up on it.
-const LAST_WORD: Duration = Duration::from_secs(5);
+const RESET_DELAY: Duration = Duration::from_secs(5);
 
 /// What an agent says of its listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,10 +110,8 @@ impl ServicePlan {
         if listeners.is_empty() {
             self.warnings.insert(format!("no node listens for HTTP at an address of the family of {vip}, so it refuses connections"));
         }
-        let (open, _) = backends::rotation(&listeners, |it| {
-            it.serving && !self.excluded_nodes.contains(&*it.node)
-        });
-        open.into_iter().for_each(|index| listeners[index].takes_outside_flows = true);
+        let may = |it: &Backend| it.serving && !self.excluded_nodes.contains(&*it.node);
+        backends::choose_rotation(&mut listeners, may, |it| it.takes_outside_flows = true);
         listeners
     }
 }
@@ -159,9 +157,8 @@ impl HttpPlan {
 
     /// Whether this node's listener should have its clients go elsewhere.
     pub fn sheds_clients(&self) -> bool {
-        self.listeners
-            .iter()
-            .any(|it| it.locality == Locality::HERE && it.is_drained && !it.takes_outside_flows)
+        let mut own = self.listeners.iter().filter(|it| it.locality == Locality::HERE);
+        own.any(|it| it.is_drained && !it.takes_outside_flows)
     }
 }
 
@@ -173,7 +170,7 @@ pub(super) fn toward_listeners(policy: &Policy) -> Policy {
     left.balancing =
         Balancing::Hash(if is_stateful { Method::TWO_TUPLE } else { Method::FIVE_TUPLE });
     (left.affinity, left.local, left.timeouts.connect) = (None, false, None);
-    let margin = policy.timeouts.connect.unwrap_or(CONNECT) * HttpPlan::ATTEMPTS + LAST_WORD;
+    let margin = policy.timeouts.connect.unwrap_or(CONNECT) * HttpPlan::ATTEMPTS + RESET_DELAY;
     left.timeouts.idle = policy.timeouts.idle.map(|idle| (idle + margin).min(Timeouts::LONGEST));
     left
 }

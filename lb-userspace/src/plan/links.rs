@@ -42,11 +42,8 @@ impl Links {
         has_a_vip: impl Fn(&IpNet) -> bool,
     ) -> Self {
         let select = |wanted: &dyn Fn(&Device) -> bool| -> BTreeSet<IfIndex> {
-            host.devices
-                .values()
-                .filter(|device| device.mac.is_some() && wanted(device))
-                .map(|device| device.index)
-                .collect()
+            let ethernet = host.devices.values().filter(|device| device.mac.is_some());
+            ethernet.filter(|device| wanted(device)).map(|device| device.index).collect()
         };
         let is_pod_bridge = |bridge: &Device| {
             let mut ports = host.devices.values().filter(|port| port.bridge == Some(bridge.index));
@@ -81,14 +78,11 @@ impl Links {
     }
 
     pub fn network(&self, host: &Host) -> Network {
-        let subnets = self
-            .uplinks(host)
-            .filter(|device| device.has_carrier)
-            .flat_map(|device| device.subnets.clone());
+        let linked = self.uplinks(host).filter(|device| device.has_carrier);
         Network {
             addresses: host.own_addresses().map(|(address, _)| address).collect(),
             forwards: self.forwards(host),
-            subnets: subnets.collect(),
+            subnets: linked.flat_map(|device| &device.subnets).copied().collect(),
             has_bare_uplink: self.bare(host).is_some(),
         }
     }
@@ -127,8 +121,8 @@ impl Links {
             Some("wireguard" | "tun") => device.routes.iter().any(leads_to_pods),
             _ => false,
         };
-        let routes = inner().filter(|_| nodes.len() == 1).flat_map(|device| device.routes.clone());
-        Interior { has_overlay: inner().any(is_overlay), routes: routes.collect() }
+        let routes = inner().filter(|_| nodes.len() == 1).flat_map(|device| &device.routes);
+        Interior { has_overlay: inner().any(is_overlay), routes: routes.copied().collect() }
     }
 
     /// The network that an uplink is on, under a name that every node on it arrives at.
@@ -224,30 +218,20 @@ pub fn tunnels(cluster: &Cluster, host: &Host, links: &Links) -> Tunnels {
             let device = host.devices.get(&hop.device)?;
             let mtu = device.mtu.saturating_sub(tunnel::overhead(outer));
             let is_veth = device.kind.as_deref() == Some("veth");
-            Some(Link {
-                device: hop.device,
-                own_mac: device.mac?,
-                next_hop: hop.mac?,
-                mtu,
-                is_veth,
-            })
+            let (own_mac, next_hop) = (device.mac?, hop.mac?);
+            Some(Link { device: hop.device, own_mac, next_hop, mtu, is_veth })
         };
         Some(TunnelRoute { src, dst, link: link() })
     };
-    cluster
-        .peers()
-        .map(|(name, peer)| (name.clone(), outers.map(|outer| route(peer, outer))))
-        .collect()
+    let routes = |peer| outers.map(|outer| route(peer, outer));
+    cluster.peers().map(|(name, peer)| (name.clone(), routes(peer))).collect()
 }
 
 /// By family, the largest TCP segment that fits in the tunnel on every uplink.
 pub fn segment_sizes(cluster: &Cluster, host: &Host, links: &Links) -> [u16; 2] {
     let mtu = links.uplinks(host).map(|device| device.mtu).min().unwrap_or(u32::MAX);
-    let mtu = mtu.saturating_sub(if links.is_multihomed(host) {
-        size_of::<tunnel::IngressHop>() as u32
-    } else {
-        0
-    });
+    let ingress_hop = if links.is_multihomed(host) { size_of::<tunnel::IngressHop>() } else { 0 };
+    let mtu = mtu.saturating_sub(ingress_hop as u32);
     Family::BOTH.map(|inner| {
         let headers =
             tunnel::overhead(cluster.tunnel_family(inner)) + inner.header_len() + TCP_HEADER_LEN;

@@ -81,12 +81,8 @@ impl Preferences {
     fn new(backend: &SocketAddr, ordinal: u64, size: usize) -> Self {
         let identity = Hasher::default().addr(&backend.ip().into()).word(ordinal);
         let key = |number| identity.word(number).finish() >> 32;
-        Self {
-            position: key(1),
-            stride: key(2) | 1,
-            scramble: key(3) | 1,
-            bits: size.trailing_zeros(),
-        }
+        let bits = size.trailing_zeros();
+        Self { position: key(1), stride: key(2) | 1, scramble: key(3) | 1, bits }
     }
 }
 

@@ -16,7 +16,6 @@ pub mod maglev;
 mod nat;
 mod node_addresses;
 mod owner;
-
 mod quota;
 mod reach;
 mod relay;

@@ -35,6 +35,18 @@ pub(super) fn rank(vip: IpAddr, node: &str) -> u64 {
     hash(Hasher::default().addr(&vip.into()), node)
 }
 
+/// The nodes on a VIP's subnet or, if it is on nobody's, those with an uplink that has no address.
+/// With none of those either, all that have a link.
+fn able_to_answer(vip: IpAddr, cluster: &Cluster) -> impl Iterator<Item = (&NodeName, &NodeView)> {
+    let tiers: [fn(&NodeView, IpAddr) -> bool; 3] = [
+        NodeView::is_connected_to,
+        |view, _| view.network.has_bare_uplink,
+        |view, _| !view.network.subnets.is_empty(),
+    ];
+    let first = tiers.into_iter().find(|fits| cluster.nodes.values().any(|view| fits(view, vip)));
+    cluster.nodes.iter().filter(move |(_, view)| first.is_some_and(|fits| fits(view, vip)))
+}
+
 /// The nodes with a live agent that could own `vip`, the first choice first. It has a
 /// placement for each frontend.
 pub fn candidates<'a>(
@@ -44,22 +56,16 @@ pub fn candidates<'a>(
 ) -> Vec<Candidate<'a>> {
     let count =
         |holds: &dyn Fn(&Placement) -> bool| placements.iter().filter(|it| holds(it)).count();
-    let candidate = |(name, view): (&'a NodeName, &NodeView)| {
+    let candidate = |(node, view): (&'a NodeName, &NodeView)| {
         let priority = OwnerPriority {
-            frontends: count(&|it| !it.excluded_nodes.contains(name)),
+            frontends: count(&|it| !it.excluded_nodes.contains(node)),
             is_staying: !view.is_draining,
-            preferred: count(&|it| it.preferred.contains(name)),
+            preferred: count(&|it| it.preferred.contains(node)),
         };
-        let is_ready = view.alive && view.is_ready;
-        (view.agent_alive && priority.frontends > 0).then_some(Candidate {
-            node: name,
-            priority,
-            is_ready,
-        })
+        let candidate = Candidate { node, priority, is_ready: view.alive && view.is_ready };
+        (view.agent_alive && priority.frontends > 0).then_some(candidate)
     };
-    let mut candidates: Vec<_> =
-        cluster.able_to_answer(vip).into_iter().filter_map(candidate).collect();
-
+    let mut candidates = Vec::from_iter(able_to_answer(vip, cluster).filter_map(candidate));
     candidates.sort_by_cached_key(|&Candidate { node, priority, .. }| {
         let is_sound = count(&|it| it.failing.contains(node)) == 0;
         Reverse((priority, is_sound, rank(vip, node), node))

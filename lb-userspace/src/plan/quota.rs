@@ -128,8 +128,7 @@ impl Account {
     pub fn shortage(&self, wanted: Usage) -> Option<String> {
         let (excess, Usage { frontends, backends, table_bytes, ranges }) =
             (wanted - self.allowance(), self.ceiling);
-        let no_room =
-            |what: String, advice| format!("there is no room for more than {what}; {advice}");
+        let no_room = |what, advice| format!("there is no room for more than {what}; {advice}");
         Some(if excess.backends > 0 && wanted.backends > limits::BACKENDS {
             format!(
                 "its frontends have {} backends together, over the limit of {} for one Service; split it",
@@ -164,15 +163,13 @@ impl PlanInput<'_> {
         let of_family = |family| {
             let addresses = policy.addresses.iter().filter(|&&it| Family::of(it) == family);
             let has_a_stand_in = addresses.clone().any(|&address| rules.is_node_address(address));
-            let (addresses, ports) =
-                (addresses.count() + usize::from(has_a_stand_in), policy.ports.len());
+            let addresses = addresses.count() + usize::from(has_a_stand_in);
+            let ports = policy.ports.len();
             let slices = self.slices.iter().filter(|slice| slice.family == family);
             let endpoints: usize =
                 slices.map(|it| it.ports.len().min(ports) * it.endpoints.len()).sum();
-            Usage::of_frontends(
-                addresses * ports,
-                addresses * (endpoints.max(ports) + ports * helpers),
-            )
+            let backends = endpoints.max(ports) + ports * helpers;
+            Usage::of_frontends(addresses * ports, addresses * backends)
         };
         let usage = of_family(Family::V4) + of_family(Family::V6);
         Usage {
@@ -196,7 +193,7 @@ impl PlanInput<'_> {
         if self.usage(rules).ranges > allowance.ranges {
             self.filters = Cow::Owned(Filters::closing(&self.policy));
         }
-        let fits = |spec: &Self| spec.usage(rules).is_within(allowance);
+        let fits = |input: &PlanInput| input.usage(rules).is_within(allowance);
         // No held frontend loses an endpoint for the sake of a new one.
         if !fits(&self) {
             let (addresses, ports): (BTreeSet<_>, BTreeSet<_>) =
@@ -211,11 +208,11 @@ impl PlanInput<'_> {
             return self;
         }
 
-        let places = places(&self.slices, rank);
+        let positions = positions(&self.slices, rank);
         let with = |count: usize| {
             let cut = |slice: &Arc<EndpointSlice>| {
                 let mut slice = EndpointSlice::clone(slice);
-                slice.endpoints.retain(|endpoint| places[&endpoint.address] < count);
+                slice.endpoints.retain(|endpoint| positions[&endpoint.address] < count);
                 Arc::new(slice)
             };
             PlanInput {
@@ -224,26 +221,26 @@ impl PlanInput<'_> {
                 slices: self.slices.iter().map(cut).collect(),
             }
         };
-        let counts = Vec::from_iter(1..=places.len());
-        let most = counts.partition_point(|&count| with(count).usage(rules).is_within(allowance));
+        let counts = Vec::from_iter(1..=positions.len());
+        let most = counts.partition_point(|&count| fits(&with(count)));
         self.slices = with(most.max(1)).slices.into_owned().into();
         self
     }
 }
 
-/// Each address's place among those of its family, from the highest `rank` down.
-fn places<R: Ord>(
+/// Each address's position among those of its family, from the highest `rank` down.
+fn positions<R: Ord>(
     slices: &[Arc<EndpointSlice>],
     rank: impl Fn(&Endpoint) -> R,
 ) -> BTreeMap<IpAddr, usize> {
     let mut endpoints = Vec::from_iter(slices.iter().flat_map(|slice| &slice.endpoints));
     endpoints.sort_by_cached_key(|it| (std::cmp::Reverse(rank(it)), it.address));
-    let (mut places, mut counts) = (BTreeMap::new(), [0; 2]);
+    let (mut positions, mut counts) = (BTreeMap::new(), [0; 2]);
     for Endpoint { address, .. } in endpoints {
         let count = &mut counts[Family::of(*address).index()];
-        places.entry(*address).or_insert_with(|| std::mem::replace(count, *count + 1));
+        positions.entry(*address).or_insert_with(|| std::mem::replace(count, *count + 1));
     }
-    places
+    positions
 }
 
 #[cfg(test)]

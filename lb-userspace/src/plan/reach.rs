@@ -6,7 +6,7 @@ use lb_common::{net::Family, wire::hash::Hasher};
 
 use super::{Cluster, NodeView};
 use crate::{
-    model::{Announce, Name, NodeName},
+    model::{Announce, Name},
     policy::Rules,
 };
 
@@ -33,9 +33,10 @@ impl Reach {
         if rules.is_node_address(vip) {
             return Self::Node;
         }
+        let is_neighbour = |it: &NodeView| it.is_connected_to(vip) || it.network.has_bare_uplink;
         match rules.pools_of(vip).map(|pool| pool.announce).find(|&route| route != Announce::Auto) {
             Some(Announce::Layer2) => Self::Layer2,
-            None if !cluster.neighbours_of(vip).is_empty() => Self::Layer2,
+            None if cluster.nodes.values().any(is_neighbour) => Self::Layer2,
             _ => Self::Routed,
         }
     }
@@ -52,33 +53,6 @@ pub fn stand_in(service: &Name, family: Family) -> IpAddr {
         Ipv4Addr::from_bits(STAND_INS_V4.to_bits() | u32::from(hash as u16)).into()
     } else {
         Ipv6Addr::from_bits(STAND_INS_V6.to_bits() | u128::from(hash)).into()
-    }
-}
-
-impl Cluster {
-    /// The nodes on a VIP's subnet or, if it is on nobody's, those with an uplink that has no
-    /// address.
-    fn neighbours_of(&self, vip: IpAddr) -> Vec<(&NodeName, &NodeView)> {
-        let on_subnet = self.nodes_that(|node| node.is_connected_to(vip));
-        if on_subnet.is_empty() {
-            self.nodes_that(|node| node.network.has_bare_uplink)
-        } else {
-            on_subnet
-        }
-    }
-
-    /// The nodes that could answer for a VIP: its neighbours or, with none, all that have a link.
-    pub(super) fn able_to_answer(&self, vip: IpAddr) -> Vec<(&NodeName, &NodeView)> {
-        let neighbours = self.neighbours_of(vip);
-        if neighbours.is_empty() {
-            self.nodes_that(|node| !node.network.subnets.is_empty())
-        } else {
-            neighbours
-        }
-    }
-
-    fn nodes_that(&self, fit: impl Fn(&NodeView) -> bool) -> Vec<(&NodeName, &NodeView)> {
-        self.nodes.iter().filter(|(_, node)| fit(node)).collect()
     }
 }
 

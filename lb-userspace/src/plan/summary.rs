@@ -78,8 +78,8 @@ impl ServicePlan {
         rules: &Rules,
         cluster: &Cluster,
     ) -> impl Iterator<Item = FrontendSummary> {
-        let (excluded_nodes, this) =
-            (Arc::new(self.excluded_nodes.clone()), &cluster.nodes[&cluster.this]);
+        let excluded_nodes = Arc::new(self.excluded_nodes.clone());
+        let this = &cluster.nodes[&cluster.this];
         let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
         let is_relayed = |plan: &FrontendPlan| {
             rules.pools_of(plan.frontend.address).any(|pool| pool.replies == Replies::EntryNode)
@@ -89,6 +89,8 @@ impl ServicePlan {
         self.frontends.iter().map(move |plan| {
             let own = plan.backends.iter().filter(|backend| backend.locality == Locality::HERE);
             let needs = |nat| plan.targets().iter().any(|backend| backend.nat == nat);
+            let preferred = plan.rotation().filter(|_| is_local).map(|it| it.node.clone());
+            let on_host = own.clone().filter(|backend| this.has_address(backend.address.ip()));
             FrontendSummary {
                 frontend: plan.frontend,
                 service: service.clone(),
@@ -97,11 +99,7 @@ impl ServicePlan {
                 filter: plan.filter.clone(),
                 placement: Placement {
                     excluded_nodes: excluded_nodes.clone(),
-                    preferred: plan
-                        .rotation()
-                        .filter(|_| is_local)
-                        .map(|it| it.node.clone())
-                        .collect(),
+                    preferred: preferred.collect(),
                     has_no_backend: is_local && plan.backends.is_empty(),
                     failing: failing(plan),
                 },
@@ -109,10 +107,7 @@ impl ServicePlan {
                 masquerades: needs(Nat::MASQUERADE),
                 exempts: needs(Nat::EXEMPT),
                 hides_behind_vip: own.clone().any(|it| it.nat == Nat::VIP),
-                own_sockets: own
-                    .map(|it| it.address)
-                    .filter(|it| this.has_address(it.ip()))
-                    .collect(),
+                own_sockets: on_host.map(|backend| backend.address).collect(),
                 stand_in: stand_ins[Family::of(plan.frontend.address).index()]
                     .filter(|_| plan.reach == Reach::Node),
                 idle: plan.idle,

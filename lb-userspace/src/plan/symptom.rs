@@ -86,7 +86,7 @@ const ADMIN_DOWN: &str = "its admin state is down, so it refuses connections; re
     penstock.dev/admin-state to serve again";
 
 impl ServicePlan {
-    /// The surest one. `deny_all_reason` says why its filters would admit nobody, and `conflict` names
+    /// The surest one. `deny_all_reason` says why its filters would allow nobody, and `conflict` names
     /// another host that claims an address.
     pub fn symptom<'a>(
         &self,
@@ -112,20 +112,16 @@ impl ServicePlan {
             (frontends().next().is_some() && frontends().all(is_closed))
                 .then(|| Cause::ClosedToAll.because(why))
         };
+        let not_forwarded = |plan: &FrontendPlan| {
+            plan.forwarding_symptom(cluster, owner(plan.frontend.address).unwrap_or(&cluster.this))
+        };
         (frontends().find_map(in_use))
             .or_else(closed)
             .or_else(|| self.is_disabled.then(|| Cause::AdminDown.because(ADMIN_DOWN)))
             .or_else(|| self.has_no_node(cluster).then(|| Cause::NoEligibleNode.because(NO_NODE)))
             .or_else(|| frontends().find_map(FrontendPlan::backend_symptom))
             .or_else(|| frontends().find_map(FrontendPlan::listener_symptom))
-            .or_else(|| {
-                frontends().find_map(|plan| {
-                    plan.forwarding_symptom(
-                        cluster,
-                        owner(plan.frontend.address).unwrap_or(&cluster.this),
-                    )
-                })
-            })
+            .or_else(|| frontends().find_map(not_forwarded))
             .or_else(|| frontends().find_map(|plan| plan.subnet_symptom(rules)))
     }
 }
@@ -162,8 +158,8 @@ impl FrontendPlan {
     fn forwarding_symptom(&self, cluster: &Cluster, entry_node: &str) -> Option<Symptom> {
         let missing = |backend: &Backend| {
             let node = if backend.node.is_empty() { entry_node } else { &backend.node };
-            let view = cluster.nodes.get(node).filter(|view| view.is_ready)?;
-            Some((node.to_owned(), backends::missing_setting(backend, view)?))
+            let (node, view) = cluster.nodes.get_key_value(node).filter(|(_, it)| it.is_ready)?;
+            Some((node, backends::missing_setting(backend, view)?))
         };
         let mut all = self.rotation().filter(|_| self.http.is_none()).map(missing);
         let (node, setting) = all.next()?.filter(|_| all.all(|it| it.is_some()))?;
@@ -188,12 +184,9 @@ impl FrontendPlan {
                  under the Local policy, run one on a node that takes the Service's traffic"
             )));
         }
-        let (mut used, has_failed) =
-            (self.backends.iter().filter(|it| it.is_in_rotation()), |it: &Backend| {
-                it.error.is_some()
-            });
+        let mut used = self.backends.iter().filter(|it| it.is_in_rotation());
         let Backend { address, error, .. } = used.next()?;
-        let error = error.as_ref().filter(|_| used.all(has_failed))?;
+        let error = error.as_ref().filter(|_| used.all(|it| it.error.is_some()))?;
         Some(Cause::BackendsFailing.because(format!(
             "all backends of {frontend} fail their probes, {address} with \"{error}\"; check the health \
              check's settings, and that they listen on the EndpointSlice's ports[].port, which a \
