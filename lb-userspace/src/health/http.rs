@@ -12,7 +12,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Fault, tls};
+use super::{send::Fault, tls};
 use crate::policy::HttpCheck;
 
 pub async fn get(
@@ -40,15 +40,15 @@ async fn ask(
         .map_err(|_| Fault::Http)?;
     let (mut sender, connection) =
         http1::handshake(TokioIo::new(stream)).await.map_err(|_| Fault::Http)?;
-    let mut verdict = pin!(async {
+    let mut result = pin!(async {
         judge(sender.send_request(request).await.map_err(|_| Fault::Http)?, check).await
     });
     // The connection may end with the response still to be looked at.
     tokio::select! {
-        verdict = &mut verdict => return verdict,
+        result = &mut result => return result,
         _ = connection => {}
     }
-    verdict.await
+    result.await
 }
 
 async fn judge(response: Response<Incoming>, check: &HttpCheck) -> Result<(), Fault> {

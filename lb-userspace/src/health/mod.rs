@@ -1,7 +1,6 @@
 //! Health checks of this node's backends. The [`HealthChecker`] sends them, and the [`HealthTable`]
 //! judges their results.
 
-mod fault;
 mod http;
 mod send;
 mod state;
@@ -17,7 +16,6 @@ use tokio::{
 };
 use tracing::warn;
 
-use self::fault::Fault;
 pub use self::table::{CheckCounts, CheckResult, HealthTable, Reports};
 use crate::{
     model::Name,
@@ -82,11 +80,11 @@ impl HealthChecker {
         mut is_unproven: bool,
     ) -> Task {
         let (spec, destination) = (check.spec.clone(), check.destination(target));
-        let pace = if check.ready { spec.interval } else { spec.interval.min(STARTING_INTERVAL) };
+        let period = if check.ready { spec.interval } else { spec.interval.min(STARTING_INTERVAL) };
         let (service, results) = (service.clone(), self.results.clone());
         let (own_permits, all_permits) = (permits.clone(), self.permits.clone());
         let task = tokio::spawn(async move {
-            let mut ticks = interval(pace);
+            let mut ticks = interval(period);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
@@ -95,14 +93,13 @@ impl HealthChecker {
                 drop(permit);
                 is_unproven &= !matches!(result, Ok(Ok(())));
                 if is_unproven {
-                    ticks.reset_after(pace.min(STARTING_INTERVAL));
+                    ticks.reset_after(period.min(STARTING_INTERVAL));
                 }
                 match result.map(|result| result.map_err(|fault| fault.to_string())) {
-                    Ok(result) => drop(
-                        results
-                            .send(CheckResult { service: service.clone(), target, result })
-                            .await,
-                    ),
+                    Ok(result) => {
+                        let service = service.clone();
+                        let _ = results.send(CheckResult { service, target, result }).await;
+                    }
                     Err(error) => warn!("cannot probe {}: {error}", target.backend),
                 }
             }

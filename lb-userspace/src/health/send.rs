@@ -1,8 +1,9 @@
-//! Sends one health check.
+//! Sends one health check, and says why it failed.
 
 use std::{
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
 };
 
 use lb_common::net::proxy::{V2_SIGNATURE, Version};
@@ -13,11 +14,30 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Fault, http};
+use super::http;
 use crate::policy::{Exchange, HealthCheckKind, HealthCheckSpec};
 
 /// How much a backend can make one health check read, TLS and HTTP's headers included.
 const MAX_ANSWER: usize = 64 << 10;
+
+/// Its text goes to the log and to every peer, so none quotes what the backend sent.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("no answer within {0:?}")]
+    Silence(Duration),
+    #[error("{}", .0.kind())]
+    Socket(#[from] io::Error),
+    #[error("the answer lacks the expected data")]
+    Answer,
+    #[error("the TLS handshake failed")]
+    Tls,
+    #[error("no HTTP response")]
+    Http,
+    #[error("HTTP status {0}")]
+    Status(u16),
+    #[error("the body does not match")]
+    Body,
+}
 
 /// The outer error is our own, such as having no descriptor left, and says nothing of the backend.
 pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<(), Fault>> {
@@ -35,7 +55,11 @@ pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<
             timeout(spec.timeout, async { stream.await.map(drop) }).await
         }
         HealthCheckKind::Udp(exchange) => {
-            let socket = datagram_socket(to).await?;
+            let any = match to {
+                SocketAddr::V4(_) => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+                SocketAddr::V6(_) => IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+            };
+            let socket = UdpSocket::bind((any, 0)).await?;
             match timeout(spec.timeout, exchange_datagram(socket, to, exchange)).await {
                 // Silence passes: few servers answer a datagram that they do not understand.
                 Err(_) if exchange.response.is_empty() => Ok(Ok(())),
@@ -44,14 +68,6 @@ pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<
         }
     };
     Ok(result.unwrap_or(Err(Fault::Silence(spec.timeout))))
-}
-
-async fn datagram_socket(to: SocketAddr) -> io::Result<UdpSocket> {
-    if to.is_ipv4() {
-        UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await
-    } else {
-        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).await
-    }
 }
 
 /// Opens the socket at once, and connects when awaited. The stream has had its PROXY header, and ends

@@ -5,12 +5,13 @@ use crate::policy::HealthCheckSpec;
 /// The default is healthy: the endpoint is Ready, and nothing is known against it.
 #[derive(Debug, Default)]
 pub struct Health {
-    down: bool,
-    /// How many results in a row have spoken against `down`.
+    pub is_down: bool,
+    /// How many results in a row have spoken against `is_down`.
     streak: u32,
-    error: Option<String>,
+    /// The last failure, until the backend is healthy and has passed since.
+    pub error: Option<String>,
     /// It is down only for want of a first success.
-    is_unproven: bool,
+    pub is_unproven: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,24 +23,11 @@ pub enum Change {
 
 impl Health {
     pub fn down(error: String) -> Self {
-        Self { down: true, error: Some(error), ..Self::default() }
+        Self { is_down: true, error: Some(error), ..Self::default() }
     }
 
     pub fn unproven() -> Self {
         Self { is_unproven: true, ..Self::down("its node has just booted".into()) }
-    }
-
-    pub fn is_unproven(&self) -> bool {
-        self.is_unproven
-    }
-
-    pub fn is_down(&self) -> bool {
-        self.down
-    }
-
-    /// The last failure, until the backend is healthy and has passed since.
-    pub fn error(&self) -> Option<&str> {
-        self.error.as_deref()
     }
 
     pub fn observe(
@@ -47,15 +35,15 @@ impl Health {
         result: Result<(), String>,
         spec: &HealthCheckSpec,
     ) -> Option<Change> {
-        self.streak = if result.is_ok() == self.down { self.streak + 1 } else { 0 };
+        self.streak = if result.is_ok() == self.is_down { self.streak + 1 } else { 0 };
         let rise = if self.is_unproven { 1 } else { spec.rise };
-        let change = if self.streak >= if self.down { rise } else { spec.fall } {
-            (self.down, self.streak, self.is_unproven) = (!self.down, 0, false);
-            Some(if self.down { Change::Down } else { Change::Up })
+        let change = if self.streak >= if self.is_down { rise } else { spec.fall } {
+            (self.is_down, self.streak, self.is_unproven) = (!self.is_down, 0, false);
+            Some(if self.is_down { Change::Down } else { Change::Up })
         } else {
-            (!self.down && self.streak == 1).then_some(Change::FirstFailure)
+            (!self.is_down && self.streak == 1).then_some(Change::FirstFailure)
         };
-        if result.is_err() || !self.down {
+        if result.is_err() || !self.is_down {
             self.error = result.err();
         }
         change

@@ -1,4 +1,4 @@
-//! Keeps the verdicts on this node's backends, which it reports to its peers. It does no I/O.
+//! Keeps the health of this node's backends, which it reports to its peers. It does no I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -58,7 +58,7 @@ impl HealthTable {
     /// Each with whether its backend waits for a first success.
     pub fn checks(&self, service: &Name) -> impl Iterator<Item = (Target, &HealthCheck, bool)> {
         let checked = self.services.get(service).into_iter().flatten();
-        checked.map(|(&target, it)| (target, &it.check, it.health.is_unproven()))
+        checked.map(|(&target, it)| (target, &it.check, it.health.is_unproven))
     }
 
     pub fn counts(&self, service: &Name, target: &Target) -> Option<CheckCounts> {
@@ -68,7 +68,7 @@ impl HealthTable {
     /// Unlike the rotation, this takes no backend for healthy before it has passed a check.
     pub fn has_passed(&self, service: &Name, target: &Target) -> Result<(), String> {
         let checked = self.services.get(service).and_then(|checked| checked.get(target));
-        match checked.map(|checked| (checked.health.error(), checked.counts.passed)) {
+        match checked.map(|checked| (&checked.health.error, checked.counts.passed)) {
             Some((Some(error), _)) => Err(format!("{} fails its probe: {error}", target.backend)),
             Some((None, 0)) => Err(format!("{} has not been probed yet", target.backend)),
             _ => Ok(()),
@@ -123,9 +123,9 @@ impl HealthTable {
         let Checked { check, health, counts, .. } =
             self.services.get_mut(&service)?.get_mut(&target)?;
         *(if result.is_ok() { &mut counts.passed } else { &mut counts.failed }) += 1;
-        let before = health.error().map(str::to_owned);
+        let before = health.error.clone();
         let change = health.observe(result, &check.spec);
-        let (backend, error) = (target.backend, health.error().unwrap_or_default());
+        let (backend, error) = (target.backend, health.error.as_deref().unwrap_or_default());
         match change.filter(|_| check.ready) {
             Some(Change::FirstFailure) => {
                 warn!("Service {service}: backend {backend} failed a probe: {error}")
@@ -134,23 +134,19 @@ impl HealthTable {
                 warn!("Service {service}: backend {backend} is unhealthy: {error}")
             }
             Some(Change::Up) => info!("Service {service}: backend {backend} is healthy again"),
-            None if before.as_deref() == health.error() => return None,
+            None if before == health.error => return None,
             None => {}
         }
         Some(service)
     }
 
     fn report(&mut self, service: &Name) -> bool {
-        let checked = self
-            .services
-            .get(service)
-            .into_iter()
-            .flatten()
-            .filter(|(_, checked)| checked.check.ready);
+        let checked = self.services.get(service).into_iter().flatten();
+        let ready = checked.filter(|(_, checked)| checked.check.ready);
         let failure = |(&target, Checked { health, .. }): (&Target, &Checked)| {
-            Some(Failure { target, down: health.is_down(), error: health.error()?.into() })
+            Some(Failure { target, down: health.is_down, error: health.error.clone()? })
         };
-        let failures: Arc<[Failure]> = checked.filter_map(failure).collect();
+        let failures: Arc<[Failure]> = ready.filter_map(failure).collect();
         if failures.is_empty() {
             self.reports.remove(service).is_some()
         } else {

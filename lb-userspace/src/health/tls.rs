@@ -17,7 +17,7 @@ use rustls::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::Fault;
+use super::send::Fault;
 
 static CONNECTOR: LazyLock<Result<TlsConnector, Error>> = LazyLock::new(|| {
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, which guards only secrets")]
