@@ -1,4 +1,4 @@
-//! Accepts the connections that the datapath has admitted, up to the connection limit.
+//! Accepts the connections that the datapath has let through, up to the connection limit.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,20 +20,20 @@ const POOL_WAIT: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn accept(listener: TcpListener, shared: Arc<Shared>) {
-    let serve = move |stream, peer| {
+    let task = move |stream, peer| {
         let guard = shared.connection_guards[usize::from(shared.is_leaving())].clone();
         let shared = shared.clone();
         async move {
-            if let Err(event) = admit(stream, peer, &shared).await {
+            if let Err(event) = serve(stream, peer, &shared).await {
                 shared.events.count(event);
             }
             drop(guard);
         }
     };
-    listen::accept_loop(listener, serve).await
+    listen::accept_loop(listener, task).await
 }
 
-async fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) -> Result<(), Event> {
+async fn serve(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) -> Result<(), Event> {
     let local = stream.local_addr().map_err(|_| Event::Direct)?;
     let (client, dialled) = shared.origins.of(peer, local).ok_or(Event::Direct)?;
     let frontend =
@@ -49,8 +49,8 @@ async fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) -> Res
     };
 
     if shared.pool(frontend).is_none() {
-        let ((_permit, admission), mut pools) =
-            (acquire(ServiceId::UNKNOWN)?, shared.pools.subscribe());
+        let (_permit, admission) = acquire(ServiceId::UNKNOWN)?;
+        let mut pools = shared.pools.subscribe();
         tokio::select! {
             _ = timeout(POOL_WAIT, pools.wait_for(|pools| pools.contains_key(&frontend))) => {}
             () = admission.revoked() => return Ok(()),

@@ -23,9 +23,9 @@ use super::{
     events::Event,
     exchange,
     headers::Forwarded,
-    idle_timer::{IdleTimer, Phase, SHUTDOWN_IDLE, TimedStream, Timeout},
+    idle_timer::{IdleTimer, Phase, SHUTDOWN_IDLE, TimedStream},
     limiter::Permit,
-    pool::Pool,
+    pool::HttpPool,
 };
 use crate::model::Frontend;
 
@@ -44,7 +44,7 @@ pub struct Client {
     pub admission: Admission,
     pub shared: Arc<Shared>,
     /// This pool serves a last request, should the frontend stop being an HTTP pool.
-    first_pool: Arc<Pool>,
+    first_pool: Arc<HttpPool>,
 }
 
 pub async fn serve(
@@ -53,7 +53,7 @@ pub async fn serve(
     admission: Admission,
     address: SocketAddr,
     frontend: Frontend,
-    first_pool: Arc<Pool>,
+    first_pool: Arc<HttpPool>,
 ) -> Result<(), Event> {
     let (timer, forwarded) = (IdleTimer::new(), Forwarded::new(address.ip(), frontend.socket()));
     let socket = TokioIo::new(TimedStream { stream, timer: timer.clone(), _permit: permit });
@@ -68,10 +68,10 @@ pub async fn serve(
         .max_buf_size(BUFFER)
         .serve_connection(socket, service_fn(|request| Box::pin(answer(request))))
         .with_upgrades();
-    let outcome = tokio::select! {
+    let result = tokio::select! {
         biased;
-        outcome = &mut connection => outcome,
-        outcome = client.timed_out() => return outcome,
+        result = &mut connection => result,
+        result = client.timed_out() => return result,
         () = client.admission.revoked() => return Ok(()),
     };
     if let Some(parts) = connection.into_parts() {
@@ -79,7 +79,7 @@ pub async fn serve(
         let _ = stream.shutdown().await;
         let _ = timeout(LINGER, copy(stream, &mut sink())).await;
     }
-    match outcome {
+    match result {
         Err(error) if error.is_parse() => Err(Event::BadRequest),
         // The response's body has broken off.
         Err(error) if error.is_user() => Err(Event::BrokenBackend),
@@ -91,13 +91,13 @@ impl Client {
     async fn answer(&self, request: Request<Incoming>) -> Response<ResponseBody> {
         let current = self.shared.pool(self.frontend);
         let pool = current.as_ref().unwrap_or(&self.first_pool);
-        let outcome = exchange::forward(self, pool, request).await;
+        let result = exchange::forward(self, pool, request).await;
         self.timer.enter(Phase::Responding);
 
-        let is_last = outcome.is_err()
+        let is_last = result.is_err()
             || current.as_ref().is_none_or(|pool| pool.sheds_clients)
             || self.shared.is_leaving();
-        let mut response = outcome.unwrap_or_else(|event| {
+        let mut response = result.unwrap_or_else(|event| {
             self.shared.events.count(event);
             ResponseBody::refusal(event.status(), &self.timer)
         });
@@ -112,14 +112,13 @@ impl Client {
         loop {
             let idle =
                 self.shared.pool(self.frontend).as_ref().unwrap_or(&self.first_pool).plan.idle;
-            match self.timer.check(idle, self.shared.is_leaving()) {
-                // A deadline may come nearer meanwhile.
-                Timeout::Wait(until) => {
-                    sleep_until(until.min(Instant::now() + 2 * SHUTDOWN_IDLE)).await
-                }
-                Timeout::Idle => return Ok(()),
-                Timeout::Slow => return Err(Event::SlowClient),
+            let now = Instant::now();
+            let (deadline, result) = self.timer.deadline(idle, self.shared.is_leaving());
+            if deadline <= now {
+                return result;
             }
+            // A deadline may come nearer meanwhile.
+            sleep_until(deadline.min(now + 2 * SHUTDOWN_IDLE)).await;
         }
     }
 }

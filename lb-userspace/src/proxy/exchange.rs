@@ -1,6 +1,6 @@
 //! Takes one request to a backend, and its response back.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::atomic::Ordering, time::Duration};
 
 use hyper::{
     HeaderMap, Request, Response, StatusCode,
@@ -16,10 +16,9 @@ use super::{
     cookie,
     events::Event,
     headers,
-    pool::{Member, Pool},
+    pool::{HttpPool, Member},
     sessions::Digest,
-    splice,
-    upstream::{Connection, InFlight, Upstream},
+    upstream::{Connection, InFlight, Upstream, splice},
 };
 use crate::{plan::HttpPlan, policy::Cookie};
 
@@ -33,7 +32,7 @@ type Failure = (Event, Option<Box<Request<RequestBody>>>);
 
 pub async fn forward(
     client: &Client,
-    pool: &Pool,
+    pool: &HttpPool,
     mut request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Event> {
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
@@ -48,20 +47,24 @@ pub async fn forward(
 
     let ends = match response.status() {
         StatusCode::SWITCHING_PROTOCOLS => {
-            Some([upgrade.ok_or(Event::BrokenBackend)?, upgrade::on(&mut response)])
+            Some((upgrade.ok_or(Event::BrokenBackend)?, upgrade::on(&mut response)))
         }
         _ => None,
     };
     let (mut head, body) = response.into_parts();
     headers::adapt_response(&mut head)?;
     exchange.persist(member, persistence, &mut head.headers).await;
-    let in_flight = match ends {
-        Some(ends) => {
-            tokio::spawn(splice::run(ends, client.admission.clone(), in_flight));
-            None
-        }
-        None => Some(in_flight),
-    };
+    let mut in_flight = Some(in_flight);
+    if let Some((client_end, backend_end)) = ends {
+        let (admission, in_flight) = (client.admission.clone(), in_flight.take());
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = splice(client_end, backend_end) => {}
+                () = admission.revoked() => {}
+            }
+            drop(in_flight);
+        });
+    }
     Ok(Response::from_parts(head, ResponseBody::new(body, in_flight, &client.timer)))
 }
 
@@ -79,7 +82,7 @@ struct Persistence<'a> {
 #[derive(Clone, Copy)]
 struct Exchange<'a> {
     client: &'a Client,
-    pool: &'a Pool,
+    pool: &'a HttpPool,
 }
 
 impl<'a> Exchange<'a> {
@@ -114,7 +117,7 @@ impl<'a> Exchange<'a> {
     }
 
     async fn persist(self, member: &Member, persistence: Persistence<'_>, headers: &mut HeaderMap) {
-        let (Client { address, frontend, shared, .. }, Pool { plan, service, .. }) =
+        let (Client { address, frontend, shared, .. }, HttpPool { plan, service, .. }) =
             (self.client, self.pool);
         let has_moved = persistence.member.is_none_or(|kept| kept.id != member.id);
         if plan.affinity.is_some() {
@@ -182,16 +185,14 @@ impl<'a> Exchange<'a> {
                 },
             };
             let copy = repeatable(&request);
-            let is_lost = |can_repeat| can_repeat && upstream.is_lost();
             let (began, can_repeat) = (Instant::now(), copy.is_some());
+            let is_lost = || can_repeat && upstream.is_lost.load(Ordering::Relaxed);
             let deadline = || self.client.timer.progress().0.max(began) + self.pool.plan.idle;
             let sent = connection.sender.try_send_request(request);
-            let mut error = match wait(sent, deadline, || is_lost(can_repeat)).await {
+            let mut error = match wait(sent, deadline, is_lost).await {
                 Some(Ok(response)) => return Ok((connection, response)),
                 Some(Err(error)) => error,
-                None if is_lost(can_repeat) => {
-                    return Err((Event::BrokenBackend, copy.map(Box::new)));
-                }
+                None if is_lost() => return Err((Event::BrokenBackend, copy.map(Box::new))),
                 None if self.client.timer.progress().1 => return Err((Event::SlowClient, None)),
                 None => return Err((Event::SlowBackend, None)),
             };
@@ -210,7 +211,8 @@ impl<'a> Exchange<'a> {
 
     async fn connect(self, upstream: &Upstream) -> Result<Connection, Event> {
         let deadline = Instant::now() + self.pool.plan.connect;
-        let connection = wait(upstream.connect(), || deadline, || upstream.is_lost()).await;
+        let is_lost = || upstream.is_lost.load(Ordering::Relaxed);
+        let connection = wait(upstream.connect(), || deadline, is_lost).await;
         connection.ok_or(Event::SlowBackend)?.ok_or(Event::BrokenBackend)
     }
 }
@@ -242,7 +244,7 @@ async fn wait<T>(
     let mut work = pin!(work);
     loop {
         match timeout_at(deadline().min(Instant::now() + POLL_INTERVAL), &mut work).await {
-            Ok(outcome) => return Some(outcome),
+            Ok(output) => return Some(output),
             Err(_) if should_give_up() || deadline() <= Instant::now() => return None,
             Err(_) => {}
         }

@@ -14,7 +14,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{acceptor::CloseHandle, limiter::Permit, lock};
+use super::{acceptor::CloseHandle, events::Event, limiter::Permit, lock};
 
 /// For a request's whole head, from its first byte.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,12 +42,6 @@ struct State {
 }
 
 pub struct IdleTimer(Mutex<State>);
-
-pub enum Timeout {
-    Wait(Instant),
-    Idle,
-    Slow,
-}
 
 impl IdleTimer {
     pub fn new() -> Arc<Self> {
@@ -80,17 +74,16 @@ impl IdleTimer {
         (state.since, state.is_starved)
     }
 
-    pub fn check(&self, idle: Duration, is_leaving: bool) -> Timeout {
-        let (state, now) = (lock(&self.0), Instant::now());
-        let (limit, timeout) = match state.phase {
-            Phase::AwaitingResponse => return Timeout::Wait(now + idle),
-            Phase::ReadingHead => (HEAD_TIMEOUT.min(idle), Timeout::Slow),
-            _ if state.is_blocked => (idle, Timeout::Slow),
-            Phase::Idle if is_leaving => (SHUTDOWN_IDLE, Timeout::Idle),
-            Phase::Idle | Phase::Responding => (idle, Timeout::Idle),
-        };
-        let deadline = state.since + limit;
-        if now < deadline { Timeout::Wait(deadline) } else { timeout }
+    /// When the connection is to end unless it makes progress, and whether that is an error.
+    pub fn deadline(&self, idle: Duration, is_leaving: bool) -> (Instant, Result<(), Event>) {
+        let State { phase, since, is_blocked, .. } = *lock(&self.0);
+        match phase {
+            Phase::AwaitingResponse => (Instant::now() + idle, Ok(())),
+            Phase::ReadingHead => (since + HEAD_TIMEOUT.min(idle), Err(Event::SlowClient)),
+            _ if is_blocked => (since + idle, Err(Event::SlowClient)),
+            Phase::Idle if is_leaving => (since + SHUTDOWN_IDLE, Ok(())),
+            Phase::Idle | Phase::Responding => (since + idle, Ok(())),
+        }
     }
 
     fn read(&self, bytes: &[u8]) {
@@ -105,13 +98,13 @@ impl IdleTimer {
         }
     }
 
-    fn wrote<T>(&self, outcome: Poll<T>) -> Poll<T> {
+    fn wrote<T>(&self, poll: Poll<T>) -> Poll<T> {
         let state = &mut *lock(&self.0);
-        state.is_blocked = outcome.is_pending();
-        if outcome.is_ready() && state.phase != Phase::ReadingHead {
+        state.is_blocked = poll.is_pending();
+        if poll.is_ready() && state.phase != Phase::ReadingHead {
             state.since = Instant::now();
         }
-        outcome
+        poll
     }
 }
 

@@ -5,7 +5,7 @@
 //! of its own, and is not started before a Service asks for it.
 //!
 //! ```text
-//! acceptor ─▶ client ─▶ exchange ─▶ upstream ─▶ backend    splice: after an upgrade
+//! acceptor ─▶ client ─▶ exchange ─▶ upstream ─▶ backend
 //!                       pool, cookie, sessions: which backend
 //! ```
 
@@ -21,7 +21,6 @@ mod limiter;
 mod options;
 mod pool;
 mod sessions;
-mod splice;
 mod upstream;
 
 use std::{
@@ -48,7 +47,7 @@ use tokio::{
 use tracing::warn;
 
 use self::{
-    acceptor::CloseHandle, events::Events, limiter::Limiter, pool::Pool, sessions::Sessions,
+    acceptor::CloseHandle, events::Events, limiter::Limiter, pool::HttpPool, sessions::Sessions,
 };
 pub use self::{cookie::Secrets, options::Options, sessions::SessionReplicas};
 use crate::{
@@ -67,7 +66,7 @@ const REAP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all connections use.
 struct Shared {
-    pools: watch::Sender<BTreeMap<Frontend, Arc<Pool>>>,
+    pools: watch::Sender<BTreeMap<Frontend, Arc<HttpPool>>>,
     sessions: Arc<Sessions>,
     origins: Origins,
     connections: Arc<Limiter<CloseHandle>>,
@@ -134,9 +133,8 @@ impl Proxy {
             self.set(frontend, new);
         }
         if have_services_changed {
-            self.shared
-                .sessions
-                .set_services(self.shared.pools.borrow().values().map(|it| it.service));
+            let Shared { sessions, pools, .. } = &*self.shared;
+            sessions.set_services(pools.borrow().values().map(|pool| pool.service));
         }
     }
 
@@ -149,7 +147,7 @@ impl Proxy {
 
     fn set(&self, frontend: Frontend, plan: Option<&Arc<HttpPlan>>) {
         let old = self.shared.pool(frontend);
-        let new = plan.map(|plan| Pool::new(plan.clone(), &self.secrets, old.as_deref()));
+        let new = plan.map(|plan| HttpPool::new(plan.clone(), &self.secrets, old.as_deref()));
         self.shared.pools.send_modify(|pools| match new {
             Some(new) => drop(pools.insert(frontend, new.into())),
             None => drop(pools.remove(&frontend)),
@@ -194,12 +192,14 @@ impl Proxy {
     pub fn requests(&self, frontend: Frontend) -> BTreeMap<SocketAddr, u64> {
         let pool = self.shared.pool(frontend);
         let members = pool.iter().flat_map(|pool| &pool.members);
-        members.map(|it| (it.upstream.address, it.upstream.requests())).collect()
+        members
+            .map(|it| (it.upstream.address, it.upstream.requests.load(Ordering::Relaxed)))
+            .collect()
     }
 }
 
 impl Shared {
-    fn pool(&self, frontend: Frontend) -> Option<Arc<Pool>> {
+    fn pool(&self, frontend: Frontend) -> Option<Arc<HttpPool>> {
         self.pools.borrow().get(&frontend).cloned()
     }
 

@@ -20,7 +20,7 @@ pub struct Options {
     #[arg(long, env = "PENSTOCK_HTTP_PORT", value_name = "PORT", default_value_t = 7684)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub http_port: u16,
-    /// How many threads serve them [default: one for each processor, up to 8]
+    /// How many threads serve them [default: one for each CPU, up to 8]
     #[arg(long, env = "PENSTOCK_HTTP_THREADS", value_name = "COUNT")]
     http_threads: Option<NonZeroUsize>,
     /// How many of their connections this node holds

@@ -30,7 +30,7 @@ use crate::{
 /// How many backends least-connections compares, as in the datapath.
 const COMPARED: usize = 64;
 
-pub struct Pool {
+pub struct HttpPool {
     pub plan: Arc<HttpPlan>,
     pub service: ServiceId,
     pub members: Vec<Member>,
@@ -53,7 +53,7 @@ pub struct Member {
     pub set_cookie: Option<HeaderValue>,
 }
 
-impl Pool {
+impl HttpPool {
     /// It takes over the `old` one's connections, counts and turn.
     pub fn new(plan: Arc<HttpPlan>, secrets: &Secrets, old: Option<&Self>) -> Self {
         let known = old.iter().flat_map(|old| &old.members);
@@ -82,7 +82,7 @@ impl Pool {
             }
             let upstream =
                 known.get(&address).map_or_else(|| Upstream::new(address), |&it| it.clone());
-            upstream.set_lost(server.is_lost);
+            upstream.is_lost.store(server.is_lost, Ordering::Relaxed);
             members.push(Member { id, upstream, weight, set_cookie });
         }
         Self {
@@ -126,7 +126,8 @@ impl Pool {
         let (before, after) = self.order.split_at(first);
         let candidates = after.iter().chain(before).map(|&index| &self.members[index]);
         let mut candidates = candidates.filter(|member| !tried.contains(&member.id));
-        let load = |it: &&Member| (it.upstream.in_flight() << 16) / u64::from(it.weight);
+        let in_flight = |it: &Member| it.upstream.in_flight.load(Ordering::Relaxed);
+        let load = |it: &&Member| (in_flight(it) << 16) / u64::from(it.weight);
         match self.plan.balancing {
             Balancing::LeastConnections => candidates.take(COMPARED).min_by_key(load),
             _ => candidates.next(),

@@ -9,10 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hyper::client::conn::http1::{self, SendRequest};
+use hyper::{
+    client::conn::http1::{self, SendRequest},
+    upgrade::OnUpgrade,
+};
 use hyper_util::rt::TokioIo;
 use socket2::SockRef;
-use tokio::{net::TcpStream, task::AbortHandle};
+use tokio::{
+    io::{AsyncWriteExt, copy_bidirectional},
+    net::TcpStream,
+    task::AbortHandle,
+};
 
 use super::{
     body::RequestBody,
@@ -49,11 +56,12 @@ struct IdleConnection {
 
 pub struct Upstream {
     pub address: SocketAddr,
-    /// The idle connections. The latest is reused first, so that a surplus times out.
-    pool: Mutex<Vec<IdleConnection>>,
-    in_flight: AtomicU64,
-    requests: AtomicU64,
-    is_lost: AtomicBool,
+    /// The latest is reused first, so that a surplus times out.
+    idle: Mutex<Vec<IdleConnection>>,
+    pub in_flight: AtomicU64,
+    pub requests: AtomicU64,
+    /// Its node is down.
+    pub is_lost: AtomicBool,
 }
 
 /// One request in flight, or one upgraded connection.
@@ -65,8 +73,8 @@ pub struct InFlight {
 
 impl Upstream {
     pub fn new(address: SocketAddr) -> Arc<Self> {
-        let (pool, in_flight, requests, is_lost) = Default::default();
-        Arc::new(Self { address, pool, in_flight, requests, is_lost })
+        let (idle, in_flight, requests, is_lost) = Default::default();
+        Arc::new(Self { address, idle, in_flight, requests, is_lost })
     }
 
     pub fn start_request(self: &Arc<Self>) -> InFlight {
@@ -76,11 +84,11 @@ impl Upstream {
     }
 
     pub fn take_idle(&self) -> Option<Connection> {
-        let mut pool = lock(&self.pool);
-        while pool.pop_if(|idle| idle.connection.sender.is_closed()).is_some() {}
+        let mut idle = lock(&self.idle);
+        while idle.pop_if(|it| it.connection.sender.is_closed()).is_some() {}
         // One may still be sending a request that was answered early.
-        let ready = pool.iter().rposition(|idle| idle.connection.sender.is_ready())?;
-        let IdleConnection { connection, permit, .. } = pool.remove(ready);
+        let ready = idle.iter().rposition(|it| it.connection.sender.is_ready())?;
+        let IdleConnection { connection, permit, .. } = idle.remove(ready);
         permit.release().map(|_| connection)
     }
 
@@ -95,28 +103,12 @@ impl Upstream {
     }
 
     pub fn reap(&self) {
-        lock(&self.pool).retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
-    }
-
-    pub fn in_flight(&self) -> u64 {
-        self.in_flight.load(Relaxed)
-    }
-
-    pub fn requests(&self) -> u64 {
-        self.requests.load(Relaxed)
-    }
-
-    pub fn is_lost(&self) -> bool {
-        self.is_lost.load(Relaxed)
-    }
-
-    pub fn set_lost(&self, is_lost: bool) {
-        self.is_lost.store(is_lost, Relaxed);
+        lock(&self.idle).retain(|it| it.since.elapsed() < IDLE_TIMEOUT);
     }
 }
 
 impl InFlight {
-    /// Keeps the connection open. At the end it joins the idle pool, if the `quota` allows.
+    /// Keeps the connection open. At the end it joins the idle ones, if the `quota` allows.
     pub fn hold(&mut self, connection: Connection, quota: Option<IdleQuota>) {
         (self.connection, self.quota) = (Some(connection), quota);
     }
@@ -131,7 +123,19 @@ impl Drop for InFlight {
         {
             displaced.iter().for_each(AbortHandle::abort);
             let idle = IdleConnection { connection, since: Instant::now(), permit };
-            lock(&self.upstream.pool).push(idle);
+            lock(&self.upstream.idle).push(idle);
         }
     }
+}
+
+/// Joins a client to its backend, once both have left HTTP for another protocol. From here on only
+/// the datapath's idle timeout counts.
+pub async fn splice(client: OnUpgrade, backend: OnUpgrade) -> Option<()> {
+    let (client, backend) = tokio::try_join!(client, backend).ok()?;
+    let parts = backend.downcast::<TokioIo<TcpStream>>().ok()?;
+    let (mut client, mut backend) = (TokioIo::new(client), parts.io.into_inner());
+    client.write_all(&parts.read_buf).await.ok()?;
+    copy_bidirectional(&mut client, &mut backend).await.ok()?;
+    // A reset would take the client's last bytes with it.
+    SockRef::from(&backend).set_linger(None).ok()
 }

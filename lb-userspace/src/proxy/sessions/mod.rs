@@ -3,9 +3,9 @@
 //! A few listeners hold a replica of each cookie. The listener that learns a cookie stores it there
 //! before the client gets it, and one that lacks it queries them. So the work does not grow with the cluster.
 
+mod cache;
 mod message;
 mod replicas;
-mod table;
 
 use std::{
     collections::HashMap,
@@ -23,13 +23,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use self::{
+    cache::SessionCache,
+    message::{Entry, Kind, MAX_ENTRIES, Message},
+};
 pub use self::{
     message::{BackendId, Digest, ServiceId},
     replicas::SessionReplicas,
-};
-use self::{
-    message::{Entry, Kind, MAX_ENTRIES, Message},
-    table::Table,
 };
 use super::{Secrets, lock};
 use crate::{cluster::Cipher, model::Frontend, shutdown};
@@ -46,8 +46,8 @@ const PURPOSE: &str = "penstock.dev 2026 sessions";
 pub type ClientKey = (IpAddr, Frontend);
 
 pub struct Sessions {
-    cookies: Mutex<Table<Digest>>,
-    clients: Mutex<Table<ClientKey>>,
+    cookies: Mutex<SessionCache<Digest>>,
+    clients: Mutex<SessionCache<ClientKey>>,
     socket: UdpSocket,
     ciphers: watch::Sender<[Cipher; 2]>,
     replicas: watch::Sender<SessionReplicas>,
@@ -64,8 +64,8 @@ impl Sessions {
         secrets: &Secrets,
     ) -> io::Result<Arc<Self>> {
         let sessions = Arc::new(Self {
-            cookies: Table::new(limit).into(),
-            clients: Table::new(limit).into(),
+            cookies: SessionCache::new(limit).into(),
+            clients: SessionCache::new(limit).into(),
             socket: UdpSocket::from_std(socket)?,
             ciphers: watch::Sender::new(secrets.derive(PURPOSE).map(Cipher::new)),
             replicas: watch::Sender::default(),

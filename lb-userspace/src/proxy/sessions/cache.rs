@@ -13,7 +13,7 @@ use super::{BackendId, ServiceId};
 
 /// It takes memory only as it fills. Once it is full, the Service with the most forgets the one
 /// that was used longest ago.
-pub struct Table<K: Hash + Eq> {
+pub struct SessionCache<K: Hash + Eq> {
     /// A peer's query does not name the Service.
     services: HashMap<K, ServiceId>,
     by_service: HashMap<ServiceId, LruCache<K, (BackendId, Instant)>>,
@@ -22,7 +22,7 @@ pub struct Table<K: Hash + Eq> {
     limit: NonZeroUsize,
 }
 
-impl<K: Hash + Eq + Copy> Table<K> {
+impl<K: Hash + Eq + Copy> SessionCache<K> {
     pub fn new(limit: NonZeroUsize) -> Self {
         Self { services: HashMap::new(), by_service: HashMap::new(), served: HashSet::new(), limit }
     }
@@ -88,47 +88,47 @@ mod tests {
     use super::*;
     use crate::model::Name;
 
-    fn table() -> (Table<u32>, [ServiceId; 3]) {
+    fn cache() -> (SessionCache<u32>, [ServiceId; 3]) {
         let services = ["a", "b", "c"].map(|name| ServiceId::of(&Name::new("default", name)));
-        let mut table = Table::new(12.try_into().unwrap());
-        table.set_services(services);
-        (table, services)
+        let mut cache = SessionCache::new(12.try_into().unwrap());
+        cache.set_services(services);
+        (cache, services)
     }
 
-    fn fill(table: &mut Table<u32>, service: ServiceId, keys: Range<u32>) {
-        keys.for_each(|key| table.put(service, key, BackendId::default()));
+    fn fill(cache: &mut SessionCache<u32>, service: ServiceId, keys: Range<u32>) {
+        keys.for_each(|key| cache.put(service, key, BackendId::default()));
     }
 
-    fn keys(table: &Table<u32>, service: ServiceId) -> Vec<u32> {
-        table.entries().filter(|it| it.0 == service).map(|it| it.1).collect()
+    fn keys(cache: &SessionCache<u32>, service: ServiceId) -> Vec<u32> {
+        cache.entries().filter(|it| it.0 == service).map(|it| it.1).collect()
     }
 
     #[test]
     fn a_flood_of_sessions_pushes_out_only_its_own() {
-        let (mut table, [quiet, busy, other]) = table();
-        fill(&mut table, quiet, 0..2);
-        fill(&mut table, busy, 100..200);
-        assert_eq!((keys(&table, quiet), keys(&table, busy).len()), (vec![0, 1], 10));
-        table.get(&190).unwrap();
-        fill(&mut table, other, 200..300);
-        assert_eq!(keys(&table, busy), [196, 197, 198, 199, 190]);
-        assert_eq!((keys(&table, quiet), table.count()), (vec![0, 1], 12));
+        let (mut cache, [quiet, busy, other]) = cache();
+        fill(&mut cache, quiet, 0..2);
+        fill(&mut cache, busy, 100..200);
+        assert_eq!((keys(&cache, quiet), keys(&cache, busy).len()), (vec![0, 1], 10));
+        cache.get(&190).unwrap();
+        fill(&mut cache, other, 200..300);
+        assert_eq!(keys(&cache, busy), [196, 197, 198, 199, 190]);
+        assert_eq!((keys(&cache, quiet), cache.count()), (vec![0, 1], 12));
     }
 
     #[test]
     fn a_service_that_has_gone_loses_its_quota() {
-        let (mut table, [gone, busy, _]) = table();
-        fill(&mut table, gone, 0..2);
-        table.set_services([busy]);
-        fill(&mut table, busy, 100..112);
-        assert_eq!((keys(&table, busy).len(), table.by_service.len()), (12, 1));
+        let (mut cache, [gone, busy, _]) = cache();
+        fill(&mut cache, gone, 0..2);
+        cache.set_services([busy]);
+        fill(&mut cache, busy, 100..112);
+        assert_eq!((keys(&cache, busy).len(), cache.by_service.len()), (12, 1));
     }
 
     #[test]
     fn a_session_is_held_once_when_its_service_becomes_known() {
-        let (mut table, [service, ..]) = table();
-        fill(&mut table, ServiceId::UNKNOWN, 0..1);
-        fill(&mut table, service, 0..1);
-        assert_eq!(Vec::from_iter(table.entries().map(|it| it.0)), [service]);
+        let (mut cache, [service, ..]) = cache();
+        fill(&mut cache, ServiceId::UNKNOWN, 0..1);
+        fill(&mut cache, service, 0..1);
+        assert_eq!(Vec::from_iter(cache.entries().map(|it| it.0)), [service]);
     }
 }
