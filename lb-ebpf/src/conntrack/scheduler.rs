@@ -82,7 +82,7 @@ pub fn choose<R: RunMode>(
     packet: &Packet,
     frontend: &Frontend,
     is_inside: bool,
-) -> Result<&'static Backend, Reason> {
+) -> Result<&'static Backend> {
     if match_choice(run, packet, frontend).is_some()
         && let Ok(id) = by_choice::call(packet)
     {

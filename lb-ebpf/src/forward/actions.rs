@@ -46,7 +46,7 @@ pub fn fits(frame: impl Frame, packet: &Packet, path: &Path) -> bool {
 }
 
 #[inline(always)]
-pub fn require_next_hop(path: &Path) -> Result<(), Reason> {
+pub fn require_next_hop(path: &Path) -> Result {
     if path.device == IfIndex::default() { Err(Reason::NoNextHop) } else { Ok(()) }
 }
 

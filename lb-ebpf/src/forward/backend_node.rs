@@ -130,7 +130,7 @@ fn select_backend(
     packet: &Packet,
     frontend: &Frontend,
     arrival: &Arrival,
-) -> Result<&'static Backend, Reason> {
+) -> Result<&'static Backend> {
     if arrival.is_at_scheduler(frontend) {
         return scheduler::choose(run, packet, frontend, false);
     }

@@ -144,7 +144,7 @@ fn select_backend(
     packet: &Packet,
     frontend: &Frontend,
     hash: FlowHash,
-) -> Result<&'static Backend, Reason> {
+) -> Result<&'static Backend> {
     // A host that has the VIP as its own address drops other nodes' replies from it.
     if frontend.keeps_destination.is_set()
         && let Some(local) = maps::backend_by(frontend.last_resort)

@@ -21,7 +21,7 @@ subprogram!(track_host_flow(outgoing: &Tuple, creates: bool));
 
 /// Checks a packet that is on its way out of a device.
 #[inline(always)]
-pub fn admit_outgoing(frame: Tc, packet: &Packet) -> Result<(), Reason> {
+pub fn admit_outgoing(frame: Tc, packet: &Packet) -> Result {
     if maps::may_be_a_vip(&packet.tuple.src) {
         filter_outgoing::call(frame, packet)?;
     }

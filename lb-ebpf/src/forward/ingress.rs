@@ -101,7 +101,7 @@ fn request<F: Frame>(
 
 /// Whether this node may be a request's entry node.
 #[inline(always)]
-pub fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
+pub fn admit(packet: &Packet, frontend: &Frontend) -> Result {
     if frontend.excluded.is_set() { Err(Reason::Excluded) } else { super::admit(packet, frontend) }
 }
 

@@ -37,7 +37,7 @@ use crate::{
 
 /// Applies the frontend's source ranges and security groups to a request.
 #[inline(always)]
-pub fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
+pub fn admit(packet: &Packet, frontend: &Frontend) -> Result {
     let admitted = maps::admits(frontend.filter, &packet.tuple.src);
     if admitted { Ok(()) } else { Err(Reason::SourceRange) }
 }

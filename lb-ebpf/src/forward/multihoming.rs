@@ -83,7 +83,7 @@ fn would_fail_rp_filter(frame: impl Frame, packet: &Packet) -> bool {
 
 /// Has a translated request arrive by its [`expected_uplink`].
 #[inline(always)]
-pub fn redirect_request(frame: Tc, packet: &Packet) -> Result<Option<Verdict>, Reason> {
+pub fn redirect_request(frame: Tc, packet: &Packet) -> Result<Option<Verdict>> {
     let Some(uplink) = expected_uplink(frame, IP, packet) else { return Ok(None) };
     frame.write(0, uplink.mac.octets())?;
     Ok(Some(frame.redirect_ingress(uplink.device)))

@@ -39,7 +39,7 @@ fn store_first(packet: &Packet) {
 }
 
 #[inline(always)]
-fn complete_from_first(packet: &mut Packet) -> Result<(), Reason> {
+fn complete_from_first(packet: &mut Packet) -> Result {
     let now = sys::now();
     let first = maps::datagram(&key(packet)).filter(|first| first.is_fresh(now));
     let first = first.ok_or(Reason::Fragment)?;

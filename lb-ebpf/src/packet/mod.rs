@@ -154,7 +154,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ipv4(&mut self, header: &Ipv4Hdr) -> Result<(), Reason> {
+    fn parse_ipv4(&mut self, header: &Ipv4Hdr) -> Result {
         self.tuple.src = Addr::from_v4(header.src_addr);
         self.tuple.dst = Addr::from_v4(header.dst_addr);
         self.tuple.protocol = Protocol(header.proto);
@@ -167,7 +167,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ipv6(&mut self, header: &Ipv6Hdr) -> Result<(), Reason> {
+    fn parse_ipv6(&mut self, header: &Ipv6Hdr) -> Result {
         self.tuple.src = Addr::from_v6(header.src_addr);
         self.tuple.dst = Addr::from_v6(header.dst_addr);
         self.tuple.protocol = Protocol(header.next_hdr);
@@ -178,12 +178,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_transport(
-        &mut self,
-        frame: impl Frame,
-        start: u32,
-        ip_len: u32,
-    ) -> Result<(), Reason> {
+    fn parse_transport(&mut self, frame: impl Frame, start: u32, ip_len: u32) -> Result {
         let at = start + ip_len;
         if frame.gso_size() != 0 {
             // GSO packets of over 64 KiB have no length in their header.
@@ -216,7 +211,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn check_len(&mut self, frame: impl Frame, start: u32, headers: u32) -> Result<(), Reason> {
+    fn check_len(&mut self, frame: impl Frame, start: u32, headers: u32) -> Result {
         self.headers_len = headers as u16;
         let fits = self.len >= headers && frame.reaches(start.wrapping_add(self.len));
         if fits { Ok(()) } else { Err(Reason::Malformed) }

@@ -25,7 +25,7 @@ struct IpHeaders {
 
 impl IpHeaders {
     #[inline(always)]
-    fn read(frame: impl Frame, start: u32, family: Family) -> Result<Self, Reason> {
+    fn read(frame: impl Frame, start: u32, family: Family) -> Result<Self> {
         if !family.is_v4() {
             return Self::read_ipv6(frame, start);
         }
@@ -45,7 +45,7 @@ impl IpHeaders {
 
     /// RFC 8200, 4.
     #[inline(always)]
-    fn read_ipv6(frame: impl Frame, start: u32) -> Result<Self, Reason> {
+    fn read_ipv6(frame: impl Frame, start: u32) -> Result<Self> {
         const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
         const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
         const ROUTING: u8 = IpProto::Ipv6Route as u8;
@@ -90,7 +90,7 @@ fn parse_headers(frame: impl Frame, packet: &mut Packet) {
 }
 
 #[inline(always)]
-fn try_parse_headers(frame: impl Frame, packet: &mut Packet) -> Result<(), Reason> {
+fn try_parse_headers(frame: impl Frame, packet: &mut Packet) -> Result {
     let start = packet.start();
     let ip = IpHeaders::read(frame, start, packet.family)?;
     (packet.ip_len, packet.tuple.protocol, packet.id) = (ip.len, ip.protocol, ip.id);
@@ -125,12 +125,7 @@ fn try_parse_headers(frame: impl Frame, packet: &mut Packet) -> Result<(), Reaso
 /// Describes an SCTP packet as the TCP segment that plays the same part (RFC 9260, 3). An end's
 /// verification tag stands for its first sequence number, which every packet to it acknowledges.
 #[inline(always)]
-fn parse_sctp(
-    frame: impl Frame,
-    packet: &mut Packet,
-    start: u32,
-    ip_len: u32,
-) -> Result<(), Reason> {
+fn parse_sctp(frame: impl Frame, packet: &mut Packet, start: u32, ip_len: u32) -> Result {
     const INIT: u8 = 1;
     const INIT_ACK: u8 = 2;
     const ABORT: u8 = 6;
@@ -157,7 +152,7 @@ fn parse_sctp(
 /// Gives an error the reversed tuple of the packet that it quotes. One that quotes nothing that its
 /// receiver can have sent stays a mere ICMP message.
 #[inline(always)]
-fn parse_icmp_error(frame: impl Frame, packet: &mut Packet) -> Result<(), Reason> {
+fn parse_icmp_error(frame: impl Frame, packet: &mut Packet) -> Result {
     packet.form = Form::Whole;
     let start = packet.start() + u32::from(packet.ip_len) + ICMP_LEN;
     let ip = IpHeaders::read(frame, start, packet.family)?;

@@ -22,7 +22,7 @@ subprogram!(report_entry(entry: &FlowEntry));
 
 /// Replaces the query in a frame by its answer.
 #[inline(always)]
-pub fn run(frame: Tc) -> Result<(), Reason> {
+pub fn run(frame: Tc) -> Result {
     let (packet, arrival) = (&mut Packet::default(), &mut Arrival::direct(FlowHash(0)));
     rewritten(read_query::call(frame, packet, arrival), ())?;
     let outcome = decide(packet, arrival);
@@ -34,12 +34,12 @@ pub fn run(frame: Tc) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn answer() -> Result<&'static mut Answer, Reason> {
+fn answer() -> Result<&'static mut Answer> {
     maps::explain_scratch().ok_or(Reason::Rewrite)
 }
 
 #[inline(always)]
-fn read_query(frame: Tc, packet: &mut Packet, arrival: &mut Arrival) -> Result<(), Reason> {
+fn read_query(frame: Tc, packet: &mut Packet, arrival: &mut Arrival) -> Result {
     *answer()? = Answer::default();
     let query = &mut Query::default();
     frame.read_bytes(explain::OFFSET as u32, bytemuck::bytes_of_mut(query))?;
@@ -123,12 +123,12 @@ impl Forwarder for DryRun {
 }
 
 #[inline(always)]
-fn report_path(path: &Path) -> Result<(), Reason> {
+fn report_path(path: &Path) -> Result {
     answer().map(|answer| answer.path = *path)
 }
 
 #[inline(always)]
-fn report_entry(entry: &FlowEntry) -> Result<(), Reason> {
+fn report_entry(entry: &FlowEntry) -> Result {
     let answer = answer()?;
     (answer.basis, answer.backend, answer.entry) = (Basis::FLOW, entry.to.destination(), *entry);
     Ok(())

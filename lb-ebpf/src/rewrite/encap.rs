@@ -88,7 +88,7 @@ pub fn encapsulate(
     path: &Path,
     addr: &Addr,
     fields: &Fields,
-) -> Result<(), Reason> {
+) -> Result {
     // The code is inlined once for each family, so that every offset is a constant.
     if path.family.is_v4() {
         encapsulate_over(Family::V4, frame, packet, path, addr, fields)
@@ -105,7 +105,7 @@ fn encapsulate_over(
     path: &Path,
     addr: &Addr,
     fields: &Fields,
-) -> Result<(), Reason> {
+) -> Result {
     if packet.encap_len == 0 {
         make_room(outer, frame, packet, path, fields)?;
     }
@@ -156,7 +156,7 @@ fn make_room<F: Frame>(
     packet: &Packet,
     path: &Path,
     fields: &Fields,
-) -> Result<(), Reason> {
+) -> Result {
     if F::XDP {
         return frame.grow(tunnel::overhead(outer), Growth::Tunnel(outer));
     }
@@ -175,7 +175,7 @@ fn make_room<F: Frame>(
 
 /// Removes the outer headers, if the packet has any.
 #[inline(always)]
-pub fn decapsulate(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+pub fn decapsulate(frame: impl Frame, packet: &Packet) -> Result {
     if packet.encap_len == 0 {
         return Ok(());
     }
@@ -186,7 +186,7 @@ pub fn decapsulate(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn mark_congested(frame: impl Frame, family: Family) -> Result<(), Reason> {
+fn mark_congested(frame: impl Frame, family: Family) -> Result {
     let old: [u8; 2] = frame.read(IP)?;
     let new = [old[0], old[1] | if family.is_v4() { CONGESTED } else { CONGESTED << 4 }];
     frame.write(IP, new)?;
@@ -195,7 +195,7 @@ fn mark_congested(frame: impl Frame, family: Family) -> Result<(), Reason> {
 
 /// Turns a peer's heartbeat into its reply.
 #[inline(always)]
-fn answer_heartbeat(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+fn answer_heartbeat(frame: impl Frame, packet: &Packet) -> Result {
     let (family, at) = (packet.family, packet.transport());
     headers::swap_macs(frame, family)?;
     Ip::answering(packet, Protocol::UDP, packet.len - family.header_len()).write(frame)?;

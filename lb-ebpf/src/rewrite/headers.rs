@@ -29,7 +29,7 @@ impl<'a> Ip<'a> {
     }
 
     #[inline(always)]
-    pub fn write(&self, frame: impl Frame) -> Result<(), Reason> {
+    pub fn write(&self, frame: impl Frame) -> Result {
         let length = |len: u32| (len as u16).to_be_bytes();
         if !self.family.is_v4() {
             let header = Ipv6Hdr {
@@ -72,7 +72,7 @@ impl<'a> Ip<'a> {
 
     /// Fills in the zeroed checksum at `field` of the payload, whose sum is `body`.
     #[inline(always)]
-    pub fn set_checksum(&self, frame: impl Frame, field: usize, body: Sum) -> Result<(), Reason> {
+    pub fn set_checksum(&self, frame: impl Frame, field: usize, body: Sum) -> Result {
         let pseudo_header = if self.protocol == Protocol::ICMP {
             Sum::ZERO
         } else {
@@ -99,20 +99,20 @@ pub fn reversed(arrived: Ethernet, family: Family) -> Ethernet {
 }
 
 #[inline(always)]
-pub fn swap_macs(frame: impl Frame, family: Family) -> Result<(), Reason> {
+pub fn swap_macs(frame: impl Frame, family: Family) -> Result {
     frame.write(0, reversed(frame.read(0)?, family))
 }
 
 /// Updates the checksum of the IPv4 header at `start`, whose sum has changed by `change`.
 #[inline(always)]
-pub fn update_ipv4(frame: impl Frame, start: u32, change: Sum) -> Result<(), Reason> {
+pub fn update_ipv4(frame: impl Frame, start: u32, change: Sum) -> Result {
     let at = start + offset_of!(Ipv4Hdr, check) as u32;
     frame.write(at, change.applied_to(frame.read(at)?))
 }
 
 /// The source in the IP header at `start`, which in an ICMP error is not the tuple's.
 #[inline(always)]
-pub fn source(frame: impl Frame, start: u32, family: Family) -> Result<Addr, Reason> {
+pub fn source(frame: impl Frame, start: u32, family: Family) -> Result<Addr> {
     if family.is_v4() {
         let word: u32 = frame.read(start + offset_of!(Ipv4Hdr, src_addr) as u32)?;
         Ok(Addr::from_v4(word.to_ne_bytes()))
@@ -129,7 +129,7 @@ pub fn set_addresses(
     family: Family,
     [src, dst]: [&Addr; 2],
     change: Sum,
-) -> Result<(), Reason> {
+) -> Result {
     if family.is_v4() {
         update_ipv4(frame, start, change)?;
         frame.write(start + offset_of!(Ipv4Hdr, src_addr) as u32, [src.v4(), dst.v4()])

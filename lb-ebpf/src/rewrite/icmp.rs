@@ -35,7 +35,7 @@ pub fn is_ping(packet: &Packet) -> bool {
 }
 
 #[inline(always)]
-fn echo_reply(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+fn echo_reply(frame: impl Frame, packet: &Packet) -> Result {
     let (family, at) = (packet.family, packet.transport());
     let kind: u8 = if family.is_v4() { 0 } else { 129 };
     headers::swap_macs(frame, family)?;
@@ -79,7 +79,7 @@ fn rejection(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> bo
 
 /// Resets a connection as a closed port would (RFC 9293, 3.10.7.1).
 #[inline(always)]
-fn reset(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+fn reset(frame: impl Frame, packet: &Packet) -> Result {
     let (seq, ack, flags) = if packet.has(TcpHeader::ACK) {
         (packet.ack, 0, TcpHeader::RST)
     } else {
@@ -106,7 +106,7 @@ fn reset(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn error(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> Result<(), Reason> {
+fn error(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> Result {
     let family = packet.family;
     // "Unknown protocol" is the one error that ends an SCTP association (RFC 9260, 10).
     let aborts = packet.is_sctp() && reason != Reason::TooBig;

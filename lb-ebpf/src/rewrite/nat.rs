@@ -15,7 +15,7 @@ subprogram!(clamp_mss(frame, packet: &Packet, limit: u32));
 
 /// Counts a packet for its backend, decapsulates it, and rewrites its tuple `to` another.
 #[inline(always)]
-fn translate(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason> {
+fn translate(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result {
     count(frame, packet, to);
     encap::decapsulate(frame, packet)?;
     rewrite(frame, packet, to)
@@ -46,7 +46,7 @@ pub fn ports(tuple: &Tuple) -> Sum {
 }
 
 #[inline(always)]
-fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason> {
+fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result {
     let change = ChecksumDelta {
         family: packet.family,
         pseudo_header: addresses(to) - addresses(&packet.tuple),
@@ -71,7 +71,7 @@ fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result<(), Reason>
 
 /// Makes a SYN or a SYN-ACK ask for segments that fit in the tunnel.
 #[inline(always)]
-pub fn clamp_mss_to_tunnel(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+pub fn clamp_mss_to_tunnel(frame: impl Frame, packet: &Packet) -> Result {
     let [v4, v6] = maps::settings().ok_or(Reason::Rewrite)?.mss;
     let limit = if packet.family.is_v4() { v4 } else { v6 };
     rewritten(clamp_mss::call(frame, packet, limit.into()), ())
@@ -79,7 +79,7 @@ pub fn clamp_mss_to_tunnel(frame: impl Frame, packet: &Packet) -> Result<(), Rea
 
 /// Lowers the MSS that a segment offers. Without the option, the default is small enough.
 #[inline(always)]
-fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u32) -> Result<(), Reason> {
+fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u32) -> Result {
     const END: u8 = 0;
     const NOP: u8 = 1;
     const MSS: u8 = 2;
@@ -103,13 +103,7 @@ fn clamp_mss(frame: impl Frame, packet: &Packet, limit: u32) -> Result<(), Reaso
 }
 
 #[inline(always)]
-fn lower(
-    frame: impl Frame,
-    packet: &Packet,
-    at: u32,
-    old: [u8; 2],
-    limit: u16,
-) -> Result<(), Reason> {
+fn lower(frame: impl Frame, packet: &Packet, at: u32, old: [u8; 2], limit: u16) -> Result {
     if u16::from_be_bytes(old) <= limit {
         return Ok(());
     }

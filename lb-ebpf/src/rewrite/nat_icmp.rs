@@ -11,7 +11,7 @@ subprogram!(pub translate_error(frame, packet: &Packet, entry: &FlowEntry));
 
 /// The quote's own TCP or UDP checksum stays: it may be cut off, and nobody checks it.
 #[inline(always)]
-fn translate_error(frame: impl Frame, packet: &Packet, entry: &FlowEntry) -> Result<(), Reason> {
+fn translate_error(frame: impl Frame, packet: &Packet, entry: &FlowEntry) -> Result {
     let (family, from, to) = (packet.family, &packet.tuple, &entry.to);
     encap::decapsulate(frame, packet)?;
 

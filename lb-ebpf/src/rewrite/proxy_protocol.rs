@@ -92,7 +92,7 @@ fn write_address(header: &mut Header, addr: &Addr) {
 
 /// Shifts the handshake's numbers by the header's length, and puts the header into its segment.
 #[inline(always)]
-fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result<(), Reason> {
+fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result {
     let (gap, first) = (u32::from(entry.header_len), entry.syn.wrapping_add(1));
     if !packet.has_transport_header() {
         return Ok(());
@@ -122,7 +122,7 @@ fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result<(), Re
 }
 
 #[inline(always)]
-fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Result<(), Reason> {
+fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Result {
     frame.write(packet.transport() + field, new.to_be())?;
     let body = Sum::number(new) - Sum::number(old);
     let change =
@@ -132,12 +132,7 @@ fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Resul
 
 /// Replaces a segment's payload by the header, or by nothing.
 #[inline(always)]
-fn replace_payload(
-    frame: Tc,
-    packet: &Packet,
-    entry: &FlowEntry,
-    by_header: bool,
-) -> Result<(), Reason> {
+fn replace_payload(frame: Tc, packet: &Packet, entry: &FlowEntry, by_header: bool) -> Result {
     let (family, tcp, end) =
         (packet.family, packet.transport(), IP + u32::from(packet.headers_len));
     let header = maps::proxy_scratch().ok_or(Reason::Rewrite)?;

@@ -29,7 +29,7 @@ pub trait Frame: Copy {
     /// The same frame, with one check for all that is read or written in its first `len` bytes.
     /// That holds until the frame is resized, after which the verifier refuses any use of it.
     #[inline(always)]
-    fn at_least(self, _len: u32) -> Result<Self, Reason> {
+    fn at_least(self, _len: u32) -> Result<Self> {
         Ok(self)
     }
 
@@ -37,7 +37,7 @@ pub trait Frame: Copy {
     fn tc(self) -> Option<Tc>;
 
     /// Copies its first `to.len()` bytes, of which there must be some.
-    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result<(), Reason>;
+    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result;
 
     /// The device by which the kernel would forward to `addr`, if it would.
     #[inline(always)]
@@ -55,9 +55,9 @@ pub trait Frame: Copy {
     /// The payload of each segment if this is a GRO or GSO packet, and otherwise zero.
     fn gso_size(self) -> u32;
 
-    fn read<T: Wire>(self, at: u32) -> Result<T, Reason>;
+    fn read<T: Wire>(self, at: u32) -> Result<T>;
 
-    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason>;
+    fn write<T: Wire>(self, at: u32, value: T) -> Result;
 
     /// Writes the tunnel's outer headers from a template, into room that the frame already has.
     fn write_encap(
@@ -65,13 +65,13 @@ pub trait Frame: Copy {
         template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&EncapWriter),
-    ) -> Result<(), Reason>;
+    ) -> Result;
 
     /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.
-    fn grow(self, by: u32, kind: Growth) -> Result<(), Reason>;
+    fn grow(self, by: u32, kind: Growth) -> Result;
 
     /// Takes the tunnel's outer headers off a packet. The Ethernet header must be written anew.
-    fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result<(), Reason>;
+    fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result;
 
     /// Cuts the frame to `len` bytes, or pads it with zeros. The kernel refuses to cut a frame that
     /// it knows as encapsulated; the excess then trails the IP packet, and the receiver trims it.
@@ -81,7 +81,7 @@ pub trait Frame: Copy {
     fn redirect(self, device: IfIndex) -> Verdict;
 
     /// Updates the TCP, UDP or ICMP checksum at `at`, for a change that has already been made.
-    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result<(), Reason>;
+    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result;
 }
 
 /// What the kernel is told of the room that a frame grows by.

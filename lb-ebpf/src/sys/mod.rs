@@ -53,11 +53,14 @@ pub enum Verdict {
     Drop,
 }
 
+/// Every error is the reason for a drop.
+pub type Result<T = ()> = core::result::Result<T, Reason>;
+
 /// A verdict, or the reason for a drop that has yet to be counted.
-pub type Outcome = Result<Verdict, Reason>;
+pub type Outcome = Result<Verdict>;
 
 /// A backend, or the reason why there is none.
-pub type Selection = Result<BackendId, Reason>;
+pub type Selection = Result<BackendId>;
 
 pub const PASS: Outcome = Ok(Verdict::Pass);
 
@@ -74,6 +77,6 @@ pub fn random() -> u32 {
 }
 
 #[inline(always)]
-fn succeeded(status: i64) -> Result<(), Reason> {
+fn succeeded(status: i64) -> Result {
     if status == 0 { Ok(()) } else { Err(Reason::Rewrite) }
 }

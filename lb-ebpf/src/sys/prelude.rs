@@ -29,6 +29,6 @@ pub use lb_common::{
 
 pub(crate) use crate::sys::{
     self, Aligned, ChecksumDelta, Direction, Ethernet, Frame, Growth, ICMP_LEN, IP, LruEntry,
-    Outcome, PASS, RateLimit, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type, maps,
+    Outcome, PASS, RateLimit, Result, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type, maps,
     reverse_entry, subprogram,
 };

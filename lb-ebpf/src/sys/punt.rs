@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{macros::map, maps::RingBuf};
 use lb_common::{maps::fragment::PuntHeader, pinned::counters::Reason};
 
-use super::Frame;
+use super::{Frame, Result};
 
 #[map(name = "PARCELS")]
 static PUNTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
@@ -21,13 +21,13 @@ struct Slot<const N: usize> {
 }
 
 #[inline(always)]
-pub fn submit(frame: impl Frame, header: &PuntHeader) -> Result<(), Reason> {
+pub fn submit(frame: impl Frame, header: &PuntHeader) -> Result {
     let is_usual = header.len as usize <= USUAL;
     if is_usual { submit_in::<USUAL>(frame, header) } else { submit_in::<JUMBO>(frame, header) }
 }
 
 #[inline(always)]
-fn submit_in<const N: usize>(frame: impl Frame, header: &PuntHeader) -> Result<(), Reason> {
+fn submit_in<const N: usize>(frame: impl Frame, header: &PuntHeader) -> Result {
     let mut entry = PUNTS.reserve::<Slot<N>>(0).ok_or(Reason::FragmentLimit)?;
     // SAFETY: no field of a `Slot` needs to be initialised.
     let slot = unsafe { entry.assume_init_mut() };

@@ -132,7 +132,7 @@ impl Narrow<bool> for () {
     }
 }
 
-impl Narrow<bool> for Result<(), Reason> {
+impl Narrow<bool> for Result {
     #[inline(always)]
     fn narrow(self) -> bool {
         self.is_ok()

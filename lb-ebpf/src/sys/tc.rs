@@ -98,7 +98,7 @@ impl Tc {
 
     /// `bytes` must not be empty.
     #[inline(always)]
-    pub fn read_bytes(self, at: u32, bytes: &mut [u8]) -> Result<(), Reason> {
+    pub fn read_bytes(self, at: u32, bytes: &mut [u8]) -> Result {
         let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len() as u32);
         // SAFETY: `to` has room for `len` bytes, and the helper checks `at`.
         succeeded(unsafe { bpf_skb_load_bytes(self.0.cast(), at, to, len) })
@@ -106,7 +106,7 @@ impl Tc {
 
     /// `bytes` must not be empty.
     #[inline(always)]
-    pub fn write_bytes(self, at: u32, bytes: &[u8]) -> Result<(), Reason> {
+    pub fn write_bytes(self, at: u32, bytes: &[u8]) -> Result {
         let (from, len) = (bytes.as_ptr().cast(), bytes.len() as u32);
         // SAFETY: `from` points to `len` bytes, and the helper checks `at`.
         succeeded(unsafe { bpf_skb_store_bytes(self.0, at, from, len, 0) })
@@ -122,7 +122,7 @@ impl Tc {
 
     /// Has a copy pass this hook. At ingress, it does so after the frame itself has gone on.
     #[inline(always)]
-    pub fn reinject_copy(self, is_egress: bool) -> Result<(), Reason> {
+    pub fn reinject_copy(self, is_egress: bool) -> Result {
         let (mark, flags) = (self.mark(), if is_egress { 0 } else { BPF_F_INGRESS });
         self.set_mark(mark::SEEN_BEFORE);
         // SAFETY: the context is valid.
@@ -148,7 +148,7 @@ impl Tc {
     }
 
     #[inline(always)]
-    fn resize(self, by: i32, flags: u32) -> Result<(), Reason> {
+    fn resize(self, by: i32, flags: u32) -> Result {
         // The segments already fit the tunnel, or were refused: their size stays.
         let flags = flags | BPF_F_ADJ_ROOM_FIXED_GSO;
         // SAFETY: the context is valid.
@@ -156,7 +156,7 @@ impl Tc {
     }
 
     #[inline(always)]
-    fn add_to_checksum(self, at: u32, change: Sum, flags: u32) -> Result<(), Reason> {
+    fn add_to_checksum(self, at: u32, change: Sum, flags: u32) -> Result {
         let change = change.to_word().into();
         // SAFETY: the context is valid, and the helper checks `at`.
         succeeded(unsafe { bpf_l4_csum_replace(self.0, at, 0, change, flags.into()) })
@@ -211,7 +211,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result<(), Reason> {
+    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result {
         let (to, len) = (to.as_mut_ptr().cast(), to.len() as u32);
         // SAFETY: the helper writes no more than `to` holds.
         succeeded(unsafe { bpf_skb_load_bytes(self.0.cast(), 0, to, len) })
@@ -224,7 +224,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn read<T: Wire>(self, at: u32) -> Result<T, Reason> {
+    fn read<T: Wire>(self, at: u32) -> Result<T> {
         let mut value = Aligned(MaybeUninit::<T>::uninit());
         let (to, len) = (value.0.as_mut_ptr().cast(), size_of::<T>() as u32);
         // SAFETY: on success the helper has filled all of `value`, and any bytes make a `T`.
@@ -237,7 +237,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason> {
+    fn write<T: Wire>(self, at: u32, value: T) -> Result {
         let value = Aligned(value);
         let (from, len) = ((&raw const value.0).cast(), size_of::<T>() as u32);
         // SAFETY: `from` points to `len` initialised bytes, and the helper checks `at`.
@@ -251,7 +251,7 @@ impl Frame for Tc {
         template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&EncapWriter),
-    ) -> Result<(), Reason> {
+    ) -> Result {
         let mut room = [0u64; (size_of::<EncapTemplate>() + size_of::<Addr>()) / 8];
         let headers =
             bytemuck::bytes_of_mut(&mut room).get_mut(2..2 + EncapWriter::len(outer) as usize);
@@ -262,7 +262,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn grow(self, by: u32, kind: Growth) -> Result<(), Reason> {
+    fn grow(self, by: u32, kind: Growth) -> Result {
         let flags = match kind {
             Growth::Tunnel(Family::V4) => {
                 BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
@@ -274,7 +274,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result<(), Reason> {
+    fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result {
         if outer != inner {
             // Linux 6.1 has no other way to change what the stack takes the packet for. It also
             // gives the outer header the inner family's length.
@@ -298,7 +298,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result<(), Reason> {
+    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result {
         let optional = if change.optional { BPF_F_MARK_MANGLED_0 } else { 0 };
         self.add_to_checksum(at, change.pseudo_header, optional | BPF_F_PSEUDO_HDR)?;
         if !change.family.is_v4() {

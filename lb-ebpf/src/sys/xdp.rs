@@ -65,7 +65,7 @@ impl Xdp {
 
     /// Every read and write goes through this check, unless [`Frame::at_least`] has made it.
     #[inline(always)]
-    fn pointer<T>(self, at: u32) -> Result<*mut T, Reason> {
+    fn pointer<T>(self, at: u32) -> Result<*mut T> {
         let (start, known) = self.known;
         if at as usize + size_of::<T>() <= known as usize {
             return Ok((start + at as usize) as *mut T);
@@ -76,7 +76,7 @@ impl Xdp {
     }
 
     #[inline(always)]
-    fn move_start(self, by: i32) -> Result<(), Reason> {
+    fn move_start(self, by: i32) -> Result {
         // SAFETY: the context is valid, and the verifier lets no earlier pointer be used again.
         succeeded(unsafe { bpf_xdp_adjust_head(self.context, by) })
     }
@@ -121,7 +121,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn at_least(self, len: u32) -> Result<Self, Reason> {
+    fn at_least(self, len: u32) -> Result<Self> {
         let (start, end) = self.bounds();
         if start + len as usize > end {
             return Err(Reason::Malformed);
@@ -135,7 +135,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result<(), Reason> {
+    fn copy_to(self, to: &mut [MaybeUninit<u8>]) -> Result {
         // SAFETY: the helper writes no more than `to` holds.
         succeeded(unsafe {
             bpf_xdp_load_bytes(self.context, 0, to.as_mut_ptr().cast(), to.len() as u32)
@@ -148,7 +148,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn read<T: Wire>(self, at: u32) -> Result<T, Reason> {
+    fn read<T: Wire>(self, at: u32) -> Result<T> {
         let place = self.pointer::<T>(at)?;
         let mut value = Aligned(MaybeUninit::uninit());
         // SAFETY: `place` lies within the frame, and any bytes make a `T`.
@@ -159,7 +159,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn write<T: Wire>(self, at: u32, value: T) -> Result<(), Reason> {
+    fn write<T: Wire>(self, at: u32, value: T) -> Result {
         let (place, value) = (self.pointer::<T>(at)?, Aligned(value));
         if size_of::<T>() % 4 == 2 {
             // As a block, it would be put together on the stack in halves and read back in words.
@@ -182,7 +182,7 @@ impl Frame for Xdp {
         template: &EncapTemplate,
         outer: Family,
         fill: impl FnOnce(&EncapWriter),
-    ) -> Result<(), Reason> {
+    ) -> Result {
         let (start, _) = self.at_least(EncapWriter::len(outer))?.known;
         // SAFETY: it is the start of a frame, which is long enough.
         fill(&unsafe { EncapWriter::new(start as *mut u8, template, outer) });
@@ -190,12 +190,12 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn grow(self, by: u32, _: Growth) -> Result<(), Reason> {
+    fn grow(self, by: u32, _: Growth) -> Result {
         self.move_start(-(by as i32))
     }
 
     #[inline(always)]
-    fn remove_encap(self, len: u32, _: Family, _: Family) -> Result<(), Reason> {
+    fn remove_encap(self, len: u32, _: Family, _: Family) -> Result {
         self.move_start(len as i32)
     }
 
@@ -216,7 +216,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result<(), Reason> {
+    fn update_checksum(self, at: u32, change: ChecksumDelta) -> Result {
         let old: [u8; 2] = self.read(at)?;
         if change.optional && old == [0; 2] {
             return Ok(());

@@ -137,12 +137,7 @@ pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> O
 }
 
 #[inline(always)]
-fn advertise(
-    frame: impl Frame,
-    packet: &Packet,
-    vip: &Addr,
-    settings: &Settings,
-) -> Result<(), Reason> {
+fn advertise(frame: impl Frame, packet: &Packet, vip: &Addr, settings: &Settings) -> Result {
     let mac = settings.uplink(frame.device()).ok_or(Reason::OtherMac)?.mac;
     let ethernet: Ethernet = frame.read(0)?;
     // A host that checks whether the address is free has none to be answered at (7.2.4).
