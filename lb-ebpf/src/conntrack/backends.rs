@@ -10,7 +10,7 @@ use crate::sys::prelude::*;
 
 subprogram!(pub local(request: &Tuple, backend: &Endpoint, must_serve: bool) -> Selection);
 subprogram!(next_live(table: &Table, bucket: u32) -> u32);
-subprogram!(is_dead_at(table: &Table, bucket: u32));
+subprogram!(is_dead_at(table: &Table, bucket: u32) -> bool);
 
 /// The state of `backend` in the frontend that `request` is addressed to.
 #[inline(always)]

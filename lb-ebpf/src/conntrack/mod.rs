@@ -18,14 +18,14 @@ use crate::{
     },
 };
 
-subprogram!(find_port(request: &Tuple, frontend: &Frontend, backend: &Backend, origin: Origin, port: &mut Port));
-subprogram!(insert_entries(packet: &Packet, frontend: &Frontend, backend: &Backend, origin: Origin, port: Port));
-subprogram!(keeps_backend(request: &Tuple, entry: &FlowEntry));
-subprogram!(pub detour_keeps_backend(request: &Tuple, detour: &Detour));
-subprogram!(establish_reply(key: &Tuple, request: &FlowEntry));
+subprogram!(find_port(request: &Tuple, frontend: &Frontend, backend: &Backend, origin: Origin, port: &mut Port) -> bool);
+subprogram!(insert_entries(packet: &Packet, frontend: &Frontend, backend: &Backend, origin: Origin, port: Port) -> bool);
+subprogram!(keeps_backend(request: &Tuple, entry: &FlowEntry) -> bool);
+subprogram!(pub detour_keeps_backend(request: &Tuple, detour: &Detour) -> bool);
+subprogram!(establish_reply(key: &Tuple, request: &FlowEntry) -> bool);
 subprogram!(establish_in_place(request: &FlowEntry));
-subprogram!(answers_handshake(reply: &mut FlowEntry, packet: &Packet));
-subprogram!(is_straggler(entry: &FlowEntry, packet: &Packet));
+subprogram!(answers_handshake(reply: &mut FlowEntry, packet: &Packet) -> bool);
+subprogram!(is_straggler(entry: &FlowEntry, packet: &Packet) -> bool);
 subprogram!(track_close(entry: &mut FlowEntry, packet: &Packet));
 subprogram!(insert_detour(packet: &Packet, node: &Addr, backend: &Endpoint));
 subprogram!(remove_entries(table: FlowTable, key: &Tuple, entry: &FlowEntry));

@@ -17,7 +17,7 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(is_current(packet: &Packet, frontend: &Frontend, choice: &mut Choice, is_dry: bool));
+subprogram!(is_current(packet: &Packet, frontend: &Frontend, choice: &mut Choice, is_dry: bool) -> bool);
 subprogram!(by_choice(packet: &Packet) -> Selection);
 subprogram!(by_affinity(request: &Tuple, frontend: &Frontend, is_inside: bool) -> Selection);
 subprogram!(by_algorithm(request: &Tuple, frontend: &Frontend, is_inside: bool, is_new_client: bool, is_dry: bool) -> Selection);

@@ -10,7 +10,7 @@ use crate::{
     packet::{Packet, datagram_key},
     rewrite::{
         encap::{self, Message},
-        icmp, rewritten,
+        icmp,
     },
     sys::{
         prelude::*,
@@ -72,7 +72,7 @@ pub fn encapsulate<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Ou
         return Err(Reason::TunnelFamily);
     }
     trace::done(&packet.tuple, Done::Tunnelled);
-    rewritten(encap::encapsulate::call(frame, packet, path, message.addr, &message.fields()), ())?;
+    encap::encapsulate::call(frame, packet, path, message.addr, &message.fields())?;
     Ok(frame.redirect(path.device))
 }
 
@@ -102,7 +102,7 @@ fn reject_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) ->
 #[inline(always)]
 pub fn answer_ping(frame: impl Frame, packet: &Packet) -> Outcome {
     trace::done(&packet.tuple, Done::Answered);
-    rewritten(icmp::echo_reply::call(frame, packet), Verdict::Tx)
+    icmp::echo_reply::call(frame, packet).map(|()| Verdict::Tx)
 }
 
 /// Drops a packet that cannot be parsed, but holds a fragment that is only ahead of its first.

@@ -4,7 +4,7 @@ use super::{actions, multihoming};
 use crate::{
     conntrack,
     packet::{Form, Packet},
-    rewrite::{headers, nat, nat_icmp, proxy_protocol, rewritten, sctp},
+    rewrite::{headers, nat, nat_icmp, proxy_protocol, sctp},
     sys::{
         prelude::*,
         trace::{self, Done},
@@ -47,10 +47,10 @@ pub fn translate<F: Frame>(
 
     trace::done(&packet.tuple, Done::Translated);
     if packet.form == Form::IcmpError {
-        rewritten(nat_icmp::translate_error::call(frame, packet, entry), ())?;
+        nat_icmp::translate_error::call(frame, packet, entry)?;
     } else {
         conntrack::update(entry, packet);
-        rewritten(nat::translate::call(frame, packet, &entry.to), ())?;
+        nat::translate::call(frame, packet, &entry.to)?;
         // Relayed replies must fit the tunnel. The relay node clamps too, since its role may move.
         if packet.is_syn()
             && packet.is_tcp()
@@ -61,7 +61,7 @@ pub fn translate<F: Frame>(
         }
     }
     if let Some(frame) = owes_header {
-        rewritten(proxy_protocol::after_nat::call(frame, packet, entry), ())?;
+        proxy_protocol::after_nat::call(frame, packet, entry)?;
     }
 
     if let Some(frame) = frame.tc().filter(|_| may_need_tc) {
@@ -73,7 +73,7 @@ pub fn translate<F: Frame>(
     if then == Then::Pass {
         return Ok(Verdict::Translated);
     }
-    rewritten(headers::swap_macs::call(frame, packet.family), Verdict::Tx)
+    headers::swap_macs::call(frame, packet.family).map(|()| Verdict::Tx)
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(is_still_admitted(reply: &FlowEntry));
+subprogram!(is_still_admitted(reply: &FlowEntry) -> bool);
 
 /// Handles backends' replies, and the requests of this node's own processes.
 #[inline(always)]

@@ -8,7 +8,7 @@ use lb_common::maps::{MAX_NODES, PathId};
 use super::backend_node::{Arrival, Forwarder};
 use crate::{conntrack::backends, packet::Packet, sys::prelude::*};
 
-subprogram!(take_step(packet: &Packet, frontend: &Frontend, hash: u32, steered: bool, step: &mut LookupStep) -> u32);
+subprogram!(take_step(packet: &Packet, frontend: &Frontend, hash: FlowHash, steered: bool, step: &mut LookupStep) -> PathId);
 
 /// The path to the next node that may hold the flow. Moves `step` past that node.
 #[inline(always)]
@@ -18,20 +18,18 @@ pub fn next_node(
     arrival: &Arrival,
     step: &mut LookupStep,
 ) -> Option<&'static Path> {
-    let (hash, steered) = (arrival.hash.0, arrival.is_steered());
-    maps::path(PathId(take_step::call(packet, frontend, hash, steered, step)))
+    maps::path(take_step::call(packet, frontend, arrival.hash, arrival.is_steered(), step))
 }
 
-/// Returns the number of a [`PathId`], since a subprogram cannot return a pointer.
+/// Returns an id, since a subprogram cannot return a pointer.
 #[inline(always)]
 fn take_step(
     packet: &Packet,
     frontend: &Frontend,
-    hash: u32,
+    hash: FlowHash,
     steered: bool,
     step: &mut LookupStep,
-) -> u32 {
-    let hash = FlowHash(hash);
+) -> PathId {
     let alive = |path: &PathId| maps::path(*path).is_some_and(|path| path.alive.is_set());
     if *step == LookupStep::FIRST {
         *step = LookupStep::PREVIOUS_NODE;
@@ -43,32 +41,32 @@ fn take_step(
         let misdirected = steered && current.is_some();
         // Any datagram may be a flow's first, so only a recent change justifies a query.
         if packet.is_udp() && !misdirected && sys::now() >= frontend.udp_lookup_until {
-            return PathId::NONE.0;
+            return PathId::NONE;
         }
         if let Some(current) = current {
-            return current.0;
+            return current;
         }
     }
     if *step == LookupStep::PREVIOUS_NODE {
         *step = LookupStep::FORMER_METHOD;
         if let Some(previous) = maps::path_in(frontend.nodes_before_change, hash).filter(alive) {
-            return previous.0;
+            return previous;
         }
     }
     if *step == LookupStep::FORMER_METHOD {
         *step = LookupStep::after(NodeId::THIS);
         let hash = FlowHash::new(frontend.former_method, &packet.tuple);
         if let Some(former) = maps::path_in(frontend.nodes_by_former_method, hash).filter(alive) {
-            return former.0;
+            return former;
         }
     }
     // The tables tell every node that a hashed UDP flow can have been on.
     if packet.is_udp() && !frontend.scheduler.is_on() && !frontend.udp_may_be_anywhere.is_set() {
-        return PathId::NONE.0;
+        return PathId::NONE;
     }
-    let Some(peer) = maps::peer_after(step.last_queried()) else { return PathId::NONE.0 };
+    let Some(peer) = maps::peer_after(step.last_queried()) else { return PathId::NONE };
     *step = LookupStep::after(peer);
-    peer.path(packet.family).0
+    peer.path(packet.family)
 }
 
 /// There are two limits, so that a flood of unknown segments, which are taken to every node, cannot

@@ -16,7 +16,7 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(is_translated_for_a_pod(request: &Tuple));
+subprogram!(is_translated_for_a_pod(request: &Tuple) -> bool);
 
 /// Where a request was caught.
 #[derive(Clone, Copy, PartialEq)]

@@ -13,11 +13,11 @@ use crate::{
 };
 
 subprogram!(filter_outgoing(tc, packet: &Packet) -> Outcome);
-subprogram!(matches_host_flow(packet: &Packet));
-subprogram!(is_untracked(request: &Tuple));
-subprogram!(is_from_a_peers_frontend(incoming: &Tuple));
-subprogram!(track_peers_flow(incoming: &Tuple));
-subprogram!(track_host_flow(outgoing: &Tuple, creates: bool));
+subprogram!(matches_host_flow(packet: &Packet) -> bool);
+subprogram!(is_untracked(request: &Tuple) -> bool);
+subprogram!(is_from_a_peers_frontend(incoming: &Tuple) -> bool);
+subprogram!(track_peers_flow(incoming: &Tuple) -> bool);
+subprogram!(track_host_flow(outgoing: &Tuple, creates: bool) -> bool);
 
 /// Checks a packet that is on its way out of a device.
 #[inline(always)]

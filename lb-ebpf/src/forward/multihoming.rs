@@ -12,9 +12,9 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(pub learn_from_client(frame, packet: &mut Packet, settings: &Settings));
+subprogram!(pub learn_from_client(frame, packet: &mut Packet, settings: &Settings) -> bool);
 subprogram!(pub learn_from_tunnel(frame, packet: &Packet, settings: &Settings));
-subprogram!(pub would_fail_rp_filter(frame, packet: &Packet));
+subprogram!(pub would_fail_rp_filter(frame, packet: &Packet) -> bool);
 subprogram!(pub redirect_untracked(tc, packet: &Packet) -> Outcome);
 subprogram!(pub route(tc, to: &Addr) -> Outcome);
 

@@ -11,10 +11,7 @@ use super::{
 use crate::{
     conntrack,
     packet::{Form, Packet},
-    rewrite::{
-        encap::{self, Message},
-        rewritten,
-    },
+    rewrite::encap::{self, Message},
     sys::prelude::*,
 };
 
@@ -62,7 +59,7 @@ pub fn receive(frame: impl Frame, packet: &mut Packet, settings: &Settings) -> O
     let arrival = &mut Arrival::direct(FlowHash(0));
     accept::call(frame, packet, settings, arrival)?;
     match arrival.kind {
-        Kind::ECHO => return rewritten(encap::answer_heartbeat::call(frame, packet), Verdict::Tx),
+        Kind::ECHO => return encap::answer_heartbeat::call(frame, packet).map(|()| Verdict::Tx),
         // The agent has a socket on the tunnel's port.
         Kind::ECHO_REPLY => return PASS,
         _ => {}

@@ -124,7 +124,7 @@ impl Packet {
         }
         uncommon::parse_headers::call(frame, self);
         if self.form == Form::Unparsed {
-            uncommon::parse_icmp_error::call(frame, self);
+            let _ = uncommon::parse_icmp_error::call(frame, self);
         } else if self.is_fragment() {
             fragments::track_fragment::call(self);
         }

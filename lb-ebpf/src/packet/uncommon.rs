@@ -9,7 +9,7 @@ use super::{Form, Packet};
 use crate::sys::prelude::*;
 
 subprogram!(pub parse_headers(frame, packet: &mut Packet));
-subprogram!(pub parse_icmp_error(frame, packet: &mut Packet));
+subprogram!(pub parse_icmp_error(frame, packet: &mut Packet) -> Result);
 
 const MAX_EXTENSIONS: usize = 6;
 

@@ -21,8 +21,8 @@ subprogram!(copy_before(frame, hook: u32));
 subprogram!(copy_after(frame, hook: u32, disposition: u32));
 subprogram!(new_drop(drops: &DropCounts) -> u32);
 subprogram!(read_tuple(frame, tuple: &mut Tuple));
-subprogram!(read_inner_tuple(frame, tuple: &mut Tuple));
-subprogram!(has_host(host: &Addr, before: &Tuple, after: &Tuple));
+subprogram!(read_inner_tuple(frame, tuple: &mut Tuple) -> bool);
+subprogram!(has_host(host: &Addr, before: &Tuple, after: &Tuple) -> bool);
 
 #[inline(always)]
 pub fn before(frame: impl Frame, hook: Hook) {

@@ -11,20 +11,20 @@ use crate::{
         ingress,
     },
     packet::Packet,
-    rewrite::{encap::Message, rewritten},
+    rewrite::encap::Message,
     sys::prelude::*,
 };
 
 // Inlined, these copies would take more stack than the decision leaves.
-subprogram!(read_query(tc, packet: &mut Packet, arrival: &mut Arrival));
-subprogram!(report_path(path: &Path));
-subprogram!(report_entry(entry: &FlowEntry));
+subprogram!(read_query(tc, packet: &mut Packet, arrival: &mut Arrival) -> Result);
+subprogram!(report_path(path: &Path) -> Result);
+subprogram!(report_entry(entry: &FlowEntry) -> Result);
 
 /// Replaces the query in a frame by its answer.
 #[inline(always)]
 pub fn run(frame: Tc) -> Result {
     let (packet, arrival) = (&mut Packet::default(), &mut Arrival::direct(FlowHash(0)));
-    rewritten(read_query::call(frame, packet, arrival), ())?;
+    read_query::call(frame, packet, arrival)?;
     let outcome = decide(packet, arrival);
     let answer = answer()?;
     if let Err(reason) = outcome {
@@ -97,14 +97,14 @@ impl Forwarder for DryRun {
         if answer.basis != Basis::OPEN {
             answer.backend = Endpoint::new(*message.addr, message.port);
             actions::require_next_hop(message.path)?;
-            report_path::call(message.path);
+            let _ = report_path::call(message.path);
         }
         Ok(Verdict::Pass)
     }
 
     #[inline(always)]
     fn deliver(self, _: &Packet, entry: &mut FlowEntry) -> Outcome {
-        rewritten(report_entry::call(entry), Verdict::Pass)
+        report_entry::call(entry).map(|()| Verdict::Pass)
     }
 
     #[inline(always)]

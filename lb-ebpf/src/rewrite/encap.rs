@@ -14,8 +14,8 @@ use crate::{
     sys::{EncapWriter, prelude::*},
 };
 
-subprogram!(pub encapsulate(frame, packet: &Packet, path: &Path, addr: &Addr, fields: &Fields));
-subprogram!(pub answer_heartbeat(frame, packet: &Packet));
+subprogram!(pub encapsulate(frame, packet: &Packet, path: &Path, addr: &Addr, fields: &Fields) -> Result);
+subprogram!(pub answer_heartbeat(frame, packet: &Packet) -> Result);
 
 /// Where the tunnel takes a packet, and what its [`Header`] says.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{packet::Packet, sys::prelude::*};
 
-subprogram!(pub swap_macs(frame, family: Family));
+subprogram!(pub swap_macs(frame, family: Family) -> Result);
 
 /// The highest hop limit, which is also the one that NDP demands (RFC 4861, 7.1.2).
 pub const HOP_LIMIT: u8 = 255;

@@ -13,8 +13,8 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(pub echo_reply(frame, packet: &Packet));
-subprogram!(pub rejection(frame, packet: &Packet, reason: Reason, mtu: u32));
+subprogram!(pub echo_reply(frame, packet: &Packet) -> Result);
+subprogram!(pub rejection(frame, packet: &Packet, reason: Reason, mtu: u32) -> bool);
 
 /// How much of a packet an ICMP error quotes at most: enough for its headers and, with QUIC, the
 /// connection's identifier.

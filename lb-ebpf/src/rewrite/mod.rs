@@ -8,11 +8,3 @@ pub mod nat;
 pub mod nat_icmp;
 pub mod proxy_protocol;
 pub mod sctp;
-
-use lb_common::pinned::counters::Reason;
-
-/// `then`, if a subprogram has succeeded in rewriting the frame.
-#[inline(always)]
-pub fn rewritten<T>(succeeded: bool, then: T) -> Result<T, Reason> {
-    if succeeded { Ok(then) } else { Err(Reason::Rewrite) }
-}

@@ -4,14 +4,14 @@ use core::mem::offset_of;
 
 use network_types::udp::UdpHdr;
 
-use super::{encap, headers, rewritten};
+use super::{encap, headers};
 use crate::{
     packet::{Form, Packet},
     sys::prelude::*,
 };
 
-subprogram!(pub translate(frame, packet: &Packet, to: &Tuple));
-subprogram!(clamp_mss(frame, packet: &Packet, limit: u32));
+subprogram!(pub translate(frame, packet: &Packet, to: &Tuple) -> Result);
+subprogram!(clamp_mss(frame, packet: &Packet, limit: u32) -> Result);
 
 /// Counts a packet for its backend, decapsulates it, and rewrites its tuple `to` another.
 #[inline(always)]
@@ -74,7 +74,7 @@ fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result {
 pub fn clamp_mss_to_tunnel(frame: impl Frame, packet: &Packet) -> Result {
     let [v4, v6] = maps::settings().ok_or(Reason::Rewrite)?.mss;
     let limit = if packet.family.is_v4() { v4 } else { v6 };
-    rewritten(clamp_mss::call(frame, packet, limit.into()), ())
+    clamp_mss::call(frame, packet, limit.into())
 }
 
 /// Lowers the MSS that a segment offers. Without the option, the default is small enough.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{packet::Packet, sys::prelude::*};
 
-subprogram!(pub translate_error(frame, packet: &Packet, entry: &FlowEntry));
+subprogram!(pub translate_error(frame, packet: &Packet, entry: &FlowEntry) -> Result);
 
 /// The quote's own TCP or UDP checksum stays: it may be cut off, and nobody checks it.
 #[inline(always)]

@@ -20,7 +20,7 @@ use crate::{
 };
 
 subprogram!(pub before_nat(tc, packet: &Packet, entry: &mut FlowEntry) -> Outcome);
-subprogram!(pub after_nat(tc, packet: &Packet, entry: &mut FlowEntry));
+subprogram!(pub after_nat(tc, packet: &Packet, entry: &mut FlowEntry) -> Result);
 subprogram!(write_address(header: &mut Header, addr: &Addr));
 
 const SEQ: u32 = offset_of!(TcpHeader, seq) as u32;
@@ -75,9 +75,7 @@ fn before_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Outcome {
     let vip = packet.tuple.dst;
     let stands_in = maps::vip(&vip).is_some_and(|vip| vip.is_stand_in.is_set());
     let dialled = if stands_in { &packet.tuple.src } else { &packet.tuple.dst };
-    header.compose(entry.header, &packet.tuple, dialled, |header, addr| {
-        write_address::call(header, addr);
-    });
+    header.compose(entry.header, &packet.tuple, dialled, write_address::call);
     entry.header_len = header.bytes().len() as u8;
     if let Some(reverse) = reverse_entry(entry) {
         reverse.header_len = entry.header_len;

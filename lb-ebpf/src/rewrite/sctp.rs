@@ -7,7 +7,7 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(pub update_crc(frame, packet: &Packet, to: &Tuple));
+subprogram!(pub update_crc(frame, packet: &Packet, to: &Tuple) -> bool);
 subprogram!(advance(change: u32, bit: u32) -> u32);
 
 const CHECKSUM: u32 = 8;

@@ -7,7 +7,7 @@
 //! Linux 6.1 takes no argument as a map's key or value, so such a function copies it first.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
-use lb_common::pinned::counters::SLOTS;
+use lb_common::{maps::PathId, pinned::counters::SLOTS};
 
 use super::{FlowTable, prelude::*};
 
@@ -57,6 +57,7 @@ argument!(<T> for &mut T as *mut T, |value| value, |raw| {
 argument!(for u32 as u32, |value| value, |raw| Some(raw));
 argument!(for u64 as u64, |value| value, |raw| Some(raw));
 argument!(for bool as u32, |value| value.into(), |raw| Some(raw != 0));
+argument!(for FlowHash as u32, |value| value.0, |raw| Some(Self(raw)));
 argument!(for PuntAction as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Purpose as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
 argument!(for Family as u32, |value| value.0.into(), |raw| Some(Self(raw as u8)));
@@ -78,7 +79,7 @@ pub trait Returned {
 pub const FAILED: i32 = 0;
 
 macro_rules! returned {
-    ($type:ty, |$value:ident| $into:expr, |$code:ident| $from:expr) => {
+    ($type:ty, |$value:pat_param| $into:expr, |$code:pat_param| $from:expr) => {
         impl Returned for $type {
             #[inline(always)]
             fn into_code(self) -> i32 {
@@ -94,8 +95,14 @@ macro_rules! returned {
     };
 }
 
+returned!((), |()| 1, |_| {});
 returned!(bool, |value| value.into(), |code| code != FAILED);
 returned!(u32, |value| value as i32, |code| code as Self);
+returned!(PathId, |value| value.0 as i32, |code| Self(code as u32));
+// Only whether the function succeeded is returned, so its caller sees any error as `Rewrite`.
+returned!(Result, |value| value.is_ok().into(), |code| {
+    if code != FAILED { Ok(()) } else { Err(Reason::Rewrite) }
+});
 returned!(Outcome, |value| value.map_or_else(|it| !(it as i32), |it| it as i32 + 1), |code| {
     if (1..=Verdict::Drop as i32 + 1).contains(&code) {
         // SAFETY: `Verdict` is `repr(u8)`, numbered from zero to `Drop`.
@@ -113,38 +120,11 @@ fn reason(code: i32) -> Reason {
     Reason::ALL.get(!code as usize % SLOTS as usize).copied().unwrap_or(Reason::Rewrite)
 }
 
-/// What is left of a function's result when it returns.
-pub trait Narrow<T> {
-    fn narrow(self) -> T;
-}
-
-impl<T: Returned> Narrow<T> for T {
-    #[inline(always)]
-    fn narrow(self) -> T {
-        self
-    }
-}
-
-impl Narrow<bool> for () {
-    #[inline(always)]
-    fn narrow(self) -> bool {
-        true
-    }
-}
-
-impl Narrow<bool> for Result {
-    #[inline(always)]
-    fn narrow(self) -> bool {
-        self.is_ok()
-    }
-}
-
-/// Gives the function `name` a sibling, `name::call`, that calls it out of line. It returns the
-/// type named or, with none, whether the function succeeded. A first argument `frame` is any
-/// [`super::Frame`], and `tc` one at tc. There may be five in all.
+/// Gives the function `name` a sibling, `name::call`, that calls it out of line. A first argument
+/// `frame` is any [`super::Frame`], and `tc` one at tc. There may be five in all.
 macro_rules! subprogram {
     ($vis:vis $name:ident($($arguments:tt)*)) => {
-        subprogram!($vis $name($($arguments)*) -> bool);
+        subprogram!($vis $name($($arguments)*) -> ());
     };
     ($vis:vis $name:ident(frame $(, $argument:ident: $type:ty)*) -> $result:ty) => {
         subprogram!(@module $vis $name {
@@ -196,7 +176,8 @@ macro_rules! subprogram {
         fn $variant($($frame: $context,)? $($argument: <$type as Argument>::Raw),*) -> i32 {
             // SAFETY: only `call` calls this, with what `into_raw` has just returned.
             $(let Some($argument) = (unsafe { <$type as Argument>::from_raw($argument) }) else { return FAILED };)*
-            Narrow::<$result>::narrow($name($($view($frame),)? $($argument),*)).into_code()
+            let result: $result = $name($($view($frame),)? $($argument),*);
+            result.into_code()
         }
     };
 }

@@ -7,7 +7,7 @@ use lb_common::wire::claim::{Claim, NeighbourEvent, SigningKey, Sip};
 
 use crate::sys::prelude::*;
 
-subprogram!(pub observe_claim(frame, settings: &Settings, vip: &Addr, at: u32, purpose: Purpose));
+subprogram!(pub observe_claim(frame, settings: &Settings, vip: &Addr, at: u32, purpose: Purpose) -> bool);
 subprogram!(absorb(sip: &mut Sip, word: u64));
 
 /// Takes a frame that claims `vip` or queries for its owner, and may hold a [`Claim`] `at` an
@@ -46,7 +46,7 @@ pub fn observe_claim(
 
 #[inline(always)]
 fn is_signed(event: &NeighbourEvent, signing_key: &SigningKey, sip: &mut Sip) -> bool {
-    event.claim.is_signed(&event.vip, signing_key, sip, |sip, word| _ = absorb::call(sip, word))
+    event.claim.is_signed(&event.vip, signing_key, sip, absorb::call)
 }
 
 #[inline(always)]

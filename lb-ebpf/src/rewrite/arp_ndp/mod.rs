@@ -11,17 +11,16 @@ use self::claims::observe_claim;
 use super::{
     headers::{HOP_LIMIT, Ip, sum_of},
     icmp::ICMP_CHECK,
-    rewritten,
 };
 use crate::{
     packet::{Form, Packet},
     sys::prelude::*,
 };
 
-subprogram!(observe_arp(frame, settings: &Settings));
+subprogram!(observe_arp(frame, settings: &Settings) -> bool);
 subprogram!(answer_arp(frame, settings: &Settings) -> Outcome);
 subprogram!(pub hide_vip_as_sender(tc, settings: &Settings));
-subprogram!(advertise(frame, packet: &Packet, vip: &Addr, settings: &Settings));
+subprogram!(advertise(frame, packet: &Packet, vip: &Addr, settings: &Settings) -> Result);
 
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ARP_REPLY: [u8; 2] = [0, 2];
@@ -129,7 +128,7 @@ pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> O
         } else if observe_claim::call(frame, settings, &target, QUERY, Purpose::QUERY) {
             return Ok(Verdict::Punt);
         } else if owns(frame, &target) {
-            return rewritten(advertise::call(frame, packet, &target, settings), Verdict::Tx);
+            return advertise::call(frame, packet, &target, settings).map(|()| Verdict::Tx);
         }
     }
     // A neighbour that checks on the VIP's last owner writes to the VIP itself.
