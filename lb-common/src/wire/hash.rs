@@ -42,20 +42,14 @@ impl Hasher {
 
     #[inline(always)]
     pub fn addr(self, addr: &Addr) -> Self {
-        let [high, low] = halves(addr);
-        self.word(high).word(low)
+        let part = |index: usize| u64::from(u32::from_le(addr.0[index]));
+        self.word(part(0) | part(1) << 32).word(part(2) | part(3) << 32)
     }
 
     #[inline(always)]
     pub fn finish(self) -> u64 {
         self.word(0).0.wrapping_mul(MULTIPLIER)
     }
-}
-
-#[inline(always)]
-fn halves(addr: &Addr) -> [u64; 2] {
-    let word = |index: usize| u64::from(u32::from_le(addr.0[index]));
-    [word(0) | word(1) << 32, word(2) | word(3) << 32]
 }
 
 /// The hash of one flow.

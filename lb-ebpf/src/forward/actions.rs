@@ -61,7 +61,7 @@ pub fn encapsulate<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Ou
         return if may_split && packet.encap_len == 0 && frame.gso_size() == 0 {
             punt::call(frame, packet, PuntAction::SPLIT, mtu)
         } else {
-            reject_with(frame, packet, Reason::TooBig, mtu)
+            reject(frame, packet, Reason::TooBig, mtu)
         };
     }
     if F::XDP && path.device != frame.device() && !path.native.is_set() {
@@ -76,14 +76,10 @@ pub fn encapsulate<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Ou
     Ok(frame.redirect(path.device))
 }
 
-/// Drops a packet, and answers its sender with a reset or an ICMP error.
+/// Drops a packet, and answers its sender with a reset or an ICMP error. Only
+/// [`Reason::TooBig`] reports the `mtu`.
 #[inline(always)]
-pub fn reject(frame: impl Frame, packet: &Packet, reason: Reason) -> Outcome {
-    reject_with(frame, packet, reason, 0)
-}
-
-#[inline(always)]
-fn reject_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) -> Outcome {
+pub fn reject<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) -> Outcome {
     // Behind the tunnel the client's next hop is unknown, and only tc can have the kernel find it.
     let is_encapsulated = packet.encap_len != 0;
     if F::XDP && is_encapsulated {

@@ -197,6 +197,6 @@ impl<F: Frame> Forwarder for F {
 
     #[inline(always)]
     fn reject(self, packet: &Packet, reason: Reason) -> Outcome {
-        actions::reject(self, packet, reason)
+        actions::reject(self, packet, reason, 0)
     }
 }

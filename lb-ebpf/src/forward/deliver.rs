@@ -4,7 +4,7 @@ use super::{actions, multihoming};
 use crate::{
     conntrack,
     packet::{Form, Packet},
-    rewrite::{headers, nat, nat_icmp, proxy_protocol, sctp},
+    rewrite::{headers, nat, proxy_protocol},
     sys::{
         prelude::*,
         trace::{self, Done},
@@ -37,7 +37,7 @@ pub fn translate<F: Frame>(
     {
         return Ok(Verdict::PassToTc);
     }
-    if packet.is_sctp() && !sctp::update_crc::call(frame, packet, &entry.to) {
+    if packet.is_sctp() && !nat::update_crc::call(frame, packet, &entry.to) {
         return actions::punt::call(frame, packet, PuntAction::AWAIT_LAST, 0);
     }
     let owes_header = frame.tc().filter(|_| entry.header != Version::NONE);
@@ -47,7 +47,7 @@ pub fn translate<F: Frame>(
 
     trace::done(&packet.tuple, Done::Translated);
     if packet.form == Form::IcmpError {
-        nat_icmp::translate_error::call(frame, packet, entry)?;
+        nat::translate_error::call(frame, packet, entry)?;
     } else {
         conntrack::update(entry, packet);
         nat::translate::call(frame, packet, &entry.to)?;

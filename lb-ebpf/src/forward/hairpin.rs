@@ -112,7 +112,7 @@ fn request(frame: Tc, packet: &Packet, frontend: &Frontend, client: Client) -> O
 
     let backend = match select_backend(frame, packet, frontend, hash) {
         Ok(backend) => backend,
-        Err(Reason::NoBackend) => return reject(frame, packet, Reason::NoBackend),
+        Err(Reason::NoBackend) => return reject(frame, packet, Reason::NoBackend, 0),
         Err(reason) => return Err(reason),
     };
     // The CNI carries a pod's packets to any backend, but not those that still name the VIP.

@@ -87,7 +87,7 @@ fn request<F: Frame>(
 ) -> Verdict {
     // This node has made a "too big" of a reply, and so it holds the flow that the error is about.
     let is_own_error = !F::XDP && packet.replayed && packet.form == Form::IcmpError;
-    let outcome = if !is_own_error && let Err(reason) = admit(packet, frontend) {
+    let outcome = if !is_own_error && let Err(reason) = check_entry_node(packet, frontend) {
         Err(reason)
     } else if settings.is_multihomed.is_set()
         && !multihoming::learn_from_client::call(frame, packet, settings)
@@ -101,7 +101,7 @@ fn request<F: Frame>(
 
 /// Whether this node may be a request's entry node.
 #[inline(always)]
-pub fn admit(packet: &Packet, frontend: &Frontend) -> Result {
+pub fn check_entry_node(packet: &Packet, frontend: &Frontend) -> Result {
     if frontend.excluded.is_set() { Err(Reason::Excluded) } else { super::admit(packet, frontend) }
 }
 

@@ -64,7 +64,7 @@ fn no_frontend(frame: impl Frame, packet: &Packet) -> Outcome {
         Err(Reason::Icmp)
     } else {
         let reason = if packet.has_ports() { Reason::ClosedPort } else { Reason::UnknownProtocol };
-        actions::reject(frame, packet, reason)
+        actions::reject(frame, packet, reason, 0)
     }
 }
 

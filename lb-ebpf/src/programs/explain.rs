@@ -66,7 +66,7 @@ fn decide(packet: &mut Packet, arrival: &mut Arrival) -> Outcome {
         forward::admit(packet, frontend)?;
         backend_node::receive(DryRun, packet, frontend, arrival)
     } else {
-        ingress::admit(packet, frontend)?;
+        ingress::check_entry_node(packet, frontend)?;
         ingress::steer(DryRun, packet, frontend, false)
     }
 }

@@ -40,13 +40,8 @@ fn echo_reply(frame: impl Frame, packet: &Packet) -> Result {
     let kind: u8 = if family.is_v4() { 0 } else { 129 };
     headers::swap_macs(frame, family)?;
     if packet.has_options() || packet.is_fragment() {
-        headers::set_addresses(
-            frame,
-            IP,
-            family,
-            [&packet.tuple.dst, &packet.tuple.src],
-            Sum::ZERO,
-        )?;
+        let swapped = [&packet.tuple.dst, &packet.tuple.src];
+        headers::set_addresses(frame, IP, family, swapped, Sum::ZERO)?;
     } else {
         Ip::answering(packet, packet.tuple.protocol, packet.len - family.header_len())
             .write(frame)?;

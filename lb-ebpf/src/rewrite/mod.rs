@@ -5,6 +5,4 @@ pub mod encap;
 pub mod headers;
 pub mod icmp;
 pub mod nat;
-pub mod nat_icmp;
 pub mod proxy_protocol;
-pub mod sctp;

@@ -2,15 +2,19 @@
 
 use core::mem::offset_of;
 
+use lb_common::net::sctp::advance;
 use network_types::udp::UdpHdr;
 
-use super::{encap, headers};
+use super::{encap, headers, icmp::ICMP_CHECK};
 use crate::{
-    packet::{Form, Packet},
+    packet::{Form, Packet, datagram_key},
     sys::prelude::*,
 };
 
 subprogram!(pub translate(frame, packet: &Packet, to: &Tuple) -> Result);
+subprogram!(pub translate_error(frame, packet: &Packet, entry: &FlowEntry) -> Result);
+subprogram!(pub update_crc(frame, packet: &Packet, to: &Tuple) -> bool);
+subprogram!(advance(change: u32, bit: u32) -> u32);
 subprogram!(clamp_mss(frame, packet: &Packet, limit: u32) -> Result);
 
 /// Counts a packet for its backend, decapsulates it, and rewrites its tuple `to` another.
@@ -18,7 +22,27 @@ subprogram!(clamp_mss(frame, packet: &Packet, limit: u32) -> Result);
 fn translate(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result {
     count(frame, packet, to);
     encap::decapsulate(frame, packet)?;
-    rewrite(frame, packet, to)
+
+    let change = ChecksumDelta {
+        family: packet.family,
+        pseudo_header: addresses(to) - addresses(&packet.tuple),
+        body: ports(to) - ports(&packet.tuple),
+        optional: packet.is_udp(),
+    };
+    headers::set_addresses(frame, IP, packet.family, [&to.src, &to.dst], change.pseudo_header)?;
+    if packet.form == Form::LaterFragment {
+        if let Some(frame) = frame.tc().filter(|_| !packet.family.is_v4()) {
+            frame.update_skb_csum(change.pseudo_header);
+        }
+        return Ok(());
+    }
+    frame.write(packet.transport(), [to.src_port.to_wire(), to.dst_port.to_wire()])?;
+    if packet.is_sctp() {
+        return Ok(());
+    }
+    let check =
+        if packet.is_udp() { offset_of!(UdpHdr, check) } else { offset_of!(TcpHeader, check) };
+    frame.update_checksum(packet.transport() + check as u32, change)
 }
 
 #[inline(always)]
@@ -41,32 +65,73 @@ pub fn addresses(tuple: &Tuple) -> Sum {
 }
 
 #[inline(always)]
-pub fn ports(tuple: &Tuple) -> Sum {
+fn ports(tuple: &Tuple) -> Sum {
     Sum::port(tuple.src_port) + Sum::port(tuple.dst_port)
 }
 
+/// NAT of an ICMP error, and the other way round of the packet that it quotes (RFC 5508, 4.2).
+/// The quote's own TCP or UDP checksum stays: it may be cut off, and nobody checks it.
 #[inline(always)]
-fn rewrite(frame: impl Frame, packet: &Packet, to: &Tuple) -> Result {
-    let change = ChecksumDelta {
-        family: packet.family,
-        pseudo_header: addresses(to) - addresses(&packet.tuple),
-        body: ports(to) - ports(&packet.tuple),
-        optional: packet.is_udp(),
-    };
-    headers::set_addresses(frame, IP, packet.family, [&to.src, &to.dst], change.pseudo_header)?;
-    if packet.form == Form::LaterFragment {
-        if let Some(frame) = frame.tc().filter(|_| !packet.family.is_v4()) {
-            frame.update_skb_csum(change.pseudo_header);
+fn translate_error(frame: impl Frame, packet: &Packet, entry: &FlowEntry) -> Result {
+    let (family, from, to) = (packet.family, &packet.tuple, &entry.to);
+    encap::decapsulate(frame, packet)?;
+
+    // A router outside keeps its address. Whoever answers from inside does so as the VIP.
+    let old = headers::source(frame, IP, family)?;
+    let sender = if packet.is_reply() || old == from.src { &to.src } else { &old };
+    let outer = Sum::addr(sender) + Sum::addr(&to.dst) - Sum::addr(&old) - Sum::addr(&from.dst);
+    headers::set_addresses(frame, IP, family, [sender, &to.dst], outer)?;
+
+    let (quote, inner) = (packet.transport() + ICMP_LEN, addresses(to) - addresses(from));
+    headers::set_addresses(frame, quote, family, [&to.dst, &to.src], inner)?;
+    let transport = quote + u32::from(packet.quoted_ip_len);
+    frame.write(transport, [to.dst_port.to_wire(), to.src_port.to_wire()])?;
+    let mut body = ports(to) - ports(from);
+
+    if packet.is_reply() && entry.header != Version::NONE {
+        // The client believes an error only if it quotes a number that the client has sent.
+        let seq = u32::from_be(frame.read(transport + 4)?);
+        let own = seq.wrapping_add(entry.header_len.into());
+        if own.wrapping_sub(entry.syn) <= 1 {
+            frame.write(transport + 4, own.to_be())?;
+            body = body + Sum::number(own) - Sum::number(seq);
         }
-        return Ok(());
     }
-    frame.write(packet.transport(), [to.src_port.to_wire(), to.dst_port.to_wire()])?;
-    if packet.is_sctp() {
-        return Ok(());
+
+    // In IPv4, the quoted header's checksum has made up for its addresses, and ICMP's covers no
+    // others.
+    let (pseudo_header, body) =
+        if family.is_v4() { (Sum::ZERO, body) } else { (outer, body + inner) };
+    let change = ChecksumDelta { family, pseudo_header, body, optional: false };
+    frame.update_checksum(packet.transport() + ICMP_CHECK as u32, change)
+}
+
+/// Keeps an SCTP packet's checksum right across a change of ports. That CRC covers no address.
+/// Fails for a first fragment while its datagram's length is unknown.
+#[inline(always)]
+fn update_crc<F: Frame>(frame: F, packet: &Packet, to: &Tuple) -> bool {
+    const CHECKSUM: u32 = 8;
+
+    let ports =
+        |tuple: &Tuple| u32::from_le_bytes(bytemuck::cast([tuple.src_port, tuple.dst_port]));
+    let mut change = ports(&packet.tuple) ^ ports(to);
+    let at = packet.start() + u32::from(packet.ip_len) + CHECKSUM;
+    let Ok(old) = frame.read::<u32>(at) else { return true };
+    // At tc, zero is a checksum that the device has yet to compute.
+    if change == 0 || !packet.has_transport_header() || (old == 0 && !F::XDP) {
+        return true;
     }
-    let check =
-        if packet.is_udp() { offset_of!(UdpHdr, check) } else { offset_of!(TcpHeader, check) };
-    frame.update_checksum(packet.transport() + check as u32, change)
+    let len = if packet.form == Form::FirstFragment {
+        maps::datagram(&datagram_key(packet)).map_or(0, |datagram| datagram.len.into())
+    } else {
+        packet.len.wrapping_sub(packet.ip_len.into())
+    };
+    for bit in 0..u16::BITS {
+        if core::hint::black_box(len) >> bit & 1 != 0 {
+            change = advance::call(change, bit);
+        }
+    }
+    len != 0 && frame.write(at, old ^ change.to_le()).is_ok()
 }
 
 /// Makes a SYN or a SYN-ACK ask for segments that fit in the tunnel.

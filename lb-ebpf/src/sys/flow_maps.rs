@@ -65,7 +65,7 @@ impl Map {
     }
 }
 
-struct Table<V> {
+struct PinnedTable<V> {
     kind: Kind,
     current: Map,
     former: Map,
@@ -81,10 +81,10 @@ macro_rules! tables {
         static $former: $type<Tuple, $value> = $type::with_max_entries(1, $flags);
 
         #[inline(always)]
-        fn $name() -> Table<$value> {
+        fn $name() -> PinnedTable<$value> {
             const { assert!(size_of::<$value>() == Kind::$kind.value_size()) };
             let (current, former) = (Map::of(&$current), Map::of(&$former));
-            Table { kind: Kind::$kind, current, former, values: PhantomData }
+            PinnedTable { kind: Kind::$kind, current, former, values: PhantomData }
         }
     )+};
 }
@@ -98,7 +98,7 @@ tables! {
     return_paths: ReturnPaths, LruHashMap<ReturnPath>(0), WAYS_BACK, FORMER_WAYS_BACK;
 }
 
-impl<V: Copy> Table<V> {
+impl<V: Copy> PinnedTable<V> {
     #[inline(always)]
     fn is_among(&self, kinds: &Global<u32>) -> bool {
         kinds.load() & self.kind.bit() != 0

@@ -2,9 +2,10 @@
 
 use core::{ffi::c_void, mem::MaybeUninit};
 
+use aya_ebpf::{bindings::bpf_fib_lookup as Params, helpers::generated::bpf_fib_lookup};
 use lb_common::wire::tunnel::EncapTemplate;
 
-use super::{EncapWriter, Wire, fib, prelude::*};
+use super::{EncapWriter, Wire, prelude::*};
 
 /// An Ethernet frame at some hook. Offsets count from its first byte.
 ///
@@ -42,14 +43,14 @@ pub trait Frame: Copy {
     /// The device by which the kernel would forward to `addr`, if it would.
     #[inline(always)]
     fn device_toward(self, addr: &Addr) -> Option<IfIndex> {
-        let (status, device) = fib::lookup(self, addr);
-        matches!(status, fib::FOUND | fib::NEXT_HOP_UNRESOLVED | fib::TOO_BIG).then_some(device)
+        let (status, device) = fib_lookup(self, addr);
+        matches!(status, FIB_FOUND | FIB_NEXT_HOP_UNRESOLVED | FIB_TOO_BIG).then_some(device)
     }
 
     /// Whether the kernel forwards packets, but none to `addr`: it is the host's, or has no route.
     #[inline(always)]
     fn ends_here(self, addr: &Addr) -> bool {
-        fib::lookup(self, addr).0 == fib::NOT_FORWARDED
+        fib_lookup(self, addr).0 == FIB_NOT_FORWARDED
     }
 
     /// The payload of each segment if this is a GRO or GSO packet, and otherwise zero.
@@ -102,4 +103,29 @@ pub struct ChecksumDelta {
     pub body: Sum,
     /// UDP's rule: zero means "no checksum" and stays, and a computed zero is sent as `0xffff`.
     pub optional: bool,
+}
+
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+const FIB_FOUND: i64 = 0;
+const FIB_NOT_FORWARDED: i64 = 4;
+const FIB_NEXT_HOP_UNRESOLVED: i64 = 7;
+const FIB_TOO_BIG: i64 = 8;
+
+/// The status and the device of a route look-up. The kernel answers only if the frame's device
+/// forwards.
+#[inline(always)]
+fn fib_lookup(frame: impl Frame, addr: &Addr) -> (i64, IfIndex) {
+    // SAFETY: it is made of integers.
+    let mut params: Params = unsafe { core::mem::zeroed() };
+    params.ifindex = frame.device().0;
+    if addr.is_v4() {
+        (params.family, params.__bindgen_anon_4.ipv4_dst) = (AF_INET, addr.0[3]);
+    } else {
+        (params.family, params.__bindgen_anon_4.ipv6_dst) = (AF_INET6, addr.0);
+    }
+    let len = size_of::<Params>() as i32;
+    // SAFETY: the context is valid, and `params` has the length given.
+    let status = unsafe { bpf_fib_lookup(frame.context(), &raw mut params, len, 0) };
+    (status, IfIndex(params.ifindex))
 }

@@ -156,12 +156,8 @@ pub fn frontend(request: &Tuple) -> Option<&'static Frontend> {
 /// An entry that is just being written may send a packet to the wrong node, which passes it on.
 #[inline(always)]
 pub fn cached_frontend(request: &Tuple) -> Option<&'static CachedFrontend> {
-    let index = frontend_cache::index(
-        &request.dst,
-        request.dst_port,
-        request.protocol,
-        FRONTEND_CACHE_LEN.load(),
-    );
+    let Tuple { dst, dst_port, protocol, .. } = request;
+    let index = frontend_cache::index(dst, *dst_port, *protocol, FRONTEND_CACHE_LEN.load());
     FRONTEND_CACHE.get(index).filter(|it| it.takes(request))
 }
 
@@ -172,13 +168,8 @@ pub fn admits(filter: FilterId, addr: &Addr) -> bool {
 }
 
 #[inline(always)]
-fn line(index: u32) -> Option<&'static Line> {
-    BUCKETS.get(index)
-}
-
-#[inline(always)]
 pub fn backend(table: Table, bucket: u32) -> Option<&'static Backend> {
-    table.get(bucket, line)
+    table.get(bucket, |line| BUCKETS.get(line))
 }
 
 #[inline(always)]
@@ -200,7 +191,7 @@ pub fn live_flows(id: BackendId) -> Option<u32> {
 /// The path in a table of paths, such as that of each bucket's previous node.
 #[inline(always)]
 pub fn path_in(table: Table, hash: FlowHash) -> Option<PathId> {
-    table.get(hash.bucket(table.buckets), line).copied()
+    table.get(hash.bucket(table.buckets), |line| BUCKETS.get(line)).copied()
 }
 
 #[inline(always)]

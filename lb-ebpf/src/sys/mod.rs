@@ -5,7 +5,6 @@
 
 pub mod capture;
 mod encap_writer;
-mod fib;
 mod flow_maps;
 mod frame;
 mod headers;
