@@ -7,10 +7,6 @@ use lb_common::{
     pinned::counters::Traffic,
     wire::tunnel::{self, Header},
 };
-use network_types::{
-    ip::{Ipv4Hdr, Ipv6Hdr},
-    udp::UdpHdr,
-};
 
 pub use self::fragments::key as datagram_key;
 use crate::sys::prelude::*;

@@ -1,9 +1,6 @@
 //! Parses what most packets do not have: options, extension headers, fragments, SCTP and ICMP.
 
-use network_types::{
-    icmp::Icmpv4Hdr,
-    ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
-};
+use network_types::ip::IpProto;
 
 use super::{Form, Packet};
 use crate::sys::prelude::*;

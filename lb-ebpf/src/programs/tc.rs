@@ -1,11 +1,6 @@
 //! What the tc programs do around the forwarding decision: VLAN tags, our own marks, and bridges.
 
-use core::mem::offset_of;
-
-use network_types::{
-    eth::EtherType,
-    ip::{Ipv4Hdr, Ipv6Hdr},
-};
+use network_types::eth::EtherType;
 
 use crate::{forward::actions, packet::Packet, sys::prelude::*};
 

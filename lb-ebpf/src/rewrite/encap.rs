@@ -1,12 +1,6 @@
 //! Adds and removes the tunnel's outer headers: Ethernet, IP, UDP and Penstock's own.
 
-use core::mem::offset_of;
-
 use lb_common::wire::tunnel::{self, EncapTemplate, Header, VERSION};
-use network_types::{
-    ip::{Ipv4Hdr, Ipv6Hdr},
-    udp::UdpHdr,
-};
 
 use super::headers::{self, Ip, update_ipv4};
 use crate::{

@@ -1,9 +1,5 @@
 //! Writes Ethernet and IP headers.
 
-use core::mem::offset_of;
-
-use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
-
 use crate::{packet::Packet, sys::prelude::*};
 
 subprogram!(pub swap_macs(frame, family: Family) -> Result);

@@ -1,9 +1,5 @@
 //! Turns a packet into the VIP's own answer to it: an ICMP echo reply or error, or a TCP reset.
 
-use core::mem::offset_of;
-
-use network_types::{icmp::Icmpv4Hdr, ip::Ipv6Hdr};
-
 use super::{
     encap,
     headers::{self, Ip, sum_of},

@@ -1,9 +1,6 @@
 //! NAT of addresses and ports, from VIP to backend or from backend to VIP, and MSS clamping.
 
-use core::mem::offset_of;
-
 use lb_common::net::sctp::advance;
-use network_types::udp::UdpHdr;
 
 use super::{encap, headers, icmp::ICMP_CHECK};
 use crate::{

@@ -8,10 +8,7 @@
 //! handshake's bare ACK included: whichever arrives first opens the connection, even under SYN
 //! cookies. It goes as a segment of its own, since tc cannot move a GRO packet's payload.
 
-use core::mem::offset_of;
-
 use lb_common::net::proxy::Header;
-use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use super::{headers, nat::addresses};
 use crate::{

@@ -1,15 +1,12 @@
 //! The layouts of the headers that are copied to and from a frame.
 
 use lb_common::wire::{claim::Claim, tunnel};
-
-use super::prelude::*;
 use network_types::{
     arp::ArpHdr,
     eth::{EthHdr, EtherType},
-    icmp::Icmpv4Hdr,
-    ip::{Ipv4Hdr, Ipv6Hdr},
-    udp::UdpHdr,
 };
+
+use super::prelude::*;
 
 /// The offset of the IP header, in a frame that is not encapsulated.
 pub const IP: u32 = EthHdr::LEN as u32;

@@ -1,4 +1,6 @@
-//! The names that most files use: those of `lb-common`, and those of `sys`.
+//! The names that most files use: those of `lb-common`, the headers' layouts, and those of `sys`.
+
+pub use core::mem::offset_of;
 
 pub use lb_common::{
     Flag,
@@ -25,6 +27,11 @@ pub use lb_common::{
         hash::{FlowHash, Method},
         tunnel::{IngressHop, Kind, LookupStep},
     },
+};
+pub use network_types::{
+    icmp::Icmpv4Hdr,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
 };
 
 pub(crate) use crate::sys::{

@@ -5,7 +5,7 @@
 mod claims;
 
 use lb_common::wire::claim;
-use network_types::{arp::ArpHdr, ip::Ipv6Hdr};
+use network_types::arp::ArpHdr;
 
 use self::claims::observe_claim;
 use super::{
@@ -96,7 +96,7 @@ fn hide_vip_as_sender(frame: Tc, settings: &Settings) {
         && maps::vip(&Addr::from_v4(arp.spa)).is_some_and(|vip| vip.is_local.is_set())
         && let Some(uplink) = settings.uplink(frame.device())
     {
-        let _ = frame.write(IP + core::mem::offset_of!(ArpHdr, spa) as u32, uplink.address);
+        let _ = frame.write(IP + offset_of!(ArpHdr, spa) as u32, uplink.address);
     }
 }
 
@@ -114,7 +114,7 @@ pub fn is_ndp(packet: &Packet) -> bool {
 #[inline(always)]
 pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> Outcome {
     const TARGET: u32 = IP + Ipv6Hdr::LEN as u32 + ICMP_LEN;
-    const HOPS: u32 = IP + core::mem::offset_of!(Ipv6Hdr, hop_limit) as u32;
+    const HOPS: u32 = IP + offset_of!(Ipv6Hdr, hop_limit) as u32;
     const QUERY: u32 = TARGET + (size_of::<Addr>() + claim::OPTION.len()) as u32;
     /// An advertisement has its claim behind the option with the link-layer address.
     const CLAIM: u32 = QUERY + 8;
