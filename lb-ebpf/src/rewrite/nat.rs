@@ -1,4 +1,6 @@
 //! NAT of addresses and ports, from VIP to backend or from backend to VIP, and MSS clamping.
+//!
+//! ICMP errors and SCTP take steps of their own.
 
 use lb_common::net::sctp::advance;
 
