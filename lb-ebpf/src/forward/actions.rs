@@ -10,7 +10,7 @@ use crate::{
     packet::{Packet, datagram_key},
     rewrite::{
         encap::{self, Message},
-        icmp, rewritten,
+        icmp,
     },
     sys::{
         prelude::*,
@@ -46,7 +46,7 @@ pub fn fits(frame: impl Frame, packet: &Packet, path: &Path) -> bool {
 }
 
 #[inline(always)]
-pub fn require_next_hop(path: &Path) -> Result<(), Reason> {
+pub fn require_next_hop(path: &Path) -> Result {
     if path.device == IfIndex::default() { Err(Reason::NoNextHop) } else { Ok(()) }
 }
 
@@ -61,7 +61,7 @@ pub fn encapsulate<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Ou
         return if may_split && packet.encap_len == 0 && frame.gso_size() == 0 {
             punt::call(frame, packet, PuntAction::SPLIT, mtu)
         } else {
-            reject_with(frame, packet, Reason::TooBig, mtu)
+            reject(frame, packet, Reason::TooBig, mtu)
         };
     }
     if F::XDP && path.device != frame.device() && !path.native.is_set() {
@@ -72,18 +72,14 @@ pub fn encapsulate<F: Frame>(frame: F, packet: &Packet, message: &Message) -> Ou
         return Err(Reason::TunnelFamily);
     }
     trace::done(&packet.tuple, Done::Tunnelled);
-    rewritten(encap::encapsulate::call(frame, packet, path, message.addr, &message.fields()), ())?;
+    encap::encapsulate::call(frame, packet, path, message.addr, &message.fields())?;
     Ok(frame.redirect(path.device))
 }
 
-/// Drops a packet, and answers its sender with a reset or an ICMP error.
+/// Drops a packet, and answers its sender with a reset or an ICMP error. Only
+/// [`Reason::TooBig`] reports the `mtu`.
 #[inline(always)]
-pub fn reject(frame: impl Frame, packet: &Packet, reason: Reason) -> Outcome {
-    reject_with(frame, packet, reason, 0)
-}
-
-#[inline(always)]
-fn reject_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) -> Outcome {
+pub fn reject<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) -> Outcome {
     // Behind the tunnel the client's next hop is unknown, and only tc can have the kernel find it.
     let is_encapsulated = packet.encap_len != 0;
     if F::XDP && is_encapsulated {
@@ -102,7 +98,7 @@ fn reject_with<F: Frame>(frame: F, packet: &Packet, reason: Reason, mtu: u32) ->
 #[inline(always)]
 pub fn answer_ping(frame: impl Frame, packet: &Packet) -> Outcome {
     trace::done(&packet.tuple, Done::Answered);
-    rewritten(icmp::echo_reply::call(frame, packet), Verdict::Tx)
+    icmp::echo_reply::call(frame, packet).map(|()| Verdict::Tx)
 }
 
 /// Drops a packet that cannot be parsed, but holds a fragment that is only ahead of its first.

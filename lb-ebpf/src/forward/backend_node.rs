@@ -130,7 +130,7 @@ fn select_backend(
     packet: &Packet,
     frontend: &Frontend,
     arrival: &Arrival,
-) -> Result<&'static Backend, Reason> {
+) -> Result<&'static Backend> {
     if arrival.is_at_scheduler(frontend) {
         return scheduler::choose(run, packet, frontend, false);
     }
@@ -197,6 +197,6 @@ impl<F: Frame> Forwarder for F {
 
     #[inline(always)]
     fn reject(self, packet: &Packet, reason: Reason) -> Outcome {
-        actions::reject(self, packet, reason)
+        actions::reject(self, packet, reason, 0)
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(is_translated_for_a_pod(request: &Tuple));
+subprogram!(is_translated_for_a_pod(request: &Tuple) -> bool);
 
 /// Where a request was caught.
 #[derive(Clone, Copy, PartialEq)]
@@ -112,7 +112,7 @@ fn request(frame: Tc, packet: &Packet, frontend: &Frontend, client: Client) -> O
 
     let backend = match select_backend(frame, packet, frontend, hash) {
         Ok(backend) => backend,
-        Err(Reason::NoBackend) => return reject(frame, packet, Reason::NoBackend),
+        Err(Reason::NoBackend) => return reject(frame, packet, Reason::NoBackend, 0),
         Err(reason) => return Err(reason),
     };
     // The CNI carries a pod's packets to any backend, but not those that still name the VIP.
@@ -144,7 +144,7 @@ fn select_backend(
     packet: &Packet,
     frontend: &Frontend,
     hash: FlowHash,
-) -> Result<&'static Backend, Reason> {
+) -> Result<&'static Backend> {
     // A host that has the VIP as its own address drops other nodes' replies from it.
     if frontend.keeps_destination.is_set()
         && let Some(local) = maps::backend_by(frontend.last_resort)

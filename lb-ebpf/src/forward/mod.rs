@@ -37,7 +37,7 @@ use crate::{
 
 /// Applies the frontend's source ranges and security groups to a request.
 #[inline(always)]
-pub fn admit(packet: &Packet, frontend: &Frontend) -> Result<(), Reason> {
+pub fn admit(packet: &Packet, frontend: &Frontend) -> Result {
     let admitted = maps::admits(frontend.filter, &packet.tuple.src);
     if admitted { Ok(()) } else { Err(Reason::SourceRange) }
 }
@@ -64,7 +64,7 @@ fn no_frontend(frame: impl Frame, packet: &Packet) -> Outcome {
         Err(Reason::Icmp)
     } else {
         let reason = if packet.has_ports() { Reason::ClosedPort } else { Reason::UnknownProtocol };
-        actions::reject(frame, packet, reason)
+        actions::reject(frame, packet, reason, 0)
     }
 }
 

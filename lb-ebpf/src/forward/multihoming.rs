@@ -12,9 +12,9 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(pub learn_from_client(frame, packet: &mut Packet, settings: &Settings));
+subprogram!(pub learn_from_client(frame, packet: &mut Packet, settings: &Settings) -> bool);
 subprogram!(pub learn_from_tunnel(frame, packet: &Packet, settings: &Settings));
-subprogram!(pub would_fail_rp_filter(frame, packet: &Packet));
+subprogram!(pub would_fail_rp_filter(frame, packet: &Packet) -> bool);
 subprogram!(pub redirect_untracked(tc, packet: &Packet) -> Outcome);
 subprogram!(pub route(tc, to: &Addr) -> Outcome);
 
@@ -83,7 +83,7 @@ fn would_fail_rp_filter(frame: impl Frame, packet: &Packet) -> bool {
 
 /// Has a translated request arrive by its [`expected_uplink`].
 #[inline(always)]
-pub fn redirect_request(frame: Tc, packet: &Packet) -> Result<Option<Verdict>, Reason> {
+pub fn redirect_request(frame: Tc, packet: &Packet) -> Result<Option<Verdict>> {
     let Some(uplink) = expected_uplink(frame, IP, packet) else { return Ok(None) };
     frame.write(0, uplink.mac.octets())?;
     Ok(Some(frame.redirect_ingress(uplink.device)))

@@ -7,10 +7,6 @@ use lb_common::{
     pinned::counters::Traffic,
     wire::tunnel::{self, Header},
 };
-use network_types::{
-    ip::{Ipv4Hdr, Ipv6Hdr},
-    udp::UdpHdr,
-};
 
 pub use self::fragments::key as datagram_key;
 use crate::sys::prelude::*;
@@ -124,7 +120,7 @@ impl Packet {
         }
         uncommon::parse_headers::call(frame, self);
         if self.form == Form::Unparsed {
-            uncommon::parse_icmp_error::call(frame, self);
+            let _ = uncommon::parse_icmp_error::call(frame, self);
         } else if self.is_fragment() {
             fragments::track_fragment::call(self);
         }
@@ -154,7 +150,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ipv4(&mut self, header: &Ipv4Hdr) -> Result<(), Reason> {
+    fn parse_ipv4(&mut self, header: &Ipv4Hdr) -> Result {
         self.tuple.src = Addr::from_v4(header.src_addr);
         self.tuple.dst = Addr::from_v4(header.dst_addr);
         self.tuple.protocol = Protocol(header.proto);
@@ -167,7 +163,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ipv6(&mut self, header: &Ipv6Hdr) -> Result<(), Reason> {
+    fn parse_ipv6(&mut self, header: &Ipv6Hdr) -> Result {
         self.tuple.src = Addr::from_v6(header.src_addr);
         self.tuple.dst = Addr::from_v6(header.dst_addr);
         self.tuple.protocol = Protocol(header.next_hdr);
@@ -178,12 +174,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_transport(
-        &mut self,
-        frame: impl Frame,
-        start: u32,
-        ip_len: u32,
-    ) -> Result<(), Reason> {
+    fn parse_transport(&mut self, frame: impl Frame, start: u32, ip_len: u32) -> Result {
         let at = start + ip_len;
         if frame.gso_size() != 0 {
             // GSO packets of over 64 KiB have no length in their header.
@@ -216,7 +207,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn check_len(&mut self, frame: impl Frame, start: u32, headers: u32) -> Result<(), Reason> {
+    fn check_len(&mut self, frame: impl Frame, start: u32, headers: u32) -> Result {
         self.headers_len = headers as u16;
         let fits = self.len >= headers && frame.reaches(start.wrapping_add(self.len));
         if fits { Ok(()) } else { Err(Reason::Malformed) }

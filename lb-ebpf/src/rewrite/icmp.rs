@@ -1,9 +1,5 @@
 //! Turns a packet into the VIP's own answer to it: an ICMP echo reply or error, or a TCP reset.
 
-use core::mem::offset_of;
-
-use network_types::{icmp::Icmpv4Hdr, ip::Ipv6Hdr};
-
 use super::{
     encap,
     headers::{self, Ip, sum_of},
@@ -13,8 +9,8 @@ use crate::{
     sys::prelude::*,
 };
 
-subprogram!(pub echo_reply(frame, packet: &Packet));
-subprogram!(pub rejection(frame, packet: &Packet, reason: Reason, mtu: u32));
+subprogram!(pub echo_reply(frame, packet: &Packet) -> Result);
+subprogram!(pub rejection(frame, packet: &Packet, reason: Reason, mtu: u32) -> bool);
 
 /// How much of a packet an ICMP error quotes at most: enough for its headers and, with QUIC, the
 /// connection's identifier.
@@ -35,18 +31,13 @@ pub fn is_ping(packet: &Packet) -> bool {
 }
 
 #[inline(always)]
-fn echo_reply(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+fn echo_reply(frame: impl Frame, packet: &Packet) -> Result {
     let (family, at) = (packet.family, packet.transport());
     let kind: u8 = if family.is_v4() { 0 } else { 129 };
     headers::swap_macs(frame, family)?;
     if packet.has_options() || packet.is_fragment() {
-        headers::set_addresses(
-            frame,
-            IP,
-            family,
-            [&packet.tuple.dst, &packet.tuple.src],
-            Sum::ZERO,
-        )?;
+        let swapped = [&packet.tuple.dst, &packet.tuple.src];
+        headers::set_addresses(frame, IP, family, swapped, Sum::ZERO)?;
     } else {
         Ip::answering(packet, packet.tuple.protocol, packet.len - family.header_len())
             .write(frame)?;
@@ -79,7 +70,7 @@ fn rejection(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> bo
 
 /// Resets a connection as a closed port would (RFC 9293, 3.10.7.1).
 #[inline(always)]
-fn reset(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
+fn reset(frame: impl Frame, packet: &Packet) -> Result {
     let (seq, ack, flags) = if packet.has(TcpHeader::ACK) {
         (packet.ack, 0, TcpHeader::RST)
     } else {
@@ -106,7 +97,7 @@ fn reset(frame: impl Frame, packet: &Packet) -> Result<(), Reason> {
 }
 
 #[inline(always)]
-fn error(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> Result<(), Reason> {
+fn error(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> Result {
     let family = packet.family;
     // "Unknown protocol" is the one error that ends an SCTP association (RFC 9260, 10).
     let aborts = packet.is_sctp() && reason != Reason::TooBig;

@@ -8,10 +8,7 @@
 //! handshake's bare ACK included: whichever arrives first opens the connection, even under SYN
 //! cookies. It goes as a segment of its own, since tc cannot move a GRO packet's payload.
 
-use core::mem::offset_of;
-
 use lb_common::net::proxy::Header;
-use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use super::{headers, nat::addresses};
 use crate::{
@@ -20,7 +17,7 @@ use crate::{
 };
 
 subprogram!(pub before_nat(tc, packet: &Packet, entry: &mut FlowEntry) -> Outcome);
-subprogram!(pub after_nat(tc, packet: &Packet, entry: &mut FlowEntry));
+subprogram!(pub after_nat(tc, packet: &Packet, entry: &mut FlowEntry) -> Result);
 subprogram!(write_address(header: &mut Header, addr: &Addr));
 
 const SEQ: u32 = offset_of!(TcpHeader, seq) as u32;
@@ -75,9 +72,7 @@ fn before_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Outcome {
     let vip = packet.tuple.dst;
     let stands_in = maps::vip(&vip).is_some_and(|vip| vip.is_stand_in.is_set());
     let dialled = if stands_in { &packet.tuple.src } else { &packet.tuple.dst };
-    header.compose(entry.header, &packet.tuple, dialled, |header, addr| {
-        write_address::call(header, addr);
-    });
+    header.compose(entry.header, &packet.tuple, dialled, write_address::call);
     entry.header_len = header.bytes().len() as u8;
     if let Some(reverse) = reverse_entry(entry) {
         reverse.header_len = entry.header_len;
@@ -92,7 +87,7 @@ fn write_address(header: &mut Header, addr: &Addr) {
 
 /// Shifts the handshake's numbers by the header's length, and puts the header into its segment.
 #[inline(always)]
-fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result<(), Reason> {
+fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result {
     let (gap, first) = (u32::from(entry.header_len), entry.syn.wrapping_add(1));
     if !packet.has_transport_header() {
         return Ok(());
@@ -122,7 +117,7 @@ fn after_nat(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Result<(), Re
 }
 
 #[inline(always)]
-fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Result<(), Reason> {
+fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Result {
     frame.write(packet.transport() + field, new.to_be())?;
     let body = Sum::number(new) - Sum::number(old);
     let change =
@@ -132,12 +127,7 @@ fn renumber(frame: Tc, packet: &Packet, field: u32, old: u32, new: u32) -> Resul
 
 /// Replaces a segment's payload by the header, or by nothing.
 #[inline(always)]
-fn replace_payload(
-    frame: Tc,
-    packet: &Packet,
-    entry: &FlowEntry,
-    by_header: bool,
-) -> Result<(), Reason> {
+fn replace_payload(frame: Tc, packet: &Packet, entry: &FlowEntry, by_header: bool) -> Result {
     let (family, tcp, end) =
         (packet.family, packet.transport(), IP + u32::from(packet.headers_len));
     let header = maps::proxy_scratch().ok_or(Reason::Rewrite)?;

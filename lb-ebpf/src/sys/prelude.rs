@@ -1,4 +1,6 @@
-//! The names that most files use: those of `lb-common`, and those of `sys`.
+//! The names that most files use: those of `lb-common`, the headers' layouts, and those of `sys`.
+
+pub use core::mem::offset_of;
 
 pub use lb_common::{
     Flag,
@@ -26,9 +28,14 @@ pub use lb_common::{
         tunnel::{IngressHop, Kind, LookupStep},
     },
 };
+pub use network_types::{
+    icmp::Icmpv4Hdr,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+};
 
 pub(crate) use crate::sys::{
     self, Aligned, ChecksumDelta, Direction, Ethernet, Frame, Growth, ICMP_LEN, IP, LruEntry,
-    Outcome, PASS, RateLimit, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type, maps,
+    Outcome, PASS, RateLimit, Result, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type, maps,
     reverse_entry, subprogram,
 };

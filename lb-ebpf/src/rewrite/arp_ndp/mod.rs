@@ -5,23 +5,22 @@
 mod claims;
 
 use lb_common::wire::claim;
-use network_types::{arp::ArpHdr, ip::Ipv6Hdr};
+use network_types::arp::ArpHdr;
 
 use self::claims::observe_claim;
 use super::{
     headers::{HOP_LIMIT, Ip, sum_of},
     icmp::ICMP_CHECK,
-    rewritten,
 };
 use crate::{
     packet::{Form, Packet},
     sys::prelude::*,
 };
 
-subprogram!(observe_arp(frame, settings: &Settings));
+subprogram!(observe_arp(frame, settings: &Settings) -> bool);
 subprogram!(answer_arp(frame, settings: &Settings) -> Outcome);
 subprogram!(pub hide_vip_as_sender(tc, settings: &Settings));
-subprogram!(advertise(frame, packet: &Packet, vip: &Addr, settings: &Settings));
+subprogram!(advertise(frame, packet: &Packet, vip: &Addr, settings: &Settings) -> Result);
 
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ARP_REPLY: [u8; 2] = [0, 2];
@@ -97,7 +96,7 @@ fn hide_vip_as_sender(frame: Tc, settings: &Settings) {
         && maps::vip(&Addr::from_v4(arp.spa)).is_some_and(|vip| vip.is_local.is_set())
         && let Some(uplink) = settings.uplink(frame.device())
     {
-        let _ = frame.write(IP + core::mem::offset_of!(ArpHdr, spa) as u32, uplink.address);
+        let _ = frame.write(IP + offset_of!(ArpHdr, spa) as u32, uplink.address);
     }
 }
 
@@ -115,7 +114,7 @@ pub fn is_ndp(packet: &Packet) -> bool {
 #[inline(always)]
 pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> Outcome {
     const TARGET: u32 = IP + Ipv6Hdr::LEN as u32 + ICMP_LEN;
-    const HOPS: u32 = IP + core::mem::offset_of!(Ipv6Hdr, hop_limit) as u32;
+    const HOPS: u32 = IP + offset_of!(Ipv6Hdr, hop_limit) as u32;
     const QUERY: u32 = TARGET + (size_of::<Addr>() + claim::OPTION.len()) as u32;
     /// An advertisement has its claim behind the option with the link-layer address.
     const CLAIM: u32 = QUERY + 8;
@@ -129,7 +128,7 @@ pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> O
         } else if observe_claim::call(frame, settings, &target, QUERY, Purpose::QUERY) {
             return Ok(Verdict::Punt);
         } else if owns(frame, &target) {
-            return rewritten(advertise::call(frame, packet, &target, settings), Verdict::Tx);
+            return advertise::call(frame, packet, &target, settings).map(|()| Verdict::Tx);
         }
     }
     // A neighbour that checks on the VIP's last owner writes to the VIP itself.
@@ -137,12 +136,7 @@ pub fn receive_ndp(frame: impl Frame, packet: &Packet, settings: &Settings) -> O
 }
 
 #[inline(always)]
-fn advertise(
-    frame: impl Frame,
-    packet: &Packet,
-    vip: &Addr,
-    settings: &Settings,
-) -> Result<(), Reason> {
+fn advertise(frame: impl Frame, packet: &Packet, vip: &Addr, settings: &Settings) -> Result {
     let mac = settings.uplink(frame.device()).ok_or(Reason::OtherMac)?.mac;
     let ethernet: Ethernet = frame.read(0)?;
     // A host that checks whether the address is free has none to be answered at (7.2.4).
