@@ -8,7 +8,7 @@ use tokio::{
 
 use crate::{
     api::{
-        DrainAction, GatedPod, Handler, Request, Response, Readiness,
+        DrainAction, GatedPod, Handler, Readiness, Request, Response,
         peer::AgentEndpoint,
         status::{DrainProgress, Status},
     },

@@ -16,7 +16,9 @@ use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
     plan::{Account, PlanInput, Usage},
-    policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, ServiceVerdict},
+    policy::{
+        self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, ServiceVerdict,
+    },
     source::files,
 };
 

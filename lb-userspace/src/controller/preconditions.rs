@@ -47,7 +47,7 @@ impl Preconditions<'_> {
     fn keep_undecided(&self, allocation: &mut Allocation) {
         let is_undecided = |name: &Name| {
             self.states.get(name).is_some_and(ServiceState::awaits_address)
-                && allocation.outcomes.get(name).is_some_and(|it| !it.grant.addresses.is_empty())
+                && allocation.assignments.get(name).is_some_and(|it| !it.grant.addresses.is_empty())
         };
         for (subject, spec) in &self.stored.reservations {
             if spec.holder_names().any(|name| is_undecided(&name)) {
@@ -71,7 +71,7 @@ impl Preconditions<'_> {
         if !matches!(service.phase, Phase::Active | Phase::Refused) || service.is_inherited {
             return Ok(());
         }
-        let grant = wanted.outcomes.get(name).map_or(&nothing, |outcome| &outcome.grant);
+        let grant = wanted.assignments.get(name).map_or(&nothing, |assignment| &assignment.grant);
         let annotated = service.request.previous.filter(|_| !grant.addresses.is_empty());
         for address in service.in_status.iter().copied().chain(annotated).collect::<BTreeSet<_>>() {
             if !grant.addresses.contains(&address) && !grant.node_addresses.contains(&address) {

@@ -177,8 +177,8 @@ impl<'a> Reconciler<'a> {
                 Some(symptoms) => symptoms.get(name).cloned(),
                 None => state.observed.symptom(),
             };
-            let outcome = allocation.outcomes.remove(name).unwrap_or_default();
-            jobs.push(state.sync(name, (outcome, symptom), rules, clients));
+            let assignment = allocation.assignments.remove(name).unwrap_or_default();
+            jobs.push(state.sync(name, (assignment, symptom), rules, clients));
         }
         let mut failures = Vec::new();
         for result in concurrently(jobs).await {

@@ -2,7 +2,7 @@
 
 use lb_common::net::Family;
 
-use super::{Error, Assignment, Reason, Result, ServiceRequest, allocations::Allocations};
+use super::{Assignment, Error, Reason, Result, ServiceRequest, allocations::Allocations};
 use crate::{
     model::{AddressPool, Port, Subject},
     policy::{self, PoolChoice},

@@ -2,9 +2,9 @@
 //! Nothing after this interprets an annotation.
 
 mod addresses;
-mod clashes;
 mod annotations;
 mod backend_pool;
+mod clashes;
 mod filter;
 mod groups;
 mod health_check;
@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     addresses::{closed_pool_problem, host_port_problem, no_pool_problem},
-    clashes::{Candidate, Settlement, Version, settle_clashes},
     backend_pool::BackendPool,
+    clashes::{Candidate, Settlement, Version, settle_clashes},
     filter::{Filter, Filters},
     health_check::{Exchange, HealthCheckKind, HealthCheckSpec, HealthChecks, HttpCheck},
     request::{AddressRequest, PoolChoice},

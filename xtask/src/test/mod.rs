@@ -47,7 +47,7 @@ pub struct Options {
     kernel: Option<Series>,
 }
 
-/// Those from `Upgrade` on belong to `--full`.
+/// Those from `Slow` on belong to `--full`.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
 enum Stage {
     /// Formatting, licences, unused dependencies, the scripts, and clippy on the eBPF programs
@@ -60,6 +60,8 @@ enum Stage {
     Kubernetes,
     /// Real agents and traffic, in network namespaces
     Scenarios,
+    /// With --full: the other mode of each scenario, and the slow tests
+    Slow,
     /// With --full: from the last release and back
     Upgrade,
     /// With --full: a short chaos run
@@ -78,6 +80,9 @@ const CHAOS: &str = "chaos::";
 const PACKAGES: &str = "packages::the_static_";
 const CARGO_INSTALL: &str = "packages::cargo_install_";
 
+/// An emulated API server takes minutes, so [`Stage::Vm`] runs these on the newer kernel alone.
+const IPVS: &str = "ipvs::";
+
 /// What [`Stage::OldestKernel`] runs, by suite.
 const ON_THE_OLDEST: [(&str, &str); 2] = [
     ("vm", "verifier::accepts_every_program"),
@@ -89,13 +94,14 @@ impl Stage {
         self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
     }
 
-    /// The suite that has its tests, if they run as root on this machine's kernel.
-    fn suite(self) -> Option<&'static str> {
+    /// The suites that have its tests, if they run as root on this machine's kernel.
+    fn suites(self) -> &'static [&'static str] {
         match self {
-            Self::Kubernetes | Self::Chaos => Some("kubernetes"),
-            Self::Scenarios | Self::Packages | Self::CargoInstall => Some("scenarios"),
-            Self::Upgrade => Some("upgrade"),
-            Self::Lint | Self::OldestKernel | Self::Unit | Self::Vm => None,
+            Self::Kubernetes | Self::Chaos => &["kubernetes"],
+            Self::Scenarios | Self::Packages | Self::CargoInstall => &["scenarios"],
+            Self::Slow => &["kubernetes", "scenarios"],
+            Self::Upgrade => &["upgrade"],
+            Self::Lint | Self::OldestKernel | Self::Unit | Self::Vm => &[],
         }
     }
 
@@ -114,7 +120,8 @@ impl Options {
         let is_chosen = |stage: &Stage| match &self.filter {
             _ if !self.stages.is_empty() => self.stages.contains(stage),
             Some(_) if matches!(stage, Stage::Lint | Stage::OldestKernel) => false,
-            _ => self.full || *stage < Stage::Upgrade,
+            Some(_) => self.full || *stage <= Stage::Slow,
+            None => self.full || *stage < Stage::Slow,
         };
         Stage::value_variants().iter().copied().filter(is_chosen).collect()
     }
@@ -151,7 +158,7 @@ fn run_stages(options: &Options, report: &Report) -> Result<()> {
     if planned.iter().any(|(stage, _)| NEED_KUBERNETES.contains(stage)) {
         tools::for_kubernetes()?;
     }
-    if !is_root() && planned.iter().any(|(stage, _)| stage.suite().is_some()) {
+    if !is_root() && planned.iter().any(|(stage, _)| !stage.suites().is_empty()) {
         eprintln!("xtask: asking for root, to run the tests in network namespaces");
         run(Command::new("sudo").arg("--validate"))?;
     }
@@ -160,7 +167,8 @@ fn run_stages(options: &Options, report: &Report) -> Result<()> {
         Vec::from_iter(taken.flat_map(|(_, jobs)| jobs))
     };
 
-    pool::run_together(take(&|stage| stage < Stage::Upgrade), report)?;
+    pool::run_together(take(&|stage| stage < Stage::Slow), report)?;
+    pool::run_together(take(&|stage| stage == Stage::Slow), report)?;
     // They check that no packet is lost, or have deadlines to meet.
     pool::run_in_turn(take(&|stage| stage == Stage::Chaos), report)?;
 
@@ -186,7 +194,8 @@ fn run_stages(options: &Options, report: &Report) -> Result<()> {
     pool::run_in_turn(built, report)
 }
 
-const NEED_KUBERNETES: [Stage; 4] = [Stage::Kubernetes, Stage::Upgrade, Stage::Chaos, Stage::Vm];
+const NEED_KUBERNETES: [Stage; 5] =
+    [Stage::Kubernetes, Stage::Slow, Stage::Upgrade, Stage::Chaos, Stage::Vm];
 
 /// A filter may match nothing that needs Kubernetes, and that is known only after the build.
 fn install(stages: &[Stage], is_filtered: bool) -> Result<()> {
@@ -209,11 +218,15 @@ fn install(stages: &[Stage], is_filtered: bool) -> Result<()> {
 fn jobs(stage: Stage, suites: &Suites, options: &Options) -> Result<Vec<Job>> {
     let (name, filter) = (stage.name(), options.filter());
     let mut jobs = Vec::new();
-    if let Some(suite) = stage.suite() {
+    for suite in stage.suites() {
         let suite = suites.lab(suite)?;
-        let everything = options.full || options.filter.is_some() || stage >= Stage::Upgrade;
-        let tests = suite.list(filter, everything)?.into_iter().filter(|test| stage.owns(test));
-        jobs.extend(tests.map(|test| Job::tests(&name, suite, vec![test])));
+        let mut tests = suite.list(filter, stage >= Stage::Slow)?;
+        if stage == Stage::Slow {
+            let usual = suite.list(filter, false)?;
+            tests.retain(|test| !usual.contains(test));
+        }
+        tests.retain(|test| stage.owns(test));
+        jobs.extend(tests.into_iter().map(|test| Job::tests(&name, suite, vec![test])));
     }
     match stage {
         Stage::Lint => {
@@ -239,8 +252,13 @@ fn jobs(stage: Stage, suites: &Suites, options: &Options) -> Result<Vec<Job>> {
         }
         Stage::Vm => {
             let suite = suites.lab("vm")?;
-            let runs = [(suite, suite.list(filter, true)?)];
-            for &series in Series::value_variants().iter().filter(|_| !runs[0].1.is_empty()) {
+            for &series in Series::value_variants() {
+                let mut tests = suite.list(filter, true)?;
+                tests.retain(|test| series != Series::Oldest || !test.starts_with(IPVS));
+                if tests.is_empty() {
+                    continue;
+                }
+                let runs = [(suite, tests)];
                 let what = format!("tests/vm on Linux {series}");
                 jobs.push(Job::command(&name, &what, in_a_guest(series, &runs)).showing_output());
             }
@@ -285,7 +303,7 @@ fn in_the_vm(only: Option<Series>, filter: &str) -> Result<()> {
     for suite in [suites.lab("vm")?, suites.lab("scenarios")?] {
         let mut tests = suite.list(filter, true)?;
         tests.retain(|test| Stage::Scenarios.owns(test));
-        if tests.iter().any(|test| test.starts_with("ipvs::")) {
+        if tests.iter().any(|test| test.starts_with(IPVS)) {
             tools::for_kubernetes()?;
         }
         runs.extend((!tests.is_empty()).then_some((suite, tests)));
@@ -319,7 +337,7 @@ mod tests {
         use Stage::*;
         assert_eq!(options("test").stages(), [Lint, OldestKernel, Unit, Kubernetes, Scenarios]);
         assert_eq!(options("test --full").stages(), Stage::value_variants());
-        assert_eq!(options("test hairpin").stages(), [Unit, Kubernetes, Scenarios]);
+        assert_eq!(options("test hairpin").stages(), [Unit, Kubernetes, Scenarios, Slow]);
         assert_eq!(options("test --stage chaos,lint").stages(), [Lint, Chaos]);
     }
 

@@ -35,7 +35,8 @@ pub fn observe_claim(
         event.claim = Claim::default();
     }
     let is_contested = purpose == Purpose::CLAIM && vip.answer_on == frame.device();
-    if is_a_peers || (is_contested && RateLimit::AddressConflicts.allows()) {
+    // An unsigned answer may be that of a node with another key, so any node reports it.
+    if is_a_peers || (purpose == Purpose::CLAIM && RateLimit::AddressConflicts.allows()) {
         maps::report_neighbour(event);
     }
     if is_contested && event.claim.follows(vip.term) && sys::now() > settings.lease {

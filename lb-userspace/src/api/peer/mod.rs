@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{GatedPod, Handler, Request, Response, Readiness, WireResult, to_wire};
+use super::{GatedPod, Handler, Readiness, Request, Response, WireResult, to_wire};
 use crate::{
     cluster::{Cipher, Key, Keys},
     listen,

@@ -72,7 +72,8 @@ impl World {
         let rules = self.rules();
         let mut frontends = BTreeSet::new();
         for entry in &self.services {
-            let Some(Assignment { grant, .. }) = self.allocation.assignments.get(&entry.name) else {
+            let Some(Assignment { grant, .. }) = self.allocation.assignments.get(&entry.name)
+            else {
                 continue;
             };
             for &address in grant.addresses.iter().chain(&grant.node_addresses) {

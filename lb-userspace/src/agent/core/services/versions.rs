@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::{Entry, Services, entry::Served, queue::Priority};
 use crate::{
     model::{Name, Service, Store, changes},
-    policy::{self, Candidate, Effect, Filters, Version, Policy, Rules, ServiceVerdict},
+    policy::{self, Candidate, Effect, Filters, Policy, Rules, ServiceVerdict, Version},
 };
 
 impl Services {
@@ -179,7 +179,9 @@ fn log(name: &Name, entry: &Entry) {
     }
     match (&entry.served, ServiceVerdict::of(findings())) {
         (None, _) => warn!("Service {name} is not served"),
-        (Some(_), ServiceVerdict::Refused) => warn!("Service {name} keeps serving its last good version"),
+        (Some(_), ServiceVerdict::Refused) => {
+            warn!("Service {name} keeps serving its last good version")
+        }
         (Some(served), _) => {
             let mut frontends = served.policy.frontends().map(|(frontend, _)| frontend.to_string());
             let mut shown = Vec::from_iter(frontends.by_ref().take(SHOWN));
