@@ -155,7 +155,11 @@ fn run_stages(options: &Options, report: &Report) -> Result<()> {
         planned.extend((!jobs.is_empty()).then_some((stage, jobs)));
     }
     ensure!(!planned.is_empty(), "no test's name contains {}", options.filter());
-    if planned.iter().any(|(stage, _)| NEED_KUBERNETES.contains(stage)) {
+    let is_of_kubernetes = |job: &Job| job.suite() == Some("kubernetes");
+    if planned
+        .iter()
+        .any(|(stage, jobs)| NEED_KUBERNETES.contains(stage) || jobs.iter().any(is_of_kubernetes))
+    {
         tools::for_kubernetes()?;
     }
     if !is_root() && planned.iter().any(|(stage, _)| !stage.suites().is_empty()) {
@@ -194,8 +198,7 @@ fn run_stages(options: &Options, report: &Report) -> Result<()> {
     pool::run_in_turn(built, report)
 }
 
-const NEED_KUBERNETES: [Stage; 5] =
-    [Stage::Kubernetes, Stage::Slow, Stage::Upgrade, Stage::Chaos, Stage::Vm];
+const NEED_KUBERNETES: [Stage; 4] = [Stage::Kubernetes, Stage::Upgrade, Stage::Chaos, Stage::Vm];
 
 /// A filter may match nothing that needs Kubernetes, and that is known only after the build.
 fn install(stages: &[Stage], is_filtered: bool) -> Result<()> {

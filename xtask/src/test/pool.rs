@@ -74,7 +74,7 @@ impl Job {
         Self { shows_output: true, ..self }
     }
 
-    fn suite(&self) -> Option<&str> {
+    pub fn suite(&self) -> Option<&str> {
         match &self.work {
             Work::Command(_) => None,
             Work::Tests(suite, _) => Some(&suite.name),

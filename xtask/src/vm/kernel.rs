@@ -15,7 +15,7 @@ use crate::{
 
 const PACKAGE_PREFIX: &str = "linux-image-";
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Debug, clap::ValueEnum)]
 pub enum Series {
     /// The oldest that Penstock runs on: tc has no links, and the verifier is the strictest
     #[value(name = "6.1")]
