@@ -55,7 +55,7 @@ impl VipElection {
         self.hold().map(|hold| hold.rank(quorum.node_hash))
     }
 
-    /// One that beats this node's, and that the gossip of any known owner outdates.
+    /// One that beats this node's. It names no node, so the gossip of any owner outdates it.
     pub fn winning_claim(&self) -> Rank {
         let term = Term(self.highest.0.saturating_add(self.held.is_some().into()));
         Rank { is_quorate: true, term, node_hash: NodeHash::default() }
@@ -102,7 +102,9 @@ impl VipElection {
         if position.is_none() || later.max(self.overheard) > self.own(quorum) {
             self.held = None;
         }
-        let is_old = |claim: &mut Rank| leader.is_some_and(|leader| leader.term >= claim.term);
+        let is_old = |claim: &Rank| {
+            leader.is_some_and(|it| it.term >= claim.term || claim.node_hash == NodeHash::default())
+        };
         self.overheard.take_if(|claim| self.held.is_some() || is_old(claim));
         if !self.is_open() {
             self.silence = 0;

@@ -7,10 +7,11 @@ use std::net::IpAddr;
 use super::Core;
 use crate::{
     election::Actions,
-    plan::{Acceptance, Reach},
+    plan::{Acceptance, DesiredVip, Reach},
 };
 
-/// How many VIPs are probed in each tick, and in how many ticks one of them must be answered for.
+/// How many VIPs get an ARP probe in each tick while one of those is answered for, and after how
+/// many ticks without an answer the other side is gone.
 const PROBED_VIPS: usize = 64;
 pub const PROBE_TICKS: u32 = 4;
 
@@ -25,20 +26,25 @@ impl Core {
         }
         self.unanswered_probes += 1;
         self.pending.review_node |= self.unanswered_probes > PROBE_TICKS;
-        let vips = self.desired.vips.iter();
-        let unowned = vips.filter(|(_, it)| it.reach == Reach::Layer2 && it.owner.is_none());
-        let probes = unowned.map(|(&vip, _)| vip).take(PROBED_VIPS).collect();
+        // The first few may have no owner on either side.
+        let count = if self.unanswered_probes == 1 { PROBED_VIPS } else { usize::MAX };
+        let unowned = self.desired.vips.iter().filter(|(_, it)| has_no_known_owner(it));
+        let probes = unowned.map(|(&vip, _)| vip).take(count).collect();
         self.act(Actions { probes, ..Actions::default() });
     }
 
     /// Takes a frame that answers for a VIP without a claim that this node can read.
     pub(super) fn hear_the_other_side(&mut self, vip: IpAddr, actions: &mut Actions) {
         let (quorum, election) = (&self.membership.key_quorum, &mut self.vips.election);
-        if election.owner(vip).is_none() {
+        if self.desired.vips.get(&vip).is_some_and(has_no_known_owner) {
             self.unanswered_probes = 0;
         }
         if quorum.acceptance() == Acceptance::Tied && !(election.owns(vip) && quorum.prevails()) {
             election.give_way(vip, actions);
         }
     }
+}
+
+fn has_no_known_owner(vip: &DesiredVip) -> bool {
+    vip.reach == Reach::Layer2 && vip.owner.is_none()
 }

@@ -166,6 +166,37 @@ fn in_a_tie_of_keys_one_of_two_owners_gives_way_for_as_long_as_the_other_answers
 }
 
 #[test]
+fn in_a_tie_of_keys_addresses_without_an_owner_do_not_hide_one_that_is_answered_for() {
+    let (mut lab, first, _) = lab_with_another_key(2);
+    let service = |it| Service::new(&format!("later-{it}"), &format!("192.0.2.{it}"), &PODS[..2]);
+    lab.apply((100..170).flat_map(service));
+    lab.node(first).is_agent_alive = false;
+    lab.pass(5 * SECOND);
+    assert_eq!(lab.claimants(VIP), "");
+}
+
+#[test]
+fn a_node_that_has_given_way_knows_the_owner_once_the_keys_are_the_same() {
+    let mut lab = lab(2);
+    lab.send(2, Event::Drain(true));
+    lab.send(2, Event::Drain(false));
+    lab.node(2).key = "another";
+    lab.restart(2);
+    // The second takes the address under a later term, while the first is cut off.
+    lab.kill(1);
+    lab.pass(3 * SECOND);
+    (lab.node(1).presence, lab.node(1).is_agent_alive) = (Presence::Alive, true);
+    lab.pass(SECOND);
+    assert_eq!(lab.claimants(VIP), "n1 n2");
+    lab.send(2, plain_answer(VIP.parse().unwrap()));
+
+    lab.node(2).key = "key";
+    lab.pass(SECOND);
+    let known = lab.node(2).core.desired().vips[&VIP.parse().unwrap()].owner.clone();
+    assert_eq!((owner(&lab), known.as_deref()), (1, Some("n1")));
+}
+
+#[test]
 fn another_hosts_answer_is_a_conflict_only_at_the_owner_and_moves_nothing() {
     let mut lab = lab(2);
     let first = owner(&lab);
