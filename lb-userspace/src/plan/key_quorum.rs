@@ -22,7 +22,7 @@ pub enum Acceptance {
 
 impl Acceptance {
     /// Whether this node may own an address, or export a route to it.
-    pub fn admits(self, has_it_already: bool) -> bool {
+    pub fn allows(self, has_it_already: bool) -> bool {
         self == Self::Accepted || (self == Self::Tied && has_it_already)
     }
 }

@@ -135,18 +135,14 @@ impl Core {
     ) -> Self {
         saved.reports.retain(|service, _| objects.store.services.contains_key(service));
         (membership.members, membership.key_quorum) = (saved.members, saved.key_quorum);
+        let frontends = saved.histories.into_keys().collect();
 
         let mut core = Self {
             inputs: Inputs { objects, host, peers: Arc::default() },
             seen: Inputs::default(),
             membership,
             health: HealthTable::new(saved.reports, has_just_booted),
-            services: Services::new(
-                saved.served,
-                saved.quotas,
-                saved.histories.into_keys().collect(),
-                config.ceiling,
-            ),
+            services: Services::new(saved.served, saved.quotas, frontends, config.ceiling),
             vips: Vips::new(saved.owned, saved.kept_in_a_tie, exported.keys().copied().collect()),
             conflicts: Conflicts::default(),
             unanswered_probes: 0,
@@ -255,14 +251,8 @@ impl Core {
             self.services.remove_the_vacated(&mut self.desired);
         self.pending.effects.publish |= take(&mut self.services.has_new_unserved);
         self.vips.dirty.append(&mut self.services.dirty_vips);
-        let (services, peers) = (&self.services, &self.inputs.peers);
-        if self.vips.refresh(
-            services,
-            peers,
-            now.term,
-            &mut self.desired,
-            &mut self.pending.changes,
-        ) {
+        let (desired, changes) = (&mut self.desired, &mut self.pending.changes);
+        if self.vips.refresh(&self.services, &self.inputs.peers, now.term, desired, changes) {
             (self.pending.effects.publish, self.pending.save) = (true, true);
         }
         self.desired.gc.is_draining = self.this.is_draining;
@@ -339,6 +329,11 @@ impl Core {
             address_conflicts: self.conflicts.hosts().collect(),
         }
     }
+}
+
+/// Inserts an item into a set, or removes it.
+fn set_contains<T: Ord>(set: &mut BTreeSet<T>, item: T, contains: bool) {
+    _ = if contains { set.insert(item) } else { set.remove(&item) };
 }
 
 /// Replaces a set of problems, and logs those that are new.

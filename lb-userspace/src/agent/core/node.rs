@@ -39,7 +39,7 @@ impl Core {
                 log_changes(&cluster, &view);
             }
             (cluster, self.pending.plan, self.pending.hurry) = (view.into(), true, true);
-            self.services.mark_all_dirty();
+            self.services.mark_all_dirty(|_| true);
             // Another node may have claimed a VIP while the two were apart.
             self.pending.changes.frames.repeat_all = true;
         }
@@ -54,6 +54,7 @@ impl Core {
         let members = &self.membership.members;
         self.this.route_preference =
             route_preference::own(self.feedback.node.route_metric, &peers, members);
+        let keys = self.membership.keys.get();
         self.vips.set_topology(Topology {
             host: Host {
                 devices: links.uplinks(&host).map(|it| (it.index, it.clone())).collect(),
@@ -65,12 +66,7 @@ impl Core {
             cluster: cluster.clone(),
             is_isolated: peers.is_isolated,
             acceptance: self.membership.key_quorum.acceptance(),
-            signing_key: self
-                .membership
-                .keys
-                .get()
-                .map(|keys| keys.sending.signing_key())
-                .unwrap_or_default(),
+            signing_key: keys.map(|keys| keys.sending.signing_key()).unwrap_or_default(),
             route_table: self.config.route_table,
             route_metric: route_preference::metric(self.this.route_preference, &peers),
         });
@@ -127,7 +123,7 @@ impl Core {
             tunnel_port: Port::new(self.membership.ports.tunnel),
             mss: plan::segment_sizes(cluster, host, links),
             is_multihomed: links.is_multihomed(host).into(),
-            has_relays: plan::has_relays(self.services.rules()).into(),
+            has_relays: plan::has_relays(&self.services.rules).into(),
             ..Settings::default()
         };
         for (slot, device) in settings.uplinks.iter_mut().zip(links.uplinks(host)) {

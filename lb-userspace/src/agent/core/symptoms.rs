@@ -41,9 +41,10 @@ impl Core {
             }
             _ => installed().next().is_some(),
         };
-        let (rules, cluster) = (self.services.rules(), &self.desired.node.cluster);
+        let (rules, cluster) = (&self.services.rules, &self.desired.node.cluster);
         let owner = |vip| self.desired.vips.get(&vip)?.owner.as_deref();
         let conflict = |vip| conflicts.get(&vip).cloned();
+        let denial = entry.deny_all_reason.as_deref();
         (entry.shortage.as_ref().map(|it| Cause::TablesFull.because(it.to_string())))
             .or_else(|| entry.error.as_ref().map(Symptom::of))
             .or_else(|| {
@@ -52,15 +53,7 @@ impl Core {
                 Some(Cause::Refused.because(format!("node {} has {refusal}", cluster.this)))
             })
             .or_else(|| obstacles.iter().copied().find(is_in_its_way).map(Symptom::of))
-            .or_else(|| {
-                entry.plan.symptom(
-                    rules,
-                    cluster,
-                    entry.deny_all_reason.as_deref(),
-                    conflict,
-                    owner,
-                )
-            })
+            .or_else(|| entry.plan.symptom(rules, cluster, denial, conflict, owner))
     }
 
     /// The first `count` after a name, unless this node cannot speak for the cluster.

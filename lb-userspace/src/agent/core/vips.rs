@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem::take,
+    mem::{replace, take},
     net::IpAddr,
     sync::Arc,
 };
@@ -12,7 +12,7 @@ use lb_common::{
     wire::claim::{NodeHash, SigningKey, Term},
 };
 
-use super::services::Services;
+use super::{services::Services, set_contains};
 use crate::{
     cluster::Peers,
     election::{self, Election, ElectionInput, OwnedVips, QuorumState},
@@ -46,6 +46,8 @@ pub struct Vips {
     pub dirty: BTreeSet<IpAddr>,
     topology: Topology,
     has_new_topology: bool,
+    /// The placement of a Service that only other nodes serve.
+    elsewhere: Placement,
     /// While as many nodes have another key as this one's, the VIPs that it owned as that began.
     pub kept_in_a_tie: Option<BTreeSet<IpAddr>>,
     has_elected: bool,
@@ -77,6 +79,7 @@ impl Vips {
 
     pub fn set_topology(&mut self, topology: Topology) {
         self.has_new_topology |= topology != self.topology;
+        self.elsewhere.excluded_nodes = Arc::new([topology.cluster.this.clone()].into());
         self.topology = topology;
     }
 
@@ -103,15 +106,15 @@ impl Vips {
         let (names, mut has_new_rules) = (self.names(&dirty), has_new_topology);
         for vip in dirty {
             let frontends = Vec::from_iter(services.installed_at(vip));
-            let any = |has: fn(&FrontendSummary) -> bool| frontends.iter().any(|it| has(it));
-            has_new_rules |= self.on_host.contains(&vip) || any(FrontendSummary::touches_the_host);
-            set(&mut self.on_host, vip, any(FrontendSummary::touches_the_host));
-            set(&mut self.masquerading, vip, any(|it| it.masquerades));
-            set(&mut self.exempting, vip, any(|it| it.exempts));
+            let is_on_host = frontends.iter().any(|it| it.touches_the_host());
+            has_new_rules |= is_on_host || self.on_host.contains(&vip);
+            set_contains(&mut self.on_host, vip, is_on_host);
+            set_contains(&mut self.masquerading, vip, frontends.iter().any(|it| it.masquerades));
+            set_contains(&mut self.exempting, vip, frontends.iter().any(|it| it.exempts));
 
             let owner = self.election.owner(vip).and_then(|hash| names.get(&hash).cloned());
             let new = self.decide(vip, &frontends, owner, services);
-            set(&mut self.exported, vip, new.as_ref().is_some_and(|it| it.export.is_some()));
+            set_contains(&mut self.exported, vip, new.iter().any(|it| it.export.is_some()));
             if desired.vips.get(&vip) != new.as_ref() {
                 changes.vips.insert(vip);
                 match new {
@@ -126,22 +129,22 @@ impl Vips {
             let Cluster { this, nodes, .. } = &*self.topology.cluster;
             let rules = NatRules::for_the_host(&Vec::from_iter(summaries), &nodes[this]);
             let rules = NatRules { needs_snat: desired.nat.needs_snat, ..rules };
-            changes.nat |= std::mem::replace(&mut desired.nat, rules) != desired.nat;
+            changes.nat |= replace(&mut desired.nat, rules) != desired.nat;
         }
         let has_pods = !desired.node.links.pods.is_empty();
         let needs_snat = !self.masquerading.is_empty() || (has_pods && !self.exempting.is_empty());
-        changes.nat |= std::mem::replace(&mut desired.nat.needs_snat, needs_snat) != needs_snat;
+        changes.nat |= replace(&mut desired.nat.needs_snat, needs_snat) != needs_snat;
         has_news
     }
 
     /// Returns whether [`Self::kept_in_a_tie`] has changed.
     fn follow_tie(&mut self) -> bool {
         // What an earlier agent owned before the tie may have had another owner since.
-        let has_elected = std::mem::replace(&mut self.has_elected, true);
+        let has_elected = replace(&mut self.has_elected, true);
         let owned = || self.election.owned().into_keys().filter(|_| has_elected).collect();
         let is_tied = self.topology.acceptance == Acceptance::Tied;
         let kept = is_tied.then(|| self.kept_in_a_tie.clone().unwrap_or_else(owned));
-        std::mem::replace(&mut self.kept_in_a_tie, kept) != self.kept_in_a_tie
+        replace(&mut self.kept_in_a_tie, kept) != self.kept_in_a_tie
     }
 
     fn elect(
@@ -152,13 +155,11 @@ impl Vips {
         term: Term,
     ) -> bool {
         let Topology { cluster, is_isolated, acceptance, .. } = &self.topology;
-        let excluding = self.excluding();
         let input = |vip| {
-            let placements = placements(services, vip, Reach::Layer2, &excluding)?;
+            let placements = placements(services, vip, Reach::Layer2, &self.elsewhere)?;
             let mut candidates = plan::candidates(vip, &placements, cluster);
-            candidates.retain(|_| {
-                acceptance.admits(self.kept_in_a_tie.as_ref().is_some_and(|it| it.contains(&vip)))
-            });
+            let is_kept = self.kept_in_a_tie.as_ref().is_some_and(|it| it.contains(&vip));
+            candidates.retain(|_| acceptance.allows(is_kept));
             let claims = peers.nodes.iter().map(|(name, it)| (name, &it.state.owned_vips));
             let leader = election::leader(vip, cluster, claims);
             let is_new = !self.election.has_had_an_owner(vip);
@@ -186,17 +187,14 @@ impl Vips {
         let route = links.toward(host, vip).filter(|_| reach != Reach::Node).map(|it| it.index);
         let (table, metric) = (self.topology.route_table, self.topology.route_metric);
         let exports = |device: &IfIndex| {
-            let excluding = self.excluding();
-            let is_fit = placements(services, vip, Reach::Routed, &excluding)
-                .is_some_and(|it| plan::advertises(&it, cluster));
-            is_fit
-                && acceptance.admits(self.exported.contains(&vip))
+            placements(services, vip, Reach::Routed, &self.elsewhere)
+                .is_some_and(|it| plan::advertises(&it, cluster))
+                && acceptance.allows(self.exported.contains(&vip))
                 && !unattached.contains(device)
         };
-        let relayed = frontends.iter().filter(|it| it.is_relayed);
-        let relay = relayed.clone().next().map(|_| {
-            let takes =
-                |node: &str| relayed.clone().any(|it| !it.placement.excluded_nodes.contains(node));
+        let relayed = || frontends.iter().filter(|it| it.is_relayed);
+        let takes = |node: &str| relayed().any(|it| !it.placement.excluded_nodes.contains(node));
+        let relay = relayed().next().map(|_| {
             plan::relay(vip, reach, owner.as_deref(), takes, cluster)
                 .unwrap_or(&cluster.this)
                 .into()
@@ -214,24 +212,11 @@ impl Vips {
         })
     }
 
-    /// The placement of a Service that only other nodes serve.
-    fn excluding(&self) -> Placement {
-        Placement {
-            excluded_nodes: Arc::new([self.topology.cluster.this.clone()].into()),
-            ..Placement::default()
-        }
-    }
-
     /// With this node's claim or, if it has none, its query.
     pub fn announcement(&self, vip: IpAddr) -> Option<Announcement> {
-        let Topology { host, links, signing_key, .. } = &self.topology;
+        let Topology { ref host, ref links, signing_key, .. } = self.topology;
         let (device, claim) = (links.facing(host, vip)?, self.election.claim(vip));
-        Some(Announcement {
-            device: device.index,
-            mac: device.mac?,
-            claim,
-            signing_key: *signing_key,
-        })
+        Some(Announcement { device: device.index, mac: device.mac?, claim, signing_key })
     }
 }
 
@@ -241,18 +226,10 @@ fn placements<'a>(
     services: &'a Services,
     vip: IpAddr,
     reach: Reach,
-    excluding: &'a Placement,
+    elsewhere: &'a Placement,
 ) -> Option<Vec<&'a Placement>> {
     let own = services.installed_at(vip).filter(|it| it.reach == reach).map(|it| &it.placement);
     let mut placements = Some(Vec::from_iter(own)).filter(|own| !own.is_empty())?;
-    placements.extend(std::iter::repeat_n(excluding, services.unserved_at(vip)));
+    placements.extend(std::iter::repeat_n(elsewhere, services.unserved_at(vip)));
     Some(placements)
-}
-
-fn set(vips: &mut BTreeSet<IpAddr>, vip: IpAddr, is_among_them: bool) {
-    if is_among_them {
-        vips.insert(vip)
-    } else {
-        vips.remove(&vip)
-    };
 }

@@ -1,11 +1,13 @@
 //! All that the agent knows of one Service.
 
-use std::{borrow::Cow, fmt, net::IpAddr, sync::Arc};
+use std::{borrow::Cow, net::IpAddr, sync::Arc};
+
+use derive_more::Display;
 
 use crate::{
     model::{EndpointSlice, Grant, Problem, Service},
     plan::{PlanInput, Quota, ServicePlan, Symptom},
-    policy::{Effect, Filters, Finding, Policy},
+    policy::{Filters, Finding, Policy},
 };
 
 #[derive(Default)]
@@ -47,34 +49,16 @@ impl Served {
 }
 
 /// A Service asks for more than it may have.
-#[derive(PartialEq)]
+#[derive(Display, PartialEq)]
 pub enum Shortage {
     /// It is new, and none of it is in the kernel.
+    #[display("{}: {}", Symptom::LEFT_OUT, _0.detail)]
     LeftOut(Box<Finding>),
     /// It was being served, and still is within what it holds.
+    #[display(
+        "it gets no more ports or backends than it has, and is closed if its source ranges do not fit: {_0}"
+    )]
     CutDown(String),
-}
-
-impl Shortage {
-    pub fn new(why: String, is_new: bool) -> Self {
-        if is_new {
-            Self::LeftOut(Finding::new("spec", Effect::Refused, why).into())
-        } else {
-            Self::CutDown(why)
-        }
-    }
-}
-
-impl fmt::Display for Shortage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::LeftOut(finding) => write!(f, "{}: {}", Symptom::LEFT_OUT, finding.detail),
-            Self::CutDown(why) => write!(
-                f,
-                "it gets no more ports or backends than it has, and is closed if its source ranges do not fit: {why}"
-            ),
-        }
-    }
 }
 
 impl Entry {

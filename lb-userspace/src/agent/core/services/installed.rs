@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{Entry, Services, queue::Ticket};
 use crate::{
     model::{Frontend, Name, Protocol},
-    plan::{DesiredState, FrontendSummary, ServiceOutcome, ServicePlan, WriteFailure},
+    plan::{DesiredState, FrontendSummary, GcSettings, ServiceOutcome, ServicePlan, WriteFailure},
 };
 
 impl Services {
@@ -26,12 +26,12 @@ impl Services {
         found.map(|summary| &**summary).filter(move |summary| summary.service == *name)
     }
 
-    /// Takes the outcomes of the batch that was in flight.
-    pub fn observe(&mut self, outcomes: Vec<ServiceOutcome>, desired: &mut DesiredState) {
-        let (mut outcomes, cluster) = (outcomes.into_iter(), desired.node.cluster.clone());
+    /// Takes what has come of the batch that was in flight.
+    pub fn observe(&mut self, results: Vec<ServiceOutcome>, desired: &mut DesiredState) {
+        let (mut results, cluster) = (results.into_iter(), desired.node.cluster.clone());
         for name in take(&mut self.in_flight) {
             let Some((ServiceOutcome { failure, absent }, entry)) =
-                outcomes.next().zip(self.entries.get_mut(&name))
+                results.next().zip(self.entries.get_mut(&name))
             else {
                 self.mark_dirty(&name);
                 continue;
@@ -52,20 +52,16 @@ impl Services {
             let summaries = entry.plan.summaries(&name, is_local, &self.rules, &cluster);
             for summary in Vec::from_iter(summaries) {
                 let frontend = summary.frontend;
-                self.set(frontend, (!absent.contains(&frontend)).then_some(summary), desired);
+                let summary = (!absent.contains(&frontend)).then_some(summary);
+                self.set(frontend, summary, &mut desired.gc);
             }
         }
     }
 
-    fn set(
-        &mut self,
-        frontend: Frontend,
-        new: Option<FrontendSummary>,
-        desired: &mut DesiredState,
-    ) {
+    fn set(&mut self, frontend: Frontend, new: Option<FrontendSummary>, gc: &mut GcSettings) {
         if self.installed.get(&frontend).map(|old| &**old) != new.as_ref() {
             self.dirty_vips.insert(frontend.address);
-            desired.gc.set(frontend, new.as_ref());
+            gc.set(frontend, new.as_ref());
             match new {
                 Some(new) => self.installed.insert(frontend, new.into()),
                 None => self.installed.remove(&frontend),
@@ -92,7 +88,7 @@ impl Services {
         let due = self.vacated.extract_if(.., is_due).map(|(key, _)| key);
         let removed = Vec::from_iter(due.filter(is_unclaimed).map(|(frontend, _)| frontend));
         for &frontend in &removed {
-            self.set(frontend, None, desired);
+            self.set(frontend, None, &mut desired.gc);
             desired.http.remove(&frontend);
         }
         removed

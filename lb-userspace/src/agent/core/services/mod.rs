@@ -15,12 +15,14 @@ use std::{
 };
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 use self::queue::{Priority, Queue, Ticket};
 pub use self::{
     entry::Entry,
     schedule::{BatchLimit, Context},
 };
+use super::set_contains;
 use crate::{
     model::{Frontend, Name, Service, Store, changes},
     plan::{FrontendSummary, Quota, Usage},
@@ -30,7 +32,7 @@ use crate::{
 #[derive(Default)]
 pub struct Services {
     pub entries: BTreeMap<Name, Box<Entry>>,
-    rules: Rules,
+    pub rules: Rules,
     /// What an earlier agent served, and its frontends, until the first objects have been planned.
     inherited: BTreeMap<Name, (Arc<Service>, Quota)>,
     inherited_frontends: BTreeSet<Frontend>,
@@ -80,54 +82,49 @@ impl Services {
 
     pub fn follow_endpoint_slices(&mut self, before: &Store, store: &Store) {
         for (name, _, slices) in changes(&before.slices, &store.slices) {
-            if let Some(entry) = self.entries.get_mut(name) {
-                entry.slices = slices.cloned().unwrap_or_default();
+            let slices = slices.map_or(&[][..], Vec::as_slice);
+            if let Some(entry) = self.entries.get_mut(name).filter(|it| it.slices != slices) {
+                entry.slices = slices.to_vec();
                 self.mark_dirty(name);
             }
         }
     }
 
     pub fn mark_dirty(&mut self, name: &Name) {
-        self.enqueue(name, Priority::Edit);
+        let is_new = self.entries.get(name).is_some_and(|entry| self.is_new(name, entry));
+        self.queue.push(name, if is_new { Priority::New } else { Priority::Edit });
     }
 
-    pub fn mark_all_dirty(&mut self) {
-        let names = Vec::from_iter(self.entries.keys().cloned());
-        names.iter().for_each(|name| self.enqueue(name, Priority::Cluster));
+    /// For a change that is not about any one of these Services.
+    pub fn mark_all_dirty(&mut self, is_concerned: fn(&Entry) -> bool) {
+        for (name, entry) in self.entries.iter().filter(|(_, entry)| is_concerned(entry)) {
+            let priority = if self.is_new(name, entry) { Priority::New } else { Priority::Cluster };
+            self.queue.push(name, priority);
+        }
     }
 
     /// A Service with no frontend in use gets the lowest priority, whatever has changed.
-    fn enqueue(&mut self, name: &Name, priority: Priority) {
+    fn is_new(&self, name: &Name, entry: &Entry) -> bool {
         let is_in_use =
             |it| self.installed.contains_key(&it) || self.inherited_frontends.contains(&it);
-        let is_new = self.entries.get(name).is_some_and(|entry| {
-            let mut frontends = entry.served.iter().flat_map(|served| served.policy.frontends());
-            self.installed_of(name, entry).next().is_none()
-                && !frontends.any(|(it, _)| is_in_use(it))
-        });
-        self.queue.push(name, if is_new { Priority::New } else { priority });
+        let mut frontends = entry.served.iter().flat_map(|served| served.policy.frontends());
+        self.installed_of(name, entry).next().is_none() && !frontends.any(|(it, _)| is_in_use(it))
     }
 
     /// Requeues the Services that wait for space in the maps. New ones may not use what an edit has
     /// freed.
     pub fn resume(&mut self, new_ones_too: bool) {
-        let is_due = |name: &&Name| {
-            new_ones_too
-                || self
-                    .entries
-                    .get(name)
-                    .is_some_and(|it| self.installed_of(name, it).next().is_some())
+        let is_installed = |name: &Name| {
+            self.entries.get(name).is_some_and(|it| self.installed_of(name, it).next().is_some())
         };
-        let due = Vec::from_iter(self.waiting.iter().filter(is_due).cloned());
-        due.iter().for_each(|name| self.mark_dirty(name));
+        let due = self.waiting.iter().filter(|name| new_ones_too || is_installed(name));
+        Vec::from_iter(due.cloned()).iter().for_each(|name| self.mark_dirty(name));
     }
 
     /// Requeues the Services that were past a ceiling, if others have given some room up.
     pub fn requeue_over_quota(&mut self) {
         if take(&mut self.has_freed_room) {
-            let short = self.entries.iter().filter(|(_, entry)| entry.shortage.is_some());
-            let short = Vec::from_iter(short.map(|(name, _)| name.clone()));
-            short.iter().for_each(|name| self.enqueue(name, Priority::Cluster));
+            self.mark_all_dirty(|entry| entry.shortage.is_some());
         }
     }
 
@@ -151,10 +148,6 @@ impl Services {
     /// Whether the kernel has yet to get the latest about it.
     pub fn is_pending(&self, name: &Name) -> bool {
         self.is_waiting(name) || self.queue.contains(name)
-    }
-
-    pub fn rules(&self) -> &Rules {
-        &self.rules
     }
 
     pub fn has_an_http_pool(&self) -> bool {
@@ -184,24 +177,26 @@ impl Services {
         self.by_address.range((first, Name::default())..).take_while(move |it| it.0 <= last)
     }
 
-    /// Brings the indexes in line with a Service's entry, or with its absence.
-    fn reindex(&mut self, name: &Name) {
-        let (mut unserved, mut is_http) = (None, false);
-        if let Some(entry) = self.entries.get_mut(name) {
-            let policies = entry.wanted.iter().chain(&entry.served).map(|it| &it.policy);
-            let granted = entry.grant.iter().flat_map(|grant| &grant.addresses);
-            let all = BTreeSet::from_iter(policies.flat_map(|it| &it.addresses).chain(granted));
-            let old = std::mem::replace(&mut entry.addresses, all.into_iter().copied().collect());
+    /// Brings [`Self::by_address`] in line with a Service's entry, and returns that.
+    fn index_addresses(&mut self, name: &Name) -> Option<&Entry> {
+        let entry = self.entries.get_mut(name)?;
+        let policies = entry.wanted.iter().chain(&entry.served).map(|it| &it.policy);
+        let granted = entry.grant.iter().flat_map(|grant| &grant.addresses);
+        let all = policies.flat_map(|it| &it.addresses).chain(granted).copied();
+        let old = std::mem::replace(&mut entry.addresses, all.sorted().dedup().collect());
+        if old != entry.addresses {
             old.into_iter().for_each(|it| _ = self.by_address.remove(&(it, name.clone())));
             self.by_address.extend(entry.addresses.iter().map(|&it| (it, name.clone())));
-            unserved = entry.unserved_at();
-            is_http = entry.served.as_ref().is_some_and(|served| served.policy.http.is_some());
         }
-        if is_http {
-            self.http_pools.insert(name.clone())
-        } else {
-            self.http_pools.remove(name)
-        };
+        Some(entry)
+    }
+
+    /// Brings all the indexes in line with a Service's entry, or with its absence.
+    fn reindex(&mut self, name: &Name) {
+        let entry = self.index_addresses(name);
+        let is_http = entry.is_some_and(|it| it.served.iter().any(|it| it.policy.http.is_some()));
+        let unserved = entry.and_then(Entry::unserved_at);
+        set_contains(&mut self.http_pools, name.clone(), is_http);
         if self.unserved.get(name) != unserved.as_ref() {
             self.dirty_vips.extend(self.unserved.remove(name).iter().chain(&unserved).flatten());
             self.unserved.extend(unserved.map(|addresses| (name.clone(), addresses)));

@@ -17,6 +17,7 @@ use crate::{
         self, Account, Cluster, DesiredState, Failure, PlanInput, Quota, Reach, ServiceChange,
         ServicePlan, Usage,
     },
+    policy::{Effect, Finding},
 };
 
 /// The frontends and backends of one batch, which take some tens of milliseconds.
@@ -83,7 +84,10 @@ impl Services {
         let entry = self.entries.get(name)?;
         let account = Account { ceiling: self.ceiling, total: self.total, held: entry.quota.usage };
         let in_use = self.in_use(name, entry);
-        let shortage = account.shortage(wants).map(|why| Shortage::new(why, in_use.is_empty()));
+        let shortage = account.shortage(wants).map(|why| match in_use.is_empty() {
+            true => Shortage::LeftOut(Finding::new("spec", Effect::Refused, why).into()),
+            false => Shortage::CutDown(why),
+        });
         let spec = match &shortage {
             None => entry.spec(),
             Some(Shortage::LeftOut(_)) => None,
@@ -92,8 +96,10 @@ impl Services {
                 entry.spec().map(|spec| spec.fit(&account, &self.rules, &in_use, rank))
             }
         };
-        let charge = spec.as_ref().map(|spec| spec.usage(&self.rules));
-        let plan = Arc::new(self.make_plan(name, spec, context));
+        let charge =
+            |it: &PlanInput| if shortage.is_some() { it.usage(&self.rules) } else { wants };
+        let charge = spec.as_ref().map(charge);
+        let plan = Arc::new(self.plan_for(name, spec, context));
 
         let (entry, usage) = (self.entries.get_mut(name)?, charge.unwrap_or_default());
         self.has_freed_room |= !entry.quota.usage.is_within(usage);
@@ -121,12 +127,7 @@ impl Services {
         Some(ServiceChange { name: name.clone(), new_usage: charge.filter(|_| in_use.is_empty()) })
     }
 
-    fn make_plan(
-        &self,
-        name: &Name,
-        spec: Option<PlanInput>,
-        context: &mut Context,
-    ) -> ServicePlan {
+    fn plan_for(&self, name: &Name, spec: Option<PlanInput>, context: &mut Context) -> ServicePlan {
         let Some(spec) = spec else {
             context.set_health_checks(name, &ServicePlan::default());
             return ServicePlan::default();

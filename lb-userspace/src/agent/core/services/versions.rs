@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeSet, mem::replace, net::IpAddr, sync::Arc};
 
+use itertools::Itertools;
 use tracing::{info, warn};
 
-use super::{Entry, Services, entry::Served, queue::Priority};
+use super::{Entry, Services, entry::Served};
 use crate::{
     model::{Name, Service, Store, changes},
     policy::{self, Candidate, Effect, Filters, Policy, Rules, ServiceVerdict, Version},
@@ -14,8 +15,7 @@ impl Services {
     /// Follows a change of the store or of the rules, but for the EndpointSlices.
     pub fn select_versions(&mut self, before: &Store, store: &Store, rules: Rules) {
         let reserved = replace(&mut self.rules, rules).differences(&self.rules);
-        let mut names =
-            BTreeSet::from_iter(changes(&before.services, &store.services).map(|it| it.0));
+        let mut names = Vec::from_iter(changes(&before.services, &store.services).map(|it| it.0));
         names.extend(changes(&before.grants, &store.grants).map(|it| it.0));
         if reserved.as_ref().is_none_or(|reserved| !reserved.is_empty()) {
             let is_concerned = |name: &&Name| {
@@ -31,25 +31,27 @@ impl Services {
         let lenient = self.rules.lenient();
         // A Service may get a frontend at an address that another one leaves.
         let mut addresses = BTreeSet::new();
-        let (mut edited, mut earlier) = (BTreeSet::new(), Vec::new());
-        for &name in &names {
+        let (mut evaluated, mut edited, mut earlier) = (Vec::new(), Vec::new(), Vec::new());
+        for name in BTreeSet::from_iter(names) {
             addresses.extend(self.entries.get(name).into_iter().flat_map(|it| &it.addresses));
-            match store.services.get(name) {
-                Some(service) => {
-                    let (is_edited, filters) = self.evaluate(name, service, store, &lenient);
-                    edited.extend(is_edited.then_some(name));
-                    earlier.extend(filters.map(|filters| (name, filters)));
-                }
-                None => self.remove(name),
-            }
-            self.reindex(name);
+            let Some(service) = store.services.get(name) else {
+                self.remove(name);
+                continue;
+            };
+            let (is_edited, filters) = self.evaluate(name, service, store, &lenient);
+            addresses.extend(self.index_addresses(name).into_iter().flat_map(|it| &it.addresses));
+            evaluated.push(name);
+            edited.extend(is_edited.then_some(name));
+            earlier.extend(filters.map(|filters| (name, filters)));
         }
         self.inherited.clear();
 
-        let evaluated = names.into_iter().filter(|name| self.entries.contains_key(name));
-        let evaluated = Vec::from_iter(evaluated.cloned());
         let changed = self.settle_clashes(self.neighbours(&evaluated, addresses), edited);
-        evaluated.iter().chain(&changed).for_each(|name| self.mark_dirty(name));
+        let others = changed.iter().filter(|name| evaluated.binary_search(name).is_err());
+        for name in evaluated.iter().copied().chain(others) {
+            self.reindex(name);
+            self.mark_dirty(name);
+        }
         for (name, earlier) in earlier {
             let served = self.entries.get(name).and_then(|entry| entry.served.as_ref());
             if let Some(frontend) = served.and_then(|it| it.filters.widening(&earlier, &it.policy))
@@ -105,15 +107,15 @@ impl Services {
         gone.addresses.iter().for_each(|&it| _ = self.by_address.remove(&(it, name.clone())));
         self.vacate(name, &gone.plan);
         (self.total, self.has_freed_room) = (self.total - gone.quota.usage, true);
-        self.queue.push(name, Priority::Edit);
+        self.reindex(name);
+        self.mark_dirty(name);
     }
 
-    /// These Services, those at these addresses, and all that share an address with any of them.
-    fn neighbours(&self, names: &[Name], mut addresses: BTreeSet<IpAddr>) -> BTreeSet<Name> {
-        addresses.extend(names.iter().flat_map(|name| &self.entries[name].addresses));
-        let mut found = BTreeSet::from_iter(names.iter().cloned());
+    /// These Services, those at these addresses, and all that share an address with any of those.
+    fn neighbours(&self, names: &[&Name], mut addresses: BTreeSet<IpAddr>) -> BTreeSet<Name> {
+        let mut found = BTreeSet::from_iter(names.iter().copied().cloned());
         let mut unvisited = Vec::from_iter(addresses.iter().copied());
-        while let Some(address) = unvisited.pop() {
+        while let Some(address) = unvisited.pop().filter(|_| found.len() < self.entries.len()) {
             for (_, name) in self.between(address, address) {
                 if found.insert(name.clone()) {
                     let own = self.entries[name].addresses.iter();
@@ -125,7 +127,7 @@ impl Services {
     }
 
     /// Returns the Services that serve another version now.
-    fn settle_clashes(&mut self, names: BTreeSet<Name>, edited: BTreeSet<&Name>) -> Vec<Name> {
+    fn settle_clashes(&mut self, names: BTreeSet<Name>, edited: Vec<&Name>) -> Vec<Name> {
         let (mut changed, mut news) = (Vec::new(), BTreeSet::from_iter(edited));
         // One that gives its last good version up may free a frontend for an earlier one.
         loop {
@@ -149,7 +151,6 @@ impl Services {
                 }
                 if replace(&mut entry.served, served) != entry.served {
                     changed.push(name.clone());
-                    self.reindex(name);
                 }
             }
             let has_a_clash = |name| self.entries[name].clash.is_some();
@@ -183,12 +184,12 @@ fn log(name: &Name, entry: &Entry) {
             warn!("Service {name} keeps serving its last good version")
         }
         (Some(served), _) => {
-            let mut frontends = served.policy.frontends().map(|(frontend, _)| frontend.to_string());
-            let mut shown = Vec::from_iter(frontends.by_ref().take(SHOWN));
-            shown.extend(
-                Some(frontends.count()).filter(|&it| it > 0).map(|it| format!("and {it} more")),
-            );
-            info!("Service {name} is to be served at {}", shown.join(", "));
+            let mut frontends = served.policy.frontends().map(|(frontend, _)| frontend);
+            let shown = frontends.by_ref().take(SHOWN).join(", ");
+            match frontends.count() {
+                0 => info!("Service {name} is to be served at {shown}"),
+                more => info!("Service {name} is to be served at {shown}, and {more} more"),
+            }
         }
     }
 }
