@@ -25,13 +25,13 @@ impl Agent {
             Command::Readiness(pods, reply) => {
                 drop(reply.send(pods.iter().map(|pod| core.readiness(pod)).collect()))
             }
-            Command::Symptoms(after, reply) => {
-                drop(reply.send(core.symptoms(&after, MAX_SYMPTOMS)))
-            }
+            Command::Symptoms(after, reply) => _ = reply.send(core.symptoms(&after, MAX_SYMPTOMS)),
             Command::Diagnostics(reply) => {
                 let both = || (self.diagnostics(), core.membership.endpoint());
                 let _ = reply.send(core.is_ready().then(both));
             }
+            // Its caller has given up, and so has reported a failure.
+            Command::Drain(_, reply) if reply.is_closed() => {}
             Command::Drain(action, reply) => {
                 if action != DrainAction::Progress {
                     let is_draining = action == DrainAction::Drain;

@@ -21,7 +21,7 @@ use tracing::info;
 
 use super::{
     core::{self, Core, Effects, Event, Now},
-    handle::Commands,
+    handle::Command,
     key_file::KeyFile,
     listener::HttpListener,
     metrics::Meters,
@@ -63,7 +63,7 @@ pub struct Sources {
     pub health: mpsc::Receiver<CheckResult>,
     pub gc: watch::Receiver<GcReport>,
     pub neighbours: mpsc::Receiver<NeighbourEvent>,
-    pub commands: Commands,
+    pub commands: mpsc::Receiver<Command>,
 }
 
 /// What the other tasks are told.
@@ -165,9 +165,8 @@ impl Agent {
         keys.iter().for_each(|keys| self.key_file.store(keys));
         if effects.start_listener {
             let started = self.listener.start(keys.as_ref(), self.dataplane.bpf.origins());
-            self.handle(Event::Listener(
-                started.map_err(|it| Problem::HttpListener { cause: cause(it) }),
-            ))?;
+            let listener = started.map_err(|it| Problem::HttpListener { cause: cause(it) });
+            self.handle(Event::Listener(listener))?;
         }
         for service in &effects.health_checks {
             self.health_checker.follow(service, &self.core.health);

@@ -33,24 +33,9 @@ pub enum Command {
 #[derive(Clone)]
 pub struct AgentHandle(mpsc::Sender<Command>);
 
-/// The loop's end of an [`AgentHandle`].
-pub struct Commands(mpsc::Receiver<Command>);
-
-pub fn channel() -> (AgentHandle, Commands) {
+pub fn channel() -> (AgentHandle, mpsc::Receiver<Command>) {
     let (sender, receiver) = mpsc::channel(16);
-    (AgentHandle(sender), Commands(receiver))
-}
-
-impl Commands {
-    /// Skips a drain whose caller has given up, and so has reported a failure. It is cancel safe.
-    pub async fn recv(&mut self) -> Option<Command> {
-        loop {
-            match self.0.recv().await? {
-                Command::Drain(_, reply) if reply.is_closed() => {}
-                command => return Some(command),
-            }
-        }
-    }
+    (AgentHandle(sender), receiver)
 }
 
 impl Handler for AgentHandle {

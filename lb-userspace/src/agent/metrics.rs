@@ -50,12 +50,9 @@ impl Meters {
 
     pub fn render(&self, status: Status) -> Result<String, fmt::Error> {
         let mut registry = Registry::with_prefix("penstock");
-        registry.register_with_unit(
-            "reconcile_duration",
-            "Time from news to the kernel being up to date",
-            Unit::Seconds,
-            self.reconcile.clone(),
-        );
+        let help = "Time from news to the kernel being up to date";
+        let times = self.reconcile.clone();
+        registry.register_with_unit("reconcile_duration", help, Unit::Seconds, times);
         registry.register_collector(Box::new(Figures { status, limit: self.limit }));
         let mut text = String::new();
         text::encode(&mut text, &registry).map(|()| text)

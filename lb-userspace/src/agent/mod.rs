@@ -67,11 +67,8 @@ pub async fn run(options: Options) -> Result<()> {
     options.interfaces.iter().try_for_each(|name| host.check_interface(name))?;
 
     let state_dir = &options.state.state_dir;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(state_dir)
-        .with_context(|| format!("cannot make {}", state_dir.display()))?;
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(state_dir);
+    made.with_context(|| format!("cannot make {}", state_dir.display()))?;
     let _state_lock = preflight::lock(state_dir)?;
     let has_pins = || Pins::existing(&options.pins.pin_dir).is_some();
     let preallocated = (!has_pins()).then(|| PreallocatedMaps::begin(options.limits));
@@ -132,14 +129,10 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let inputs = (objects.borrow_and_update().clone(), host.borrow_and_update().clone());
     let peers = watch::channel(Arc::default()).1;
+    let inheritance = Inheritance { checkpoint, exported, has_just_booted };
     let mut agent = Agent {
-        draining_since: checkpoint.is_draining.then(bpf::now),
-        core: Core::new(
-            config,
-            membership,
-            inputs,
-            Inheritance { checkpoint, exported, has_just_booted },
-        ),
+        draining_since: inheritance.checkpoint.is_draining.then(bpf::now),
+        core: Core::new(config, membership, inputs, inheritance),
         dataplane: Dataplane::new(bpf, announcer, (netlink, installed.clone()), gc_settings),
         listener: HttpListener::new(&options.http, state_dir),
         checkpoints: CheckpointWriter::new(state_dir.clone()),

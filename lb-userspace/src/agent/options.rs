@@ -14,24 +14,16 @@ use crate::{
 #[derive(Clone, Debug, Args)]
 pub struct StateDir {
     /// Directory for the agent's socket and its saved state
-    #[arg(
-        long = "state-dir",
-        env = "PENSTOCK_STATE_DIR",
-        value_name = "DIR",
-        default_value = "/var/lib/penstock"
-    )]
+    #[arg(long, env = "PENSTOCK_STATE_DIR", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/penstock")]
     pub state_dir: PathBuf,
 }
 
 #[derive(Clone, Debug, Args)]
 pub struct PinDir {
     /// Directory for the pinned programs and maps; a bpffs is mounted if it is not on one
-    #[arg(
-        long = "pin-dir",
-        env = "PENSTOCK_PIN_DIR",
-        value_name = "DIR",
-        default_value = "/sys/fs/bpf/penstock"
-    )]
+    #[arg(long, env = "PENSTOCK_PIN_DIR", value_name = "DIR")]
+    #[arg(default_value = "/sys/fs/bpf/penstock")]
     pub pin_dir: PathBuf,
 }
 
@@ -52,12 +44,8 @@ pub struct Options {
     pub node_name: Option<String>,
     /// A device by which clients and other nodes reach this one; may be repeated [default: found
     /// from the addresses and routes]
-    #[arg(
-        long = "interface",
-        env = "PENSTOCK_INTERFACE",
-        value_name = "NAME",
-        value_delimiter = ','
-    )]
+    #[arg(long = "interface", env = "PENSTOCK_INTERFACE", value_name = "NAME")]
+    #[arg(value_delimiter = ',')]
     pub interfaces: Vec<String>,
     /// How to attach to those devices
     #[arg(long, env = "PENSTOCK_ATTACH", value_name = "MODE", default_value = "auto")]
@@ -67,20 +55,12 @@ pub struct Options {
     #[command(flatten)]
     pub pins: PinDir,
     /// The cluster key: 32 bytes or more, the same on every node; needed only with several nodes
-    #[arg(
-        long,
-        env = "PENSTOCK_KEY_FILE",
-        value_name = "FILE",
-        default_value = "/etc/penstock/key"
-    )]
+    #[arg(long, env = "PENSTOCK_KEY_FILE", value_name = "FILE")]
+    #[arg(default_value = "/etc/penstock/key")]
     pub key_file: PathBuf,
     /// Where to serve /metrics, /healthz and /readyz
-    #[arg(
-        long,
-        env = "PENSTOCK_METRICS_ADDR",
-        value_name = "IP:PORT",
-        default_value = "127.0.0.1:7682"
-    )]
+    #[arg(long, env = "PENSTOCK_METRICS_ADDR", value_name = "IP:PORT")]
+    #[arg(default_value = "127.0.0.1:7682")]
     pub metrics_addr: SocketAddr,
     /// How many frontends, and how many backends, have metrics of their own
     #[arg(long, env = "PENSTOCK_METRICS_LIMIT", value_name = "COUNT", default_value_t = 4096)]

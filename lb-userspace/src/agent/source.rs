@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
-use super::{Command, Options, core::Checkpoint, handle::Commands};
+use super::{Command, Options, core::Checkpoint};
 use crate::{
     api::status::Status,
     model::Snapshot,
@@ -58,7 +58,7 @@ pub async fn wait_for_sync(
     source: &mut Source,
     node: &str,
     options: &Options,
-    commands: &mut Commands,
+    commands: &mut mpsc::Receiver<Command>,
 ) {
     let mut logged = BTreeSet::new();
     loop {
@@ -71,10 +71,8 @@ pub async fn wait_for_sync(
             problems
                 .push(format!("no Node is named {node} and has an InternalIP; check --node-name"));
         }
-        problems
-            .iter()
-            .filter(|&problem| logged.insert(problem.clone()))
-            .for_each(|problem| warn!("{problem}"));
+        let news = problems.iter().filter(|&problem| logged.insert(problem.clone()));
+        news.for_each(|problem| warn!("{problem}"));
         tokio::select! {
             Ok(()) = source.changed() => {}
             Some(command) = commands.recv() => {

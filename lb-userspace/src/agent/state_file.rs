@@ -38,9 +38,9 @@ pub fn load(dir: &Path) -> Checkpoint {
     Checkpoint { stale_since: saved.stale_since.or_else(written), ..saved }
 }
 
-/// Keeps the outcome of writing a file as a problem for the status, and logs one that is new.
-pub fn note_failure(known: &mut Option<Problem>, outcome: Result<()>) {
-    let failure = outcome.err().map(|error| Problem::StateFile { cause: cause(error) });
+/// Keeps the result of writing a file as a problem for the status, and logs one that is new.
+pub fn note_failure(known: &mut Option<Problem>, result: Result<()>) {
+    let failure = result.err().map(|error| Problem::StateFile { cause: cause(error) });
     failure.iter().filter(|_| failure != *known).for_each(|failure| warn!("{failure}"));
     *known = failure;
 }
@@ -87,13 +87,13 @@ impl CheckpointWriter {
     }
 
     fn conclude(&mut self, done: Result<(Instant, Result<()>), JoinError>) {
-        let (rests_until, outcome) =
+        let (rests_until, result) =
             done.unwrap_or_else(|error| (Instant::now(), Err(error.into())));
         (self.running, self.rests_until) = (None, rests_until);
-        if outcome.is_err() {
+        if result.is_err() {
             self.rests_until += RETRY;
         }
-        note_failure(&mut self.failure, outcome);
+        note_failure(&mut self.failure, result);
     }
 
     fn start(&mut self, core: &mut Core, histories: &Histories) {
@@ -106,8 +106,8 @@ impl CheckpointWriter {
             let (began, cluster) = (Instant::now(), objects.in_use().cloned().collect());
             let checkpoint =
                 Checkpoint { files: objects.files.clone(), cluster, histories, ..checkpoint };
-            let outcome = private_file::write(&dir.join(FILE), |out| checkpoint.write(out));
-            (Instant::now() + LONGEST_PAUSE.min(PAUSE * began.elapsed()), outcome)
+            let result = private_file::write(&dir.join(FILE), |out| checkpoint.write(out));
+            (Instant::now() + LONGEST_PAUSE.min(PAUSE * began.elapsed()), result)
         }));
     }
 }

@@ -193,10 +193,8 @@ impl FailureDetector {
         let suspects =
             Vec::from_iter(self.awaited.range(monitored.clone()).filter(is_suspect).copied());
 
-        let mut heartbeats: BTreeMap<_, _> = monitored
-            .filter(|index| !self.dead.contains(index))
-            .map(|index| (index, false))
-            .collect();
+        let live = monitored.filter(|index| !self.dead.contains(index));
+        let mut heartbeats = BTreeMap::from_iter(live.map(|index| (index, false)));
         // Each peer gets one in turn, which also keeps the kernel's entry for its next hop fresh.
         let round = if self.ring.len() > MONITORS { self.ring.len() } else { IDLE_ROUND };
         let turn = Some(self.ticks as usize % round).filter(|&index| index < self.ring.len());

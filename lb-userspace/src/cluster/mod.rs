@@ -145,10 +145,7 @@ pub fn watch(
                     session.set_members(members);
                 }
             }
-            if let Some(old) = session.take_if(|session| {
-                session.has_failed()
-                    || wanted.as_ref().is_none_or(|members| members.identity != *session.identity())
-            }) {
+            if let Some(old) = session.take_if(|session| session.is_over(wanted.as_ref())) {
                 old.shutdown().await;
             }
             let mut problem = None;

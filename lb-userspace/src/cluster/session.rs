@@ -93,13 +93,11 @@ impl Session {
         Ok(session)
     }
 
-    pub fn identity(&self) -> &Identity {
-        &self.list.identity
-    }
-
-    /// The library panics on some keys, though on none that a release of ours sends.
-    pub fn has_failed(&self) -> bool {
+    /// Whether another must take its place. The library panics on some keys, though on none that a
+    /// release of ours sends.
+    pub fn is_over(&self, wanted: Option<&MemberList>) -> bool {
         self.gossip.termination_watcher().now_or_never().is_some()
+            || wanted.is_none_or(|list| list.identity != self.list.identity)
     }
 
     /// Takes the peers and the keys of a newer member list.
@@ -225,7 +223,7 @@ impl Session {
     }
 
     fn gossip_with<'a>(&self, peers: impl IntoIterator<Item = &'a Vec<IpAddr>>) {
-        for address in peers.into_iter().filter_map(|it| self.identity().gossip_address(it)) {
+        for address in peers.into_iter().filter_map(|it| self.list.identity.gossip_address(it)) {
             let _ = self.gossip.gossip(address);
         }
     }

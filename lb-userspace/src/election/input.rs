@@ -32,7 +32,6 @@ impl QuorumState {
             node_hash: node_hash(this),
             is_quorate: !is_isolated && 2 * live().count() > members,
             hears_all: live().all(|node| node.agent_alive),
-
             floor,
         }
     }
@@ -55,11 +54,8 @@ pub fn leader<'a>(
     let claim = |(node, owned): (&'a NodeName, &OwnedVips)| {
         let (hold, view) = (owned.get(&vip)?, cluster.nodes.get(node)?);
         let counts = view.agent_alive && (view.alive || (view.is_unreachable && hold.is_quorate));
-        counts.then(|| Leader {
-            rank: hold.rank(node_hash(node)),
-            node,
-            is_offered: hold.is_offered,
-        })
+        let is_offered = hold.is_offered;
+        counts.then(|| Leader { rank: hold.rank(node_hash(node)), node, is_offered })
     };
     peers.filter_map(claim).max_by_key(|leader| leader.rank)
 }

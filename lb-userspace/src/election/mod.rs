@@ -57,7 +57,7 @@ pub struct Rank {
 /// What the wire is to be told, and the VIPs whose ownership has changed.
 #[derive(Debug, Default)]
 pub struct Actions {
-    pub probes: Vec<IpAddr>,
+    pub arp_probes: Vec<IpAddr>,
     pub answers: BTreeSet<IpAddr>,
     pub changed: BTreeSet<IpAddr>,
 }
@@ -164,7 +164,7 @@ impl Election {
         let (pause, mut actions) = (QUERY_PAUSE + distant / QUERIES_PER_TICK, Actions::default());
         for (&vip, election) in &mut self.vips {
             let before = election.hold();
-            actions.probes.extend(election.tick(&self.quorum, pause).then_some(vip));
+            actions.arp_probes.extend(election.tick(&self.quorum, pause).then_some(vip));
             actions.changed.extend((election.hold() != before).then_some(vip));
         }
         self.has_timers = self.vips.values().any(|election| election.counts_ticks(&self.quorum));

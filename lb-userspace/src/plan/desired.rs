@@ -105,7 +105,7 @@ pub struct ServiceChange {
 /// The ARP and NDP that is to be sent out of turn.
 #[derive(Debug, Default, PartialEq)]
 pub struct Frames {
-    /// These ask whether a VIP has an owner.
+    /// ARP probes, or their like in NDP, which ask whether a VIP has an owner.
     pub probes: Vec<(IpAddr, Announcement)>,
     /// Another node has asked for these, or claimed them.
     pub answers: BTreeSet<IpAddr>,

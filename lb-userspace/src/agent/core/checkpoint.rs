@@ -79,10 +79,8 @@ impl Checkpoint {
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
         let format: Format<Value> = serde_json::from_slice(bytes)?;
         if format.version != VERSION {
-            return Err(io::Error::other(format!(
-                "its format is version {}, from a later release",
-                format.version
-            )));
+            let why = format!("its format is version {}, from a later release", format.version);
+            return Err(io::Error::other(why));
         }
         let read = |document| Manifest::read(document)?.ok();
         let service = |document: String| match read(serde_json::from_str(&document).ok()?)? {
@@ -109,15 +107,12 @@ impl Checkpoint {
     }
 
     pub fn write(self, out: impl Write) -> io::Result<()> {
+        let files = self.files.iter().map(|(path, file)| {
+            (path.display().to_string(), String::new(), file.manifests.iter().collect())
+        });
         let format = Format {
             version: VERSION,
-            files: self
-                .files
-                .iter()
-                .map(|(path, file)| {
-                    (path.display().to_string(), String::new(), file.manifests.iter().collect())
-                })
-                .collect(),
+            files: files.collect(),
             cluster: self.cluster.iter().collect(),
             stale_since: self.stale_since,
             served: self.served.values().map(|service| service.document.clone()).collect(),

@@ -74,11 +74,8 @@ impl Conflicts {
                 false => format!("ports {} and {}", ports.tunnel, ports.membership),
             };
             let (node, this) = (name.clone(), cluster.this.clone());
-            (now >= heard.start + GOSSIP_GRACE).then_some(Problem::GossipBlocked {
-                node,
-                this,
-                ports,
-            })
+            let is_overdue = now >= heard.start + GOSSIP_GRACE;
+            is_overdue.then_some(Problem::GossipBlocked { node, this, ports })
         };
         let hosts = self.hosts().map(|(vip, mac)| Problem::AddressConflict { vip, mac });
         hosts.chain(self.nodes.iter().filter_map(blocked)).collect()

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 use lb_common::net::Family;
 
 use super::KeyRotation;
@@ -47,12 +48,8 @@ impl Membership {
             "the Node objects are gone; restore them, or restart the agent to run it on its own"
         );
         if !nodes.is_empty() && !nodes.contains_key(&self.name) {
-            let names: Vec<_> = nodes.keys().take(8).map(NodeName::as_str).collect();
-            bail!(
-                "no Node is named {}; add one, or give --node-name one of {}",
-                self.name,
-                names.join(", ")
-            );
+            let names = nodes.keys().take(8).join(", ");
+            bail!("no Node is named {}; add one, or give --node-name one of {names}", self.name);
         }
         if let Some(this) = nodes.get(&self.name).filter(|_| nodes.len() > 1) {
             let is_here = |address: &IpAddr| {
@@ -96,10 +93,8 @@ impl Membership {
     }
 
     fn peers(&self) -> impl Iterator<Item = (&NodeName, &Vec<IpAddr>)> {
-        self.nodes
-            .iter()
-            .filter(|(name, _)| **name != self.name)
-            .map(|(name, node)| (name, &node.internal))
+        let others = self.nodes.iter().filter(|(name, _)| **name != self.name);
+        others.map(|(name, node)| (name, &node.internal))
     }
 
     pub fn member_list(&self) -> Option<MemberList> {
@@ -118,11 +113,8 @@ impl Membership {
     /// well have none.
     pub fn endpoint(&self) -> Option<AgentEndpoint> {
         let keys = self.keys.get().ok()?.clone();
-        Some(AgentEndpoint {
-            addresses: self.own_addresses().to_vec(),
-            port: self.ports.membership,
-            keys,
-        })
+        let addresses = self.own_addresses().to_vec();
+        Some(AgentEndpoint { addresses, port: self.ports.membership, keys })
     }
 
     pub fn view(

@@ -280,9 +280,9 @@ impl Core {
         }
     }
 
-    fn act(&mut self, Actions { probes, answers, mut changed }: Actions) {
+    fn act(&mut self, Actions { arp_probes, answers, mut changed }: Actions) {
         let probe = |vip| Some((vip, self.vips.announcement(vip)?));
-        self.pending.changes.frames.probes.extend(probes.into_iter().filter_map(probe));
+        self.pending.changes.frames.probes.extend(arp_probes.into_iter().filter_map(probe));
         self.pending.changes.frames.answers.extend(answers);
         if !changed.is_empty() {
             (self.pending.effects.publish, self.pending.save) = (true, true);

@@ -29,8 +29,8 @@ impl Core {
         // The first few may have no owner on either side.
         let count = if self.unanswered_probes == 1 { PROBED_VIPS } else { usize::MAX };
         let unowned = self.desired.vips.iter().filter(|(_, it)| has_no_known_owner(it));
-        let probes = unowned.map(|(&vip, _)| vip).take(count).collect();
-        self.act(Actions { probes, ..Actions::default() });
+        let arp_probes = unowned.map(|(&vip, _)| vip).take(count).collect();
+        self.act(Actions { arp_probes, ..Actions::default() });
     }
 
     /// Takes a frame that answers for a VIP without a claim that this node can read.

@@ -8,12 +8,9 @@ use crate::{
 
 impl Core {
     pub fn readiness(&self, GatedPod { service, addresses }: &GatedPod) -> Readiness {
-        let entry = self
-            .services
-            .entries
-            .get(service)
-            .filter(|entry| self.feedback.is_ready && entry.served.is_some());
-        let entry = entry.ok_or("its node does not serve the Service yet")?;
+        let entry = self.services.entries.get(service).filter(|_| self.feedback.is_ready);
+        let served = entry.filter(|entry| entry.served.is_some());
+        let entry = served.ok_or("its node does not serve the Service yet")?;
         entry.error.as_ref().map_or(Ok(()), |problem| Err(problem.to_string()))?;
         if self.services.is_waiting(service) {
             return Err("its node waits for the kernel's maps to grow".into());
@@ -21,13 +18,9 @@ impl Core {
 
         let mut readiness = Err("it is not among the Service's backends yet".to_owned());
         for plan in &entry.plan.frontends {
-            for backend in
-                plan.backends.iter().filter(|backend| addresses.contains(&backend.address.ip()))
-            {
-                self.health.has_passed(
-                    service,
-                    &Target { protocol: plan.frontend.protocol, backend: backend.address },
-                )?;
+            for backend in plan.backends.iter().filter(|it| addresses.contains(&it.address.ip())) {
+                let target = Target { protocol: plan.frontend.protocol, backend: backend.address };
+                self.health.has_passed(service, &target)?;
                 readiness = Ok(());
             }
         }

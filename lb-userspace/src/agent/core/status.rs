@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
+use itertools::{Itertools, izip};
 use lb_common::maps::Locality;
 
 use super::{Core, services::Entry};
@@ -25,9 +26,6 @@ impl Core {
         });
         // The clock may have been set back, and only current objects show 0.
         let seconds = |since| now.duration_since(since).unwrap_or_default().as_secs().max(1);
-        let mut problems = Vec::from_iter(self.problems().map(ToString::to_string));
-        problems.sort();
-        problems.dedup();
         Status {
             node: self.membership.name.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -40,7 +38,7 @@ impl Core {
             stale_seconds: self.inputs.objects.stale_since.map_or(0, seconds),
             tunnel_port: self.membership.ports.tunnel,
             membership_port: self.membership.ports.membership,
-            problems,
+            problems: self.problems().map(ToString::to_string).sorted().dedup().collect(),
             ..Status::default()
         }
     }
@@ -65,15 +63,9 @@ fn slots(used: Usage, limit: Usage) -> BTreeMap<String, Occupancy> {
     let amounts = |Usage { frontends, backends, table_bytes, ranges }| {
         [frontends, backends, table_bytes.div_ceil(PAGE), ranges].map(|amount| amount as u32)
     };
-    let each = amounts(used)
-        .into_iter()
-        .zip(amounts(limit))
-        .map(|(used, limit)| Occupancy { used, limit });
-    ["frontends", "backends", "pages", "source_ranges"]
-        .map(String::from)
-        .into_iter()
-        .zip(each)
-        .collect()
+    let names = ["frontends", "backends", "pages", "source_ranges"];
+    let each = izip!(names, amounts(used), amounts(limit));
+    each.map(|(name, used, limit)| (name.into(), Occupancy { used, limit })).collect()
 }
 
 /// With those that are invalid, and have no earlier version.
@@ -130,6 +122,7 @@ fn frontend(
 ) -> FrontendStatus {
     let frontend = plan.frontend;
     let counts = plan.stateful.as_ref().is_some_and(StatefulMethod::counts);
+    let target = |backend| Target { protocol: frontend.protocol, backend };
     let backend = |backend: &plan::Backend| Backend {
         address: backend.address.ip(),
         port: backend.address.port(),
@@ -141,9 +134,7 @@ fn frontend(
         backup: backend.is_backup,
         connections: counts.then(|| core.flows_of(plan, Some(backend))),
         error: backend.error.clone(),
-        probes: core
-            .health
-            .counts(service, &Target { protocol: frontend.protocol, backend: backend.address }),
+        probes: core.health.counts(service, &target(backend.address)),
         requests: Traffic::default(),
         replies: Traffic::default(),
         http_requests: None,
@@ -156,20 +147,16 @@ fn frontend(
         },
         listeners: http.listeners.iter().map(backend).collect(),
     });
+    let owner = core.desired.vips.get(&frontend.address).and_then(|vip| vip.owner.as_ref());
     let mut nodes =
         core.desired.node.cluster.nodes.iter().take_while(|_| plan.reach == Reach::Node);
+    let lender = nodes.find(|(_, it)| it.node.addresses.contains(&frontend.address));
     FrontendStatus {
         frontend,
-        owner: core
-            .desired
-            .vips
-            .get(&frontend.address)
-            .and_then(|vip| Some(vip.owner.as_ref()?.to_string())),
+        owner: owner.map(ToString::to_string),
         probed: policy.is_some_and(|it| it.health_checks.of(frontend.protocol).is_some()),
         announced: plan.reach == Reach::Layer2,
-        lender: nodes
-            .find(|(_, it)| it.node.addresses.contains(&frontend.address))
-            .map(|it| it.0.to_string()),
+        lender: lender.map(|(name, _)| name.to_string()),
         requests: Traffic::default(),
         backends: plan.backends.iter().map(backend).collect(),
         http,

@@ -365,7 +365,7 @@ impl World {
     fn make(&mut self, node: usize, actions: Actions) {
         let Node { agent, saved, answers, .. } = &mut self.nodes[node];
         let election = &agent.as_ref().unwrap().election;
-        let spoken = Vec::from_iter(actions.probes.into_iter().chain(actions.answers));
+        let spoken = Vec::from_iter(actions.arp_probes.into_iter().chain(actions.answers));
         let (mut claimed, mut has_news) = (Vec::new(), false);
         if !actions.changed.is_empty() {
             has_news = std::mem::replace(saved, election.owned()) != *saved;

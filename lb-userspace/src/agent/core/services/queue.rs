@@ -28,8 +28,7 @@ impl Ticket {
 
 #[derive(Default)]
 pub struct Queue {
-    /// For each priority.
-    lines: [BTreeMap<Ticket, Name>; 3],
+    by_priority: [BTreeMap<Ticket, Name>; 3],
     places: BTreeMap<Name, (Priority, Ticket)>,
     next: Ticket,
     /// How many batches have begun since it was last empty.
@@ -42,10 +41,10 @@ impl Queue {
     pub fn push(&mut self, name: &Name, priority: Priority) {
         match self.places.get(name) {
             Some(&(old, _)) if old <= priority => return,
-            Some(&(old, ticket)) => drop(self.lines[old as usize].remove(&ticket)),
+            Some(&(old, ticket)) => drop(self.by_priority[old as usize].remove(&ticket)),
             None => {}
         }
-        self.lines[priority as usize].insert(self.next, name.clone());
+        self.by_priority[priority as usize].insert(self.next, name.clone());
         self.places.insert(name.clone(), (priority, self.next));
         self.next.0 += 1;
     }
@@ -56,7 +55,7 @@ impl Queue {
     }
 
     pub fn first(&self) -> Option<&Name> {
-        let mut heads = self.lines.iter().filter_map(BTreeMap::first_key_value);
+        let mut heads = self.by_priority.iter().filter_map(BTreeMap::first_key_value);
         if self.is_fair { heads.min() } else { heads.next() }.map(|(_, name)| name)
     }
 
@@ -66,7 +65,7 @@ impl Queue {
         if self.places.is_empty() {
             self.batches = 0;
         }
-        self.lines[priority as usize].remove(&ticket)
+        self.by_priority[priority as usize].remove(&ticket)
     }
 
     pub fn next_ticket(&self) -> Ticket {
@@ -74,7 +73,7 @@ impl Queue {
     }
 
     pub fn has_an_edit_before(&self, ticket: Ticket) -> bool {
-        self.lines[Priority::Edit as usize].range(..ticket).next().is_some()
+        self.by_priority[Priority::Edit as usize].range(..ticket).next().is_some()
     }
 
     pub fn contains(&self, name: &Name) -> bool {

@@ -106,23 +106,23 @@ fn in_a_tie_of_keys_each_side_keeps_its_addresses_and_takes_no_more() {
 fn lab_with_another_key(nodes: u8) -> (Lab, usize, usize) {
     let mut lab = lab(nodes);
     let first = owner(&lab);
-    let stranger = first % usize::from(nodes) + 1;
-    lab.node(stranger).key = "another";
-    lab.restart(stranger);
-    (lab, first, stranger)
+    let rekeyed = first % usize::from(nodes) + 1;
+    lab.node(rekeyed).key = "another";
+    lab.restart(rekeyed);
+    (lab, first, rekeyed)
 }
 
 #[test]
 fn a_node_with_another_key_takes_nothing_from_datapaths_whose_agents_are_away() {
     for nodes in [2, 3] {
-        let (mut lab, first, stranger) = lab_with_another_key(nodes);
-        let others = Vec::from_iter((1..=usize::from(nodes)).filter(|&it| it != stranger));
+        let (mut lab, first, rekeyed) = lab_with_another_key(nodes);
+        let others = Vec::from_iter((1..=usize::from(nodes)).filter(|&it| it != rekeyed));
         others.iter().for_each(|&it| lab.node(it).is_agent_alive = false);
         lab.pass(5 * SECOND);
-        lab.restart(stranger);
+        lab.restart(rekeyed);
         lab.pass(5 * SECOND);
         assert_eq!(lab.claimants(VIP), "");
-        assert!(lab.node(stranger).describe().contains("differ"));
+        assert!(lab.node(rekeyed).describe().contains("differ"));
 
         others.iter().for_each(|&it| lab.restart(it));
         lab.pass(5 * SECOND);
@@ -130,19 +130,19 @@ fn a_node_with_another_key_takes_nothing_from_datapaths_whose_agents_are_away() 
 
         others.iter().for_each(|&it| lab.kill(it));
         lab.pass(2 * SECOND);
-        assert_eq!(owner(&lab), stranger);
+        assert_eq!(owner(&lab), rekeyed);
     }
 }
 
 #[test]
 fn in_a_tie_of_keys_a_former_owner_leaves_an_address_to_its_successor() {
-    let (mut lab, first, stranger) = lab_with_another_key(2);
+    let (mut lab, first, rekeyed) = lab_with_another_key(2);
     lab.kill(first);
     lab.pass(2 * SECOND);
     lab.node(first).presence = Presence::Alive;
     lab.restart(first);
     lab.pass(5 * SECOND);
-    assert_eq!(owner(&lab), stranger);
+    assert_eq!(owner(&lab), rekeyed);
 }
 
 #[test]
