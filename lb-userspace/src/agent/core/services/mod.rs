@@ -177,7 +177,7 @@ impl Services {
         self.by_address.range((first, Name::default())..).take_while(move |it| it.0 <= last)
     }
 
-    /// Brings [`Self::by_address`] in line with a Service's entry, and returns that.
+    /// Brings [`Self::by_address`] in line with a Service's entry, and returns the entry.
     fn index_addresses(&mut self, name: &Name) -> Option<&Entry> {
         let entry = self.entries.get_mut(name)?;
         let policies = entry.wanted.iter().chain(&entry.served).map(|it| &it.policy);
