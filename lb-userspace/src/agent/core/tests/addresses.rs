@@ -106,23 +106,23 @@ fn in_a_tie_of_keys_each_side_keeps_its_addresses_and_takes_no_more() {
 fn lab_with_another_key(nodes: u8) -> (Lab, usize, usize) {
     let mut lab = lab(nodes);
     let first = owner(&lab);
-    let stranger = first % usize::from(nodes) + 1;
-    lab.node(stranger).key = "another";
-    lab.restart(stranger);
-    (lab, first, stranger)
+    let rekeyed = first % usize::from(nodes) + 1;
+    lab.node(rekeyed).key = "another";
+    lab.restart(rekeyed);
+    (lab, first, rekeyed)
 }
 
 #[test]
 fn a_node_with_another_key_takes_nothing_from_datapaths_whose_agents_are_away() {
     for nodes in [2, 3] {
-        let (mut lab, first, stranger) = lab_with_another_key(nodes);
-        let others = Vec::from_iter((1..=usize::from(nodes)).filter(|&it| it != stranger));
+        let (mut lab, first, rekeyed) = lab_with_another_key(nodes);
+        let others = Vec::from_iter((1..=usize::from(nodes)).filter(|&it| it != rekeyed));
         others.iter().for_each(|&it| lab.node(it).is_agent_alive = false);
         lab.pass(5 * SECOND);
-        lab.restart(stranger);
+        lab.restart(rekeyed);
         lab.pass(5 * SECOND);
         assert_eq!(lab.claimants(VIP), "");
-        assert!(lab.node(stranger).describe().contains("differ"));
+        assert!(lab.node(rekeyed).describe().contains("differ"));
 
         others.iter().for_each(|&it| lab.restart(it));
         lab.pass(5 * SECOND);
@@ -130,19 +130,19 @@ fn a_node_with_another_key_takes_nothing_from_datapaths_whose_agents_are_away() 
 
         others.iter().for_each(|&it| lab.kill(it));
         lab.pass(2 * SECOND);
-        assert_eq!(owner(&lab), stranger);
+        assert_eq!(owner(&lab), rekeyed);
     }
 }
 
 #[test]
 fn in_a_tie_of_keys_a_former_owner_leaves_an_address_to_its_successor() {
-    let (mut lab, first, stranger) = lab_with_another_key(2);
+    let (mut lab, first, rekeyed) = lab_with_another_key(2);
     lab.kill(first);
     lab.pass(2 * SECOND);
     lab.node(first).presence = Presence::Alive;
     lab.restart(first);
     lab.pass(5 * SECOND);
-    assert_eq!(owner(&lab), stranger);
+    assert_eq!(owner(&lab), rekeyed);
 }
 
 #[test]
@@ -163,6 +163,37 @@ fn in_a_tie_of_keys_one_of_two_owners_gives_way_for_as_long_as_the_other_answers
     lab.node(1).presence = Presence::Missing;
     lab.pass(2 * SECOND);
     assert_eq!(lab.claimants(VIP), "n1 n2");
+}
+
+#[test]
+fn in_a_tie_of_keys_addresses_without_an_owner_do_not_hide_one_that_is_answered_for() {
+    let (mut lab, first, _) = lab_with_another_key(2);
+    let service = |it| Service::new(&format!("later-{it}"), &format!("192.0.2.{it}"), &PODS[..2]);
+    lab.apply((100..170).flat_map(service));
+    lab.node(first).is_agent_alive = false;
+    lab.pass(5 * SECOND);
+    assert_eq!(lab.claimants(VIP), "");
+}
+
+#[test]
+fn a_node_that_has_given_way_knows_the_owner_once_the_keys_are_the_same() {
+    let mut lab = lab(2);
+    lab.send(2, Event::Drain(true));
+    lab.send(2, Event::Drain(false));
+    lab.node(2).key = "another";
+    lab.restart(2);
+    // The second takes the address under a later term, while the first is cut off.
+    lab.kill(1);
+    lab.pass(3 * SECOND);
+    (lab.node(1).presence, lab.node(1).is_agent_alive) = (Presence::Alive, true);
+    lab.pass(SECOND);
+    assert_eq!(lab.claimants(VIP), "n1 n2");
+    lab.send(2, plain_answer(VIP.parse().unwrap()));
+
+    lab.node(2).key = "key";
+    lab.pass(SECOND);
+    let known = lab.node(2).core.desired().vips[&VIP.parse().unwrap()].owner.clone();
+    assert_eq!((owner(&lab), known.as_deref()), (1, Some("n1")));
 }
 
 #[test]
