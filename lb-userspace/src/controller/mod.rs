@@ -44,11 +44,7 @@ use tracing::{info, warn};
 
 pub use self::options::Options;
 use self::{
-    certificate::Certificate,
-    key::{ClusterKey, Keychain},
-    lease::Lease,
-    metrics::Metrics,
-    observed::Observed,
+    certificate::Certificate, key::Keychain, lease::Lease, metrics::Metrics, observed::Observed,
     reconciler::Reconciler,
 };
 use crate::{
@@ -119,7 +115,7 @@ pub async fn run(options: Options) -> Result<()> {
     let view = View::start(&client);
     shutdown::spawn_critical("the report of problems", view.clone().report());
 
-    let key = ClusterKey::start(&client, namespace, options.key_file.as_deref())?;
+    let keys = Keychain::start(&client, namespace, &options)?;
     let mut certificate = None;
     if let Some(address) = options.webhook_addr {
         let started = Certificate::start(&client, namespace, options.certificate_lifetime);
@@ -141,14 +137,13 @@ pub async fn run(options: Options) -> Result<()> {
             lease.acquire().await;
             info!("leading");
             metrics.lead(true);
-            let keys = || Keychain::new(key.clone(), options.membership_port);
             let (publisher, found) = watch::channel(None);
             let jobs = async {
                 tokio::join!(
                     Reconciler::new(&client, view.clone(), found, options.classes, &metrics).run(),
-                    symptoms::follow(view.clone(), keys(), publisher),
-                    gates::run(&client, view.clone(), keys(), &options),
-                    key.clone().ensure(),
+                    symptoms::follow(view.clone(), keys.current(), publisher),
+                    gates::run(&client, view.clone(), keys.current(), &options),
+                    keys.clone().keep_secret_filled(),
                     OptionFuture::from(certificate.clone().map(Certificate::maintain)),
                 )
             };
