@@ -112,17 +112,12 @@ impl Certificate {
         Ok(self.lifetime / 2)
     }
 
-    /// Has the API server trust `certificate` and, if that takes a write, `previous`.
-    async fn trust(
-        &self,
-        current: &Versioned<Value>,
-        certificate: &str,
-        previous: &str,
-    ) -> Result<(), Failure> {
+    /// Has the API server trust the `new` certificate and, if that takes a write, the `old`.
+    async fn trust(&self, current: &Versioned<Value>, new: &str, old: &str) -> Result<(), Failure> {
         let trusts = |webhook: &Value| {
             let bundle = webhook["clientConfig"]["caBundle"].as_str();
             let bundle = bundle.and_then(|bundle| BASE64_STANDARD.decode(bundle).ok());
-            bundle.is_some_and(|bundle| String::from_utf8_lossy(&bundle).contains(certificate))
+            bundle.is_some_and(|bundle| String::from_utf8_lossy(&bundle).contains(new))
         };
         let mut webhooks = webhooks(current).to_vec();
         if webhooks.iter().all(trusts) {
@@ -130,7 +125,7 @@ impl Certificate {
         }
         for webhook in &mut webhooks {
             webhook["clientConfig"]["caBundle"] =
-                BASE64_STANDARD.encode([certificate, previous].concat()).into();
+                BASE64_STANDARD.encode([new, old].concat()).into();
         }
         let changes = json!({"webhooks": webhooks});
         self.configurations.patch(&configuration(), &current.version, changes).await.map(drop)

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::desired_status::{MAX_MESSAGE, Summary, truncate};
 use crate::{
     model::Name,
     policy::{Effect, Finding},
-    source::kubernetes::{Failure, MANAGER, Resource},
+    source::kubernetes::MANAGER,
 };
 
 /// More than any real manifest has, and few enough that one Service cannot hold up the rest.
@@ -61,13 +61,7 @@ impl ServiceEvent {
     }
 
     /// An event is named by what it says, so the API server rejects another leader's duplicate.
-    pub async fn publish(
-        &self,
-        events: &Resource,
-        service: &Name,
-        uid: &str,
-        version: &str,
-    ) -> Result<(), Failure> {
+    pub fn manifest(&self, service: &Name, uid: &str, version: &str) -> (Name, Value) {
         let instance = if self.recurs { version } else { "" };
         let digest =
             blake3::hash([uid, instance, &self.reason, &self.message].join("\n").as_bytes());
@@ -85,9 +79,6 @@ impl ServiceEvent {
             "lastTimestamp": now,
             "count": 1,
         });
-        match events.create(&name, event).await {
-            Ok(_) | Err(Failure::Stale(_)) => Ok(()),
-            Err(failure) => Err(failure),
-        }
+        (name, event)
     }
 }

@@ -21,7 +21,7 @@ use super::{Options, View, concurrently, key::Keychain, observed::Observed, retr
 use crate::{
     api::{GatedPod, Readiness, peer::AgentEndpoint},
     model::{Name, Store},
-    source::kubernetes::{Failure, Reflected, Reflector, Resource},
+    source::kubernetes::{Reflected, Reflector, Resource, Result},
 };
 
 pub const GATE_PREFIX: &str = "podreadiness.loadbalancer.oraclecloud.com/";
@@ -89,12 +89,7 @@ impl Waiting {
     }
 
     /// Writes the agent's answer into its conditions, unless they have it already.
-    pub async fn record(
-        &self,
-        name: &Name,
-        readiness: &Readiness,
-        pods: &Resource,
-    ) -> Result<(), Failure> {
+    pub async fn record(&self, name: &Name, readiness: &Readiness, pods: &Resource) -> Result<()> {
         let (status, reason) =
             if readiness.is_ok() { ("True", "Programmed") } else { ("False", "Waiting") };
         let message = readiness.as_ref().err();

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::options::Classes;
 use crate::{
-    model::{Invalid, Manifest, Object, Service, parse_address},
+    model::{Invalid, Manifest, Name, Object, Service, parse_address},
     plan::Symptom,
-    source::kubernetes::{MANAGER, Reflected},
+    source::kubernetes::{MANAGER, Reflected, identify},
 };
 
 /// The clouds' own, so that a Service which one of them has left behind can be deleted too.
@@ -25,6 +25,7 @@ pub const ADDRESS_ANNOTATION: &str = "loadbalancer.openstack.org/load-balancer-a
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Observed {
+    pub name: Name,
     pub metadata: ObjectMeta,
     pub spec: api::ServiceSpec,
     pub ingress: Vec<api::LoadBalancerIngress>,
@@ -40,6 +41,7 @@ pub struct Observed {
 /// A Service that is no load balancer matters only for what it may still carry from being one.
 impl Reflected for Arc<Observed> {
     fn read(document: Value) -> Option<Self> {
+        let (name, _) = identify(&document);
         let mut whole: api::Service = serde_json::from_value(document).ok()?;
         let managers = whole.metadata.managed_fields.take().unwrap_or_default();
         let manager_of = |field: &str| {
@@ -57,6 +59,7 @@ impl Reflected for Arc<Observed> {
         });
         let status = whole.status.unwrap_or_default();
         let observed = Observed {
+            name,
             metadata: whole.metadata,
             spec: whole.spec.unwrap_or_default(),
             ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
@@ -65,10 +68,8 @@ impl Reflected for Arc<Observed> {
             has_our_finalizer: manager_of(&finalizer).as_deref() == Some(MANAGER),
             service,
         };
-        (observed.is_balancer()
-            || observed.has_finalizer()
-            || observed.condition(CONDITION).is_some())
-        .then(|| observed.into())
+        let is_marked = observed.has_finalizer() || observed.condition(CONDITION).is_some();
+        (observed.is_balancer() || is_marked).then(|| observed.into())
     }
 }
 

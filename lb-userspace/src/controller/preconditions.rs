@@ -67,7 +67,7 @@ impl Preconditions<'_> {
     /// Before a Service's status changes, checks that the reservations behind it are current.
     async fn confirm_reservations(&self, name: &Name, wanted: &Allocation) -> Result<(), Failure> {
         let Some(state) = self.states.get(name) else { return Ok(()) };
-        let (service, nothing) = (state.service_request(name), Grant::default());
+        let (service, nothing) = (state.service_request(), Grant::default());
         if !matches!(service.phase, Phase::Active | Phase::Refused) || service.is_inherited {
             return Ok(());
         }

@@ -103,9 +103,9 @@ impl<'a> Reconciler<'a> {
             in_status: &[],
             is_inherited: false,
         };
-        let mut states: Vec<_> = self.states.iter().collect();
-        states.sort_by_key(|(_, state)| &state.observed.metadata.creation_timestamp);
-        let present = states.into_iter().map(|(name, state)| state.service_request(name));
+        let mut states: Vec<_> = self.states.values().collect();
+        states.sort_by_key(|state| &state.observed.metadata.creation_timestamp);
+        let present = states.into_iter().map(ServiceState::service_request);
         let vanished: BTreeSet<_> =
             stored.holders().filter(|name| !self.states.contains_key(name)).collect();
         let requests: Vec<_> = present.chain(vanished.iter().map(gone)).collect();
@@ -155,7 +155,9 @@ impl<'a> Reconciler<'a> {
             let earlier =
                 before.remove(&name).filter(|state| state.observed.uid() == latest.value.uid());
             let mut state = earlier.unwrap_or_default();
-            state.update(latest, self.classes, &self.rules, has_new_rules);
+            if has_new_rules || state.version != latest.version {
+                state.update(latest, self.classes, &self.rules);
+            }
             (name, state)
         };
         self.states = self.view.services.all().into_iter().map(update).collect();
@@ -178,7 +180,7 @@ impl<'a> Reconciler<'a> {
                 None => state.observed.symptom(),
             };
             let assignment = allocation.assignments.remove(name).unwrap_or_default();
-            jobs.push(state.sync(name, (assignment, symptom), rules, clients));
+            jobs.push(state.sync((assignment, symptom), rules, clients));
         }
         let mut failures = Vec::new();
         for result in concurrently(jobs).await {

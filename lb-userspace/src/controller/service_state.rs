@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     ipam::{Assignment, Phase, ServiceRequest},
-    model::{Grant, Name, Service},
+    model::{Grant, Service},
     plan::Symptom,
     policy::{self, AddressRequest, Effect, Evaluation, Finding, Rules},
-    source::kubernetes::{Failure, Reflector, Resource, Versioned, identify},
+    source::kubernetes::{Failure, Reflector, Resource, Result, Versioned, identify},
 };
 
 /// The API clients through which a Service's status and events are written.
@@ -30,6 +30,8 @@ pub struct Clients {
 
 /// What the allocation and the agents say of a Service.
 pub type SyncInput = (Assignment, Option<Symptom>);
+/// When to sync a Service again, if a write was deferred.
+type Requeue = Option<Instant>;
 
 /// The default is of use after its first [`Self::update`].
 #[derive(Default)]
@@ -49,16 +51,7 @@ pub struct ServiceState {
 }
 
 impl ServiceState {
-    pub fn update(
-        &mut self,
-        latest: Versioned<Arc<Observed>>,
-        classes: Classes,
-        rules: &Rules,
-        has_new_rules: bool,
-    ) {
-        if self.version == latest.version && !has_new_rules {
-            return;
-        }
+    pub fn update(&mut self, latest: Versioned<Arc<Observed>>, classes: Classes, rules: &Rules) {
         (self.observed, self.version, self.synced) = (latest.value, latest.version, None);
         let evaluation = self.evaluate(&Grant::default(), rules);
         self.phase = match self.observed.is_wanted(classes) {
@@ -85,9 +78,9 @@ impl ServiceState {
         }
     }
 
-    pub fn service_request<'a>(&'a self, name: &'a Name) -> ServiceRequest<'a> {
+    pub fn service_request(&self) -> ServiceRequest<'_> {
         ServiceRequest {
-            name,
+            name: &self.observed.name,
             phase: self.phase,
             request: &self.request,
             in_status: &self.in_status,
@@ -100,14 +93,12 @@ impl ServiceState {
         self.phase == Phase::Active && self.observed.ingress.is_empty()
     }
 
-    /// Returns when to requeue the Service, if a write was deferred.
     pub async fn sync(
         &mut self,
-        name: &Name,
         input: SyncInput,
         rules: &Rules,
         clients: &Clients,
-    ) -> Result<Option<Instant>, Failure> {
+    ) -> Result<Requeue> {
         if self.synced.as_ref() == Some(&input) {
             return Ok(None);
         }
@@ -117,13 +108,13 @@ impl ServiceState {
             Phase::Releasing => {
                 (self.reason, self.published, self.conflicts) = Default::default();
                 let released =
-                    release(name, &self.observed, &self.version, &clients.services.resource).await;
-                clients.services.refresh(name).await.and(released)?;
+                    release(&self.observed, &self.version, &clients.services.resource).await;
+                clients.services.refresh(&self.observed.name).await.and(released)?;
             }
             Phase::Active | Phase::Refused => {
                 let evaluation = self.evaluate(&input.0.grant, rules);
                 let desired = DesiredStatus::of(&self.observed, &evaluation, &input, rules);
-                requeue = self.write(name, &desired, clients).await?;
+                requeue = self.write(&desired, clients).await?;
             }
         }
         self.synced = requeue.is_none().then_some(input);
@@ -132,12 +123,7 @@ impl ServiceState {
 
     /// The status comes last: whoever waits for it finds all else in place, and a successor that
     /// finds it right knows that all events are published.
-    async fn write(
-        &mut self,
-        name: &Name,
-        desired: &DesiredStatus,
-        clients: &Clients,
-    ) -> Result<Option<Instant>, Failure> {
+    async fn write(&mut self, desired: &DesiredStatus, clients: &Clients) -> Result<Requeue> {
         let observed = self.observed.clone();
         let status = desired.status_patch(&observed);
         let (manager, now) = (observed.manager.as_deref(), Instant::now());
@@ -150,12 +136,12 @@ impl ServiceState {
         if self.published.is_none() && status.is_none() {
             self.published = Some(events.clone());
         }
-        let publishing = self.publish(name, events, &clients.events).await;
+        let publishing = self.publish(events, &clients.events).await;
 
         let mut version = self.version.clone();
         let mut annotating = Ok(());
         if let Some(changes) = desired.metadata_patch(&observed) {
-            match clients.services.patch(name, &version, changes).await {
+            match clients.services.patch(&observed.name, &version, changes).await {
                 Ok(new) => version = new,
                 // A policy that forbids edits of Services must not keep their addresses from them.
                 Err(refusal @ Failure::Refused(_)) => annotating = Err(refusal),
@@ -163,28 +149,25 @@ impl ServiceState {
             }
         }
         if let Some(changes) = status.filter(|_| deferred.is_none()) {
-            clients.services.patch(name, &version, changes).await?;
+            clients.services.patch(&observed.name, &version, changes).await?;
             self.conflicts.has_written(&desired.ingress);
         }
         publishing.and(annotating).map(|()| deferred)
     }
 
-    async fn publish(
-        &mut self,
-        name: &Name,
-        events: BTreeSet<ServiceEvent>,
-        client: &Resource,
-    ) -> Result<(), Failure> {
+    async fn publish(&mut self, events: BTreeSet<ServiceEvent>, client: &Resource) -> Result<()> {
         let published = self.published.get_or_insert_default();
         published.retain(|event| events.contains(event));
         let unpublished: Vec<_> = events.difference(published).cloned().collect();
-        let publish =
-            |event| ServiceEvent::publish(event, client, name, self.observed.uid(), &self.version);
-        let results = join_all(unpublished.iter().map(publish)).await;
+        let (name, uid) = (&self.observed.name, self.observed.uid());
+        let manifests = unpublished.iter().map(|event| event.manifest(name, uid, &self.version));
+        let writes =
+            manifests.map(|(name, event)| async move { client.create(&name, event).await });
+        let results = join_all(writes).await;
         let mut result = Ok(());
         for (event, written) in unpublished.into_iter().zip(results) {
             match written {
-                Ok(()) => {}
+                Ok(_) | Err(Failure::Stale(_)) => {}
                 Err(Failure::Refused(problem)) => warn!("{problem}"),
                 Err(failure) => {
                     result = Err(failure);
@@ -202,12 +185,8 @@ impl ServiceState {
 }
 
 /// Takes all that is ours off a Service.
-pub async fn release(
-    name: &Name,
-    observed: &Observed,
-    version: &str,
-    services: &Resource,
-) -> Result<(), Failure> {
+pub async fn release(observed: &Observed, version: &str, services: &Resource) -> Result<()> {
+    let name = &observed.name;
     let desired = DesiredStatus::released(observed);
     // The condition marks it as ours to clean up, so it goes last. But a Service that only our
     // finalizer holds is gone after the first write.

@@ -76,7 +76,7 @@ async fn release_all(client: &Client, classes: Classes) -> Result<(), Failure> {
     let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
     let mut ours = services.list::<Arc<Observed>>().await?;
     ours.retain(|(_, service)| service.value.is_managed(classes));
-    let releases = ours.iter().map(|(name, it)| release(name, &it.value, &it.version, &services));
+    let releases = ours.iter().map(|(_, it)| release(&it.value, &it.version, &services));
     let mut results = concurrently(releases).await;
 
     for (name, pod) in pods.list::<Waiting>().await? {
