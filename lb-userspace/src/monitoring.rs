@@ -10,10 +10,7 @@ use std::{
 use anyhow::Result;
 use axum::{
     Router,
-    http::{
-        HeaderMap, StatusCode,
-        header::{ACCEPT, CONTENT_TYPE},
-    },
+    http::{HeaderMap, StatusCode, header},
     routing::get,
 };
 use tokio::sync::watch;
@@ -58,11 +55,11 @@ where
 {
     let listener = listen::at(address, "--metrics-addr").await?;
     let metrics = move |headers: HeaderMap| async move {
-        let accepted = headers.get(ACCEPT).and_then(|accepted| accepted.to_str().ok());
+        let accepted = headers.get(header::ACCEPT).and_then(|accepted| accepted.to_str().ok());
         let is_open = accepted.is_some_and(|it| it.contains("application/openmetrics-text"));
         render().await.map(|text| match is_open {
-            true => ([(CONTENT_TYPE, OPENMETRICS)], text),
-            false => ([(CONTENT_TYPE, CLASSIC)], classic(&text)),
+            true => ([(header::CONTENT_TYPE, OPENMETRICS)], text),
+            false => ([(header::CONTENT_TYPE, CLASSIC)], classic(&text)),
         })
     };
     let ready = async move || match is_ready() {

@@ -241,9 +241,8 @@ impl FrontendStatus {
 impl Status {
     /// Each with its Service.
     pub fn frontends(&self) -> impl Iterator<Item = (&Service, &FrontendStatus)> + Clone {
-        self.services
-            .iter()
-            .flat_map(|service| service.frontends.iter().map(move |it| (service, it)))
+        let services = self.services.iter();
+        services.flat_map(|service| service.frontends.iter().map(move |it| (service, it)))
     }
 }
 

@@ -16,9 +16,7 @@ use crate::{
     escape::Escaped,
     model::{EndpointSlice, Kind, Manifest, Name, Object, Rejected, Service, Store},
     plan::{Account, PlanInput, Usage},
-    policy::{
-        self, Candidate, Effect, Evaluation, Filters, Finding, Policy, Rules, ServiceVerdict,
-    },
+    policy::{self, Candidate, Effect, Evaluation, Filters, Finding, Rules, ServiceVerdict},
     source::files,
 };
 
@@ -115,7 +113,7 @@ fn judge(objects: &[Found]) -> Vec<Report> {
     let settlements = policy::settle_clashes(&candidates);
     let mut account =
         Account { ceiling: Usage::CEILING, total: Usage::default(), held: Usage::default() };
-    let mut charge = |name: &Name, policy: &Policy| {
+    let mut charge = |name: &Name, policy: &policy::Policy| {
         let spec = PlanInput {
             policy: Cow::Borrowed(policy),
             filters: Cow::Owned(Filters::of(policy, None).unwrap_or_default()),

@@ -162,19 +162,14 @@ pub fn main() -> ExitCode {
             block_on(agent::run(*options))
         }
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => complain(format!("{error:#}"), ExitCode::FAILURE),
-    }
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    complain(format!("{error:#}"), ExitCode::FAILURE)
 }
 
 /// The agent's loop gets this thread to itself, so a long pass delays no heartbeat or health check.
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
-    tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .enable_all()
-        .build()?
-        .block_on(command)
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(2).enable_all().build()?.block_on(command)
 }
 
 fn example(lines: &str) -> String {

@@ -68,23 +68,19 @@ impl AgentEndpoint {
     pub async fn readiness(&self, pods: &[GatedPod]) -> Result<Vec<Readiness>> {
         let mut readiness = Vec::new();
         for batch in pods.chunks(BATCH) {
-            readiness.extend(self.try_each(batch, None).await?.readiness);
+            readiness.extend(self.try_all(batch, None).await?.readiness);
         }
         Ok(readiness)
     }
 
     pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        let result = self.try_each(&[], Some(request)).await?.result;
+        let result = self.try_all(&[], Some(request)).await?.result;
         let response = result.context("its answer has no report")?;
         Ok(serde_json::from_value(response.map_err(|problem| anyhow!(problem))?)?)
     }
 
     /// The first address and key that get a response count.
-    async fn try_each(
-        &self,
-        pods: &[GatedPod],
-        request: Option<&Request>,
-    ) -> Result<ResponseFrame> {
+    async fn try_all(&self, pods: &[GatedPod], request: Option<&Request>) -> Result<ResponseFrame> {
         let mut result = None.context("it has no address");
         for &address in &self.addresses {
             let agent = SocketAddr::new(address, self.port);

@@ -50,8 +50,8 @@ pub struct Options {
 }
 
 pub async fn run(options: &Options) -> Result<()> {
-    let (status, mut stop) =
-        (local::status(&options.state.state_dir)?, pin!(shutdown::requested()?));
+    let status = local::status(&options.state.state_dir)?;
+    let mut stop = pin!(shutdown::requested()?);
     let filter = Filter { only_drops: options.drops.into(), ..options.selection.filter()? };
     let pins = diag::pins(&status)?;
     let _only_one =

@@ -145,7 +145,7 @@ fn frontend(out: &mut Formatter, status: &FrontendStatus) -> fmt::Result {
 }
 
 fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
-    let Backend { state, weight, requests, replies, .. } = backend;
+    let Backend { node, state, weight, requests, replies, http_requests, .. } = backend;
     let style = match state {
         State::Healthy => GOOD,
         State::Unprobed | State::Draining | State::NotReady => WARNING,
@@ -158,14 +158,10 @@ fn backend(out: &mut Formatter, backend: &Backend) -> fmt::Result {
         (!backend.in_rotation).then(|| "out of rotation".into()),
         backend.error.as_ref().map(|error| format!("last failed probe: {error}")),
     ];
-    writeln!(
-        out,
-        "    {}\t{}\t{}\t{}\t{}\t{}",
-        backend.socket(),
-        if backend.node.is_empty() { "(no node)" } else { &backend.node },
-        paint(style, json_name(state)),
-        backend.http_requests.unwrap_or(requests.packets),
-        if backend.http_requests.is_some() { "-".into() } else { replies.packets.to_string() },
-        notes.iter().flatten().format(", ")
-    )
+    let node = if node.is_empty() { "(no node)" } else { node };
+    let state = paint(style, json_name(state));
+    let requests = http_requests.unwrap_or(requests.packets);
+    let replies = if http_requests.is_some() { "-".into() } else { replies.packets.to_string() };
+    let notes = notes.iter().flatten().join(", ");
+    writeln!(out, "    {}\t{node}\t{state}\t{requests}\t{replies}\t{notes}", backend.socket())
 }

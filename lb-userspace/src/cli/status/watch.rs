@@ -114,15 +114,9 @@ impl Display for Rates {
         writeln!(out, "{}", heading(names))?;
         for it in self.frontends.iter().take(BUSIEST) {
             let [entered, replied] = [it.entered_bytes, it.reply_bytes].map(|bytes| bytes / 125e3);
-            writeln!(
-                out,
-                "{}\t{}\t{:.0}\t{entered:.2}\t{:.0}\t{:.0}\t{replied:.2}",
-                Escaped(&it.service),
-                it.frontend,
-                it.entered_packets,
-                it.delivered_packets,
-                it.reply_packets
-            )?;
+            write!(out, "{}\t{}\t", Escaped(&it.service), it.frontend)?;
+            write!(out, "{:.0}\t{entered:.2}\t{:.0}\t", it.entered_packets, it.delivered_packets)?;
+            writeln!(out, "{:.0}\t{replied:.2}", it.reply_packets)?;
         }
         if self.frontends.len() > BUSIEST {
             writeln!(out, "and {} that are less busy", self.frontends.len() - BUSIEST)?;

@@ -67,7 +67,7 @@ pub async fn check(state_dir: &Path, interfaces: &[String]) -> Result<Vec<Findin
         Ok(status) if status.ready => {
             findings.push(AGENT.ok(format!("node {} is ready", status.node)));
             let nodes = nodes::Nodes::discover(state_dir, &status, &mut findings);
-            let found = vips::check(&nodes, &status, || local::status(state_dir).ok());
+            let found = vips::check(&nodes, &status);
             // The host's settings alone did not show that the Services need more.
             if found.iter().any(|it| it.check == FORWARDING.0) {
                 findings.retain(|it| it.check != FORWARDING.0);

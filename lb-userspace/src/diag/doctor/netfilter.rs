@@ -31,12 +31,10 @@ pub fn check(host: &Host, status: Option<&Status>) -> Vec<Finding> {
     for service in status.iter().flat_map(|status| &status.services) {
         let mut vips = service.frontends.iter().map(|it| it.frontend.address);
         if let Some(vip) = vips.find(|vip| ipvs.is_some_and(|it| it.addresses.contains(vip))) {
+            let name = &service.name;
             findings.push(KUBE_PROXY.warning(
                 format!("{vip} is on {IPVS_DEVICE}, so kube-proxy takes the nodes' own traffic to it"),
-                format!(
-                    "annotate Service {} with `penstock.dev/ip-mode: Proxy`; strictARP need not be set",
-                    service.name
-                ),
+                format!("annotate Service {name} with `penstock.dev/ip-mode: Proxy`; strictARP need not be set"),
             ));
         }
     }

@@ -15,7 +15,7 @@ use crate::api::{
 const CONCURRENCY: usize = 32;
 
 pub struct Nodes<'a> {
-    state_dir: &'a Path,
+    pub state_dir: &'a Path,
     /// Those that forward and answer RPC requests, this one first.
     pub usable: Vec<&'a str>,
     /// By MAC address.

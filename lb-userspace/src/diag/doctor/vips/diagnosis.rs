@@ -53,8 +53,8 @@ impl ProbePlan<'_> {
             // Naming a backend has a node look among its own flow entries.
             let request = Request::Explain { client, frontend, steered: Some(frontend.socket()) };
             match nodes.usable.contains(&node).then(|| nodes.call(node, request)) {
-                Some(Ok(Hop { node, backend: Some(backend), flow: Some(state), .. })) => {
-                    return self.delivered(&node, backend, state, reply);
+                Some(Ok(Hop { node, backend: Some(backend), flow: Some(flow), .. })) => {
+                    return self.arrived(&node, backend, flow, reply);
                 }
                 Some(Ok(_)) => {}
                 _ if backend_nodes.contains(node) => unreachable = Some(node),
@@ -72,16 +72,10 @@ impl ProbePlan<'_> {
         }
     }
 
-    fn delivered(
-        &self,
-        node: &str,
-        backend: SocketAddr,
-        state: FlowState,
-        reply: Reply,
-    ) -> Diagnosis {
+    fn arrived(&self, node: &str, backend: SocketAddr, flow: FlowState, reply: Reply) -> Diagnosis {
         let (prober, frontend) = (self.prober, self.probe.frontend);
         let subject = format!("{frontend} reaches backend {backend} on {node}");
-        Diagnosis::Found(match (reply, state) {
+        Diagnosis::Found(match (reply, flow) {
             // A router or a scheduler node has sent it back to where it came from.
             _ if node == prober => return Diagnosis::Inconclusive,
             _ if self.is_expected(reply) => return Diagnosis::Reached,

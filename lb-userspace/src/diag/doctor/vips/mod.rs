@@ -21,7 +21,7 @@ use self::{
 use super::{Check, Finding, Level, nodes::Nodes};
 use crate::{
     api::{
-        MAX_PROBES, ProbeResult, Request,
+        MAX_PROBES, ProbeResult, Request, local,
         status::{Backend, Status},
     },
     model::Frontend,
@@ -32,12 +32,8 @@ use crate::{
 const PROBE: Check = Check("probe");
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// The probes take seconds, so what they find is held against the status `afterwards`.
-pub fn check(
-    nodes: &Nodes,
-    status: &Status,
-    afterwards: impl FnOnce() -> Option<Status>,
-) -> Vec<Finding> {
+/// The probes take seconds, so what they find is held against the status afterwards.
+pub fn check(nodes: &Nodes, status: &Status) -> Vec<Finding> {
     let (unforwarded, cut_off) = forwarding::check(nodes, status);
     let mut totals = Results { failed: cut_off, ..Results::default() };
     let paths = addresses::check(nodes, status, &mut totals.findings);
@@ -50,7 +46,7 @@ pub fn check(
     totals.check_http_pools(status);
 
     let Results { findings: probed, reached, failed } = totals;
-    let later = if probed.is_empty() { None } else { afterwards() };
+    let later = if probed.is_empty() { None } else { local::status(nodes.state_dir).ok() };
     let changed = later.map(|later| changed(status, &later)).unwrap_or_default();
     let (stale, current): (Vec<_>, Vec<_>) =
         probed.into_iter().partition(|(vip, _)| changed.contains(vip));
