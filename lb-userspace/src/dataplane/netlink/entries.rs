@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use itertools::Itertools;
 use rtnetlink::Handle;
 
 use super::{Entry, batch};
@@ -15,8 +16,8 @@ pub struct Entries {
     by_vip: BTreeMap<IpAddr, Vec<Entry>>,
     /// With how many VIPs want each. Several may share a multicast group.
     wanted: BTreeMap<Entry, usize>,
-    /// Those that are to be added if they are wanted, and removed if they are not.
-    pending: BTreeSet<Entry>,
+    /// Each with whether it is wanted, and so is to be added and not removed.
+    pending: BTreeMap<Entry, bool>,
     failed: BTreeMap<Entry, Problem>,
     /// Those that the last reading has shown with our mark.
     addresses: BTreeSet<Entry>,
@@ -29,12 +30,12 @@ impl Entries {
         for &entry in &entries {
             let users = self.wanted.entry(entry).or_default();
             *users += 1;
-            self.pending.extend((*users == 1).then_some(entry));
+            self.pending.extend((*users == 1).then_some((entry, true)));
         }
         for entry in self.by_vip.remove(&vip).into_iter().flatten() {
             match self.wanted.remove(&entry) {
                 Some(users @ 2..) => _ = self.wanted.insert(entry, users - 1),
-                _ => _ = self.pending.insert(entry),
+                _ => _ = self.pending.insert(entry, false),
             }
         }
         self.by_vip.extend((!entries.is_empty()).then_some((vip, entries)));
@@ -48,41 +49,41 @@ impl Entries {
         }
         self.addresses =
             installed.iter().filter(|it| matches!(it, Entry::Address(_))).copied().collect();
-        if self.wanted.keys().eq(installed) {
-            return;
-        }
-        let missing = self.wanted.keys().filter(|entry| !installed.contains(entry));
-        let stray = installed.iter().filter(|entry| !self.wanted.contains_key(entry));
+        let all = self.wanted.keys().merge_join_by(installed, Ord::cmp);
+        let differences = all.filter(|it| !it.is_both()).map(|it| (it.is_left(), it.into_left()));
         // One that has failed waits for its retry.
-        self.pending.extend(missing.chain(stray).filter(|entry| !self.failed.contains_key(entry)));
+        let due = differences.filter(|(_, entry)| !self.failed.contains_key(entry));
+        self.pending.append(&mut due.map(|(is_wanted, &entry)| (entry, is_wanted)).collect());
     }
 
     pub fn retry(&mut self) {
-        self.pending.extend(self.failed.keys());
+        self.pending.extend(self.failed.keys().map(|&it| (it, self.wanted.contains_key(&it))));
     }
 
     /// Adds the pending entries of some kinds.
     pub fn add(&mut self, netlink: &Handle, is_of_kind: impl Fn(&Entry) -> bool) {
-        let due = self.take_due(true, is_of_kind);
-        self.write(netlink, true, &due);
+        self.write(netlink, true, is_of_kind);
     }
 
     pub fn remove(&mut self, netlink: &Handle, is_of_kind: impl Fn(&Entry) -> bool) {
-        let due = self.take_due(false, is_of_kind);
-        self.write(netlink, false, &Vec::from_iter(due.into_iter().rev()));
+        self.write(netlink, false, is_of_kind);
     }
 
     fn take_due(&mut self, adds: bool, is_of_kind: impl Fn(&Entry) -> bool) -> Vec<Entry> {
         self.has_written = true;
-        let is_due = |entry: &Entry| is_of_kind(entry) && self.wanted.contains_key(entry) == adds;
-        let mut due = Vec::from_iter(self.pending.extract_if(.., is_due));
+        let is_due = |entry: &Entry, is_wanted: &mut bool| *is_wanted == adds && is_of_kind(entry);
+        let mut due = Vec::from_iter(self.pending.extract_if(.., is_due).map(|(entry, _)| entry));
         due.iter().for_each(|entry| drop(self.failed.remove(entry)));
         // The kernel would remove someone else's just as well. One of ours shows in the next reading.
         due.retain(|it| adds || !matches!(it, Entry::Address(_)) || self.addresses.contains(it));
         due
     }
 
-    fn write(&mut self, netlink: &Handle, adds: bool, due: &[Entry]) {
+    fn write(&mut self, netlink: &Handle, adds: bool, is_of_kind: impl Fn(&Entry) -> bool) {
+        let mut due = self.take_due(adds, is_of_kind);
+        if !adds {
+            due.reverse();
+        }
         for some in due.chunks(batch::AT_ONCE) {
             let refusals = batch::send(some.iter().map(|entry| entry.request(netlink, adds)));
             for (index, &entry) in (0..).zip(some) {
