@@ -107,21 +107,21 @@ impl<F: Fn(SocketAddr) -> Backend> Writer<'_, F> {
     }
 
     /// `build` gives what [`maglev::build`] does.
-    pub fn hashed_with(
+    pub fn hashed_with<B: AsRef<[u16]>>(
         &mut self,
         weighted: &[Weighted],
-        build: impl FnOnce() -> Vec<u16>,
+        build: impl FnOnce() -> B,
     ) -> Result<Table> {
         let table_key = weighted.iter().map(|&(address, weight)| (address.ip(), weight));
         self.backends(weighted, TableKey::Hashed(table_key.collect()), build)
     }
 
     /// A table with backend slots of its own, and the buckets of a key.
-    fn backends(
+    fn backends<B: AsRef<[u16]>>(
         &mut self,
         weighted: &[Weighted],
         table_key: TableKey,
-        build: impl FnOnce() -> Vec<u16>,
+        build: impl FnOnce() -> B,
     ) -> Result<Table> {
         let slots = Vec::from_iter(weighted.iter().map(|&(address, _)| (self.slot_of)(address)));
         if slots.is_empty() {
@@ -129,8 +129,9 @@ impl<F: Fn(SocketAddr) -> Backend> Writer<'_, F> {
         }
         let own = self.store.write(pack_slots(&slots))?;
         let shared = self.share(table_key, |store| {
-            let buckets = build();
-            let lines = store.write(pack_buckets(slots.len(), &buckets))?;
+            let built = build();
+            let buckets = built.as_ref();
+            let lines = store.write(pack_buckets(slots.len(), buckets))?;
             let table = Table::new((0, slots.len()), (lines.start(), buckets.len()));
             Ok(TableLines { table, _lines: vec![lines] })
         })?;

@@ -29,14 +29,7 @@ pub struct Tables {
     _held: Vec<Rc<TableLines>>,
 }
 
-/// Gives each backend's value, as a table's slot holds it.
-pub struct BackendSlots<F> {
-    pub of: F,
-    /// Since the old tables were written.
-    pub have_changed: bool,
-}
-
-/// All else that tables are built from.
+/// All that tables are built from, besides the backend slots.
 #[derive(PartialEq)]
 struct Inputs {
     history: Arc<History>,
@@ -48,13 +41,15 @@ struct Inputs {
 }
 
 impl Tables {
-    /// The `old` tables if they still hold, or else new ones.
+    /// The `old` tables if they still hold, or else new ones. `slot_of` gives each backend's value as
+    /// a table's slot holds it, and `slots_differ` says whether any has changed since the `old`.
     pub fn write(
         store: &mut TableStore,
         plan: &FrontendPlan,
         TableInputs { history, table }: TableInputs,
         nodes: &Nodes,
-        backend_slots: BackendSlots<impl Fn(SocketAddr) -> maps::Backend>,
+        slot_of: impl Fn(SocketAddr) -> maps::Backend,
+        slots_differ: bool,
         old: Option<&Rc<Self>>,
     ) -> Result<Rc<Self>> {
         let family = Family::of(plan.frontend.address);
@@ -76,21 +71,21 @@ impl Tables {
             inside: if *inside == *outside { outside.clone() } else { inside.into() },
             outside,
         };
-        if let Some(old) = old.filter(|old| old.inputs == inputs && !backend_slots.have_changed) {
+        if let Some(old) = old.filter(|old| old.inputs == inputs && !slots_differ) {
             return Ok(old.clone());
         }
 
-        let mut writer = Writer { store, held: Vec::new(), slot_of: backend_slots.of };
+        let mut writer = Writer { store, held: Vec::new(), slot_of };
         let present = LazyCell::new(|| table.unwrap_or_else(|| history.table()));
         let (steering, outside) = match &plan.stateful {
             Some(stateful) => {
                 let schedulers =
                     Vec::from_iter(stateful.schedulers.iter().map(|it| (it.backend, it.weight)));
-                let steering = writer.hashed_with(&schedulers, || present.clone())?;
+                let steering = writer.hashed_with(&schedulers, || &*present)?;
                 (steering, writer.backend_set(&inputs.outside, inputs.algorithm)?)
             }
             None => {
-                let hashed = writer.hashed_with(&inputs.outside, || present.clone())?;
+                let hashed = writer.hashed_with(&inputs.outside, || &*present)?;
                 (hashed, BackendSet { hashed, ..BackendSet::default() })
             }
         };

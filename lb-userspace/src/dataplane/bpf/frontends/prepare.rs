@@ -19,7 +19,7 @@ use crate::{
         nodes::Nodes,
         now,
         sys::{PerCpuArray, Raw},
-        tables::{BackendSlots, Tables},
+        tables::Tables,
     },
     model::{Name, Protocol},
     plan::{Backend, FrontendPlan, Reach},
@@ -50,12 +50,10 @@ impl Frontends {
         let differs = |(address, was): (_, &InstalledBackend)| {
             backends.get(address).is_some_and(|backend| backend.entry != was.entry)
         };
-        let slots = BackendSlots {
-            of: |address| backends[&address].entry,
-            have_changed: old.is_some_and(|old| old.backends.iter().any(differs)),
-        };
-        let old_tables = old.map(|old| &old.tables);
-        let tables = Tables::write(&mut self.store, plan, inputs, nodes, slots, old_tables)?;
+        let slots_differ = old.is_some_and(|old| old.backends.iter().any(differs));
+        let slot_of = |address| backends[&address].entry;
+        let (store, old_tables) = (&mut self.store, old.map(|old| &old.tables));
+        let tables = Tables::write(store, plan, inputs, nodes, slot_of, slots_differ, old_tables)?;
 
         let Timers { udp_idle, tcp_idle, .. } = self.timers;
         let usual_idle = if plan.frontend.protocol == Protocol::Udp { udp_idle } else { tcp_idle };
