@@ -108,8 +108,8 @@ impl Announcer {
             // Signed, it gets no answer from another node's datapath, which would pass for a conflict.
             let node_hash = schedule.announcement.claim.node_hash();
             let claim = Claim::new(Purpose::QUERY, false, Term::default(), node_hash);
-            let probe = Announcement { claim, ..schedule.announcement };
-            let sent = send(&self.socket, frames::address_probe(vip, &probe), &probe);
+            let query = Announcement { claim, ..schedule.announcement };
+            let sent = send(&self.socket, frames::address_probe(vip, &query), &query);
             if sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 return;
             }

@@ -3,15 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use aya::{
-    Ebpf,
-    maps::{MapData, PerCpuArray, PerCpuValues},
-};
+use aya::{Ebpf, maps::PerCpuValues};
 use lb_common::pinned::counters::{Event, Reason};
 
-use super::load;
+use super::{load, sys};
 
-type Array = PerCpuArray<MapData, u64>;
+type Array = sys::PerCpuArray<u64>;
 
 pub struct Counters {
     drops: Array,
@@ -48,7 +45,7 @@ impl Counters {
 }
 
 fn total(counters: &Array, slot: u32) -> u64 {
-    counters.get(&slot, 0).map_or(0, |values| values.iter().sum())
+    counters.get(&slot, 0).map_or(0, |values| values.iter().map(|it| it.0).sum())
 }
 
 fn add(counters: &mut Array, slot: u32, count: u64) {
@@ -56,7 +53,7 @@ fn add(counters: &mut Array, slot: u32, count: u64) {
         && let Ok(mut values) = counters.get(&slot, 0).map(|values| values.to_vec())
         && let Some(first) = values.first_mut()
     {
-        *first += count;
+        first.0 += count;
         let _ = PerCpuValues::try_from(values).map(|values| counters.set(slot, values, 0));
     }
 }

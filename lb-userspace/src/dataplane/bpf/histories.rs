@@ -62,8 +62,6 @@ fn prebuild(mut histories: Vec<(Arc<History>, bool)>) -> impl Iterator<Item = Ta
         // Without the thread, the channel is closed and every table is left to its writer.
         let build = move || changed.iter().try_for_each(|history| sender.send(history.table()));
         let _ = thread::Builder::new().spawn(build);
-    } else {
-        drop(sender);
     }
     histories.into_iter().map(move |(history, has_changed)| TableInputs {
         history,

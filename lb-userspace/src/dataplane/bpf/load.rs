@@ -128,9 +128,8 @@ fn load_programs(ebpf: &mut Ebpf, parts: Parts) -> Result<()> {
     thread::scope(|scope| {
         let start = |(name, program)| scope.spawn(move || load_program(name, program));
         let loading = Vec::from_iter(programs.into_iter().map(start));
-        loading
-            .into_iter()
-            .try_for_each(|it| it.join().unwrap_or_else(|it| panic::resume_unwind(it)))
+        let mut joined = loading.into_iter().map(|it| it.join());
+        joined.try_for_each(|result| result.unwrap_or_else(|it| panic::resume_unwind(it)))
     })
 }
 
@@ -191,11 +190,11 @@ pub fn map_data(ebpf: &Ebpf, name: &str) -> Result<MapData> {
 pub fn pin(ebpf: &mut Ebpf, pins: &Pins) -> Result<()> {
     for (name, program) in ebpf.programs_mut() {
         if program.fd().is_ok() {
-            pins.replace(name, |path| program.pin(path))?;
+            pins.replace(&pins.of(name), |path| program.pin(path))?;
         } else {
             // An earlier agent's program would keep that agent's maps alive.
             let _ = fs::remove_file(pins.of(name));
         }
     }
-    shared_maps(ebpf).try_for_each(|(name, map)| pins.replace(name, |path| map.pin(path)))
+    shared_maps(ebpf).try_for_each(|(name, map)| pins.replace(&pins.of(name), |path| map.pin(path)))
 }

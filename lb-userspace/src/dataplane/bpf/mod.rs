@@ -29,15 +29,10 @@ mod vips;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{Array, MapData},
-};
-use lb_common::{maps::Settings, net::time::Timestamp, wire::claim::NeighbourEvent};
+use anyhow::Result;
+use aya::Ebpf;
+use lb_common::{maps::Settings, net::time::Timestamp};
 use nix::time::ClockId;
-use tokio::sync::mpsc;
-use tracing::info;
 
 use self::{
     attach::Hooks, counters::Counters, frontends::Frontends, growth::Growth, migrate::Migration,
@@ -56,7 +51,7 @@ pub use self::{
 use crate::{
     api::status::{FlowCounts, Sizes},
     flags::duration,
-    model::{Problem, cause},
+    model::Problem,
     plan::NodeConfig,
 };
 
@@ -103,7 +98,7 @@ pub struct Bpf {
     parts: load::Parts,
     pub pins: Pins,
     pinned: bool,
-    settings: (Array<MapData, Raw<Settings>>, Settings),
+    settings: (sys::Array<Settings>, Settings),
     pub counters: Counters,
     pub flow_limits: FlowCounts,
 }
@@ -139,10 +134,6 @@ impl Bpf {
         })
     }
 
-    pub fn flow_gc(&self, timers: Timers) -> Result<gc::FlowGc> {
-        gc::FlowGc::open(&self.ebpf, self.migration.follow(), self.flow_limits, timers)
-    }
-
     pub fn origins(&self) -> Origins {
         Origins(self.migration.follow())
     }
@@ -150,10 +141,6 @@ impl Bpf {
     /// Whether some flows may still be in tables of another size or layout.
     pub fn is_moving_flows(&self) -> bool {
         self.migration.is_under_way()
-    }
-
-    pub fn neighbour_events(&self) -> Result<mpsc::Receiver<NeighbourEvent>> {
-        neighbour_events::follow(&self.ebpf)
     }
 
     /// Writes the settings and the paths to the peers. Returns as [`Self::renew_lease`] does.
@@ -212,50 +199,5 @@ impl Bpf {
     pub fn reclaim(&mut self, now: Instant) -> bool {
         self.nodes.reclaim(now);
         self.frontends.reclaim(now)
-    }
-
-    /// Begins to load larger maps if the present ones are filling up. Returns whether that is under
-    /// way.
-    pub fn grow(&mut self) -> bool {
-        let sizes = [self.frontends.sizes(), self.frontends.wanted_sizes()];
-        if self.growth.is_none() && self.growth_failure.is_none() && sizes[0] != sizes[1] {
-            let stages = self.migration.stages();
-            let begun = Growth::begin(&self.ebpf, stages, &self.pins, sizes, self.parts);
-            self.growth = begun.map_err(|error| self.fail_to_grow(error)).ok();
-        }
-        self.growth.is_some()
-    }
-
-    /// Waits for the larger maps, and writes to them from now on. The hooks keep the old ones until
-    /// [`Self::attach`].
-    fn finish_growing(&mut self) {
-        if let Some(Err(error)) = self.growth.take().map(|growth| self.move_to(growth)) {
-            self.fail_to_grow(error);
-        }
-    }
-
-    fn move_to(&mut self, growth: Growth) -> Result<()> {
-        let sizes @ Sizes { frontends, backends, lines } = growth.sizes;
-        let mut loaded = growth.finish(&self.ebpf)?.into_iter();
-        let mut ebpf = loaded.next().context("no programs were loaded")?;
-        self.migration.catch_up(&ebpf)?;
-        if self.parts.trace {
-            load::forward_trace(&mut ebpf)?;
-        }
-        let vips = Vips::new(&ebpf)?;
-        self.frontends.move_to(&ebpf, sizes)?;
-        self.vips.move_to(vips);
-        self.migration.reload(loaded);
-        (self.ebpf, self.pinned) = (ebpf, false);
-        self.hooks.renew();
-        info!(
-            "the maps have grown to hold {frontends} frontends, {backends} backends and {} MiB of tables",
-            lines >> 14
-        );
-        Ok(())
-    }
-
-    fn fail_to_grow(&mut self, error: anyhow::Error) {
-        self.growth_failure = Some(Problem::MapGrowth { cause: cause(error) });
     }
 }

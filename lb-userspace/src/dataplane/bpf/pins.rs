@@ -100,14 +100,6 @@ impl Pins {
     /// Pins an object with `pin`, in place of an earlier agent's and without a gap.
     pub fn replace(
         &self,
-        object: &str,
-        pin: impl FnOnce(&Path) -> Result<(), PinError>,
-    ) -> Result<()> {
-        self.replace_at(&self.of(object), pin)
-    }
-
-    pub fn replace_at(
-        &self,
         path: &Path,
         pin: impl FnOnce(&Path) -> Result<(), PinError>,
     ) -> Result<()> {

@@ -1,7 +1,5 @@
 //! Writes a batch of Services, and says what has become of each.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 
 use super::{
@@ -44,7 +42,7 @@ impl Bpf {
                 }),
             };
             let absent = plans.iter().map(|it| it.frontend).filter(|&it| !self.frontends.has(it));
-            ServiceOutcome { failure: Some(failure), absent: BTreeSet::from_iter(absent) }
+            ServiceOutcome { failure: Some(failure), absent: absent.collect() }
         };
         batch.iter().map(write).collect()
     }

@@ -26,8 +26,8 @@ impl Sizes {
                 else {
                     continue;
                 };
-                let lent = store.grants.get(name).into_iter().flat_map(|it| &it.node_addresses);
-                let addresses = 1 + lent.filter(|&&address| Family::of(address) == family).count();
+                let given = store.grants.get(name).into_iter().flat_map(|it| &it.node_addresses);
+                let addresses = 1 + given.filter(|&&address| Family::of(address) == family).count();
                 let frontends = addresses * service.ports.len();
                 let own = Usage::of_frontends(frontends, frontends * backends);
                 // Such a Service will be refused.

@@ -60,11 +60,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    pub(in crate::dataplane) fn all_of(
-        vip: IpAddr,
-        desired: &DesiredVip,
-        has_address: bool,
-    ) -> Vec<Self> {
+    pub fn all_of(vip: IpAddr, desired: &DesiredVip, has_address: bool) -> Vec<Self> {
         let group = proxy_for(vip).zip(desired.announcement);
         let all = [
             desired.route.map(|device| Self::Neighbour(vip, device)),

@@ -19,9 +19,7 @@ use std::{
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt};
 use rtnetlink::{
-    Handle, MulticastGroup,
-    packet_core::{NetlinkMessage, NetlinkPayload},
-    packet_route::RouteNetlinkMessage,
+    Handle, MulticastGroup, packet_core::NetlinkPayload, packet_route::RouteNetlinkMessage,
 };
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
@@ -44,16 +42,12 @@ pub async fn read_host(netlink: &Handle) -> Result<(Host, Installed)> {
     snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
 }
 
-/// Whether an event calls for a new snapshot. A new VIP's route and neighbour entry do not, and of the neighbours, which
-/// come and go all the time, only the next hops and ours do.
-fn affects(
-    host: &Host,
-    ours: &mut Installed,
-    message: &NetlinkMessage<RouteNetlinkMessage>,
-) -> bool {
+/// Whether an event calls for a new snapshot. A new VIP's route and neighbour entry do not, and
+/// of the neighbours, which come and go all the time, only the next hops and ours do.
+fn affects(host: &Host, ours: &mut Installed, event: &NetlinkPayload<RouteNetlinkMessage>) -> bool {
     use RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour, NewRoute};
 
-    let (entry, is_new) = match &message.payload {
+    let (entry, is_new) = match event {
         NetlinkPayload::InnerMessage(NewRoute(route)) => {
             return route.header.protocol != entry::ROUTE_PROTOCOL;
         }
@@ -105,7 +99,7 @@ pub async fn watch(
         let mut pause = SETTLE;
         loop {
             tokio::select! {
-                Some((event, _)) = events.next() => if !affects(&host, &mut ours, &event) { continue },
+                Some((event, _)) = events.next() => if !affects(&host, &mut ours, &event.payload) { continue },
                 Ok(()) = peers.changed() => {}
                 _ = resync.tick() => {}
             }

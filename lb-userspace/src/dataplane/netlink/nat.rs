@@ -122,11 +122,9 @@ impl Nftables {
 }
 
 pub fn remove() -> Result<()> {
-    [IPv4, IPv6]
-        .into_iter()
-        .filter(|&family| exists(family))
-        .try_for_each(|family| nft::commit(family, clear()))
-        .context("cannot remove the nftables table penstock")
+    let mut families = [IPv4, IPv6].into_iter().filter(|&family| exists(family));
+    let removed = families.try_for_each(|family| nft::commit(family, clear()));
+    removed.context("cannot remove the nftables table penstock")
 }
 
 fn exists(family: Family) -> bool {

@@ -132,10 +132,8 @@ impl<'a> Chain<'a> {
     }
 
     fn remove(&self, handle: TcHandle) -> Result<()> {
-        if let Some(filter) = self.find(handle) {
-            self.link(filter)?.detach()?;
-        }
-        Ok(())
+        let Some(filter) = self.find(handle) else { return Ok(()) };
+        Ok(self.link(filter)?.detach()?)
     }
 
     fn link(&self, &Filter { priority, handle, .. }: &Filter) -> Result<SchedClassifierLink> {

@@ -58,10 +58,6 @@ enum Role {
 }
 
 impl Role {
-    fn is_native(&self) -> bool {
-        matches!(self, Self::Uplink { mode: Mode::Native, .. })
-    }
-
     fn program(&self, direction: Direction) -> &'static str {
         match (self, direction) {
             (Self::Uplink { .. }, Direction::Ingress) => "penstock_in",
@@ -265,7 +261,8 @@ impl Attachment {
         now: Instant,
     ) -> Result<Option<Hook>> {
         let Self { device, role, ordering } = self;
-        if role.is_native() && !xdp::is_attached(device, &registry.path(device.index, Hook::Xdp)) {
+        let is_native = matches!(role, Role::Uplink { mode: Mode::Native, .. });
+        if is_native && !xdp::is_attached(device, &registry.path(device.index, Hook::Xdp)) {
             return Ok(Some(Hook::Xdp));
         }
         for (direction, order) in Direction::BOTH.into_iter().zip(ordering) {

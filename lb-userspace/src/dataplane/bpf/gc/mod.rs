@@ -15,7 +15,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::Ebpf;
 use lb_common::{
     net::time::Timestamp,
     pinned::{counters::Event, flow::Detour, layout::Kind},
@@ -27,7 +26,7 @@ use self::{
     pass::{Pass, PassCounts},
     resets::Resets,
 };
-use super::{Timers, counters::Counters, migrate::Stage};
+use super::{Bpf, Timers, counters::Counters, migrate::Stage};
 use crate::{
     api::status::FlowCounts,
     plan::{GcSettings, Loads},
@@ -64,24 +63,21 @@ pub struct FlowGc {
     empty_at: Option<u64>,
 }
 
-impl FlowGc {
-    pub(super) fn open(
-        ebpf: &Ebpf,
-        stage: watch::Receiver<Arc<Stage>>,
-        limits: FlowCounts,
-        timers: Timers,
-    ) -> Result<Self> {
-        Ok(Self {
-            stage,
-            capacity: limits.established,
-            counters: Counters::open(ebpf)?,
+impl Bpf {
+    pub fn flow_gc(&self, timers: Timers) -> Result<FlowGc> {
+        Ok(FlowGc {
+            stage: self.migration.follow(),
+            capacity: self.flow_limits.established,
+            counters: Counters::open(&self.ebpf)?,
             resets: Resets::new().context("cannot open a raw socket")?,
             accounted: None,
             empty_at: None,
             timers,
         })
     }
+}
 
+impl FlowGc {
     /// Runs on a thread of its own, since a full table takes a while. It begins with its first
     /// settings: without them, it might end flows that have longer to live.
     pub fn start(mut self) -> (mpsc::Sender<GcSettings>, watch::Receiver<GcReport>) {

@@ -107,9 +107,8 @@ impl Pass<'_> {
     ) -> Option<FlowEntry> {
         let is_over = |entry: &FlowEntry| self.deadline(entry, frontend) < self.now;
         let reverse_lives = || {
-            table
-                .get(&entry.to.reversed())
-                .is_some_and(|reverse| reverse.is_reverse_of(key) && !is_over(&reverse))
+            let reverse = table.get(&entry.to.reversed());
+            reverse.is_some_and(|reverse| reverse.is_reverse_of(key) && !is_over(&reverse))
         };
         // The batch is some milliseconds old: a new connection may have come from the same port.
         if !is_over(entry)

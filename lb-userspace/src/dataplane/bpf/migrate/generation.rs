@@ -1,6 +1,6 @@
 //! One of the kernel's maps of flows, and its pins.
 
-use std::{fs, path::PathBuf, sync::Arc};
+use std::{fs, path::PathBuf, sync::Arc, thread};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
@@ -103,14 +103,32 @@ impl Generation {
         if Self::inherit(self.kind, pins)?.iter().any(|pinned| pinned.id == self.id) {
             return Ok(());
         }
-        pins.replace(&next_name(self.kind), |path| self.map.data().pin(path))
+        pins.replace(&pins.of(&next_name(self.kind)), |path| self.map.data().pin(path))
     }
 
     /// Makes this map the only one of its kind that is pinned.
     pub fn pin_as_only(&self, pins: &Pins) -> Result<()> {
         let usual = pins.in_layout(self.shape.layout, self.kind.name());
-        pins.replace_at(&usual, |path| self.map.data().pin(path))?;
+        pins.replace(&usual, |path| self.map.data().pin(path))?;
         let others = pins.in_any_layout(&names(self.kind))?.into_iter().map(|(_, pin)| pin);
         Ok(others.filter(|pin| *pin != usual).try_for_each(fs::remove_file)?)
+    }
+}
+
+/// Flow tables for a node that has none to inherit, made while the objects are still being read.
+///
+/// Their sizes do not depend on the Services, and the kernel takes an eighth of a large cluster's
+/// cold start to clear them. Nothing outside the agent sees them before they are pinned.
+pub struct PreallocatedMaps(thread::JoinHandle<Vec<Arc<Generation>>>);
+
+impl PreallocatedMaps {
+    /// A map that the kernel refuses is left out. It is asked for again, and reported then.
+    pub fn begin(limits: Limits) -> Self {
+        let create = move |kind| Generation::create(kind, Shape::wanted(kind, &limits)).ok();
+        Self(thread::spawn(move || Kind::ALL.into_iter().filter_map(create).collect()))
+    }
+
+    pub(super) fn finish(self) -> Vec<Arc<Generation>> {
+        self.0.join().unwrap_or_default()
     }
 }

@@ -10,7 +10,6 @@
 //! So the pins always hold every flow, in at most two tables of a kind, and any agent can go on.
 
 mod generation;
-mod preallocated;
 mod stage;
 mod table;
 
@@ -22,7 +21,9 @@ use tokio::sync::watch;
 use tracing::info;
 
 pub use self::{
-    generation::for_each_flow, preallocated::PreallocatedMaps, stage::Stage, table::TablePair,
+    generation::{PreallocatedMaps, for_each_flow},
+    stage::Stage,
+    table::TablePair,
 };
 use super::{Limits, Pins, Sizes, load};
 
@@ -42,11 +43,8 @@ impl Migration {
         preallocated: Option<PreallocatedMaps>,
         parts: load::Parts,
     ) -> Result<(Self, Ebpf)> {
-        let (first, later) = Stage::plan(
-            pins,
-            limits,
-            &preallocated.map(PreallocatedMaps::finish).unwrap_or_default(),
-        )?;
+        let preallocated = preallocated.map(PreallocatedMaps::finish).unwrap_or_default();
+        let (first, later) = Stage::plan(pins, limits, &preallocated)?;
         let mut loader = load::Loader::new(pins, sizes, parts)?;
         let mut ebpf = loader.load(&first)?;
         let later =

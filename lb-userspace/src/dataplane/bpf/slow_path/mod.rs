@@ -15,10 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::{
-    Ebpf,
-    maps::{MapData, RingBuf},
-};
+use aya::{Ebpf, maps::RingBuf};
 use lb_common::{
     maps::fragment::{Datagram, LIFETIME, PuntAction, PuntHeader},
     net::mark,
@@ -73,7 +70,7 @@ pub fn serve(ebpf: &Ebpf) -> Result<()> {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         socket.set_mark(mark).map(|()| socket).context("cannot open a packet socket")
     };
-    let mut ring: RingBuf<MapData> = load::map(ebpf, "PARCELS")?;
+    let mut ring: RingBuf<_> = load::map(ebpf, "PARCELS")?;
     let mut slow_path = SlowPath {
         datagrams: load::map(ebpf, "DATAGRAMS")?,
         counters: Counters::open(ebpf)?,
@@ -105,12 +102,10 @@ impl SlowPath {
         if header.action != PuntAction::SPLIT {
             return self.hold(header, frame);
         }
-        match split::split(frame, header.mtu as usize) {
-            Some(fragments) => {
-                fragments.iter().for_each(|fragment| self.reinject(&header, fragment))
-            }
-            None => self.counters.add_drops(Reason::Fragment, 1),
-        }
+        let Some(fragments) = split::split(frame, header.mtu as usize) else {
+            return self.counters.add_drops(Reason::Fragment, 1);
+        };
+        fragments.iter().for_each(|fragment| self.reinject(&header, fragment));
     }
 
     fn hold(&mut self, header: PuntHeader, frame: &[u8]) {
