@@ -144,10 +144,9 @@ impl Dataplane {
         self.write_nftables(desired, now);
         self.want_entries(desired);
         self.entries.remove(&self.netlink, |it| matches!(it, Entry::Address(_)));
-        for &vip in &self.stale.vips {
-            let entry = desired.vips.get(&vip).map(|it| self.map_entry(vip, it));
-            self.bpf.vips.set(vip, entry).map_err(map_write)?;
-        }
+        let with_entry = |&vip| (vip, desired.vips.get(&vip).map(|it| self.map_entry(vip, it)));
+        let vips = self.stale.vips.iter().map(with_entry).collect();
+        self.bpf.vips.set(vips).map_err(map_write)?;
         if self.stale.hooks {
             observed.has_grown = self.attach(desired).await?;
         }

@@ -135,7 +135,7 @@ impl Changes {
 #[derive(Debug, Default)]
 pub struct Observed {
     /// For each [`ServiceChange`], unless it was interrupted before them.
-    pub services: Vec<ServiceOutcome>,
+    pub services: Vec<ObservedService>,
     /// With either, Services that have found the maps full may fit now.
     pub has_grown: bool,
     pub has_freed_room: bool,
@@ -149,7 +149,7 @@ pub struct Observed {
 }
 
 #[derive(Debug, Default)]
-pub struct ServiceOutcome {
+pub struct ObservedService {
     pub failure: Option<WriteFailure>,
     /// After a failure, those of its frontends that are not in the kernel. The others go on as they
     /// were, under their new filters.

@@ -37,7 +37,7 @@ pub use self::{
     backends::{Backend, FORWARDING_SETTINGS, State, locate},
     desired::{
         Announcement, Changes, DesiredState, DesiredVip, Frames, LiveFlows, NodeConfig, Observed,
-        ObservedNode, ServiceChange, ServiceOutcome, WriteFailure,
+        ObservedNode, ObservedService, ServiceChange, WriteFailure,
     },
     flow_gc::{FrontendGc, GcSettings},
     frontend::{FrontendPlan, ServicePlan, StatefulMethod, plan},

@@ -35,8 +35,10 @@ pub fn observe_claim(
         event.claim = Claim::default();
     }
     let is_contested = purpose == Purpose::CLAIM && vip.answer_on == frame.device();
-    // An unsigned answer may be that of a node with another key, so any node reports it.
-    if is_a_peers || (purpose == Purpose::CLAIM && RateLimit::AddressConflicts.allows()) {
+    // An unsigned answer may be that of a node with another key, so those that do not own the VIP
+    // report it too. The owner's other uplinks do not, since they may hear its own announcements.
+    let is_unowned = purpose == Purpose::CLAIM && vip.answer_on == IfIndex::default();
+    if is_a_peers || ((is_contested || is_unowned) && RateLimit::AddressConflicts.allows()) {
         maps::report_neighbour(event);
     }
     if is_contested && event.claim.follows(vip.term) && sys::now() > settings.lease {

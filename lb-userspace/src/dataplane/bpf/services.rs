@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     model::{Frontend, Problem, cause},
-    plan::{DesiredState, FrontendPlan, ServiceChange, ServiceOutcome, WriteFailure},
+    plan::{DesiredState, FrontendPlan, ObservedService, ServiceChange, WriteFailure},
 };
 
 impl Bpf {
@@ -19,7 +19,7 @@ impl Bpf {
         desired: &DesiredState,
         batch: &[ServiceChange],
         is_starting: bool,
-    ) -> Vec<ServiceOutcome> {
+    ) -> Vec<ObservedService> {
         let plans_of =
             |it: &ServiceChange| desired.services.get(&it.name).map_or(&[][..], |it| &it.frontends);
         let this = &desired.node.cluster.this;
@@ -33,7 +33,7 @@ impl Bpf {
                 let inputs = table_inputs(&self.histories, plans.iter(), this);
                 result = self.install(change, plans, inputs.collect());
             }
-            let Err(error) = result else { return ServiceOutcome::default() };
+            let Err(error) = result else { return ObservedService::default() };
             let failure = match error.is::<Full>() {
                 true => WriteFailure::Full,
                 false => WriteFailure::Refused(Problem::ServiceWrite {
@@ -42,7 +42,7 @@ impl Bpf {
                 }),
             };
             let absent = plans.iter().map(|it| it.frontend).filter(|&it| !self.frontends.has(it));
-            ServiceOutcome { failure: Some(failure), absent: absent.collect() }
+            ObservedService { failure: Some(failure), absent: absent.collect() }
         };
         batch.iter().map(write).collect()
     }

@@ -8,7 +8,7 @@ mod resource;
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig},
@@ -17,7 +17,7 @@ use kube::{
 pub use self::{
     informer::{Informer, ReadResult, watch},
     reflector::{Reflected, Reflector, Versioned, identify},
-    resource::{Failure, MANAGER, Resource},
+    resource::{Failure, MANAGER, Resource, Result},
 };
 
 /// Penstock's CRDs, which a test in `model` generates from the types.
@@ -26,7 +26,7 @@ pub const CRDS: &str = include_str!("../../../../deploy/chart/crds.yaml");
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// With no `kubeconfig`, as `kubectl` would connect, or else as this pod.
-pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
     let config = match kubeconfig {
         Some(path) => read(path)
             .await
@@ -37,16 +37,16 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
 }
 
 /// As this pod's service account, whatever files lie about.
-pub fn connect_in_cluster() -> Result<Client> {
+pub fn connect_in_cluster() -> anyhow::Result<Client> {
     client(Config::incluster().context("this is no pod with a service account; give --kubeconfig")?)
 }
 
-async fn read(path: &Path) -> Result<Config> {
+async fn read(path: &Path) -> anyhow::Result<Config> {
     let file = Kubeconfig::read_from(path)?;
     Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
 }
 
-fn client(mut config: Config) -> Result<Client> {
+fn client(mut config: Config) -> anyhow::Result<Client> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // An API server that loses power closes no connection, and a list has no limit of its own.
     config.read_timeout = Some(2 * resource::WATCH_TIMEOUT);

@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{Entry, Services, queue::Ticket};
 use crate::{
     model::{Frontend, Name, Protocol},
-    plan::{DesiredState, FrontendSummary, GcSettings, ServiceOutcome, ServicePlan, WriteFailure},
+    plan::{DesiredState, FrontendSummary, GcSettings, ObservedService, ServicePlan, WriteFailure},
 };
 
 impl Services {
@@ -27,10 +27,10 @@ impl Services {
     }
 
     /// Takes what has come of the batch that was in flight.
-    pub fn observe(&mut self, results: Vec<ServiceOutcome>, desired: &mut DesiredState) {
+    pub fn observe(&mut self, results: Vec<ObservedService>, desired: &mut DesiredState) {
         let (mut results, cluster) = (results.into_iter(), desired.node.cluster.clone());
         for name in take(&mut self.in_flight) {
-            let Some((ServiceOutcome { failure, absent }, entry)) =
+            let Some((ObservedService { failure, absent }, entry)) =
                 results.next().zip(self.entries.get_mut(&name))
             else {
                 self.mark_dirty(&name);

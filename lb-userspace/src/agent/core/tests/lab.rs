@@ -25,7 +25,7 @@ use crate::{
     cluster::{Key, Peer, Peers, Ports, Presence, Timing},
     health::CheckResult,
     model::{Frontend, Manifest, Manifests, Name, Protocol, StoreBuilder},
-    plan::{DesiredVip, Observed, ObservedNode, ServiceOutcome, Target, WriteFailure},
+    plan::{DesiredVip, Observed, ObservedNode, ObservedService, Target, WriteFailure},
 };
 
 /// Nodes `n1` and up, at 192.0.2.11 and up, whose pods are in 10.244.1.0/24 and up.
@@ -78,7 +78,7 @@ impl Kernel {
             };
             self.frontends.extend(frontends.clone().filter(|_| failure.is_none()));
             let absent = frontends.filter(|it| !self.frontends.contains(it)).collect();
-            services.push(ServiceOutcome { failure, absent });
+            services.push(ObservedService { failure, absent });
         }
         if desired.vips_are_current {
             let export = |(&vip, it): (&IpAddr, &DesiredVip)| Some((vip, it.export?.metric));
