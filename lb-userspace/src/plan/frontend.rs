@@ -148,7 +148,7 @@ pub fn plan<'a>(
         plan.rotate(policy, frontend, &mut backends);
         let is_tcp = frontend.protocol == Protocol::Tcp;
         let http = policy.http.as_ref().filter(|_| is_tcp).map(|settings| {
-            let listeners = plan.listeners(policy, frontend.address, cluster);
+            let listeners = plan.listeners(frontend.address, cluster);
             HttpPlan::new(name, (policy, settings), listeners, &backends, &endpoints).into()
         });
         let policy = toward_listeners.as_ref().filter(|_| is_tcp).unwrap_or(policy);
@@ -183,6 +183,11 @@ pub fn plan<'a>(
 }
 
 impl ServicePlan {
+    pub fn endpoints(&self) -> BTreeSet<IpAddr> {
+        let backends = self.frontends.iter().flat_map(|plan| &plan.backends);
+        backends.map(|backend| backend.address.ip()).collect()
+    }
+
     /// The live nodes that take its traffic from outside.
     fn entry_nodes<'a>(
         &self,
@@ -236,8 +241,7 @@ impl ServicePlan {
             }
             let target = Target { protocol: frontend.protocol, backend: address };
             // Every node judges a plain server for itself.
-            let reporter = node.unwrap_or(&cluster.this);
-            let checked = health.judge_of(target).map(|judge| health.failure(reporter, judge));
+            let checked = health.failure(node.unwrap_or(&cluster.this), target);
             let backend = Backend::new(address, endpoint, node, checked, policy, cluster);
             if matches!(backend.locality, Locality::HERE | Locality::PLAIN_SERVER) {
                 let this = &cluster.nodes[&cluster.this];

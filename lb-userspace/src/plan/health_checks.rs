@@ -67,18 +67,16 @@ impl<'a, 'r> HealthLookup<'a, 'r> {
         Self { checks, checked, reports, by_node: BTreeMap::new() }
     }
 
+    /// `None` if no health check judges the backend, and otherwise the failure that `node` reports.
+    ///
     /// A backend with no health check of its own follows that of the same address and port number: a DNS
     /// server that is dead on TCP is dead on UDP.
-    pub fn judge_of(&self, target: Target) -> Option<Target> {
-        match self.checks.of(target.protocol) {
-            Some(_) => Some(target),
-            None => Some(Target { protocol: *self.checked.get(&target.backend)?, ..target }),
+    pub fn failure(&mut self, node: &str, mut target: Target) -> Option<Option<&'r Failure>> {
+        if self.checks.of(target.protocol).is_none() {
+            target.protocol = *self.checked.get(&target.backend)?;
         }
-    }
-
-    pub fn failure(&mut self, node: &str, target: Target) -> Option<&'r Failure> {
-        let failures = Some((self.reports)(node)).filter(|failures| !failures.is_empty())?;
+        let failures @ [_, ..] = (self.reports)(node) else { return Some(None) };
         let index = || failures.iter().map(|failure| (failure.target, failure)).collect();
-        self.by_node.entry(node.into()).or_insert_with(index).get(&target).copied()
+        Some(self.by_node.entry(node.into()).or_insert_with(index).get(&target).copied())
     }
 }

@@ -157,12 +157,12 @@ fn table_of(entries: &[TableEntry]) -> Vec<u16> {
 
 /// The table as the programs read it while these of its entries are `lost`.
 fn fail_over(table: &[u16], lost: &[bool]) -> Vec<u16> {
-    let stand_in = |(bucket, &index): (usize, &u16)| {
+    let substitute = |(bucket, &index): (usize, &u16)| {
         let mut reach =
             (0..=FAILOVER_REACH as usize).map(|step| table[(bucket + step) % table.len()]);
         reach.find(|&index| !lost[usize::from(index)]).unwrap_or(index)
     };
-    table.iter().enumerate().map(stand_in).collect()
+    table.iter().enumerate().map(substitute).collect()
 }
 
 /// A node for each bucket, or none.

@@ -79,12 +79,7 @@ impl NodeView {
 
 impl ServicePlan {
     /// Each node's, if it has an address of the VIP's family.
-    pub(super) fn listeners(
-        &mut self,
-        policy: &Policy,
-        vip: IpAddr,
-        cluster: &Cluster,
-    ) -> Vec<Backend> {
+    pub(super) fn listeners(&mut self, vip: IpAddr, cluster: &Cluster) -> Vec<Backend> {
         let listener = |(name, view): (&NodeName, &NodeView)| {
             let Listener { port, is_leaving, .. } = view.live_listener()?;
             let locality = if *name == cluster.this { Locality::HERE } else { Locality::PEER_HOST };
@@ -99,8 +94,8 @@ impl ServicePlan {
                 is_drained: view.is_draining,
                 takes_outside_flows: false,
                 // A listener knows a client by its own node's entry for the flow.
-                takes_hairpin_flows: locality == Locality::HERE && !policy.backend_pool.disabled,
-                serving: !policy.backend_pool.disabled,
+                takes_hairpin_flows: locality == Locality::HERE && !self.is_disabled,
+                serving: !self.is_disabled,
                 error: None,
             })
         };

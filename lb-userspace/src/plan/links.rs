@@ -194,22 +194,19 @@ pub struct Link {
     pub is_veth: bool,
 }
 
-impl Cluster {
-    /// The family of the tunnel for packets of `inner`: their own if all nodes have it. A packet is
-    /// passed on in the tunnel that it came in, so all nodes must choose alike.
-    pub fn tunnel_family(&self, inner: Family) -> Family {
-        let all_have = |family: &Family| {
-            self.nodes.values().all(|view| view.node.internal_address(*family).is_some())
-        };
-        [inner, Family::V4, Family::V6].into_iter().find(all_have).unwrap_or(inner)
-    }
+/// The family of the tunnel for packets of `inner`: their own if all nodes have it. A packet is
+/// passed on in the tunnel that it came in, so all nodes must choose alike.
+fn tunnel_family(Cluster { nodes, .. }: &Cluster, inner: Family) -> Family {
+    let all_have =
+        |family: &Family| nodes.values().all(|view| view.node.internal_address(*family).is_some());
+    [inner, Family::V4, Family::V6].into_iter().find(all_have).unwrap_or(inner)
 }
 
 /// By peer, in the order of [`Family::BOTH`].
 pub type Tunnels = BTreeMap<NodeName, [Option<TunnelRoute>; 2]>;
 
 pub fn tunnels(cluster: &Cluster, host: &Host, links: &Links) -> Tunnels {
-    let outers = Family::BOTH.map(|inner| cluster.tunnel_family(inner));
+    let outers = Family::BOTH.map(|inner| tunnel_family(cluster, inner));
     let route = |peer: &NodeView, outer: Family| {
         let src = cluster.nodes.get(&cluster.this)?.node.internal_address(outer)?;
         let dst = peer.node.internal_address(outer)?;
@@ -234,7 +231,7 @@ pub fn segment_sizes(cluster: &Cluster, host: &Host, links: &Links) -> [u16; 2] 
     let mtu = mtu.saturating_sub(ingress_hop as u32);
     Family::BOTH.map(|inner| {
         let headers =
-            tunnel::overhead(cluster.tunnel_family(inner)) + inner.header_len() + TCP_HEADER_LEN;
+            tunnel::overhead(tunnel_family(cluster, inner)) + inner.header_len() + TCP_HEADER_LEN;
         mtu.saturating_sub(headers).try_into().unwrap_or(u16::MAX)
     })
 }

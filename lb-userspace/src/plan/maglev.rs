@@ -4,7 +4,7 @@
 //! Every node and every release must build the same table from the same addresses, so nothing here
 //! may change what it computes.
 
-use std::net::SocketAddr;
+use std::{iter::repeat_with, net::SocketAddr};
 
 use lb_common::wire::hash::Hasher;
 
@@ -39,7 +39,7 @@ pub fn build(backends: &[Weighted]) -> Vec<u16> {
     let mut turns: Vec<_> = order
         .chunk_by(|(_, (a, _)), (_, (b, _))| a.ip() == b.ip())
         .flat_map(|same_address| (0..).zip(same_address))
-        .map(|(ordinal, &(index, (backend, _)))| (index, Preferences::new(backend, ordinal, size)))
+        .map(|(ordinal, &(index, (backend, _)))| (index, preferences(backend, ordinal, size)))
         .collect();
     let round = round(order.iter().map(|&(_, &(_, weight))| weight));
 
@@ -70,33 +70,18 @@ pub fn round(weights: impl Iterator<Item = u16> + Clone) -> Vec<u16> {
 }
 
 /// The order in which one backend wants the buckets.
-struct Preferences {
-    position: u64,
-    stride: u64,
-    scramble: u64,
-    bits: u32,
-}
-
-impl Preferences {
-    fn new(backend: &SocketAddr, ordinal: u64, size: usize) -> Self {
-        let identity = Hasher::default().addr(&backend.ip().into()).word(ordinal);
-        let key = |number| identity.word(number).finish() >> 32;
-        let bits = size.trailing_zeros();
-        Self { position: key(1), stride: key(2) | 1, scramble: key(3) | 1, bits }
-    }
-}
-
-impl Iterator for Preferences {
-    type Item = usize;
-
-    /// An odd stride visits every bucket of a table whose size is a power of two, but in step with
-    /// other backends in its low bits. The shift and the odd factor, both reversible, break that.
-    fn next(&mut self) -> Option<usize> {
-        let mask = (1 << self.bits) - 1;
-        self.position = (self.position + self.stride) & mask;
-        let mixed = ((self.position ^ (self.position >> (self.bits / 2))) * self.scramble) & mask;
-        Some(mixed as usize)
-    }
+///
+/// An odd stride visits every bucket of a table whose size is a power of two, but in step with
+/// other backends in its low bits. The shift and the odd factor, both reversible, break that.
+fn preferences(backend: &SocketAddr, ordinal: u64, size: usize) -> impl Iterator<Item = usize> {
+    let identity = Hasher::default().addr(&backend.ip().into()).word(ordinal);
+    let key = |number| identity.word(number).finish() >> 32;
+    let (mut position, stride, scramble) = (key(1), key(2) | 1, key(3) | 1);
+    let (mask, shift) = (size as u64 - 1, size.trailing_zeros() / 2);
+    repeat_with(move || {
+        position = (position + stride) & mask;
+        (((position ^ (position >> shift)) * scramble) & mask) as usize
+    })
 }
 
 #[cfg(test)]

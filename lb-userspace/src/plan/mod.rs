@@ -145,30 +145,19 @@ impl Cluster {
         let node = |number: u8| {
             let internal = vec![IpAddr::from([192, 0, 2, 10 + number])];
             let pod_ranges = vec![format!("10.244.{number}.0/24").parse().unwrap()];
-            let node = Arc::new(Node {
-                addresses: internal.clone(),
-                internal,
-                pod_ranges,
-                ..Node::default()
-            });
-            let network = Network {
-                addresses: BTreeSet::new(),
-                forwards: [true; 2],
-                subnets: vec!["192.0.2.0/24".parse().unwrap()],
-                has_bare_uplink: false,
+            let node =
+                Node { addresses: internal.clone(), internal, pod_ranges, ..Node::default() };
+            let subnets = vec!["192.0.2.0/24".parse().unwrap()];
+            let view = NodeView {
+                node: node.into(),
+                network: Network { forwards: [true; 2], subnets, ..Network::default() },
+                alive: true,
+                agent_alive: true,
+                is_member: true,
+                is_ready: true,
+                ..NodeView::default()
             };
-            (
-                format!("n{number}").into(),
-                NodeView {
-                    node,
-                    network,
-                    alive: true,
-                    agent_alive: true,
-                    is_member: true,
-                    is_ready: true,
-                    ..NodeView::default()
-                },
-            )
+            (format!("n{number}").into(), view)
         };
         Self { this: "n1".into(), nodes: (1..=count).map(node).collect(), ..Self::default() }
     }

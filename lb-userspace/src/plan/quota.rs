@@ -22,7 +22,7 @@ use lb_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{ServicePlan, maglev};
+use super::maglev;
 use crate::{
     model::{Endpoint, EndpointSlice, Frontend},
     policy::{Balancing, Filters, Policy, Rules, limits},
@@ -92,13 +92,6 @@ pub struct Quota {
     /// If it has been cut down, the endpoints that it has kept.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub endpoints: BTreeSet<IpAddr>,
-}
-
-impl ServicePlan {
-    pub fn endpoints(&self) -> BTreeSet<IpAddr> {
-        let backends = self.frontends.iter().flat_map(|plan| &plan.backends);
-        backends.map(|backend| backend.address.ip()).collect()
-    }
 }
 
 /// All that a Service is planned from.

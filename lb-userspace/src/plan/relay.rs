@@ -25,9 +25,9 @@ pub fn relay<'a>(
             let fitness = |node: &NodeView| (node.agent_alive && node.is_ready, !node.is_draining);
             let best = able.clone().map(|(_, node)| fitness(node)).max()?;
             let able: Vec<_> = able.filter(|(_, node)| fitness(node) == best).collect();
-            let place = nodes.take_while(|(name, _)| **name != *cluster.this);
-            let place = place.filter(|(name, _)| !takes(name)).count();
-            able.get(place.checked_rem(able.len())?).map(|(name, _)| *name)
+            let before = nodes.take_while(|(name, _)| **name != *cluster.this);
+            let position = before.filter(|(name, _)| !takes(name)).count();
+            able.get(position.checked_rem(able.len())?).map(|(name, _)| *name)
         }
         Reach::StandIn => None,
     }

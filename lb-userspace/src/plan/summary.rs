@@ -15,7 +15,7 @@ use lb_common::{
     net::{Family, mark::Nat},
 };
 
-use super::{Cluster, FrontendPlan, Reach, ServicePlan, State, StatefulMethod};
+use super::{Cluster, FrontendPlan, Reach, ServicePlan, State, StatefulMethod, reach};
 use crate::{
     model::{Frontend, Name, NodeName, Replies},
     policy::{Filter, Rules},
@@ -80,7 +80,6 @@ impl ServicePlan {
     ) -> impl Iterator<Item = FrontendSummary> {
         let excluded_nodes = Arc::new(self.excluded_nodes.clone());
         let this = &cluster.nodes[&cluster.this];
-        let stand_ins = Family::BOTH.map(|family| self.stand_in(family));
         let is_relayed = |plan: &FrontendPlan| {
             rules.pools_of(plan.frontend.address).any(|pool| pool.replies == Replies::EntryNode)
         };
@@ -108,18 +107,13 @@ impl ServicePlan {
                 exempts: needs(Nat::EXEMPT),
                 hides_behind_vip: own.clone().any(|it| it.nat == Nat::VIP),
                 own_sockets: on_host.map(|backend| backend.address).collect(),
-                stand_in: stand_ins[Family::of(plan.frontend.address).index()]
-                    .filter(|_| plan.reach == Reach::Node),
+                stand_in: (plan.reach == Reach::Node)
+                    .then(|| reach::stand_in(service, Family::of(plan.frontend.address))),
                 idle: plan.idle,
                 connect: plan.connect,
                 counts: plan.stateful.as_ref().is_some_and(StatefulMethod::counts),
             }
         })
-    }
-
-    fn stand_in(&self, family: Family) -> Option<IpAddr> {
-        let stand_ins = self.frontends.iter().filter(|it| it.reach == Reach::StandIn);
-        stand_ins.map(|it| it.frontend.address).find(|&address| Family::of(address) == family)
     }
 }
 
