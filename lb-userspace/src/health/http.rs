@@ -12,22 +12,10 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{send::Fault, tls};
+use super::send::Fault;
 use crate::policy::HttpCheck;
 
 pub async fn get(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    to: SocketAddr,
-    check: &HttpCheck,
-) -> Result<(), Fault> {
-    if check.tls {
-        ask(tls::connect(stream, to.ip(), check.host.as_deref()).await?, to, check).await
-    } else {
-        ask(stream, to, check).await
-    }
-}
-
-async fn ask(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     to: SocketAddr,
     check: &HttpCheck,

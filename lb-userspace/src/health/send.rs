@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::http;
+use super::{http, tls};
 use crate::policy::{Exchange, HealthCheckKind, HealthCheckSpec};
 
 /// How much a backend can make one health check read, TLS and HTTP's headers included.
@@ -45,6 +45,11 @@ pub async fn check(to: SocketAddr, spec: &HealthCheckSpec) -> io::Result<Result<
         HealthCheckKind::Tcp(exchange) => {
             let stream = connect(to, Protocol::TCP, spec.proxy)?;
             timeout(spec.timeout, async { converse(stream.await?, exchange).await }).await
+        }
+        HealthCheckKind::Http(check) if check.tls => {
+            let stream = connect(to, Protocol::TCP, spec.proxy)?;
+            let tls = async { tls::connect(stream.await?, to.ip(), check.host.as_deref()).await };
+            timeout(spec.timeout, async { http::get(tls.await?, to, check).await }).await
         }
         HealthCheckKind::Http(check) => {
             let stream = connect(to, Protocol::TCP, spec.proxy)?;
