@@ -144,21 +144,20 @@ impl<'a> Exchange<'a> {
         mut kept: Option<&'a Member>,
         mut request: Request<RequestBody>,
     ) -> Result<(&'a Member, InFlight, Response<Incoming>), Event> {
-        let (Client { address, frontend, shared, .. }, mut tried) = (self.client, Vec::new());
+        let (shared, mut tried) = (&self.client.shared, Vec::new());
         let mut failure = Event::NoBackend;
         while tried.len() < HttpPlan::ATTEMPTS as usize
-            && let Some(member) =
-                kept.take().or_else(|| self.pool.choose(*address, frontend.socket(), &tried))
+            && let Some(member) = kept.take().or_else(|| self.pool.choose(self.client, &tried))
         {
             if !tried.is_empty() {
                 shared.events.count(Event::Retry);
             }
-            let mut in_flight = member.upstream.start_request();
             let quota = is_shareable(&request)
                 .then(|| (shared.idle_connections.clone(), self.pool.service));
+            let mut in_flight = member.upstream.start_request(quota);
             match self.send_to(&member.upstream, request).await {
                 Ok((connection, response)) => {
-                    in_flight.hold(connection, quota);
+                    in_flight.connection = Some(connection);
                     return Ok((member, in_flight, response));
                 }
                 Err((event, None)) => return Err(event),

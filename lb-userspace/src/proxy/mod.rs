@@ -106,9 +106,10 @@ impl Proxy {
                 .build()?,
         );
         let _context = runtime.enter();
+        let udp = tokio::net::UdpSocket::from_std(udp.into())?;
         let shared = Arc::new(Shared {
             pools: watch::Sender::default(),
-            sessions: Sessions::start(udp.into(), options.max_sessions, &secrets)?,
+            sessions: Sessions::start(udp, options.max_sessions, &secrets),
             origins,
             connections: Limiter::new(limit),
             idle_connections: Limiter::new(limit),
@@ -191,10 +192,8 @@ impl Proxy {
     /// How many requests this listener has given to each backend.
     pub fn requests(&self, frontend: Frontend) -> BTreeMap<SocketAddr, u64> {
         let pool = self.shared.pool(frontend);
-        let members = pool.iter().flat_map(|pool| &pool.members);
-        members
-            .map(|it| (it.upstream.address, it.upstream.requests.load(Ordering::Relaxed)))
-            .collect()
+        let upstreams = pool.iter().flat_map(|pool| &pool.members).map(|member| &member.upstream);
+        upstreams.map(|it| (it.address, it.requests.load(Ordering::Relaxed))).collect()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -17,6 +16,7 @@ use lb_common::{
 };
 
 use super::{
+    client::Client,
     cookie::{self, Secrets},
     headers,
     sessions::{BackendId, ServiceId},
@@ -109,16 +109,12 @@ impl HttpPool {
     }
 
     /// A fresh choice, of one that has not been `tried`.
-    pub fn choose(
-        &self,
-        client: SocketAddr,
-        dialled: SocketAddr,
-        tried: &[BackendId],
-    ) -> Option<&Member> {
+    pub fn choose(&self, client: &Client, tried: &[BackendId]) -> Option<&Member> {
         let first = match self.plan.balancing {
             Balancing::Hash(method) => {
                 let method = if self.plan.affinity.is_some() { Method::TWO_TUPLE } else { method };
-                let flow = Tuple::request(Protocol::TCP, client.into(), dialled.into());
+                let dialled = client.frontend.socket();
+                let flow = Tuple::request(Protocol::TCP, client.address.into(), dialled.into());
                 FlowHash::new(method, &flow).bucket(self.order.len() as u32) as usize
             }
             _ => self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.order.len())?,

@@ -67,7 +67,8 @@ pub struct Upstream {
 /// One request in flight, or one upgraded connection.
 pub struct InFlight {
     upstream: Arc<Upstream>,
-    connection: Option<Connection>,
+    /// It is kept open. At the end it joins the idle ones, if the `quota` allows.
+    pub connection: Option<Connection>,
     quota: Option<IdleQuota>,
 }
 
@@ -77,10 +78,10 @@ impl Upstream {
         Arc::new(Self { address, idle, in_flight, requests, is_lost })
     }
 
-    pub fn start_request(self: &Arc<Self>) -> InFlight {
+    pub fn start_request(self: &Arc<Self>, quota: Option<IdleQuota>) -> InFlight {
         self.requests.fetch_add(1, Relaxed);
         self.in_flight.fetch_add(1, Relaxed);
-        InFlight { upstream: self.clone(), connection: None, quota: None }
+        InFlight { upstream: self.clone(), connection: None, quota }
     }
 
     pub fn take_idle(&self) -> Option<Connection> {
@@ -104,13 +105,6 @@ impl Upstream {
 
     pub fn reap(&self) {
         lock(&self.idle).retain(|it| it.since.elapsed() < IDLE_TIMEOUT);
-    }
-}
-
-impl InFlight {
-    /// Keeps the connection open. At the end it joins the idle ones, if the `quota` allows.
-    pub fn hold(&mut self, connection: Connection, quota: Option<IdleQuota>) {
-        (self.connection, self.quota) = (Some(connection), quota);
     }
 }
 

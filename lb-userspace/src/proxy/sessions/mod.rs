@@ -9,7 +9,6 @@ mod replicas;
 
 use std::{
     collections::HashMap,
-    io,
     net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     sync::{Arc, Mutex},
@@ -58,15 +57,11 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub fn start(
-        socket: std::net::UdpSocket,
-        limit: NonZeroUsize,
-        secrets: &Secrets,
-    ) -> io::Result<Arc<Self>> {
+    pub fn start(socket: UdpSocket, limit: NonZeroUsize, secrets: &Secrets) -> Arc<Self> {
         let sessions = Arc::new(Self {
             cookies: SessionCache::new(limit).into(),
             clients: SessionCache::new(limit).into(),
-            socket: UdpSocket::from_std(socket)?,
+            socket,
             ciphers: watch::Sender::new(secrets.derive(PURPOSE).map(Cipher::new)),
             replicas: watch::Sender::default(),
             rebalancing: ().into(),
@@ -74,7 +69,7 @@ impl Sessions {
         });
         shutdown::spawn_critical("the listener for HTTP sessions", sessions.clone().listen());
         shutdown::spawn_critical("the sharing of HTTP sessions", sessions.clone().rebalance());
-        Ok(sessions)
+        sessions
     }
 
     pub fn set_replicas(&self, replicas: SessionReplicas, secrets: &Secrets) {
@@ -256,7 +251,8 @@ mod tests {
         let start = || {
             let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
             socket.set_nonblocking(true).unwrap();
-            Sessions::start(socket, 4.try_into().unwrap(), &Secrets([[7; 32]; 2])).unwrap()
+            let socket = UdpSocket::from_std(socket).unwrap();
+            Sessions::start(socket, 4.try_into().unwrap(), &Secrets([[7; 32]; 2]))
         };
         let (learner, replica, mut replicas) = (start(), start(), SessionReplicas::default());
         replicas.add("replica", 1, replica.socket.local_addr().ok());
