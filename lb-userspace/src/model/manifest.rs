@@ -81,9 +81,7 @@ impl Manifest {
         let text =
             |field: &str| scalar(&document["metadata"][field]).filter(|text| !text.is_empty());
         let namespace = match kind {
-            Kind::Service | Kind::EndpointSlice => {
-                text("namespace").unwrap_or_else(|| "default".into())
-            }
+            Kind::Service | Kind::EndpointSlice => text("namespace").unwrap_or("default".into()),
             _ => String::new(),
         };
         let id = Id { kind, name: Name::new(&namespace, &text("name").unwrap_or_default()) };
@@ -115,10 +113,9 @@ fn is_ours(kind: Kind, document: &Value) -> bool {
         // Anything but a valid other type is ours to complain about.
         Kind::Service if let Value::Object(fields) = spec => {
             let misspelt = fields.values().any(|value| value == "LoadBalancer");
+            let others = ["ClusterIP", "NodePort", "ExternalName", ""];
             let other_type = (spec["type"].is_null() && !misspelt)
-                || ["ClusterIP", "NodePort", "ExternalName", ""]
-                    .iter()
-                    .any(|&it| spec["type"] == it);
+                || others.iter().any(|&it| spec["type"] == it);
             !other_type && matches!(spec["loadBalancerClass"].as_str(), None | Some(CLASS | ""))
         }
         Kind::EndpointSlice => document["addressType"] != "FQDN",
@@ -127,9 +124,8 @@ fn is_ours(kind: Kind, document: &Value) -> bool {
 }
 
 fn convert(id: &Id, document: &mut Value) -> Result<(Object, Arc<[u8]>), Invalid> {
-    for (field, expected) in
-        [("apiVersion", id.kind.api_version()), ("kind", &format!("{:?}", id.kind))]
-    {
+    let kind = format!("{:?}", id.kind);
+    for (field, expected) in [("apiVersion", id.kind.api_version()), ("kind", &kind)] {
         if document[field] != expected {
             return Err(Invalid::new(field, format!("is {}; write {expected}", document[field])));
         }
@@ -180,9 +176,8 @@ fn check_indentation(document: &Value) -> Result<(), Invalid> {
 /// Drops what a cluster added and we never read, and takes unquoted annotations and labels as text.
 fn normalise(id: &Id, document: &mut Value) -> Result<(), Invalid> {
     let mut metadata = json!({"name": id.name.name, "namespace": id.name.namespace});
-    if let Some(time) =
-        document["metadata"].get("deletionTimestamp").filter(|_| id.kind == Kind::Node)
-    {
+    let deleted_at = document["metadata"].get("deletionTimestamp");
+    if let Some(time) = deleted_at.filter(|_| id.kind == Kind::Node) {
         metadata["deletionTimestamp"] = time.clone();
     }
     for field in ["annotations", "labels"] {

@@ -157,14 +157,13 @@ fn at(field: &'static str) -> impl Fn(String) -> Invalid {
 }
 
 /// Reads a port, or a range of them.
-fn parse_ports(value: &Value) -> Result<RangeInclusive<u16>, String> {
+fn parse_ports(value: &Value) -> Result<RangeInclusive<u16>, Invalid> {
+    let fix = "write a number from 1 to 65535, or a range such as 8000-8099";
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let (first, last) = text.split_once('-').unwrap_or((&text, &text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err(format!(
-            "{value} is not a port; write a number from 1 to 65535, or a range such as 8000-8099"
-        )),
+        _ => Err(Invalid::new("", format!("{value} is not a port; {fix}"))),
     }
 }
 

@@ -158,10 +158,9 @@ impl AddressPool {
         }
         let reserved_ports = match spec.reserved_ports {
             None => HOST_PORTS.into(),
-            Some(list) => {
-                parse_each("spec.reservedPorts", &list, |ports| parse_ports(ports).map_err(at("")))?
-            }
+            Some(list) => parse_each("spec.reservedPorts", &list, parse_ports)?,
         };
+        let cidrs = addresses.iter().flat_map(|text| parse_range(text));
         Ok(Self {
             name: name.name.to_string(),
             internal: spec.internal.unwrap_or(false),
@@ -169,11 +168,7 @@ impl AddressPool {
             announce: spec.announce.unwrap_or_default(),
             replies: spec.replies.unwrap_or_default(),
             ranges: parse_each("spec.addresses", &addresses, |text| parse(text).map_err(at("")))?,
-            subnet_addresses: addresses
-                .iter()
-                .flat_map(|text| parse_range(text))
-                .flat_map(subnet_addresses)
-                .collect(),
+            subnet_addresses: cidrs.flat_map(subnet_addresses).collect(),
             node_addresses: spec.node_addresses,
             reserved_ports,
             namespaces: spec.namespaces,

@@ -144,6 +144,11 @@ impl Subject {
         self.address().map(Family::of)
     }
 
+    /// The nodes' addresses serve both families.
+    pub fn serves(&self, family: Family) -> bool {
+        self.family().is_none_or(|own| own == family)
+    }
+
     /// The name of its reservation. A name has no colons, and ends in a letter or a digit.
     pub fn name(&self) -> String {
         match self {

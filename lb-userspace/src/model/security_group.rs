@@ -52,7 +52,6 @@ impl Block {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Rule {
     ranges: Vec<IpNet>,
-    /// Empty for all.
     protocols: Vec<Protocol>,
     ports: Vec<RangeInclusive<u16>>,
 }
@@ -121,14 +120,10 @@ impl SecurityGroup {
 
     /// The numbers of the rules that cover a port.
     pub fn rules_for(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = usize> {
-        let covers = move |&index: &usize| {
-            let protocols = &self.rules[index].protocols;
-            protocols.is_empty() || protocols.contains(&protocol)
-        };
         Block::containing(port)
             .flat_map(|block| self.by_port.range((block, 0)..=(block, usize::MAX)))
             .map(|&(_, index)| index)
-            .filter(covers)
+            .filter(move |&index| self.rules[index].protocols.contains(&protocol))
     }
 
     /// The clients, of both families, that it admits to a port.
@@ -154,15 +149,15 @@ impl Rule {
             let problem = "is empty; list the clients' CIDRs, or 0.0.0.0/0 and ::/0 for everyone";
             return Err(Invalid::new("cidrs", problem));
         }
+        let protocol = |name: String| Protocol::parse(&name.trim().to_uppercase()).map_err(at(""));
         Ok(Self {
             ranges: parse_each("cidrs", &cidrs, |text| parse_range(text).map_err(at("")))?,
-            protocols: parse_each("protocols", protocols.iter().flatten(), |name| {
-                Protocol::parse(&name.trim().to_uppercase()).map_err(at(""))
-            })?,
+            protocols: match protocols {
+                Some(names) => parse_each("protocols", names, protocol)?,
+                None => Protocol::ALL.into(),
+            },
             ports: match ports {
-                Some(ports) => {
-                    parse_each("ports", &ports, |ports| parse_ports(ports).map_err(at("")))?
-                }
+                Some(ports) => parse_each("ports", &ports, parse_ports)?,
                 None => vec![0..=u16::MAX],
             },
         })

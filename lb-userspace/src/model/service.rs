@@ -34,12 +34,8 @@ impl Protocol {
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        match text {
-            "TCP" => Ok(Self::Tcp),
-            "UDP" => Ok(Self::Udp),
-            "SCTP" => Ok(Self::Sctp),
-            _ => Err(format!("is {text:?}; write TCP, UDP or SCTP")),
-        }
+        let named = Self::ALL.into_iter().find(|protocol| protocol.to_string() == text);
+        named.ok_or_else(|| format!("is {text:?}; write TCP, UDP or SCTP"))
     }
 }
 
@@ -160,6 +156,7 @@ impl Service {
         let ingress = status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let ranges = spec.load_balancer_source_ranges.iter().flatten();
         let (traffic, affinity) = (spec.external_traffic_policy, spec.session_affinity);
+        let client_ip = spec.session_affinity_config.and_then(|config| config.client_ip);
         Ok(Self {
             namespace: metadata.namespace.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
@@ -177,9 +174,7 @@ impl Service {
             })?,
             local: either("spec.externalTrafficPolicy", traffic.as_deref(), "Cluster", "Local")?,
             affinity: either("spec.sessionAffinity", affinity.as_deref(), "None", "ClientIP")?,
-            affinity_seconds: spec
-                .session_affinity_config
-                .and_then(|config| config.client_ip?.timeout_seconds),
+            affinity_seconds: client_ip.and_then(|config| config.timeout_seconds),
             unknown_fields,
             document: document.to_string().into_boxed_str().into(),
         })

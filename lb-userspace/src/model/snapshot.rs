@@ -20,12 +20,8 @@ pub struct Snapshot {
     pub is_partial: bool,
 }
 
-/// A file as it was last accepted.
-#[derive(Clone, Default)]
-pub struct Accepted {
-    /// Those in the file, and earlier versions of those that are bad there.
-    pub manifests: Arc<[Manifest]>,
-}
+/// A file as it was last accepted: its manifests, and earlier versions of those that are bad there.
+pub type Accepted = Arc<[Manifest]>;
 
 impl Snapshot {
     /// Those of a cluster's manifests that the store was made from.

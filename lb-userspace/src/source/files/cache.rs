@@ -78,7 +78,7 @@ impl FileCache {
         let mut chosen: BTreeMap<&Id, (&Path, &Manifest)> = BTreeMap::new();
         for (path, file) in &self.files {
             problems.extend(file.problems.iter().cloned());
-            for manifest in file.good.manifests.iter() {
+            for manifest in file.good.iter() {
                 match chosen.entry(&manifest.id) {
                     Entry::Vacant(entry) => drop(entry.insert((path, manifest))),
                     Entry::Occupied(first) if first.get().1.object == manifest.object => {}
@@ -108,7 +108,7 @@ impl File {
         let path = path.display();
         let kept = |is_kept| if is_kept { format!(" ({KEPT})") } else { String::new() };
         self.invalid.clear();
-        let has_objects = !self.good.manifests.is_empty();
+        let has_objects = !self.good.is_empty();
         // A redirection empties its file even when the command then fails.
         if has_objects && contents.as_ref().is_ok_and(|contents| contents.is_empty) {
             contents = Err("is empty; delete the file to remove its objects".into());
@@ -121,8 +121,7 @@ impl File {
             }
         };
 
-        let mut before: BTreeMap<_, _> =
-            self.good.manifests.iter().map(|old| (&old.id, old)).collect();
+        let mut before: BTreeMap<_, _> = self.good.iter().map(|old| (&old.id, old)).collect();
         // A bad object without a name may be any that is missing.
         let has_nameless = (contents.objects.iter())
             .any(|object| object.as_ref().is_err_and(|bad| bad.id.name.name.is_empty()));
@@ -149,7 +148,7 @@ impl File {
             ));
             manifests.extend(before.into_values().cloned());
         }
-        self.good = Accepted { manifests: manifests.into() };
+        self.good = manifests.into();
     }
 }
 
@@ -224,7 +223,7 @@ mod tests {
 
         // As 0.1.0 accepted it, and `state.json` holds it.
         let saved = Manifest::read(serde_saphyr::from_str(&valueless).unwrap()).unwrap().unwrap();
-        let file = Accepted { manifests: [saved].into() };
+        let file = Accepted::from([saved]);
         directory.1 = FileCache::new([(directory.0.path().join("web.yaml"), file)].into());
         let snapshot = directory.read();
         assert_eq!(snapshot.store.services.len(), 1);

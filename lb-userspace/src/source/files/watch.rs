@@ -25,6 +25,7 @@ const DEBOUNCE: Duration = Duration::from_millis(50);
 const RESCAN: Duration = Duration::from_secs(5);
 /// The interval between scans without inotify.
 const POLL: Duration = Duration::from_millis(500);
+const WRITTEN: EventKind = EventKind::Access(AccessKind::Close(AccessMode::Write));
 
 /// Reads the manifests now, and again on a thread of its own whenever they change.
 pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snapshot>> {
@@ -32,7 +33,7 @@ pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snaps
     let keep_open = sender.clone();
     let watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
         // Our own reading must not wake us.
-        if !matches!(&event, Ok(event) if event.kind.is_access() && !is_written(event)) {
+        if !matches!(&event, Ok(event) if event.kind.is_access() && event.kind != WRITTEN) {
             let _ = sender.send(event.ok());
         }
     });
@@ -57,10 +58,6 @@ pub fn watch(roots: Vec<PathBuf>, cache: FileCache) -> watch::Receiver<Arc<Snaps
         }
     });
     snapshots
-}
-
-fn is_written(event: &Event) -> bool {
-    event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
 }
 
 struct Scanner {

@@ -1,6 +1,5 @@
 //! The Kubernetes API: as a source of objects, and for the controller's writes.
 
-mod api_health;
 mod document;
 mod informer;
 mod reflector;
@@ -27,10 +26,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// With no `kubeconfig`, as `kubectl` would connect, or else as this pod.
 pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+    let cannot_use = |path: &Path| format!("cannot use --kubeconfig {}", path.display());
     let config = match kubeconfig {
-        Some(path) => read(path)
-            .await
-            .with_context(|| format!("cannot use --kubeconfig {}", path.display()))?,
+        Some(path) => read(path).await.with_context(|| cannot_use(path))?,
         None => Config::infer().await.context("cannot find a cluster; give --kubeconfig")?,
     };
     client(config)
