@@ -61,17 +61,6 @@ impl<'a> Allocations<'a> {
         new
     }
 
-    pub fn finish(mut self) -> Reservations {
-        for (subject, spec) in &mut self.reservations {
-            if let Subject::Address(address) = subject
-                && let Some(pool) = self.rules.pools.iter().find(|pool| pool.contains(*address))
-            {
-                spec.pool.clone_from(&pool.name);
-            }
-        }
-        self.reservations
-    }
-
     pub fn subjects_of(&self, name: &Name) -> Vec<Subject> {
         self.held.get(name).into_iter().flatten().cloned().collect()
     }

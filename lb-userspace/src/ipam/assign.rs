@@ -13,12 +13,10 @@ impl Allocations<'_> {
         let mut assignment = Assignment::default();
         assignment.error = self.fill(service, &mut assignment.warnings).err();
         for subject in self.subjects_of(service.name) {
-            let update =
-                self.extend_ports(service, &subject).and(self.follow_nodes(service, &subject));
-            assignment.error = assignment.error.or(update.err());
-            if let Some(problem) =
-                subject.address().and_then(|address| self.check_pools(service, address).err())
-            {
+            assignment.error = assignment.error.or(self.extend_ports(service, &subject).err());
+            assignment.error = assignment.error.or(self.follow_nodes(service, &subject).err());
+            let Some(address) = subject.address() else { continue };
+            if let Err(problem) = self.check_pools(service, address) {
                 assignment.warnings.push(format!("it keeps its address, though {problem}"));
             }
         }
@@ -30,11 +28,8 @@ impl Allocations<'_> {
         let held = self.subjects_of(name);
         let suiting: Vec<_> =
             held.iter().filter(|subject| self.still_suits(service, subject)).collect();
-        let is_met = |family: &Family| {
-            suiting.iter().any(|subject| subject.family().is_none_or(|own| own == *family))
-        };
-        let lacking: Vec<_> =
-            request.families.iter().copied().filter(|family| !is_met(family)).collect();
+        let mut lacking = request.families.clone();
+        lacking.retain(|&family| !suiting.iter().any(|subject| subject.serves(family)));
         self.check_families(service, warnings)?;
         if lacking.is_empty() {
             return Ok(());
@@ -65,9 +60,8 @@ impl Allocations<'_> {
         // A Service begins whole or not at all. One that is serving takes what it can.
         if errors.is_empty() || held.iter().any(|subject| subject.address().is_some()) {
             for address in found {
-                let is_replaced =
-                    |old: &&Subject| old.family().is_none_or(|old| old == Family::of(address));
-                held.iter().filter(is_replaced).for_each(|old| self.release(old, name));
+                let replaced = held.iter().filter(|old| old.serves(Family::of(address)));
+                replaced.for_each(|old| self.release(old, name));
                 self.take(&Subject::Address(address), service);
             }
         }
@@ -119,7 +113,7 @@ impl Allocations<'_> {
         if subject.address().is_none() && pool.is_none() {
             return Ok(());
         }
-        let mut assignment = Ok(());
+        let mut result = Ok(());
         for &port in &service.request.ports {
             let check = self.check_port(service, subject, port, pool);
             let Some(holder) = self.holder(subject, service.name) else { break };
@@ -128,9 +122,9 @@ impl Allocations<'_> {
             } else {
                 holder.ports.remove(&port);
             }
-            assignment = assignment.and(check);
+            result = result.and(check);
         }
-        assignment
+        result
     }
 
     pub fn check_port(

@@ -106,8 +106,13 @@ pub fn allocate(services: &[ServiceRequest], current: &Reservations, rules: &Rul
     let assignments = active.into_iter().map(|it| (it.name.clone(), allocations.assign(it)));
     let mut assignments = BTreeMap::from_iter(assignments);
 
-    let reservations = allocations.finish();
-    for (subject, spec) in &reservations {
+    let mut reservations = allocations.reservations;
+    for (subject, spec) in &mut reservations {
+        if let Subject::Address(address) = subject
+            && let Some(pool) = rules.pools.iter().find(|pool| pool.contains(*address))
+        {
+            spec.pool.clone_from(&pool.name);
+        }
         for (name, holder) in spec.holders() {
             assignments.entry(name).or_default().grant.add(subject, spec, holder);
         }

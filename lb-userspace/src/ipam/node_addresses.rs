@@ -23,9 +23,8 @@ impl Allocations<'_> {
         }
         let (rules, request) = (self.rules, service.request);
         let pool = self.pools_at(subject).first().copied();
-        let mut addresses = pool
-            .map(|pool| rules.node_vips(pool, &request.nodes, &request.families))
-            .unwrap_or_default();
+        let vips = pool.map(|pool| rules.node_vips(pool, &request.nodes, &request.families));
+        let mut addresses = vips.unwrap_or_default();
         addresses.retain(|&address| !self.reservations.contains_key(&Subject::Address(address)));
         let Some(spec) = self.reservations.get_mut(subject) else { return Ok(()) };
         if pool.is_none() {
@@ -37,12 +36,9 @@ impl Allocations<'_> {
         }
         spec.node_addresses = addresses;
 
-        let has = |family: &Family| {
-            spec.node_addresses.iter().any(|&address| Family::of(address) == *family)
-        };
-        if spec.node_addresses.is_empty()
-            || (request.needs_all_families && !request.families.iter().all(has))
-        {
+        let families: Vec<_> = spec.node_addresses.iter().copied().map(Family::of).collect();
+        let has_all = request.families.iter().all(|family| families.contains(family));
+        if families.is_empty() || (request.needs_all_families && !has_all) {
             return Err(Reason::NoNodes.because(format!(
                 "the nodes that take its traffic lack the addresses that it needs from AddressPool {}; check its \
                  spec.ipFamilies, its node selector, and the label node.kubernetes.io/exclude-from-external-load-balancers",

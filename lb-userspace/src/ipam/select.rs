@@ -20,25 +20,22 @@ impl<'a> Allocations<'a> {
     pub fn find_address(&mut self, service: &ServiceRequest, family: Family) -> Result<IpAddr> {
         let request = service.request;
         if let Some((key, address)) = request.addresses.get(&family) {
-            let explained =
-                |error: Error| error.reason.because(format!("{key}: {}", error.message));
+            let explained = |Error { reason, message }| reason.because(format!("{key}: {message}"));
             return self.check(service, *address).map_err(explained);
         }
         if let PoolChoice::Missing(problem) = &request.pools {
             return Err(Reason::NoPool.because(problem));
         }
-        if self.address_of(service.name, family).is_none()
+        let own = self.address_of(service.name, family);
+        if own.is_none()
             && let Some(previous) = self.previous(service, family)?
         {
             return Ok(previous);
         }
-        let keys =
-            request.sharing.iter().map(|key| (service.name.namespace.as_str(), key.as_str()));
+        let keys = request.sharing.iter().map(|key| (&*service.name.namespace, key.as_str()));
         let sharers = keys.filter_map(|key| self.sharers.get(&key)).flatten();
-        let mut shared = sharers
-            .filter(|&&name| name != service.name)
-            .filter_map(|name| self.address_of(name, family));
-        match shared.find(|&address| Some(address) != self.address_of(service.name, family)) {
+        let mut shared = sharers.filter_map(|name| self.address_of(name, family));
+        match shared.find(|&address| Some(address) != own) {
             Some(address) => self.check_implicit(service, address),
             None => self.first_free(service, family),
         }
@@ -46,9 +43,8 @@ impl<'a> Allocations<'a> {
 
     /// A Service that another balancer served is not renumbered just because a pool is late.
     fn previous(&self, service: &ServiceRequest, family: Family) -> Result<Option<IpAddr>> {
-        let is_candidate = |address: &IpAddr| {
-            Family::of(*address) == family && !self.rules.is_node_address(*address)
-        };
+        let is_candidate =
+            |&it: &IpAddr| Family::of(it) == family && !self.rules.is_node_address(it);
         if let Some(address) = service.in_status.iter().copied().find(is_candidate) {
             let Err(Error { message, .. }) = self.check_implicit(service, address) else {
                 return Ok(Some(address));
@@ -70,10 +66,9 @@ impl<'a> Allocations<'a> {
         if self.is_in_named_pool(service, &Subject::Address(address)) {
             return Ok(address);
         }
-        let problem = format!(
+        Err(Reason::AddressNotAllowed.because(format!(
             "{address} lies outside the pool that the Service names; name the same one as its sharers do, or add the address to it"
-        );
-        Err(Reason::AddressNotAllowed.because(problem))
+        )))
     }
 
     pub fn is_in_named_pool(&self, service: &ServiceRequest, subject: &Subject) -> bool {
@@ -127,12 +122,9 @@ impl<'a> Allocations<'a> {
                 "{address} belongs to {whose}, and no other namespace can have it; choose another"
             ));
         }
-        let shares = |name| {
-            self.services
-                .get(name)
-                .is_some_and(|holder| !holder.request.sharing.is_disjoint(&service.request.sharing))
-        };
-        if let Some(first) = holders.first().filter(|_| !holders.iter().any(shares)) {
+        let mut requests = holders.iter().filter_map(|name| Some(self.services.get(name)?.request));
+        let shares = requests.any(|held| !held.sharing.is_disjoint(&service.request.sharing));
+        if let Some(first) = holders.first().filter(|_| !shares) {
             return Err(format!(
                 "{address} belongs to Service {first}; choose another, or give both the same annotation penstock.dev/sharing-key"
             ));
@@ -199,12 +191,10 @@ impl<'a> Allocations<'a> {
         let in_family = |pool: &&'a AddressPool| {
             pool.ranges.iter().filter(move |range| Family::of(*range.start()) == family)
         };
-        let is_excluded = |pool: &&AddressPool| match service.request.pools {
+        let ServiceRequest { name, request, .. } = *service;
+        let is_excluded = |pool: &&AddressPool| match request.pools {
             PoolChoice::Automatic => !eligible.contains(pool),
-            _ => {
-                !pool.is_open_to(&service.name.namespace)
-                    || (service.request.internal && !pool.internal)
-            }
+            _ => !pool.is_open_to(&name.namespace) || (request.internal && !pool.internal),
         };
         let others = self.rules.pools.iter().map(|pool| &**pool).filter(is_excluded);
         let excluded: Vec<_> =

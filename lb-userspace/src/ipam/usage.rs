@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use itertools::Itertools;
+use lb_common::net::Addr;
 
 use super::Reservations;
 use crate::{
@@ -46,13 +47,7 @@ fn size(pool: &AddressPool) -> u128 {
     let disjoint = ranges.coalesce(|(first, end), (start, last)| {
         if start <= end { Ok((first, end.max(last))) } else { Err(((first, end), (start, last))) }
     });
+    let number = |address: IpAddr| u128::from_be_bytes(Addr::from(address).v6());
     let sizes = disjoint.map(|(first, last)| (number(last) - number(first)).saturating_add(1));
     sizes.fold(0, u128::saturating_add)
-}
-
-fn number(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(v4) => v4.to_bits().into(),
-        IpAddr::V6(v6) => v6.to_bits(),
-    }
 }
