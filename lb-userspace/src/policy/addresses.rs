@@ -1,7 +1,7 @@
 //! Which addresses a Service gets: from files, those that it asks for, and in a cluster, those that
 //! the controller has granted.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use itertools::Itertools;
 use lb_common::net::Family;
@@ -17,12 +17,11 @@ pub fn asked(
     rules: &Rules,
     findings: &mut Vec<Finding>,
 ) -> Vec<IpAddr> {
-    let mut chosen: BTreeMap<_, _> = request.addresses.clone();
+    let mut chosen = request.addresses.clone();
     // A Service exported from a cluster keeps the addresses that it had there.
     for &address in &service.ingress {
-        chosen
-            .entry(Family::of(address))
-            .or_insert(("status.loadBalancer.ingress".into(), address));
+        let key = "status.loadBalancer.ingress";
+        chosen.entry(Family::of(address)).or_insert((key.into(), address));
     }
     let is_picked = |pool: &AddressPool| matches!(&request.pools, PoolChoice::Named(names) if names.contains(&pool.name));
     let mut addresses: Vec<_> = chosen.into_values().collect();
@@ -106,9 +105,8 @@ pub fn no_pool_problem(address: IpAddr, rules: &Rules) -> String {
 
 /// Gives the policy the granted addresses, and leaves it only the granted ports.
 pub fn granted(policy: &mut Policy, grant: &Grant, rules: &Rules, findings: &mut Vec<Finding>) {
-    for (address, whose) in
-        grant.addresses.iter().filter_map(|vip| rules.reserved.get_key_value(vip))
-    {
+    for address in &grant.addresses {
+        let Some(whose) = rules.reserved.get(address) else { continue };
         let problem = format!(
             "its address {address} is also {whose}; renumber that, or delete the AddressReservation to get another"
         );

@@ -16,7 +16,7 @@ use super::{Policy, limits, service::intersection};
 use crate::model::{Frontend, Protocol};
 
 /// The clients that a frontend admits. It is compared by its digest, in constant time.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Eq)]
 pub struct Filter(Arc<([u8; 32], BTreeSet<IpNet>)>);
 
 impl Filter {
@@ -54,8 +54,6 @@ impl PartialEq for Filter {
         self.cmp(other).is_eq()
     }
 }
-
-impl Eq for Filter {}
 
 impl PartialOrd for Filter {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {

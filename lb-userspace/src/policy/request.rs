@@ -17,10 +17,12 @@ use crate::model::{Port, Service};
 
 pub const FIELD: &str = "spec.loadBalancerIP";
 
+/// Each with the key that asks for it.
+type Addresses = BTreeMap<Family, (String, IpAddr)>;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AddressRequest {
-    /// Each with the key that asks for it.
-    pub addresses: BTreeMap<Family, (String, IpAddr)>,
+    pub addresses: Addresses,
     pub pools: PoolChoice,
     /// The names by which it asked for those, whether or not any pool has them.
     pub asked: String,
@@ -66,9 +68,8 @@ impl AddressRequest {
         rules: &Rules,
         findings: &mut Vec<Finding>,
     ) -> Self {
-        let internal = draft.internal.get() == Some(true);
         let addresses = addresses(service, draft, findings);
-        let pools = pools(&draft.pool_selectors, internal, rules, findings);
+        let pools = pools(draft, rules, findings);
         if let PoolChoice::Named(named) = &pools
             && let Some((key, address)) = (addresses.values()).find(|(_, address)| {
                 !rules.pools_of(*address).any(|pool| named.contains(&pool.name))
@@ -85,7 +86,7 @@ impl AddressRequest {
             pools,
             asked: draft.pool_selectors.iter().flat_map(|it| &it.names).join(","),
             has_own_pool_key: draft.pool_selectors.iter().any(|it| it.key.starts_with(PENSTOCK)),
-            internal,
+            internal: draft.internal.get() == Some(true),
             keep: draft.keep.get(),
             sharing: draft.sharing.clone(),
             previous: draft.previous,
@@ -98,11 +99,7 @@ impl AddressRequest {
     }
 }
 
-fn addresses(
-    service: &Service,
-    draft: &Draft,
-    findings: &mut Vec<Finding>,
-) -> BTreeMap<Family, (String, IpAddr)> {
+fn addresses(service: &Service, draft: &Draft, findings: &mut Vec<Finding>) -> Addresses {
     let by_field = service.load_balancer_ip.map(|address| (FIELD.to_owned(), address));
     let mut chosen = BTreeMap::new();
     for (key, address) in draft.requests.iter().chain(&by_field) {
@@ -117,14 +114,10 @@ fn addresses(
 }
 
 /// The first key that picks any pool decides.
-fn pools(
-    pool_selectors: &[PoolSelector],
-    internal: bool,
-    rules: &Rules,
-    findings: &mut Vec<Finding>,
-) -> PoolChoice {
+fn pools(draft: &Draft, rules: &Rules, findings: &mut Vec<Finding>) -> PoolChoice {
+    let internal = draft.internal.get() == Some(true);
     let mut decided: Option<(&str, PoolChoice)> = None;
-    for PoolSelector { key, names, is_required } in pool_selectors {
+    for PoolSelector { key, names, is_required } in &draft.pool_selectors {
         // A public Service in OpenStack names the private network behind its address too.
         let found: BTreeSet<_> = (rules.pools.iter())
             .filter(|pool| *is_required || pool.internal == internal)

@@ -29,10 +29,9 @@ pub fn sharing(draft: &mut Draft, given: Annotation) -> Handled {
 
 /// Whatever its value, the Service can be served meanwhile. So none is refused, here or below.
 pub fn keep(draft: &mut Draft, given: Annotation) -> Handled {
+    let kept = "its address outlives it, as an AddressReservation";
     match values::boolean(given.value) {
-        Ok(true) => {
-            draft.keep.set(given.key, true, "its address outlives it, as an AddressReservation")
-        }
+        Ok(true) => draft.keep.set(given.key, true, kept),
         Ok(false) => draft.keep.set(given.key, false, "its address is released with it"),
         Err(problem) => ignored(problem),
     }

@@ -89,9 +89,8 @@ pub fn by_source(draft: &mut Draft, given: Annotation) -> Handled {
 /// The field that says what the annotation does.
 pub fn session_affinity(draft: &mut Draft, service: &Service) -> Option<Finding> {
     const FIELD: &str = "spec.sessionAffinity";
-    let time = service
-        .affinity_seconds
-        .map_or(Ok(AFFINITY), |seconds| values::seconds(&seconds.to_string(), 1..=86_400));
+    let parse = |seconds: i32| values::seconds(&seconds.to_string(), 1..=86_400);
+    let time = service.affinity_seconds.map_or(Ok(AFFINITY), parse);
     service.affinity.then(|| match time {
         Ok(time) => finding(FIELD, remember(draft, FIELD, Some(time))),
         Err(problem) => finding("spec.sessionAffinityConfig.clientIP.timeoutSeconds", Err(problem)),

@@ -87,11 +87,9 @@ pub fn octavia_connection_limit(draft: &mut Draft, given: Annotation) -> Handled
 }
 
 fn limit(draft: &mut Draft, given: Annotation, most: Option<u32>) -> Handled {
-    let detail = match most {
-        Some(most) => {
-            format!("each frontend takes {most} connections at once, in the whole cluster")
-        }
-        None => "connections are not limited".into(),
+    let Some(count) = most else {
+        return draft.connection_limit.set(given.key, None, "connections are not limited");
     };
+    let detail = format!("each frontend takes {count} connections at once, in the whole cluster");
     draft.connection_limit.set(given.key, most, detail)
 }

@@ -91,14 +91,13 @@ impl Draft {
         self.conflicts(service).into_iter().for_each(|finding| revise(findings, finding));
         let by_type = balancing::is_oci_type(service, "lb").then_some(Balancing::RoundRobin);
         let proxy = self.proxy.get().unwrap_or_default();
+        let forced_mode = self.skipped_by_kube_proxy().map(|_| IpMode::Proxy);
         Policy {
-            addresses: Vec::new(),
             ports: service.ports.clone(),
             balancing: self.balancing.get().or(by_type).unwrap_or_default(),
             affinity: self.affinity.get().flatten(),
             backend_pool: self.backend_pool.clone(),
             source_ranges: self.source_ranges(service),
-            groups: None,
             local: service.local,
             nodes: self.nodes.get().unwrap_or_default(),
             preserve_source: self.preserve_source.get(),
@@ -112,11 +111,9 @@ impl Draft {
                 connect: self.connect.get(),
             },
             connection_limit: self.connection_limit.get().flatten(),
-            ip_mode: match self.skipped_by_kube_proxy() {
-                Some(_) => IpMode::Proxy,
-                None => self.ip_mode.get().unwrap_or_default(),
-            },
+            ip_mode: forced_mode.or(self.ip_mode.get()).unwrap_or_default(),
             health_checks: self.health.health_checks(proxy),
+            ..Policy::default()
         }
     }
 

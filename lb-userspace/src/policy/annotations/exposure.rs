@@ -32,11 +32,8 @@ pub fn ip_mode(draft: &mut Draft, given: Annotation) -> Handled {
 }
 
 pub fn internal(draft: &mut Draft, given: Annotation) -> Handled {
-    let internal = match given.value.trim() {
-        // How AWS's key was first written.
-        "0.0.0.0/0" => true,
-        _ => values::boolean(given.value)?,
-    };
+    // The range is how AWS's key was first written.
+    let internal = given.value.trim() == "0.0.0.0/0" || values::boolean(given.value)?;
     set_internal(draft, given, internal)
 }
 

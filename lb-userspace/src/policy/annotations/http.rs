@@ -162,10 +162,8 @@ impl OciCookie {
             self.is_http_only.unwrap_or(true).then(|| "; HttpOnly".into()),
         ];
         let own = self.cookie_name.as_deref().filter(|&it| it != "*").unwrap_or(OCI_COOKIE);
-        Ok(Cookie::Inserted {
-            name: Some(name(own)?),
-            attributes: attributes.into_iter().flatten().collect(),
-        })
+        let attributes = attributes.into_iter().flatten().collect();
+        Ok(Cookie::Inserted { name: Some(name(own)?), attributes })
     }
 
     pub fn learnt(&self) -> Result<Cookie, String> {

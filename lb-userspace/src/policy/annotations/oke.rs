@@ -21,10 +21,8 @@ pub fn health_check(draft: &mut Draft, given: Annotation) -> Handled {
     if let Some(holder) = draft.health.scheme.key() {
         return ignored(format!("{holder} decides how backends are probed"));
     }
-    let (effect, detail) = health::scheme(draft, given, scheme)?;
-    if effect != Effect::Honoured {
-        return Ok((effect, detail));
-    }
+    let handled = health::scheme(draft, given, scheme);
+    let Ok((Effect::Honoured, detail)) = handled else { return handled };
 
     let (mut details, mut is_whole) = (vec![detail], true);
     for (name, value) in fields.iter().filter(|(name, value)| !is_unset(name, value)) {

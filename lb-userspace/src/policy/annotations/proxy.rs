@@ -68,12 +68,11 @@ pub fn switch(draft: &mut Draft, given: Annotation, version: Version) -> Handled
     let listed: BTreeSet<u16> = values::list(given.value).flat_map(str::parse).collect();
     let lists_all = values::list(given.value).any(|item| item == "*");
     let mut tcp = given.service.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
+    let is_on_for_all = tcp.all(|port| lists_all || listed.contains(&port.port));
     match values::boolean(given.value) {
         Ok(false) => honoured("it does not ask for a PROXY header"),
         Ok(true) => send(draft, given, version),
-        Err(_) if tcp.all(|port| lists_all || listed.contains(&port.port)) => {
-            send(draft, given, version)
-        }
+        Err(_) if is_on_for_all => send(draft, given, version),
         Err(_) => Err(format!(
             "{given} is not valid, since all TCP ports of a Service get the header or none does; write \"true\", \"*\" or \"false\", or split the Service"
         )),

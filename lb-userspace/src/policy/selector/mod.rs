@@ -113,14 +113,13 @@ impl Test {
     }
 
     fn passes(&self, value: Option<&String>) -> bool {
+        let number = || value?.parse::<i64>().ok();
         match self {
             Self::Present => value.is_some(),
             Self::Absent => value.is_none(),
             Self::In(values) => value.is_some_and(|value| values.contains(value)),
             Self::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
-            Self::Compares(order, bound) => value
-                .and_then(|value| value.parse::<i64>().ok())
-                .is_some_and(|number| number.cmp(bound) == *order),
+            Self::Compares(order, bound) => number().is_some_and(|it| it.cmp(bound) == *order),
         }
     }
 }
