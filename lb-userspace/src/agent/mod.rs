@@ -103,24 +103,14 @@ pub async fn run(options: Options) -> Result<()> {
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
     let sizes = Sizes::for_start(&objects.borrow().store, options.limits.ceiling());
-    let (limits, timers) = ((&options.limits, sizes), options.timers);
-    let mut bpf =
-        Bpf::load(pins, options.attach, limits, preallocated, timers, options.trace_packets)?;
-    bpf.histories.clone_from(&checkpoint.histories);
-    let ((gc_settings, gc), neighbours) = (bpf.flow_gc(timers)?.start(), bpf.neighbour_events()?);
-
+    
     let outputs = Outputs {
         peer_addresses: watch::Sender::new(membership.peer_addresses()),
         ..Outputs::default()
     };
-    let serving = api::peer::serve(outputs.endpoint.subscribe(), handle);
-    shutdown::spawn_critical("the server for other agents' requests", serving);
     let (mut host, installed) =
         netlink::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
     let exported = installed.borrow().iter().filter_map(Entry::as_export).collect();
-    let announcer = Announcer::new(options.announce_interval)?;
-    let (health_checker, health) = HealthChecker::new();
-
     let config = Config {
         interfaces: options.interfaces.clone(),
         route_table: options.route_table,
@@ -128,11 +118,27 @@ pub async fn run(options: Options) -> Result<()> {
         ceiling: options.limits.ceiling(),
     };
     let inputs = (objects.borrow_and_update().clone(), host.borrow_and_update().clone());
-    let peers = watch::channel(Arc::default()).1;
+    let (histories, is_draining) = (checkpoint.histories.clone(), checkpoint.is_draining);
     let inheritance = Inheritance { checkpoint, exported, has_just_booted };
+    let mut core = Core::new(config, membership, inputs, inheritance);
+
+    // Thousands of Services take a while to evaluate, which is done while the programs load.
+    let evaluating = spawn_blocking(move || core.diff_inputs(Instant::now()).map(|()| core));
+    let (limits, timers) = ((&options.limits, sizes), options.timers);
+    let bpf = Bpf::load(pins, options.attach, limits, preallocated, timers, options.trace_packets);
+    let core = evaluating.await?;
+    let (mut bpf, core) = (bpf?, core?);
+    bpf.histories = histories;
+
+    let ((gc_settings, gc), neighbours) = (bpf.flow_gc(timers)?.start(), bpf.neighbour_events()?);
+    let serving = api::peer::serve(outputs.endpoint.subscribe(), handle);
+    shutdown::spawn_critical("the server for other agents' requests", serving);
+    let announcer = Announcer::new(options.announce_interval)?;
+    let (health_checker, health) = HealthChecker::new();
+    let peers = watch::channel(Arc::default()).1;
     let mut agent = Agent {
-        draining_since: inheritance.checkpoint.is_draining.then(bpf::now),
-        core: Core::new(config, membership, inputs, inheritance),
+        draining_since: is_draining.then(bpf::now),
+        core,
         dataplane: Dataplane::new(bpf, announcer, (netlink, installed.clone()), gc_settings),
         listener: HttpListener::new(&options.http, state_dir),
         checkpoints: CheckpointWriter::new(state_dir.clone()),

@@ -88,7 +88,7 @@ impl Checkpoint {
             _ => None,
         };
         let file = |(path, _, documents): (String, _, Vec<Value>)| {
-            (path.into(), Accepted { manifests: documents.into_iter().filter_map(read).collect() })
+            (path.into(), documents.into_iter().filter_map(read).collect())
         };
         Ok(Self {
             files: format.files.into_iter().map(file).collect(),
@@ -112,7 +112,17 @@ impl Checkpoint {
         });
         let format = Format {
             version: VERSION,
+<<<<<<< ours
             files: files.collect(),
+=======
+            files: self
+                .files
+                .iter()
+                .map(|(path, file)| {
+                    (path.display().to_string(), String::new(), file.iter().collect())
+                })
+                .collect(),
+>>>>>>> theirs
             cluster: self.cluster.iter().collect(),
             stale_since: self.stale_since,
             served: self.served.values().map(|service| service.document.clone()).collect(),
@@ -169,7 +179,7 @@ mod tests {
         let fixture = include_str!("../../../tests/fixtures/state-v1.json");
         let saved = Checkpoint::parse(fixture.as_bytes()).unwrap();
         let counts = [
-            saved.files.values().map(|file| file.manifests.len()).sum(),
+            saved.files.values().map(|file| file.len()).sum(),
             saved.served.len(),
             saved.histories.len(),
             saved.reports.len(),

@@ -31,7 +31,8 @@ impl Inputs {
 }
 
 impl Core {
-    pub(super) fn diff_inputs(&mut self, now: Instant) -> Result<(), Problem> {
+    /// The first step of [`Core::poll`], which yields nothing.
+    pub fn diff_inputs(&mut self, now: Instant) -> Result<(), Problem> {
         let before = replace(&mut self.seen, self.inputs.clone());
         let Inputs { objects, host, peers } = self.inputs.clone();
         let is_stale = replace(&mut self.pending.review_node, false)
