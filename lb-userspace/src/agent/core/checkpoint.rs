@@ -107,22 +107,13 @@ impl Checkpoint {
     }
 
     pub fn write(self, out: impl Write) -> io::Result<()> {
-        let files = self.files.iter().map(|(path, file)| {
-            (path.display().to_string(), String::new(), file.manifests.iter().collect())
-        });
+        let files = self
+            .files
+            .iter()
+            .map(|(path, file)| (path.display().to_string(), String::new(), file.iter().collect()));
         let format = Format {
             version: VERSION,
-<<<<<<< ours
             files: files.collect(),
-=======
-            files: self
-                .files
-                .iter()
-                .map(|(path, file)| {
-                    (path.display().to_string(), String::new(), file.iter().collect())
-                })
-                .collect(),
->>>>>>> theirs
             cluster: self.cluster.iter().collect(),
             stale_since: self.stale_since,
             served: self.served.values().map(|service| service.document.clone()).collect(),
