@@ -103,7 +103,7 @@ pub async fn run(options: Options) -> Result<()> {
     let pins = Pins::prepare(&options.pins.pin_dir)?;
     let _pin_lock = preflight::lock(pins.dir())?;
     let sizes = Sizes::for_start(&objects.borrow().store, options.limits.ceiling());
-    
+
     let outputs = Outputs {
         peer_addresses: watch::Sender::new(membership.peer_addresses()),
         ..Outputs::default()
