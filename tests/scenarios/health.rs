@@ -54,6 +54,17 @@ fn a_silent_pod_leaves_after_its_retries_and_returns_with_hysteresis(attach: Att
     );
     wait_for_state(&lab, silent, "healthy");
     assert_served_by(&lab, &[a, silent, c]);
+
+    // If every health check fails, the Ready pods stay in use. These rules bar the nodes alone.
+    for pod in [a, silent, c] {
+        pod.block("ip saddr 10.244.0.0/16 tcp dport 8080 drop; ip6 saddr fd00::/16 tcp dport 8080");
+    }
+    [a, silent, c].into_iter().for_each(|pod| wait_for_state(&lab, pod, "unhealthy"));
+    assert_served_by(&lab, &[a, silent, c]);
+    for agent in lab.agents() {
+        let warning = "all its backends failing";
+        assert!(agent.describe().contains(warning) && agent.log().contains(warning));
+    }
 }
 
 #[scenario(native)]
