@@ -83,13 +83,20 @@ fn violations(module: &str, code: &str) -> Vec<String> {
     refused.map(|path| format!("{module} uses {path}")).collect()
 }
 
+/// Whether a directory's own module declares this one under `#[cfg(test)]`.
+fn is_for_tests(dir: &Path, name: &str) -> bool {
+    let parents = [dir.join("mod.rs"), dir.join("lib.rs"), dir.with_extension("rs")];
+    let code = String::from_iter(parents.iter().filter_map(|it| fs::read_to_string(it).ok()));
+    ["", "pub "].iter().any(|it| code.contains(&format!("#[cfg(test)]\n{it}mod {name};")))
+}
+
 fn check(dir: &Path, parents: &[&str]) -> Vec<String> {
     let each = |entry: std::io::Result<fs::DirEntry>| {
         let path = entry.unwrap().path();
         let module = match path.file_stem().unwrap().to_str().unwrap() {
             "lib" | "main" => return Vec::new(),
-            // These are compiled only for tests.
-            "crds" | "fuzz" | "layers" | "reference" | "simulation" | "tests" => return Vec::new(),
+
+            name if is_for_tests(dir, name) => return Vec::new(),
             "mod" => parents.to_vec(),
             name => [parents, &[name]].concat(),
         };
