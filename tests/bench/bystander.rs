@@ -20,7 +20,7 @@ const CHUNK: usize = 1 << 17;
 
 pub fn run() -> Table {
     let mut table = Table::new(
-        "Gbit/s of one TCP stream that is not ours, with both ends on one processor",
+        "Gbit/s of one TCP stream that is not ours, with both ends on one CPU",
         ["Penstock", "empty program", "ratio"],
     );
     for (attach, name, chunks) in [(Attach::Native, "native XDP", 128), (Attach::Tc, "tc", 1024)] {

@@ -37,12 +37,12 @@ pub fn run() -> Table {
 
     let mut table = Table::new(
         "Millions of packets a second, the feeder's work included",
-        ["one processor", "two", "ratio"],
+        ["one CPU", "two", "ratio"],
     );
     let mut feeders = [Feeder::of(node), Feeder::of(node)];
     for (name, mut load, clients, millions) in [
         ("not ours", Load::segments(node, node.addresses[0], Expected::Untouched), 1_000, 20),
-        ("steer", Load::segments(node, ROUTED_VIPS[0], Expected::Wrapped), 1_000, 12),
+        ("steer", Load::segments(node, ROUTED_VIPS[0], Expected::Encapsulated), 1_000, 12),
         ("deliver", Load::datagrams(node, VIPS[0], translated), 1_000, 4),
         ("deliver a SYN flood", Load::syns(node, VIPS[0], translated), 1 << 27, 1),
     ] {

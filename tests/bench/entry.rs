@@ -28,7 +28,7 @@ const PACKETS: u64 = 16 * WINDOW;
 const PAYLOAD: usize = 22;
 /// The length of a frame, bare and in the tunnel.
 const BARE: u32 = 64;
-const WRAPPED: u32 = 124;
+const ENCAPSULATED: u32 = 124;
 /// A driver, too, hands over up to 64 packets at a time.
 const BURST: u64 = 32;
 const SENDER: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 77);
@@ -84,7 +84,7 @@ pub fn run() -> Table {
     };
     let vip = ROUTED_VIPS[0].to_string();
     let contestants = [
-        (ours, &*vip, sink("sink", (&lab.switch, "n1-port"), WRAPPED, "192.0.2.12")),
+        (ours, &*vip, sink("sink", (&lab.switch, "n1-port"), ENCAPSULATED, "192.0.2.12")),
         (xdp_floor, "203.0.113.4", sink("sink", (xdp_floor, "eth0"), BARE, "203.0.113.4")),
         (theirs, "203.0.113.3", sink("sink_tc", (&lab.switch, "n3-port"), BARE, "10.244.2.100")),
         (tc_floor, "203.0.113.5", sink("sink_tc", (tc_floor, "eth0"), BARE, "203.0.113.5")),

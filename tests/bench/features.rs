@@ -77,7 +77,7 @@ fn serve(setup: &Setup, asked: &Receiver<usize>, answer: &Sender<f64>) {
     }
 
     let loads = [
-        Load::segments(node, ROUTED_VIPS[0], Expected::Wrapped).clients(0, 10_000),
+        Load::segments(node, ROUTED_VIPS[0], Expected::Encapsulated).clients(0, 10_000),
         Load::datagrams(node, VIPS[0], Expected::Translated(near[0].addresses[0])),
         Load::segments(node, node.addresses[0], Expected::Untouched).clients(0, 10_000),
     ];

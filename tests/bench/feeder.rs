@@ -25,7 +25,7 @@ const XDP_TX: u32 = 3;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Expected {
     /// Sent out, whole, behind new headers.
-    Wrapped,
+    Encapsulated,
     Untouched,
     /// Passed on, to this address.
     Translated(IpAddr),
@@ -138,7 +138,7 @@ impl Feeder {
             last[at..at + 4].copy_from_slice(&cycle.address().to_be_bytes());
         }
         let is_right = match load.expected {
-            Expected::Wrapped => {
+            Expected::Encapsulated => {
                 destination(&out) != destination(&last) && out.ends_with(&last[ETHERNET_LEN..])
             }
             Expected::Untouched => out == last,
@@ -147,7 +147,7 @@ impl Feeder {
         assert!(is_right, "{out:02x?}");
         let encapsulated = (XDP_TX, u64::from(load.repeats) - 1);
         let expected =
-            if load.expected == Expected::Wrapped { encapsulated } else { (XDP_PASS, 0) };
+            if load.expected == Expected::Encapsulated { encapsulated } else { (XDP_PASS, 0) };
         assert_eq!((verdict, feed.grown), expected);
         nanoseconds
     }

@@ -23,9 +23,9 @@ const ROWS: [&str; 8] = [
     "held, and each delivered to",
     "kernel maps, MiB",
     "agent's peak, MiB",
-    "% of a processor for sweeping them",
+    "% of a CPU for the flow GC",
     "`penstock flows` finds one among them, s",
-    "from the last reset until all are swept, s",
+    "from the last reset until all are removed, s",
     "the agent's answers meanwhile, ms",
     "the slowest, ms",
 ];
@@ -79,12 +79,12 @@ fn measure(flows: u32) -> [Figure; 8] {
     assert_eq!(agent.json(&["flows", "--host", &FIRST_CLIENT.to_string()]).1["matched"], 1);
     let listing = began.elapsed().as_secs_f64();
 
-    let mut sweeping = Duration::ZERO;
+    let mut removal = Duration::ZERO;
     let answers = answer_times(agent, || {
         for_each(&|way| pass(&ingress, way, "R", 1, 0));
         let began = Instant::now();
         wait_for_a_count(0);
-        sweeping = began.elapsed();
+        removal = began.elapsed();
     });
     lab.assert_no_drops_but(&[]);
     let peak = mebibytes(agent.process("VmHWM"));
@@ -94,7 +94,7 @@ fn measure(flows: u32) -> [Figure; 8] {
         peak.into(),
         share,
         listing.into(),
-        sweeping.as_secs_f64().into(),
+        removal.as_secs_f64().into(),
         answers,
         answers.highest.into(),
     ]

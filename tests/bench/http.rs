@@ -92,7 +92,7 @@ pub fn run() -> Table {
         ),
     ];
 
-    let mut table = Table::new("An HTTP pool on one processor", ["Penstock", "HAProxy", "ratio"]);
+    let mut table = Table::new("An HTTP pool on one CPU", ["Penstock", "HAProxy", "ratio"]);
     for (name, service, persistence, path) in settings {
         ours.agent.apply(&service.ask("persistence", name));
         let server = |pod: &lab::Pod| {

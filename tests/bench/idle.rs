@@ -39,7 +39,7 @@ pub fn run() -> Table {
     let each = |read: fn(&Agent) -> u64| agents.iter().map(|it| mebibytes(read(it))).collect();
     Table::new("Three idle agents with 10 dual-stack Services, at default settings", ["each"])
         .with_rows(
-            ["% of a processor", "resident, MiB", "kernel maps, MiB"],
+            ["% of a CPU", "resident, MiB", "kernel maps, MiB"],
             &[[cpu_share(agents), each(|it| it.process("VmRSS")), each(Agent::map_memory)]],
         )
 }

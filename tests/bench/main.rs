@@ -145,7 +145,7 @@ fn pin() {
 fn cpus<const N: usize>() -> [usize; N] {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
     let mut allowed = (0..CpuSet::count()).rev().filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-    std::array::from_fn(|_| allowed.next().expect("there are too few processors"))
+    std::array::from_fn(|_| allowed.next().expect("there are too few CPUs"))
 }
 
 fn pin_on(cpu: usize) {

@@ -1,6 +1,6 @@
 //! What a request and its reply cost in all the programs that they meet.
 //!
-//! A tc program cannot be fed in a loop, since the kernel remembers that it has wrapped a packet. So
+//! A tc program cannot be fed in a loop, since the kernel remembers that it has encapsulated a packet. So
 //! here each packet is a system call of its own, within which the kernel times the program.
 
 use std::net::{IpAddr, SocketAddr};

@@ -48,9 +48,9 @@ pub fn run(peer: Option<(&str, &Path)>) -> Table {
         Feeder::for_program(&program, node)
     });
 
-    let steered = Load::segments(node, ROUTED_VIPS[0], Expected::Wrapped);
+    let steered = Load::segments(node, ROUTED_VIPS[0], Expected::Encapsulated);
     let foreign = Load::segments(node, node.addresses[0], Expected::Untouched);
-    let flood = Load::syns(node, ROUTED_VIPS[0], Expected::Wrapped);
+    let flood = Load::syns(node, ROUTED_VIPS[0], Expected::Encapsulated);
     let loads = [
         ("1 flow", steered.clone()),
         ("10,000 flows", steered.clients(0, 10_000)),

@@ -140,6 +140,6 @@ fn punt(frame: impl Frame, packet: &Packet, action: PuntAction, mtu: u32) -> Out
         frame,
         &PuntHeader { key, device, len, mtu, action, is_egress, zero: [0; 2] },
     )?;
-    maps::count_event(Event::Parked);
+    maps::count_event(Event::Punted);
     Ok(Verdict::Punt)
 }

@@ -5,7 +5,7 @@
 
 use super::{
     actions,
-    deliver::{self, Then},
+    deliver::{self, AfterNat},
     flow_lookup,
 };
 use crate::{
@@ -86,7 +86,7 @@ pub fn receive<A: Forwarder>(
         let mut next = step;
         match flow_lookup::next_node(packet, frontend, arrival, &mut next) {
             Some(path) if flow_lookup::rate_limit(next).allows() => {
-                maps::count_event(Event::Asked);
+                maps::count_event(Event::Queried);
                 return actions.encapsulate(packet, &Message::new(Kind::QUERY, next, path, hash));
             }
             // TCP sends the segment again. A datagram would be lost, and is most likely a first.
@@ -177,7 +177,7 @@ impl<F: Frame> Forwarder for F {
 
     #[inline(always)]
     fn deliver(self, packet: &Packet, entry: &mut FlowEntry) -> Outcome {
-        deliver::translate(self, packet, entry, Then::Pass)
+        deliver::translate(self, packet, entry, AfterNat::Pass)
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ subprogram!(dispatch(tc, packet: &Packet, entry: &FlowEntry) -> Outcome);
 
 /// Where a packet goes once it is translated.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Then {
+pub enum AfterNat {
     /// On in the direction that it was going.
     Pass,
     /// Back the way that it came.
@@ -28,7 +28,7 @@ pub fn translate<F: Frame>(
     frame: F,
     packet: &Packet,
     entry: &mut FlowEntry,
-    then: Then,
+    then: AfterNat,
 ) -> Outcome {
     let may_need_tc = entry.needs_tc() || maps::is_multihomed();
     if F::XDP
@@ -66,11 +66,11 @@ pub fn translate<F: Frame>(
 
     if let Some(frame) = frame.tc().filter(|_| may_need_tc) {
         set_mark(frame, packet, entry);
-        if then == Then::Pass {
+        if then == AfterNat::Pass {
             return dispatch::call(frame, packet, entry);
         }
     }
-    if then == Then::Pass {
+    if then == AfterNat::Pass {
         return Ok(Verdict::Translated);
     }
     headers::swap_macs::call(frame, packet.family).map(|()| Verdict::Tx)

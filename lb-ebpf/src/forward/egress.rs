@@ -2,7 +2,7 @@
 
 use super::{
     actions::{or_drop, pass_or_hold},
-    deliver::{self, Then},
+    deliver::{self, AfterNat},
     hairpin::{self, Client},
     host_flows, multihoming, relay,
 };
@@ -69,7 +69,7 @@ pub fn reply(frame: Tc, packet: &Packet, entry: &mut FlowEntry) -> Outcome {
     if packet.is_syn_ack() && packet.is_tcp() && entry.origin == Origin::OUTSIDE {
         nat::clamp_mss_to_tunnel(frame, packet)?;
     }
-    let then = if entry.origin.keeps_source() { Then::Pass } else { Then::Tx };
+    let then = if entry.origin.keeps_source() { AfterNat::Pass } else { AfterNat::Tx };
     deliver::translate(frame, packet, entry, then)
 }
 

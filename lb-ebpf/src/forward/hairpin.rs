@@ -6,7 +6,7 @@
 use super::{
     actions::{encapsulate, or_drop, reject},
     admit, counted,
-    deliver::{self, Then},
+    deliver::{self, AfterNat},
     egress, flow_lookup, host_flows, is_ours_without_frontend, no_frontend,
 };
 use crate::{
@@ -177,9 +177,9 @@ fn unknown_flow(frame: Tc, packet: &Packet, client: Client, hash: FlowHash) -> O
 #[inline(always)]
 fn translate(frame: Tc, packet: &Packet, entry: &mut FlowEntry, client: Client) -> Outcome {
     let then = match (client, entry.origin) {
-        (Client::Host, _) | (_, Origin::ITSELF) => Then::Tx,
+        (Client::Host, _) | (_, Origin::ITSELF) => AfterNat::Tx,
         (Client::Pod, Origin::HOST) => return Ok(Verdict::PassToTc),
-        (Client::Pod, _) => Then::Pass,
+        (Client::Pod, _) => AfterNat::Pass,
     };
     deliver::translate(frame, packet, entry, then)
 }

@@ -152,13 +152,13 @@ fn make_room<F: Frame>(
     fields: &Fields,
 ) -> Result {
     if F::XDP {
-        return frame.grow(tunnel::overhead(outer), Growth::Tunnel(outer));
+        return frame.grow(tunnel::overhead(outer), RoomKind::Tunnel(outer));
     }
     let sender = frame.read::<Ethernet>(0)?.src;
     // Behind a veth, the kernel would still have the packet marked as encapsulated, and refuse to
     // resize it. The mark is not needed: a veth finishes no checksum, and this is no GSO packet.
     let is_opaque = fields.may_grow.is_set() && path.is_veth.is_set() && frame.gso_size() == 0;
-    let growth = if is_opaque { Growth::Opaque } else { Growth::Tunnel(outer) };
+    let growth = if is_opaque { RoomKind::Opaque } else { RoomKind::Tunnel(outer) };
     frame.grow(overhead(outer, packet), growth)?;
     if packet.ingress_hop_len == 0 {
         return Ok(());

@@ -126,7 +126,7 @@ fn error(frame: impl Frame, packet: &Packet, reason: Reason, mtu: u32) -> Result
     let protocol = if family.is_v4() { Protocol::ICMP } else { Protocol::ICMPV6 };
     let ip = Ip::answering(packet, protocol, ICMP_LEN + 4 * words);
     frame.set_len(IP + 4 * words);
-    frame.grow(family.header_len() + ICMP_LEN, Growth::Opaque)?;
+    frame.grow(family.header_len() + ICMP_LEN, RoomKind::Opaque)?;
     frame.write(0, ethernet)?;
     ip.write(frame)?;
     frame.write(ip.payload(), icmp)?;

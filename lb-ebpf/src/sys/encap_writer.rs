@@ -10,7 +10,7 @@ use lb_common::{
     wire::tunnel::{self, EncapTemplate},
 };
 
-use super::{Aligned, IP, Wire};
+use super::{Aligned, IP, PlainData};
 
 pub struct EncapWriter {
     start: *mut u8,
@@ -46,7 +46,7 @@ impl EncapWriter {
     /// `at` counts from the frame's start. A value that would be out of bounds or misaligned there
     /// is left out; with constants, that check costs nothing.
     #[inline(always)]
-    pub fn fill<T: Wire>(&self, at: u32, value: T) {
+    pub fn fill<T: PlainData>(&self, at: u32, value: T) {
         const { assert!(size_of::<T>() <= 2 || size_of::<T>().is_multiple_of(4)) };
         let value = Aligned(value);
         let from = from_ref(&value).cast();

@@ -5,7 +5,7 @@ use core::{ffi::c_void, mem::MaybeUninit};
 use aya_ebpf::{bindings::bpf_fib_lookup as Params, helpers::generated::bpf_fib_lookup};
 use lb_common::wire::tunnel::EncapTemplate;
 
-use super::{EncapWriter, Wire, prelude::*};
+use super::{EncapWriter, PlainData, prelude::*};
 
 /// An Ethernet frame at some hook. Offsets count from its first byte.
 ///
@@ -56,9 +56,9 @@ pub trait Frame: Copy {
     /// The payload of each segment if this is a GRO or GSO packet, and otherwise zero.
     fn gso_size(self) -> u32;
 
-    fn read<T: Wire>(self, at: u32) -> Result<T>;
+    fn read<T: PlainData>(self, at: u32) -> Result<T>;
 
-    fn write<T: Wire>(self, at: u32, value: T) -> Result;
+    fn write<T: PlainData>(self, at: u32, value: T) -> Result;
 
     /// Writes the tunnel's outer headers from a template, into room that the frame already has.
     fn write_encap(
@@ -69,7 +69,7 @@ pub trait Frame: Copy {
     ) -> Result;
 
     /// Makes room between the Ethernet and IP headers. The Ethernet header must be written anew.
-    fn grow(self, by: u32, kind: Growth) -> Result;
+    fn grow(self, by: u32, kind: RoomKind) -> Result;
 
     /// Takes the tunnel's outer headers off a packet. The Ethernet header must be written anew.
     fn remove_encap(self, len: u32, outer: Family, inner: Family) -> Result;
@@ -87,7 +87,7 @@ pub trait Frame: Copy {
 
 /// What the kernel is told of the room that a frame grows by.
 #[derive(Clone, Copy)]
-pub enum Growth {
+pub enum RoomKind {
     /// For the headers of a tunnel over this family. Told of them, the kernel can segment and
     /// checksum the packet inside, but will never change its length again.
     Tunnel(Family),

@@ -65,20 +65,37 @@ pub const ICMP_LEN: u32 = size_of::<Icmpv4Hdr>() as u32;
 /// # Safety
 ///
 /// It must have no padding, and any bytes must make a valid value.
-pub unsafe trait Wire: Copy {}
+pub unsafe trait PlainData: Copy {}
 
-macro_rules! wire {
+macro_rules! plain_data {
     ($($type:ty),+) => {$(
         // SAFETY: each is `repr(C)` and made of integers with no gap between them.
-        unsafe impl Wire for $type {}
+        unsafe impl PlainData for $type {}
     )+};
 }
 
-wire!(u8, u32, Addr, Port, LookupStep, Ethernet, TcpHeader, tunnel::Header, IngressHop, Claim);
-wire!(Aligned<ArpHdr>, Aligned<Ipv4Hdr>, Aligned<Ipv6Hdr>, Aligned<Icmpv4Hdr>, Aligned<UdpHdr>);
+plain_data!(
+    u8,
+    u32,
+    Addr,
+    Port,
+    LookupStep,
+    Ethernet,
+    TcpHeader,
+    tunnel::Header,
+    IngressHop,
+    Claim
+);
+plain_data!(
+    Aligned<ArpHdr>,
+    Aligned<Ipv4Hdr>,
+    Aligned<Ipv6Hdr>,
+    Aligned<Icmpv4Hdr>,
+    Aligned<UdpHdr>
+);
 
 // SAFETY: an array adds no padding to its elements.
-unsafe impl<T: Wire, const N: usize> Wire for [T; N] {}
+unsafe impl<T: PlainData, const N: usize> PlainData for [T; N] {}
 
 /// Lets the compiler move a header that is declared as bytes by words, inside a `Result` too.
 #[derive(Clone, Copy)]

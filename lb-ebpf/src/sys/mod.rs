@@ -24,8 +24,8 @@ pub(crate) use self::subprograms::subprogram;
 pub use self::{
     encap_writer::EncapWriter,
     flow_maps::{FlowTable, LruEntry, reverse_entry},
-    frame::{ChecksumDelta, Frame, Growth},
-    headers::{Aligned, Ethernet, ICMP_LEN, IP, TcpHeader, UDP_LEN, Wire, ether_type},
+    frame::{ChecksumDelta, Frame, RoomKind},
+    headers::{Aligned, Ethernet, ICMP_LEN, IP, PlainData, TcpHeader, UDP_LEN, ether_type},
     rate_limit::RateLimit,
     tc::{Direction, Tc},
     xdp::Xdp,

@@ -35,7 +35,7 @@ pub use network_types::{
 };
 
 pub(crate) use crate::sys::{
-    self, Aligned, ChecksumDelta, Direction, Ethernet, Frame, Growth, ICMP_LEN, IP, LruEntry,
-    Outcome, PASS, RateLimit, Result, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type, maps,
-    reverse_entry, subprogram,
+    self, Aligned, ChecksumDelta, Direction, Ethernet, Frame, ICMP_LEN, IP, LruEntry, Outcome,
+    PASS, RateLimit, Result, RoomKind, Selection, Tc, TcpHeader, UDP_LEN, Verdict, ether_type,
+    maps, reverse_entry, subprogram,
 };

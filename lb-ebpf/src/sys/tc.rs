@@ -22,7 +22,7 @@ use aya_ebpf::{
 };
 use lb_common::wire::tunnel::EncapTemplate;
 
-use super::{EncapWriter, Wire, prelude::*, succeeded};
+use super::{EncapWriter, PlainData, prelude::*, succeeded};
 
 const PACKET_HOST: u32 = 0;
 
@@ -224,7 +224,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn read<T: Wire>(self, at: u32) -> Result<T> {
+    fn read<T: PlainData>(self, at: u32) -> Result<T> {
         let mut value = Aligned(MaybeUninit::<T>::uninit());
         let (to, len) = (value.0.as_mut_ptr().cast(), size_of::<T>() as u32);
         // SAFETY: on success the helper has filled all of `value`, and any bytes make a `T`.
@@ -237,7 +237,7 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn write<T: Wire>(self, at: u32, value: T) -> Result {
+    fn write<T: PlainData>(self, at: u32, value: T) -> Result {
         let value = Aligned(value);
         let (from, len) = ((&raw const value.0).cast(), size_of::<T>() as u32);
         // SAFETY: `from` points to `len` initialised bytes, and the helper checks `at`.
@@ -262,13 +262,13 @@ impl Frame for Tc {
     }
 
     #[inline(always)]
-    fn grow(self, by: u32, kind: Growth) -> Result {
+    fn grow(self, by: u32, kind: RoomKind) -> Result {
         let flags = match kind {
-            Growth::Tunnel(Family::V4) => {
+            RoomKind::Tunnel(Family::V4) => {
                 BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
             }
-            Growth::Tunnel(_) => BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
-            Growth::Opaque => 0,
+            RoomKind::Tunnel(_) => BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
+            RoomKind::Opaque => 0,
         };
         self.resize(by as i32, flags)
     }

@@ -12,7 +12,7 @@ use aya_ebpf::{
 };
 use lb_common::wire::tunnel::EncapTemplate;
 
-use super::{EncapWriter, Wire, prelude::*, succeeded};
+use super::{EncapWriter, PlainData, prelude::*, succeeded};
 
 #[derive(Clone, Copy)]
 pub struct Xdp {
@@ -148,7 +148,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn read<T: Wire>(self, at: u32) -> Result<T> {
+    fn read<T: PlainData>(self, at: u32) -> Result<T> {
         let place = self.pointer::<T>(at)?;
         let mut value = Aligned(MaybeUninit::uninit());
         // SAFETY: `place` lies within the frame, and any bytes make a `T`.
@@ -159,7 +159,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn write<T: Wire>(self, at: u32, value: T) -> Result {
+    fn write<T: PlainData>(self, at: u32, value: T) -> Result {
         let (place, value) = (self.pointer::<T>(at)?, Aligned(value));
         if size_of::<T>() % 4 == 2 {
             // As a block, it would be put together on the stack in halves and read back in words.
@@ -190,7 +190,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn grow(self, by: u32, _: Growth) -> Result {
+    fn grow(self, by: u32, _: RoomKind) -> Result {
         self.move_start(-(by as i32))
     }
 

@@ -76,7 +76,7 @@ impl Agent {
             nodes: nodes.collect(),
             host: node.host.clone(),
             links: node.links.clone(),
-            pins: self.dataplane.bpf.pins.clone(),
+            pins: self.dataplane.bpf().pins.clone(),
         }
     }
 }

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     api::peer::AgentEndpoint,
     cluster::{MemberList, NodeState, Peers},
-    dataplane::{Dataplane, announce::unix_time, bpf::gc::GcReport, netlink::Installed},
+    dataplane::{Dataplane, announce::unix_time, bpf::gc::GcReport, netlink::InstalledEntries},
     health::{CheckResult, HealthChecker},
     model::{Host, Problem, Snapshot, cause},
     monitoring::Watchdog,
@@ -58,7 +58,7 @@ pub struct Agent {
 pub struct Sources {
     pub objects: watch::Receiver<Arc<Snapshot>>,
     pub host: watch::Receiver<Arc<Host>>,
-    pub installed: watch::Receiver<Installed>,
+    pub installed: watch::Receiver<InstalledEntries>,
     pub peers: watch::Receiver<Arc<Peers>>,
     pub health: mpsc::Receiver<CheckResult>,
     pub gc: watch::Receiver<GcReport>,
@@ -105,7 +105,7 @@ impl Agent {
                 }
                 _ = election_ticks.tick(), if self.core.has_election_timers() => Event::ElectionTick,
                 _ = ticks.tick() => {
-                    self.checkpoints.save_if_idle(&mut self.core, &self.dataplane.bpf.histories);
+                    self.checkpoints.save_if_idle(&mut self.core, &self.dataplane.bpf().histories);
                     self.handle(Event::Key(self.key_file.read()))?;
                     Event::Tick
                 }
@@ -164,7 +164,7 @@ impl Agent {
         let keys = self.core.membership.keys.get().ok().cloned();
         keys.iter().for_each(|keys| self.key_file.store(keys));
         if effects.start_listener {
-            let started = self.listener.start(keys.as_ref(), self.dataplane.bpf.origins());
+            let started = self.listener.start(keys.as_ref(), self.dataplane.bpf().origins());
             let listener = started.map_err(|it| Problem::HttpListener { cause: cause(it) });
             self.handle(Event::Listener(listener))?;
         }
@@ -189,7 +189,7 @@ impl Agent {
     }
 
     pub async fn save(&mut self) {
-        self.checkpoints.finish(&mut self.core, &self.dataplane.bpf.histories).await;
+        self.checkpoints.finish(&mut self.core, &self.dataplane.bpf().histories).await;
     }
 }
 

@@ -47,7 +47,7 @@ use crate::{
         Dataplane,
         announce::Announcer,
         bpf::{self, Bpf, Pins, PreallocatedMaps, sys},
-        netlink::{self, Entry},
+        netlink::{self, NetlinkEntry},
     },
     health::HealthChecker,
     monitoring::Watchdog,
@@ -110,7 +110,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let (mut host, installed) =
         netlink::watch(netlink.clone(), outputs.peer_addresses.subscribe()).await?;
-    let exported = installed.borrow().iter().filter_map(Entry::as_export).collect();
+    let exported = installed.borrow().iter().filter_map(NetlinkEntry::as_export).collect();
     let config = Config {
         interfaces: options.interfaces.clone(),
         route_table: options.route_table,

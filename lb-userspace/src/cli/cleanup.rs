@@ -10,7 +10,7 @@ use crate::{
     api::local,
     dataplane::{
         bpf::{self, Pins},
-        netlink::{self, Entries, Entry, nat},
+        netlink::{self, Entries, NetlinkEntry, nat},
     },
     preflight, private_file,
 };
@@ -27,7 +27,7 @@ pub async fn run(state_dir: &Path, pin_dir: &Path, wait: Duration) -> Result<()>
 
     let netlink = netlink::connect()?;
     let (host, installed) = netlink::read_host(&netlink).await?;
-    if pins.is_none() && installed.iter().any(|entry| matches!(entry, Entry::Route(..))) {
+    if pins.is_none() && installed.iter().any(|entry| matches!(entry, NetlinkEntry::Route(..))) {
         let dir = pin_dir.display();
         let hint = "if the agent had another --pin-dir, its programs are still attached";
         super::complain(format_args!("nothing is pinned in {dir}; {hint}"), ());

@@ -115,7 +115,7 @@ enum Command {
     Completions { shell: Shell },
     /// Write the manual pages into a directory
     #[command(hide = true)]
-    Man { folder: PathBuf },
+    Man { directory: PathBuf },
     /// Do nothing until told to stop, as a DaemonSet's pod must once its node is clean
     #[command(hide = true)]
     Pause,
@@ -134,9 +134,9 @@ pub fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "penstock", &mut script);
             print_raw(script).context("cannot print")
         }
-        Command::Man { folder } => fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
-            .with_context(|| format!("cannot write to {}", folder.display())),
+        Command::Man { directory } => fs::create_dir_all(&directory)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &directory))
+            .with_context(|| format!("cannot write to {}", directory.display())),
         Command::Drain { undo, timeout, state, output } => {
             drain::run(&state.state_dir, undo, timeout, output.output)
         }

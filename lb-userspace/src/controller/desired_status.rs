@@ -8,7 +8,7 @@ use k8s_openapi::{
 use serde_json::{Value, json};
 
 use super::{
-    observed::{ADDRESS_ANNOTATION, CONDITION, DEGRADED, FINALIZER, Observed},
+    observed::{ADDRESS_ANNOTATION, CONDITION, DEGRADED, FINALIZER, ObservedStatus},
     service_state::SyncInput,
 };
 use crate::{
@@ -43,7 +43,7 @@ pub struct Summary {
 
 impl DesiredStatus {
     /// The status of a Service with nothing of ours on it. What another balancer gave it stays.
-    pub fn released(observed: &Observed) -> Self {
+    pub fn released(observed: &ObservedStatus) -> Self {
         if observed.is_inherited() {
             let address_annotation = observed.address_annotation().map(str::to_owned);
             return Self { ingress: observed.ingress.clone(), address_annotation, summary: None };
@@ -53,7 +53,7 @@ impl DesiredStatus {
 
     /// `evaluation` is that of the Service with the addresses that it was granted.
     pub fn of(
-        observed: &Observed,
+        observed: &ObservedStatus,
         evaluation: &Evaluation,
         (assignment, symptom): &SyncInput,
         rules: &Rules,
@@ -120,7 +120,7 @@ impl DesiredStatus {
         Self { ingress, address_annotation, summary }
     }
 
-    pub fn metadata_patch(&self, observed: &Observed) -> Option<Value> {
+    pub fn metadata_patch(&self, observed: &ObservedStatus) -> Option<Value> {
         let mut changes = json!({});
         if observed.has_finalizer() != self.summary.is_some() {
             let others = observed.finalizers().filter(|&finalizer| finalizer != FINALIZER);
@@ -133,7 +133,7 @@ impl DesiredStatus {
         (changes != json!({})).then(|| json!({"metadata": changes}))
     }
 
-    pub fn status_patch(&self, observed: &Observed) -> Option<Value> {
+    pub fn status_patch(&self, observed: &ObservedStatus) -> Option<Value> {
         let mut changes = json!({});
         if observed.ingress != self.ingress {
             changes["loadBalancer"] =
@@ -158,7 +158,7 @@ impl Summary {
         self.reason.map_or(SERVED.into(), |reason| format!("{reason:?}"))
     }
 
-    fn degraded_condition(&self, observed: &Observed) -> Option<Condition> {
+    fn degraded_condition(&self, observed: &ObservedStatus) -> Option<Condition> {
         let Symptom { reason, message } = self.symptom.clone()?;
         let since = observed.condition(DEGRADED).map(|old| old.last_transition_time.clone());
         Some(Condition {
@@ -172,7 +172,7 @@ impl Summary {
     }
 
     /// Events expire, so the message also lists which annotations were honoured or ignored.
-    fn condition(&self, observed: &Observed) -> Condition {
+    fn condition(&self, observed: &ObservedStatus) -> Condition {
         let keys = |effect: Effect| {
             let findings = self.findings.iter().filter(|finding| finding.effect == effect);
             let keys: Vec<_> = findings.map(|finding| &*finding.key).collect();
@@ -206,7 +206,7 @@ fn refusal(evaluation: &Evaluation) -> Option<ipam::Error> {
     (!causes.is_empty()).then(|| Reason::Refused.because(causes.join(". ")))
 }
 
-fn ports(observed: &Observed, grant: &Grant) -> Option<Vec<PortStatus>> {
+fn ports(observed: &ObservedStatus, grant: &Grant) -> Option<Vec<PortStatus>> {
     let status = |port: &k8s_openapi::api::core::v1::ServicePort| {
         let protocol = port.protocol.clone().unwrap_or("TCP".into());
         let is_granted = Port::try_from(format!("{}/{protocol}", port.port))

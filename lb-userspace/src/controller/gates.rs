@@ -17,7 +17,7 @@ use kube::Client;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Options, View, concurrently, key::Keychain, observed::Observed, retry::Retry};
+use super::{Options, View, concurrently, key::Keychain, observed::ObservedStatus, retry::Retry};
 use crate::{
     api::{GatedPod, Readiness, peer::AgentEndpoint},
     model::{Name, Store},
@@ -75,7 +75,7 @@ impl Reflected for Waiting {
 
 impl Waiting {
     /// As the EndpointSlice controller has it: a pod without a named port is no backend of that.
-    fn is_backend_of(&self, service: &Observed) -> bool {
+    fn is_backend_of(&self, service: &ObservedStatus) -> bool {
         let has_port = |port: &api::ServicePort| match &port.target_port {
             Some(IntOrString::String(name)) => self.port_names.contains(name),
             _ => true,
@@ -145,7 +145,7 @@ type Pod<'a> = (&'a Name, &'a Waiting);
 /// Asks one agent about all its `pods` at once.
 async fn query_readiness<'a>(
     pods: &[Pod<'a>],
-    services: &BTreeMap<Name, Arc<Observed>>,
+    services: &BTreeMap<Name, Arc<ObservedStatus>>,
     agent: Option<AgentEndpoint>,
 ) -> Vec<(Pod<'a>, Readiness)> {
     let (mut pod_indices, mut gated) = (Vec::new(), Vec::new());

@@ -44,8 +44,8 @@ use tracing::{info, warn};
 
 pub use self::options::Options;
 use self::{
-    certificate::Certificate, key::Keychain, lease::Lease, metrics::Metrics, observed::Observed,
-    reconciler::Reconciler,
+    certificate::Certificate, key::Keychain, lease::Lease, metrics::Metrics,
+    observed::ObservedStatus, reconciler::Reconciler,
 };
 use crate::{
     model::Kind,
@@ -60,7 +60,7 @@ const CONCURRENCY: usize = 16;
 /// The objects that all replicas watch.
 #[derive(Clone)]
 struct View {
-    services: Reflector<Arc<Observed>>,
+    services: Reflector<Arc<ObservedStatus>>,
     reservations: Reflector<ReadResult>,
     /// Nodes, AddressPools and SecurityGroups.
     cluster: Informer,

@@ -24,7 +24,7 @@ pub const DEGRADED: &str = "penstock.dev/Degraded";
 pub const ADDRESS_ANNOTATION: &str = "loadbalancer.openstack.org/load-balancer-address";
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Observed {
+pub struct ObservedStatus {
     pub name: Name,
     pub metadata: ObjectMeta,
     pub spec: api::ServiceSpec,
@@ -39,7 +39,7 @@ pub struct Observed {
 }
 
 /// A Service that is no load balancer matters only for what it may still carry from being one.
-impl Reflected for Arc<Observed> {
+impl Reflected for Arc<ObservedStatus> {
     fn read(document: Value) -> Option<Self> {
         let (name, _) = identify(&document);
         let mut whole: api::Service = serde_json::from_value(document).ok()?;
@@ -58,7 +58,7 @@ impl Reflected for Arc<Observed> {
             Err(rejected) => Some(Err(rejected.invalid)),
         });
         let status = whole.status.unwrap_or_default();
-        let observed = Observed {
+        let observed = ObservedStatus {
             name,
             metadata: whole.metadata,
             spec: whole.spec.unwrap_or_default(),
@@ -73,7 +73,7 @@ impl Reflected for Arc<Observed> {
     }
 }
 
-impl Observed {
+impl ObservedStatus {
     fn is_balancer(&self) -> bool {
         self.spec.type_.as_deref() == Some("LoadBalancer")
     }

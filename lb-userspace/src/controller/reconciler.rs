@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     View, concurrently,
     metrics::Metrics,
-    observed::Observed,
+    observed::ObservedStatus,
     options::Classes,
     preconditions::Preconditions,
     reservations::Stored,
@@ -151,7 +151,7 @@ impl<'a> Reconciler<'a> {
     fn update_states(&mut self, rules: Rules) {
         let has_new_rules = std::mem::replace(&mut self.rules, rules) != self.rules;
         let mut before = std::mem::take(&mut self.states);
-        let update = |(name, latest): (Name, Versioned<Arc<Observed>>)| {
+        let update = |(name, latest): (Name, Versioned<Arc<ObservedStatus>>)| {
             let earlier =
                 before.remove(&name).filter(|state| state.observed.uid() == latest.value.uid());
             let mut state = earlier.unwrap_or_default();

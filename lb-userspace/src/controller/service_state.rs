@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::{
     desired_status::DesiredStatus,
     events::ServiceEvent,
-    observed::{FINALIZER, Observed},
+    observed::{FINALIZER, ObservedStatus},
     options::Classes,
     status_conflicts::StatusConflicts,
 };
@@ -24,7 +24,7 @@ use crate::{
 
 /// The API clients through which a Service's status and events are written.
 pub struct Clients {
-    pub services: Reflector<Arc<Observed>>,
+    pub services: Reflector<Arc<ObservedStatus>>,
     pub events: Resource,
 }
 
@@ -36,7 +36,7 @@ type Requeue = Option<Instant>;
 /// The default is of use after its first [`Self::update`].
 #[derive(Default)]
 pub struct ServiceState {
-    pub observed: Arc<Observed>,
+    pub observed: Arc<ObservedStatus>,
     pub version: String,
     phase: Phase,
     in_status: Vec<IpAddr>,
@@ -51,7 +51,12 @@ pub struct ServiceState {
 }
 
 impl ServiceState {
-    pub fn update(&mut self, latest: Versioned<Arc<Observed>>, classes: Classes, rules: &Rules) {
+    pub fn update(
+        &mut self,
+        latest: Versioned<Arc<ObservedStatus>>,
+        classes: Classes,
+        rules: &Rules,
+    ) {
         (self.observed, self.version, self.synced) = (latest.value, latest.version, None);
         let evaluation = self.evaluate(&Grant::default(), rules);
         self.phase = match self.observed.is_wanted(classes) {
@@ -185,7 +190,7 @@ impl ServiceState {
 }
 
 /// Takes all that is ours off a Service.
-pub async fn release(observed: &Observed, version: &str, services: &Resource) -> Result<()> {
+pub async fn release(observed: &ObservedStatus, version: &str, services: &Resource) -> Result<()> {
     let name = &observed.name;
     let desired = DesiredStatus::released(observed);
     // The condition marks it as ours to clean up, so it goes last. But a Service that only our

@@ -15,7 +15,7 @@ use super::{
     concurrently,
     gates::{Waiting, gated_pods},
     lease::Lease,
-    observed::Observed,
+    observed::ObservedStatus,
     options::{Access, Classes},
     service_state::release,
 };
@@ -74,7 +74,7 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn release_all(client: &Client, classes: Classes) -> Result<(), Failure> {
     let (services, pods) = (Resource::of::<Service>(client), gated_pods(client));
-    let mut ours = services.list::<Arc<Observed>>().await?;
+    let mut ours = services.list::<Arc<ObservedStatus>>().await?;
     ours.retain(|(_, service)| service.value.is_managed(classes));
     let releases = ours.iter().map(|(_, it)| release(&it.value, &it.version, &services));
     let mut results = concurrently(releases).await;

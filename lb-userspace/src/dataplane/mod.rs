@@ -20,7 +20,7 @@ use tracing::warn;
 use self::{
     announce::Announcer,
     bpf::Bpf,
-    netlink::{Entries, Entry, Installed, nat::Nftables},
+    netlink::{Entries, InstalledEntries, NetlinkEntry, nat::Nftables},
 };
 use crate::{
     api::status::Mode,
@@ -31,13 +31,13 @@ use crate::{
 };
 
 pub struct Dataplane {
-    pub bpf: Bpf,
+    bpf: Bpf,
     announcer: Announcer,
     nftables: Nftables,
     netlink: rtnetlink::Handle,
     entries: Entries,
     /// What the kernel had of those when it was last asked.
-    installed: watch::Receiver<Installed>,
+    installed: watch::Receiver<InstalledEntries>,
     /// With what was last sent.
     gc: (mpsc::Sender<GcSettings>, Option<GcSettings>),
     stale: Stale,
@@ -62,7 +62,7 @@ impl Dataplane {
     pub fn new(
         bpf: Bpf,
         announcer: Announcer,
-        (netlink, installed): (rtnetlink::Handle, watch::Receiver<Installed>),
+        (netlink, installed): (rtnetlink::Handle, watch::Receiver<InstalledEntries>),
         gc: mpsc::Sender<GcSettings>,
     ) -> Self {
         Self {
@@ -80,6 +80,11 @@ impl Dataplane {
             node: ObservedNode::default(),
             is_forwarding: false,
         }
+    }
+
+    /// For reading: whatever writes to the maps needs a `&mut`.
+    pub fn bpf(&self) -> &Bpf {
+        &self.bpf
     }
 
     /// Writes what has changed, and what an earlier call has left undone.
@@ -143,7 +148,7 @@ impl Dataplane {
         // The host has a VIP as an address only while nftables and the hooks filter it.
         self.write_nftables(desired, now);
         self.want_entries(desired);
-        self.entries.remove(&self.netlink, |it| matches!(it, Entry::Address(_)));
+        self.entries.remove(&self.netlink, |it| matches!(it, NetlinkEntry::Address(_)));
         let with_entry = |&vip| (vip, desired.vips.get(&vip).map(|it| self.map_entry(vip, it)));
         let vips = self.stale.vips.iter().map(with_entry).collect();
         self.bpf.vips.set(vips).map_err(map_write)?;
@@ -151,7 +156,8 @@ impl Dataplane {
             observed.has_grown = self.attach(desired).await?;
         }
 
-        let is_local = |it: &Entry| !matches!(it, Entry::Group(..) | Entry::Export(..));
+        let is_local =
+            |it: &NetlinkEntry| !matches!(it, NetlinkEntry::Group(..) | NetlinkEntry::Export(..));
         self.entries.remove(&self.netlink, is_local);
         self.entries.add(&self.netlink, is_local);
         for vip in take(&mut self.stale.vips) {
@@ -160,7 +166,7 @@ impl Dataplane {
         self.announcer.send(&changes.frames, now);
         // New before old, or a change of metric would withdraw a VIP from BGP for a moment.
         let unattached = &self.node.unattached;
-        let is_safe = |it: &Entry| !matches!(it, Entry::Export(_, route) if unattached.contains(&route.device));
+        let is_safe = |it: &NetlinkEntry| !matches!(it, NetlinkEntry::Export(_, route) if unattached.contains(&route.device));
         self.entries.add(&self.netlink, is_safe);
         self.entries.remove(&self.netlink, |_| true);
 
@@ -231,15 +237,20 @@ impl Dataplane {
 
     fn want_entries(&mut self, desired: &DesiredState) {
         for &vip in &self.stale.vips {
-            let entries =
-                desired.vips.get(&vip).map(|it| Entry::all_of(vip, it, self.has_address(vip, it)));
+            let entries = desired
+                .vips
+                .get(&vip)
+                .map(|it| NetlinkEntry::all_of(vip, it, self.has_address(vip, it)));
             self.entries.set(vip, entries.unwrap_or_default());
         }
         if self.installed.has_changed().unwrap_or(false) {
             let installed = self.installed.borrow_and_update();
             self.entries.compare(&installed);
-            self.node.route_metric =
-                installed.iter().filter_map(Entry::as_export).map(|(_, metric)| metric).min();
+            self.node.route_metric = installed
+                .iter()
+                .filter_map(NetlinkEntry::as_export)
+                .map(|(_, metric)| metric)
+                .min();
         }
     }
 

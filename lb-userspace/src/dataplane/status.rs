@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use super::{Dataplane, netlink::Entry};
+use super::{Dataplane, netlink::NetlinkEntry};
 use crate::{
     api::status::{Interface, Maps, Status},
     plan::NodeConfig,
@@ -35,6 +35,11 @@ impl Dataplane {
 
     /// The VIPs that have a route in the table for BGP.
     pub fn exported(&self) -> BTreeSet<IpAddr> {
-        self.installed.borrow().iter().filter_map(Entry::as_export).map(|(vip, _)| vip).collect()
+        self.installed
+            .borrow()
+            .iter()
+            .filter_map(NetlinkEntry::as_export)
+            .map(|(vip, _)| vip)
+            .collect()
     }
 }

@@ -28,11 +28,11 @@ const QUERIES_PER_TICK: u32 = 8;
 const CLAIM_LIFE: u32 = 30;
 const FORGET_CLAIMANT: u32 = 12_000;
 
-pub type OwnedVips = BTreeMap<IpAddr, Hold>;
+pub type OwnedVips = BTreeMap<IpAddr, Ownership>;
 
 /// What a node gossips about a VIP that it owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hold {
+pub struct Ownership {
     pub term: u32,
     /// It reaches most of the nodes, and so serves better than one that does not.
     pub is_quorate: bool,
@@ -40,7 +40,7 @@ pub struct Hold {
     pub is_offered: bool,
 }
 
-impl Hold {
+impl Ownership {
     fn rank(&self, node_hash: NodeHash) -> Rank {
         Rank { is_quorate: self.is_quorate, term: Term(self.term), node_hash }
     }
@@ -83,7 +83,7 @@ impl Election {
     pub fn owned(&self) -> OwnedVips {
         let held = self.vips.iter().filter_map(|(&vip, election)| Some((vip, election.hold()?)));
         // These may have been taken over since, and must outrank nobody.
-        let unproven = |(&vip, &hold)| (vip, Hold { is_quorate: false, ..hold });
+        let unproven = |(&vip, &hold)| (vip, Ownership { is_quorate: false, ..hold });
         held.chain(self.inherited.iter().map(unproven)).collect()
     }
 
@@ -125,7 +125,7 @@ impl Election {
                 continue;
             };
             // A node that starts cut off asks before it takes up an old claim.
-            let stands = |hold: &&Hold| {
+            let stands = |hold: &&Ownership| {
                 let outranks = |leader: Rank| hold.is_quorate && Term(hold.term) > leader.term;
                 quorum.is_quorate && input.leader.is_none_or(outranks)
             };

@@ -2,7 +2,7 @@
 
 use lb_common::wire::claim::{NodeHash, Term};
 
-use super::{ElectionInput, Hold, QuorumState, Rank};
+use super::{ElectionInput, Ownership, QuorumState, Rank};
 
 /// How many ticks each candidate leaves those before it. They may lack the Service, or see
 /// another order. There is haste only if an owner has been lost.
@@ -34,9 +34,9 @@ impl VipElection {
         Self { held, highest: held.unwrap_or_default(), ..Self::default() }
     }
 
-    pub fn hold(&self) -> Option<Hold> {
+    pub fn hold(&self) -> Option<Ownership> {
         let (is_quorate, is_offered) = (self.probation == 0, self.input.is_outranked);
-        self.held.map(|term| Hold { term: term.0, is_quorate, is_offered })
+        self.held.map(|term| Ownership { term: term.0, is_quorate, is_offered })
     }
 
     pub fn has_had_an_owner(&self) -> bool {

@@ -266,7 +266,7 @@ mod tests {
     }
 
     #[test]
-    fn a_dead_previous_home_gives_way_to_the_one_before() {
+    fn a_dead_previous_backend_node_gives_way_to_the_one_before() {
         let [a, b, c] = [0, 1, 2].map(|n| vec![pods(3).remove(n)]);
         let mut history = History::begin(METHOD, a, "n2");
         history.advance(METHOD, b);

@@ -44,7 +44,7 @@ const ROWS: [&str; 13] = [
     "agent, MiB",
     "agent's peak, MiB",
     "kernel maps, MiB",
-    "% of a processor when idle",
+    "% of a CPU when idle",
     "an endpoint's change, event to kernel, ms",
     "the slowest, ms",
     "a new Service, event to kernel, ms",
@@ -125,7 +125,9 @@ fn measure(services: u32) -> [Figure; 13] {
     let mut feeders = [Feeder::of(small), Feeder::of(node)];
     // A prime number of clients, so that each meets every Service.
     let loads = [(small, 1), (node, 100), (node, far)].map(|(node, spread)| {
-        Load::segments(node, vip(0).into(), Expected::Wrapped).clients(0, 10_007).spread(spread)
+        Load::segments(node, vip(0).into(), Expected::Encapsulated)
+            .clients(0, 10_007)
+            .spread(spread)
     });
     let rounds = crate::apart(|| {
         crate::pin();

@@ -32,7 +32,7 @@ const USUAL_DROPS: &[Reason] = &[
     Reason::BeforeHeader,
 ];
 const USUAL_EVENTS: &[Event] =
-    &[Event::Established, Event::Asked, Event::Detoured, Event::Parked, Event::Relayed];
+    &[Event::Established, Event::Queried, Event::Detoured, Event::Punted, Event::Relayed];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum HookPoint {
@@ -147,7 +147,7 @@ fn no_frame_makes_a_program_misbehave() {
     let (drops, events) = (node.counters("drops"), node.counters("events"));
     let accounted = || {
         Reason::ALL.iter().map(|&reason| drops(reason as u32)).sum::<u64>()
-            + events(Event::Parked as u32)
+            + events(Event::Punted as u32)
     };
 
     let (mut faults, mut rewriters) = (BTreeMap::new(), BTreeSet::new());

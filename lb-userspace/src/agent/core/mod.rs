@@ -118,7 +118,7 @@ pub struct Core {
     vips: Vips,
     conflicts: Conflicts,
     /// The ticks since the last sign of the nodes that have another key.
-    unanswered_probes: u32,
+    unanswered_arp_probes: u32,
     desired: DesiredState,
     feedback: Feedback,
     backoff: Backoff,
@@ -145,7 +145,7 @@ impl Core {
             services: Services::new(saved.served, saved.quotas, frontends, config.ceiling),
             vips: Vips::new(saved.owned, saved.kept_in_a_tie, exported.keys().copied().collect()),
             conflicts: Conflicts::default(),
-            unanswered_probes: 0,
+            unanswered_arp_probes: 0,
             this: ThisNode::default(),
             desired: DesiredState::default(),
             feedback: Feedback::default(),
@@ -268,7 +268,7 @@ impl Core {
         self.vips.election.rest(TICK.div_duration_f32(ELECTION_TICK).round() as u32);
         self.services.requeue_over_quota();
         self.pending.review_node |= self.conflicts.has_news(now);
-        self.probe_the_other_side();
+        self.send_arp_probes_to_the_other_side();
         (self.pending.changes.tick, self.pending.changes.live_flows) = (true, self.live_flows());
         self.retry_if_due(now);
     }

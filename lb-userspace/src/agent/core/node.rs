@@ -44,7 +44,7 @@ impl Core {
             self.pending.changes.frames.repeat_all = true;
         }
         if peers.settled {
-            let may_answer = self.unanswered_probes <= PROBE_TICKS;
+            let may_answer = self.unanswered_arp_probes <= PROBE_TICKS;
             self.pending.save |= self.membership.key_quorum.follow(&cluster, may_answer);
         }
 

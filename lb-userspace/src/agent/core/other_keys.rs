@@ -18,16 +18,16 @@ pub const PROBE_TICKS: u32 = 4;
 impl Core {
     /// A datapath answers for its VIPs while its agent is away. So once the other side's agents are
     /// silent, it is gone only if these probes go unanswered too.
-    pub(super) fn probe_the_other_side(&mut self) {
+    pub(super) fn send_arp_probes_to_the_other_side(&mut self) {
         let is_heard = self.inputs.peers.nodes.values().any(|peer| peer.has_another_key);
         if is_heard || self.membership.key_quorum.is_empty() {
-            self.unanswered_probes = 0;
+            self.unanswered_arp_probes = 0;
             return;
         }
-        self.unanswered_probes += 1;
-        self.pending.review_node |= self.unanswered_probes > PROBE_TICKS;
+        self.unanswered_arp_probes += 1;
+        self.pending.review_node |= self.unanswered_arp_probes > PROBE_TICKS;
         // The first few may have no owner on either side.
-        let count = if self.unanswered_probes == 1 { PROBED_VIPS } else { usize::MAX };
+        let count = if self.unanswered_arp_probes == 1 { PROBED_VIPS } else { usize::MAX };
         let unowned = self.desired.vips.iter().filter(|(_, it)| has_no_known_owner(it));
         let arp_probes = unowned.map(|(&vip, _)| vip).take(count).collect();
         self.act(Actions { arp_probes, ..Actions::default() });
@@ -37,7 +37,7 @@ impl Core {
     pub(super) fn hear_the_other_side(&mut self, vip: IpAddr, actions: &mut Actions) {
         let (quorum, election) = (&self.membership.key_quorum, &mut self.vips.election);
         if self.desired.vips.get(&vip).is_some_and(has_no_known_owner) {
-            self.unanswered_probes = 0;
+            self.unanswered_arp_probes = 0;
         }
         if quorum.acceptance() == Acceptance::Tied && !(election.owns(vip) && quorum.prevails()) {
             election.give_way(vip, actions);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use itertools::{Itertools, izip};
 use lb_common::maps::Locality;
 
-use super::{Core, services::Entry};
+use super::{Core, services::ServiceEntry};
 use crate::{
     api::status::{
         Backend, DrainProgress, FrontendStatus, HttpPool, Occupancy, Peer, Service, Status, Traffic,
@@ -71,7 +71,7 @@ fn slots(used: Usage, limit: Usage) -> BTreeMap<String, Occupancy> {
 /// With those that are invalid, and have no earlier version.
 fn services(core: &Core) -> Vec<Service> {
     let (obstacles, conflicts, blank) =
-        (core.obstacles(), core.address_conflicts(), Entry::default());
+        (core.obstacles(), core.address_conflicts(), ServiceEntry::default());
     let invalid = core.inputs.objects.invalid.keys();
     let known = core.services.entries.iter().map(|(name, entry)| (name, &**entry));
     let mut entries = BTreeMap::from_iter(invalid.map(|name| (name, &blank)));
@@ -82,7 +82,7 @@ fn services(core: &Core) -> Vec<Service> {
     entries.into_iter().map(describe).collect()
 }
 
-fn service(core: &Core, name: &Name, entry: &Entry, symptom: Option<Symptom>) -> Service {
+fn service(core: &Core, name: &Name, entry: &ServiceEntry, symptom: Option<Symptom>) -> Service {
     let invalid = core.inputs.objects.invalid.get(name);
     let refusal = invalid.map(|it| Finding::new(&it.field, Effect::Refused, it.problem.clone()));
     let findings = Vec::from_iter(refusal.into_iter().chain(entry.findings().cloned()));

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, ops::Bound};
 
-use super::{Core, services::Entry};
+use super::{Core, services::ServiceEntry};
 use crate::{
     model::{Name, Problem},
     plan::{Cause, Symptom},
@@ -29,7 +29,7 @@ impl Core {
 
     pub(super) fn symptom(
         &self,
-        (name, entry): (&Name, &Entry),
+        (name, entry): (&Name, &ServiceEntry),
         obstacles: &[&Problem],
         conflicts: &BTreeMap<IpAddr, String>,
     ) -> Option<Symptom> {

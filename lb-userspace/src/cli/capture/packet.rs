@@ -39,7 +39,8 @@ pub struct Snapshot {
     source: SocketAddr,
     destination: SocketAddr,
     /// The packet is encapsulated, and the fields above describe the inner one.
-    wrapped: bool,
+    #[serde(rename = "wrapped")]
+    is_encapsulated: bool,
     pub length: u32,
     #[serde(skip)]
     pub frame: Vec<u8>,
@@ -90,7 +91,7 @@ impl Packet {
 }
 
 impl Snapshot {
-    fn new(tuple: &Tuple, wrapped: bool, length: u32, frame: Vec<u8>) -> Self {
+    fn new(tuple: &Tuple, is_encapsulated: bool, length: u32, frame: Vec<u8>) -> Self {
         let protocol = match (Protocol::numbered(tuple.protocol), tuple.protocol) {
             _ if *tuple == Tuple::default() => "ARP".into(),
             (Some(protocol), _) => protocol.to_string(),
@@ -98,14 +99,14 @@ impl Snapshot {
             (None, other) => other.0.to_string(),
         };
         let (source, destination) = (tuple.source().into(), tuple.destination().into());
-        Self { protocol, source, destination, wrapped, length, frame }
+        Self { protocol, source, destination, is_encapsulated, length, frame }
     }
 }
 
 impl Display for Snapshot {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let Self { protocol, source, destination, .. } = self;
-        write!(out, "{}{protocol}", if self.wrapped { "wrapped " } else { "" })?;
+        write!(out, "{}{protocol}", if self.is_encapsulated { "wrapped " } else { "" })?;
         match (source.port(), destination.port()) {
             _ if destination.ip().is_unspecified() => Ok(()),
             (0, 0) => write!(out, " {} > {}", source.ip(), destination.ip()),

@@ -44,7 +44,7 @@ pub(super) fn marker_mac() -> Mac {
 
 /// In the order in which they are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Entry {
+pub enum NetlinkEntry {
     /// A permanent one: the VIP's owner would wait in vain for its own answer to ARP.
     Neighbour(IpAddr, IfIndex),
     /// Leads the host's own packets for the VIP to an uplink's egress hook.
@@ -59,7 +59,7 @@ pub enum Entry {
     Export(IpAddr, ExportedRoute),
 }
 
-impl Entry {
+impl NetlinkEntry {
     pub fn all_of(vip: IpAddr, desired: &DesiredVip, has_address: bool) -> Vec<Self> {
         let group = proxy_for(vip).zip(desired.announcement);
         let all = [

@@ -24,7 +24,7 @@ use rtnetlink::{
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
-pub use self::{entries::Entries, entry::Entry};
+pub use self::{entries::Entries, entry::NetlinkEntry};
 use crate::{
     model::{Host, NextHop},
     shutdown,
@@ -36,15 +36,19 @@ const SETTLE: Duration = Duration::from_millis(10);
 const RESYNC: Duration = Duration::from_secs(10);
 
 /// The entries on the host that are ours.
-pub type Installed = BTreeSet<Entry>;
+pub type InstalledEntries = BTreeSet<NetlinkEntry>;
 
-pub async fn read_host(netlink: &Handle) -> Result<(Host, Installed)> {
+pub async fn read_host(netlink: &Handle) -> Result<(Host, InstalledEntries)> {
     snapshot::take(netlink, &BTreeSet::new()).await.context("cannot read the host's network")
 }
 
 /// Whether an event calls for a new snapshot. A new VIP's route and neighbour entry do not, and
 /// of the neighbours, which come and go all the time, only the next hops and ours do.
-fn affects(host: &Host, ours: &mut Installed, event: &NetlinkPayload<RouteNetlinkMessage>) -> bool {
+fn affects(
+    host: &Host,
+    ours: &mut InstalledEntries,
+    event: &NetlinkPayload<RouteNetlinkMessage>,
+) -> bool {
     use RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour, NewRoute};
 
     let (entry, is_new) = match event {
@@ -57,11 +61,12 @@ fn affects(host: &Host, ours: &mut Installed, event: &NetlinkPayload<RouteNetlin
     };
     let Some((device, address, mac)) = snapshot::neighbour(entry) else { return false };
     if is_new && mac == Some(entry::marker_mac()) {
-        ours.insert(Entry::Neighbour(address, device));
+        ours.insert(NetlinkEntry::Neighbour(address, device));
         return false;
     }
     let has_moved = |hop: &NextHop| hop.address == address && mac.is_some() && hop.mac != mac;
-    ours.contains(&Entry::Neighbour(address, device)) || host.next_hops.values().any(has_moved)
+    ours.contains(&NetlinkEntry::Neighbour(address, device))
+        || host.next_hops.values().any(has_moved)
 }
 
 pub fn connect() -> Result<Handle> {
@@ -76,7 +81,7 @@ pub fn connect() -> Result<Handle> {
 pub async fn watch(
     netlink: Handle,
     mut peers: watch::Receiver<BTreeSet<IpAddr>>,
-) -> Result<(watch::Receiver<Arc<Host>>, watch::Receiver<Installed>)> {
+) -> Result<(watch::Receiver<Arc<Host>>, watch::Receiver<InstalledEntries>)> {
     use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
 
     // A socket of its own: a burst of events may overrun it, and must not cost a reply.

@@ -22,17 +22,20 @@ use rtnetlink::{
     },
 };
 
-use super::{Entry, Installed, entry};
+use super::{InstalledEntries, NetlinkEntry, entry};
 use crate::model::{Device, ExportedRoute, Host, NextHop};
 
 /// A router's uplink may have a million.
 const MAX_ROUTES: usize = 1024;
 
-pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, Installed), Error> {
+pub async fn take(
+    netlink: &Handle,
+    peers: &BTreeSet<IpAddr>,
+) -> Result<(Host, InstalledEntries), Error> {
     let devices =
         netlink.link().get().execute().map_ok(device).map_ok(|device| (device.index, device));
     let mut host = Host { devices: devices.try_collect().await?, ..Host::default() };
-    let mut ours = Installed::new();
+    let mut ours = InstalledEntries::new();
     let addresses: Vec<_> = netlink.address().get().execute().try_collect().await?;
     addresses.iter().for_each(|message| add_address(&mut host, &mut ours, message));
     // One by one: there may be a million.
@@ -48,7 +51,7 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, I
     while let Some(message) = neighbours.try_next().await? {
         match neighbour(&message) {
             Some((device, address, mac)) if mac == Some(entry::marker_mac()) => {
-                ours.insert(Entry::Neighbour(address, device));
+                ours.insert(NetlinkEntry::Neighbour(address, device));
             }
             Some((device, address, Some(mac))) => drop(macs.insert((device, address), mac)),
             _ => {}
@@ -58,7 +61,7 @@ pub async fn take(netlink: &Handle, peers: &BTreeSet<IpAddr>) -> Result<(Host, I
     let proxies: Vec<_> = proxies.execute().try_collect().await?;
     let proxies = proxies.iter().filter_map(neighbour);
     let groups = proxies.filter(|&(_, address, _)| entry::proxy_for(address) == Some(address));
-    ours.extend(groups.map(|(device, address, _)| Entry::Group(address, device)));
+    ours.extend(groups.map(|(device, address, _)| NetlinkEntry::Group(address, device)));
     for &peer in peers {
         if let Some((device, address)) = route_to(netlink, peer).await {
             let mac = macs.get(&(device, address)).copied();
@@ -116,7 +119,7 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
     bytes.try_into().ok().map(Mac::new)
 }
 
-fn add_address(host: &mut Host, ours: &mut Installed, message: &AddressMessage) {
+fn add_address(host: &mut Host, ours: &mut InstalledEntries, message: &AddressMessage) {
     // On a point-to-point link, `Address` is the far end's and `Local` ours.
     let own = message.attributes.iter().fold(None, |own, attribute| match attribute {
         AddressAttribute::Local(address) => Some(*address),
@@ -124,7 +127,7 @@ fn add_address(host: &mut Host, ours: &mut Installed, message: &AddressMessage) 
         _ => own,
     });
     if message.attributes.contains(&entry::ADDRESS_PROTOCOL) {
-        ours.extend(own.map(Entry::Address));
+        ours.extend(own.map(NetlinkEntry::Address));
     } else if message.header.scope == AddressScope::Universe
         && let Some(device) = host.devices.get_mut(&IfIndex(message.header.index))
     {
@@ -173,7 +176,7 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
+fn add_route(host: &mut Host, ours: &mut InstalledEntries, message: &RouteMessage) {
     let header = &message.header;
     let family = match header.address_family {
         AddressFamily::Inet => Family::V4,
@@ -183,7 +186,8 @@ fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
     if header.protocol == entry::EXPORT_PROTOCOL {
         let Route { destination, metric, table, hops } = Route::read(&message.attributes, None);
         let route = hops.first().map(|&(device, _)| ExportedRoute { device, table, metric });
-        return ours.extend(destination.zip(route).map(|(vip, route)| Entry::Export(vip, route)));
+        return ours
+            .extend(destination.zip(route).map(|(vip, route)| NetlinkEntry::Export(vip, route)));
     }
     if header.table != RouteHeader::RT_TABLE_MAIN || header.kind != RouteType::Unicast {
         return;
@@ -195,7 +199,7 @@ fn add_route(host: &mut Host, ours: &mut Installed, message: &RouteMessage) {
         let Some(device) = host.devices.get_mut(&index) else { continue };
         match subnet {
             Some(vip) if header.protocol == entry::ROUTE_PROTOCOL => {
-                ours.insert(Entry::Route(vip.addr(), index));
+                ours.insert(NetlinkEntry::Route(vip.addr(), index));
             }
             None => {
                 let lowest = device.default_routes.entry(family).or_insert(metric);

@@ -156,7 +156,7 @@ impl World {
 
     pub fn set_draining(&mut self, node: usize, is_draining: bool) {
         self.nodes[node].is_draining = is_draining;
-        self.speak(node);
+        self.publish(node);
     }
 
     /// Replaces the partition.
@@ -204,7 +204,7 @@ impl World {
         }
     }
 
-    fn speak(&mut self, from: usize) {
+    fn publish(&mut self, from: usize) {
         for to in 0..self.nodes.len() {
             // Each round of gossip brings all that the earlier ones lost.
             let lost = (0..).take_while(|_| self.random.f32() < self.loss).count() as u64;
@@ -381,7 +381,7 @@ impl World {
         }
         claimed.into_iter().for_each(|vip| self.announce(node, vip));
         if has_news {
-            self.speak(node);
+            self.publish(node);
         }
     }
 }

@@ -20,7 +20,7 @@ pub struct BackendId([u8; 8]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ServiceId([u8; 8]);
 
-pub type Entry = (Digest, BackendId);
+pub type SessionEntry = (Digest, BackendId);
 
 fn hash<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
     let (mut hasher, mut hash) = (blake3::Hasher::new(), [0; N]);
@@ -68,7 +68,7 @@ pub enum Kind {
 pub struct Message {
     pub kind: Kind,
     pub number: u64,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<SessionEntry>,
     /// Whose they are. 0.1.0 sends none, and ignores it since it is shorter than an entry.
     pub service: Option<ServiceId>,
 }

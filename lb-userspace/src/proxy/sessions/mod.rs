@@ -24,7 +24,7 @@ use tokio::{
 
 use self::{
     cache::SessionCache,
-    message::{Entry, Kind, MAX_ENTRIES, Message},
+    message::{Kind, MAX_ENTRIES, Message, SessionEntry},
 };
 pub use self::{
     message::{BackendId, Digest, ServiceId},
@@ -138,7 +138,7 @@ impl Sessions {
         &self,
         kind: Kind,
         service: ServiceId,
-        entry: Entry,
+        entry: SessionEntry,
         is_good: impl Fn(BackendId) -> bool,
     ) -> Option<BackendId> {
         let replicas = Some(self.other_replicas(entry.0)).filter(|all| !all.is_empty())?;
@@ -164,7 +164,7 @@ impl Sessions {
         best
     }
 
-    fn offer(&self, to: &[SocketAddr], service: ServiceId, entries: Vec<Entry>) {
+    fn offer(&self, to: &[SocketAddr], service: ServiceId, entries: Vec<SessionEntry>) {
         self.send(to, &Message { kind: Kind::Offer, number: 0, entries, service: Some(service) });
     }
 
@@ -198,7 +198,7 @@ impl Sessions {
                 cookies.put(service.unwrap_or(ServiceId::UNKNOWN), session, id);
             }
         }
-        let known = |(session, _): Entry| Some((session, cookies.get(&session)?.0));
+        let known = |(session, _): SessionEntry| Some((session, cookies.get(&session)?.0));
         let entries = entries.into_iter().filter_map(known);
         let reply =
             || Message { kind: Kind::Reply, number, entries: entries.collect(), service: None };

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(from = "Wire")]
+#[serde(from = "RawDocument")]
 pub struct Document {
     #[serde(skip)]
     identity: ObjectMeta,
@@ -23,7 +23,7 @@ pub struct Document {
 }
 
 #[derive(Deserialize)]
-struct Wire {
+struct RawDocument {
     #[serde(default)]
     metadata: Metadata,
     #[serde(flatten)]
@@ -45,8 +45,8 @@ struct ManagedFields {
     fields: Option<Box<RawValue>>,
 }
 
-impl From<Wire> for Document {
-    fn from(Wire { metadata, rest }: Wire) -> Self {
+impl From<RawDocument> for Document {
+    fn from(RawDocument { metadata, rest }: RawDocument) -> Self {
         let entry = |ManagedFields { manager, fields }| {
             let fields = fields.and_then(|fields| serde_json::from_str::<Value>(fields.get()).ok());
             json!({"manager": manager, "fieldsV1": fields})

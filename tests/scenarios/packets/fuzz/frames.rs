@@ -170,7 +170,7 @@ impl Maker<'_> {
         if !self.one_in(8) {
             return encapsulated(outer, kind, step, named.into(), &packet);
         }
-        // With a way back between the header and the packet.
+        // With an ingress hop between the header and the packet.
         let frame = encapsulated(outer, kind, step, named.into(), &packet);
         let mut payload = frame[outer.transport() + 8..].to_vec();
         payload[7] = 1;

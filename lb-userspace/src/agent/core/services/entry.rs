@@ -11,7 +11,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Entry {
+pub struct ServiceEntry {
     pub grant: Option<Arc<Grant>>,
     /// What the latest version comes to.
     pub wanted: Option<Served>,
@@ -61,7 +61,7 @@ pub enum Shortage {
     CutDown(String),
 }
 
-impl Entry {
+impl ServiceEntry {
     pub fn findings(&self) -> impl Iterator<Item = &Finding> {
         let left_out = match &self.shortage {
             Some(Shortage::LeftOut(finding)) => Some(&**finding),

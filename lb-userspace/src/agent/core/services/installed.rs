@@ -4,7 +4,7 @@ use std::{mem::take, net::IpAddr};
 
 use tracing::warn;
 
-use super::{Entry, Services, queue::Ticket};
+use super::{ServiceEntry, Services, queue::Ticket};
 use crate::{
     model::{Frontend, Name, Protocol},
     plan::{DesiredState, FrontendSummary, GcSettings, ObservedService, ServicePlan, WriteFailure},
@@ -20,7 +20,7 @@ impl Services {
     pub fn installed_of(
         &self,
         name: &Name,
-        entry: &Entry,
+        entry: &ServiceEntry,
     ) -> impl Iterator<Item = &FrontendSummary> {
         let found = entry.plan.frontends.iter().filter_map(|it| self.installed.get(&it.frontend));
         found.map(|summary| &**summary).filter(move |summary| summary.service == *name)

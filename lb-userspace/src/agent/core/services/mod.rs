@@ -19,7 +19,7 @@ use itertools::Itertools;
 
 use self::queue::{Priority, Queue, Ticket};
 pub use self::{
-    entry::Entry,
+    entry::ServiceEntry,
     schedule::{BatchLimit, Context},
 };
 use super::set_contains;
@@ -31,13 +31,13 @@ use crate::{
 
 #[derive(Default)]
 pub struct Services {
-    pub entries: BTreeMap<Name, Box<Entry>>,
+    pub entries: BTreeMap<Name, Box<ServiceEntry>>,
     pub rules: Rules,
     /// What an earlier agent served, and its frontends, until the first objects have been planned.
     inherited: BTreeMap<Name, (Arc<Service>, Quota)>,
     inherited_frontends: BTreeSet<Frontend>,
 
-    /// Indexes of the entries: by [`Entry::addresses`], by [`Entry::unserved_at`], and those that
+    /// Indexes of the entries: by [`ServiceEntry::addresses`], by [`ServiceEntry::unserved_at`], and those that
     /// are HTTP pools.
     by_address: BTreeSet<(IpAddr, Name)>,
     unserved: BTreeMap<Name, Vec<IpAddr>>,
@@ -96,7 +96,7 @@ impl Services {
     }
 
     /// For a change that is not about any one of these Services.
-    pub fn mark_all_dirty(&mut self, is_concerned: fn(&Entry) -> bool) {
+    pub fn mark_all_dirty(&mut self, is_concerned: fn(&ServiceEntry) -> bool) {
         for (name, entry) in self.entries.iter().filter(|(_, entry)| is_concerned(entry)) {
             let priority = if self.is_new(name, entry) { Priority::New } else { Priority::Cluster };
             self.queue.push(name, priority);
@@ -104,7 +104,7 @@ impl Services {
     }
 
     /// A Service with no frontend in use gets the lowest priority, whatever has changed.
-    fn is_new(&self, name: &Name, entry: &Entry) -> bool {
+    fn is_new(&self, name: &Name, entry: &ServiceEntry) -> bool {
         let is_in_use =
             |it| self.installed.contains_key(&it) || self.inherited_frontends.contains(&it);
         let mut frontends = entry.served.iter().flat_map(|served| served.policy.frontends());
@@ -178,7 +178,7 @@ impl Services {
     }
 
     /// Brings [`Self::by_address`] in line with a Service's entry, and returns the entry.
-    fn index_addresses(&mut self, name: &Name) -> Option<&Entry> {
+    fn index_addresses(&mut self, name: &Name) -> Option<&ServiceEntry> {
         let entry = self.entries.get_mut(name)?;
         let policies = entry.wanted.iter().chain(&entry.served).map(|it| &it.policy);
         let granted = entry.grant.iter().flat_map(|grant| &grant.addresses);
@@ -195,7 +195,7 @@ impl Services {
     fn reindex(&mut self, name: &Name) {
         let entry = self.index_addresses(name);
         let is_http = entry.is_some_and(|it| it.served.iter().any(|it| it.policy.http.is_some()));
-        let unserved = entry.and_then(Entry::unserved_at);
+        let unserved = entry.and_then(ServiceEntry::unserved_at);
         set_contains(&mut self.http_pools, name.clone(), is_http);
         if self.unserved.get(name) != unserved.as_ref() {
             self.dirty_vips.extend(self.unserved.remove(name).iter().chain(&unserved).flatten());

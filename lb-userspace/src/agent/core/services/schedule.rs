@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, mem::replace, sync::Arc};
 
 use tracing::warn;
 
-use super::{Entry, Services, entry::Shortage};
+use super::{ServiceEntry, Services, entry::Shortage};
 use crate::{
     agent::core::Effects,
     cluster::Peers,
@@ -72,7 +72,7 @@ impl Services {
     }
 
     /// The frontends that clients may be using.
-    fn in_use(&self, name: &Name, entry: &Entry) -> Vec<Frontend> {
+    fn in_use(&self, name: &Name, entry: &ServiceEntry) -> Vec<Frontend> {
         let installed = self.installed_of(name, entry).filter(|it| it.reach != Reach::StandIn);
         let served = entry.served.iter().flat_map(|served| served.policy.frontends());
         let inherited = served.map(|(it, _)| it).filter(|it| self.inherited_frontends.contains(it));
@@ -166,7 +166,7 @@ impl Context<'_> {
 
 /// Which endpoints a Service keeps if it cannot have them all: those that work, and of those the ones
 /// that it has, so that no flow moves without need.
-fn rank(entry: &Entry, cluster: &Cluster) -> impl Fn(&Endpoint) -> [bool; 2] {
+fn rank(entry: &ServiceEntry, cluster: &Cluster) -> impl Fn(&Endpoint) -> [bool; 2] {
     let had = &entry.plan.endpoints() | &entry.quota.endpoints;
     move |endpoint| {
         let node = plan::locate(endpoint, cluster).and_then(|node| cluster.nodes.get(node));

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem::replace, net::IpAddr, sync::Arc};
 use itertools::Itertools;
 use tracing::{info, warn};
 
-use super::{Entry, Services, entry::Served};
+use super::{ServiceEntry, Services, entry::Served};
 use crate::{
     model::{Name, Service, Store, changes},
     policy::{self, Candidate, Effect, Filters, Policy, Rules, ServiceVerdict, Version},
@@ -81,7 +81,7 @@ impl Services {
                 (earlier.and_then(|it| keep(it, None)), quota.unwrap_or_default());
             self.total = self.total + quota.usage;
             let slices = store.slices.get(name).cloned().unwrap_or_default();
-            Box::new(Entry { served, quota, slices, ..Entry::default() })
+            Box::new(ServiceEntry { served, quota, slices, ..ServiceEntry::default() })
         });
         let evaluation = policy::evaluate(service, grant, &self.rules);
         let is_edited = evaluation.policy.as_ref() != entry.wanted.as_ref().map(|it| &*it.policy)
@@ -132,7 +132,7 @@ impl Services {
         // One that gives its last good version up may free a frontend for an earlier one.
         loop {
             let candidate = |name| {
-                let Entry { wanted, served, .. } = &*self.entries[name];
+                let ServiceEntry { wanted, served, .. } = &*self.entries[name];
                 let [wanted, current] =
                     [wanted, served].map(|it| it.as_ref().map(|it| &*it.policy));
                 Candidate { name, wanted, current }
@@ -163,7 +163,7 @@ impl Services {
     }
 }
 
-impl Entry {
+impl ServiceEntry {
     /// Whether it matters to this Service who has these addresses. A refused one may have asked for any.
     fn depends_on(&self, reserved: &BTreeSet<IpAddr>) -> bool {
         self.wanted.is_none() || self.addresses.iter().any(|address| reserved.contains(address))
@@ -171,7 +171,7 @@ impl Entry {
 }
 
 /// Whether it has room is decided later, and logged then.
-fn log(name: &Name, entry: &Entry) {
+fn log(name: &Name, entry: &ServiceEntry) {
     const SHOWN: usize = 8;
 
     let findings = || entry.own_findings.iter().chain(&entry.clash);

@@ -50,7 +50,7 @@ pub struct Frontends {
     hosts: BTreeMap<IpAddr, usize>,
     /// By backend id.
     estimates: BTreeMap<u32, Estimate>,
-    installed: BTreeMap<Frontend, Installed>,
+    installed: BTreeMap<Frontend, InstalledFrontend>,
     /// Those that are to stop preferring this node's backends, each from a moment on.
     leaving_local: BTreeSet<(Timestamp, Frontend)>,
 }
@@ -70,7 +70,7 @@ struct Maps {
 }
 
 #[derive(Clone)]
-struct Installed {
+struct InstalledFrontend {
     service: Name,
     id: Rc<AllocatedRange>,
     entry: maps::Frontend,
@@ -84,7 +84,7 @@ struct Installed {
     was_local_until: Option<Timestamp>,
 }
 
-impl Installed {
+impl InstalledFrontend {
     fn hosts(&self) -> impl Iterator<Item = IpAddr> {
         self.backends.keys().filter(|backend| backend.port() != 0).map(SocketAddr::ip)
     }
@@ -226,7 +226,7 @@ impl Frontends {
     }
 
     /// On failure, the frontend goes on as it was.
-    fn switch(&mut self, frontend: Frontend, new: Installed) -> Result<()> {
+    fn switch(&mut self, frontend: Frontend, new: InstalledFrontend) -> Result<()> {
         let old = self.installed.get(&frontend);
         if let Err(error) = self.maps.set(frontend, old, &new) {
             self.maps.withdraw(frontend, &new, old);
@@ -284,7 +284,12 @@ impl Frontends {
 }
 
 impl Maps {
-    fn set(&mut self, frontend: Frontend, old: Option<&Installed>, new: &Installed) -> Result<()> {
+    fn set(
+        &mut self,
+        frontend: Frontend,
+        old: Option<&InstalledFrontend>,
+        new: &InstalledFrontend,
+    ) -> Result<()> {
         let changed = new.backends.iter().filter(|(address, backend)| {
             let before = old.and_then(|old| old.backends.get(address));
             before.map(|before| (before.entry, before.state))
@@ -304,7 +309,12 @@ impl Maps {
 
     /// Removes the states that `gone` has and `kept` does not. Removal fails only for what is not
     /// there.
-    fn withdraw(&mut self, frontend: Frontend, gone: &Installed, kept: Option<&Installed>) {
+    fn withdraw(
+        &mut self,
+        frontend: Frontend,
+        gone: &InstalledFrontend,
+        kept: Option<&InstalledFrontend>,
+    ) {
         let is_kept = |address| kept.is_some_and(|kept| kept.backends.contains_key(address));
         for &address in gone.backends.keys().filter(|&address| !is_kept(address)) {
             let _ = self.backend_states.remove(&Raw(backend_key(frontend, address)));
@@ -312,7 +322,7 @@ impl Maps {
     }
 
     /// The map has room for as many as there can be backends.
-    fn add_hosts(&self, counts: &mut BTreeMap<IpAddr, usize>, new: &Installed) {
+    fn add_hosts(&self, counts: &mut BTreeMap<IpAddr, usize>, new: &InstalledFrontend) {
         let is_first = |&host: &IpAddr| {
             let count = counts.entry(host).or_default();
             *count += 1;
@@ -321,7 +331,7 @@ impl Maps {
         let _ = self.new_hosts.write(new.hosts().filter(is_first).map(|host| (host.into(), 1)));
     }
 
-    fn remove_hosts(&mut self, counts: &mut BTreeMap<IpAddr, usize>, old: &Installed) {
+    fn remove_hosts(&mut self, counts: &mut BTreeMap<IpAddr, usize>, old: &InstalledFrontend) {
         for host in old.hosts() {
             match counts.get_mut(&host) {
                 Some(count) if *count > 1 => *count -= 1,

@@ -10,7 +10,7 @@ use lb_common::{
     net::{Family, time::Timestamp},
 };
 
-use super::{Frontends, Installed, InstalledBackend};
+use super::{Frontends, InstalledBackend, InstalledFrontend};
 use crate::{
     dataplane::bpf::{
         Timers,
@@ -36,8 +36,8 @@ impl Frontends {
         plan: &FrontendPlan,
         inputs: TableInputs,
         nodes: &Nodes,
-        old: Option<&Installed>,
-    ) -> Result<Installed> {
+        old: Option<&InstalledFrontend>,
+    ) -> Result<InstalledFrontend> {
         let id = match old {
             Some(old) => old.id.clone(),
             None => fresh(&mut self.frontend_ids, &mut self.maps.frontend_stats)?,
@@ -111,14 +111,23 @@ impl Frontends {
             zero: [0; 6],
         };
         let service = service.clone();
-        Ok(Installed { service, id, entry, backends, total, filter, tables, was_local_until })
+        Ok(InstalledFrontend {
+            service,
+            id,
+            entry,
+            backends,
+            total,
+            filter,
+            tables,
+            was_local_until,
+        })
     }
 
     fn backends(
         &mut self,
         plan: &FrontendPlan,
         nodes: &Nodes,
-        old: Option<&Installed>,
+        old: Option<&InstalledFrontend>,
     ) -> Result<BTreeMap<SocketAddr, InstalledBackend>> {
         let (family, mut backends) = (Family::of(plan.frontend.address), BTreeMap::new());
         let before = |address| old.and_then(|old| old.backends.get(&address));

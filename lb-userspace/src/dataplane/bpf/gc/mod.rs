@@ -84,7 +84,7 @@ impl FlowGc {
         let (settings, inbox) = mpsc::channel();
         let (publisher, report) = watch::channel(GcReport::default());
         thread::spawn(move || {
-            let _critical = shutdown::critical("the sweep of flows");
+            let _critical = shutdown::critical("the flow GC");
             self.run(&inbox, &publisher)
         });
         (settings, report)
@@ -107,7 +107,7 @@ impl FlowGc {
             let pause = wanted.max(MIN_PAUSE).max(9 * took).min(self.timers.sweep_interval);
             match report {
                 Ok(report) => drop(publisher.send(GcReport { period: pause + took, ..report })),
-                Err(error) => warn!("cannot sweep the flow tables: {error}"),
+                Err(error) => warn!("the flow GC has failed: {error}"),
             }
 
             // So does a table that fills up, up to half.
