@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Listing, read};
+use super::{Listing, parse::Contents, read};
 use crate::model::{Accepted, Id, Invalid, Manifest, Name, Snapshot, StoreBuilder};
 
 const KEPT: &str = "its last good version is still in use";
@@ -42,8 +42,12 @@ impl FileCache {
         Self { files, ..Self::default() }
     }
 
-    /// Reads what has changed, except the files that a writer still has `open`.
-    pub fn refresh(&mut self, listing: &Listing, open: &BTreeSet<PathBuf>) -> Snapshot {
+    /// Reads what has changed, except each file that `is_being_written`.
+    pub fn refresh(
+        &mut self,
+        listing: &Listing,
+        mut is_being_written: impl FnMut(&Path) -> bool,
+    ) -> Snapshot {
         let listed: BTreeSet<_> = listing.files.iter().collect();
         let unreadable =
             |path: &Path| listing.failures.iter().any(|(failed, _)| path.starts_with(failed));
@@ -57,11 +61,14 @@ impl FileCache {
         for path in &listing.files {
             let file = self.files.entry(path.clone()).or_default();
             let revision = revision(path);
-            if !open.is_empty() && fs::canonicalize(path).is_ok_and(|real| open.contains(&real)) {
+            let is_stale = revision.is_none() || revision != file.revision;
+            let contents = (is_stale && !is_being_written(path)).then(|| read(path));
+            // A writer may have begun during the read.
+            if is_being_written(path) {
                 problems.push(format!("{} is being written; {KEPT}", path.display()));
-            } else if revision.is_none() || revision != file.revision {
+            } else if let Some(contents) = contents {
                 file.revision = revision;
-                file.update(path);
+                file.update(path, contents);
             }
         }
         self.snapshot(problems)
@@ -103,8 +110,7 @@ impl FileCache {
 }
 
 impl File {
-    fn update(&mut self, path: &Path) {
-        let mut contents = read(path);
+    fn update(&mut self, path: &Path, mut contents: Result<Contents, String>) {
         let path = path.display();
         let kept = |is_kept| if is_kept { format!(" ({KEPT})") } else { String::new() };
         self.invalid.clear();
@@ -180,7 +186,7 @@ mod tests {
         }
 
         fn read(&mut self) -> Snapshot {
-            self.1.refresh(&super::super::list(&[self.0.path().into()]), &BTreeSet::new())
+            self.1.refresh(&super::super::list(&[self.0.path().into()]), |_| false)
         }
     }
 
@@ -206,6 +212,17 @@ mod tests {
             let snapshot = Directory::with(&whole).0.write("web.yaml", edited);
             assert_eq!((snapshot.store, snapshot.problems), (Directory::with(edited).1, vec![]));
         }
+    }
+
+    #[test]
+    fn what_is_read_as_a_writer_begins_is_not_used() {
+        let (mut directory, good) = Directory::with(&format!("{SERVICE}---\n{SLICE}"));
+        fs::write(directory.0.path().join("web.yaml"), SERVICE).unwrap();
+        let (listing, mut answers) =
+            (super::super::list(&[directory.0.path().into()]), [false, true].into_iter());
+        let snapshot = directory.1.refresh(&listing, |_| answers.next().unwrap());
+        assert!(snapshot.store == good && snapshot.problems[0].contains("is being written"));
+        assert!(directory.read().store.slices.is_empty());
     }
 
     #[test]
