@@ -143,7 +143,7 @@ fn plant<const N: usize>(node: &Node, kind: Kind) -> Box<dyn Fn() -> bool + '_> 
     Box::new(move || node.table(kind).get(&key, 0).is_ok_and(|found| found == value))
 }
 
-#[scenario(tc)]
+#[scenario(full)]
 fn an_upgrade_may_fail_at_any_step(attach: Attach) {
     let lab = Lab::wire(Config { nodes: 1, ..attach.into() });
     let (node, agent, later) = (&lab.nodes[0], &lab.nodes[0].agent, lab.later_release());

@@ -10,6 +10,7 @@ use std::{
 use lab::wait_until;
 
 #[test]
+#[ignore = "--full"]
 fn it_tells_its_story_and_leaves_nothing_even_when_killed() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_demo"));
     let mut demo = command.arg("--kubernetes").stdout(Stdio::piped()).spawn().unwrap();

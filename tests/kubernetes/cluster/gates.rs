@@ -93,6 +93,7 @@ fn a_pod_behind_no_load_balancer_is_not_held_back() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn without_a_controller_pods_are_still_created_and_served() {
     let cluster = Cluster::with_penstock(Shape { nodes: 1, ..Shape::default() });
     let namespace = gated_namespace(&cluster);

@@ -102,6 +102,7 @@ fn helm_uninstall_leaves_no_trace_and_a_reinstall_finds_the_addresses() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn a_dead_node_does_not_block_the_uninstall() {
     let cluster = Cluster::start(Shape { nodes: 1, ..Shape::default() });
     cluster.install(&["uninstall.timeout=10s"]);

@@ -20,6 +20,7 @@ fn beside_iptables_with_bridged_pods() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn beside_nftables_with_routed_pods() {
     let kube_proxy = Some(KubeProxy::Nftables);
     check(&Cluster::with_penstock(Shape {

@@ -5,14 +5,16 @@
 
 /// Runs each of these functions as two tests, one for each `externalTrafficPolicy`.
 macro_rules! under_both_policies {
-    ($($test:ident),+ $(,)?) => {$(
+    ($($(#[$attribute:meta])* $test:ident),+ $(,)?) => {$(
         mod $test {
             #[test]
+            $(#[$attribute])*
             fn cluster() {
                 super::$test("Cluster");
             }
 
             #[test]
+            $(#[$attribute])*
             fn local() {
                 super::$test("Local");
             }

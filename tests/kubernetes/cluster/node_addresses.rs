@@ -20,6 +20,7 @@ fn a_lone_node_serves_on_its_own_address() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn each_of_several_nodes_does_even_without_a_pod() {
     check(3);
 }

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::clients::{names, reached, under_load};
 
 under_both_policies!(
+    #[ignore = "--full"]
     a_daemon_set_rolls_without_a_failed_request,
     a_deployment_rolls_without_a_failed_request,
     a_terminating_pod_keeps_its_flows_and_gets_no_more,

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::chart::LAB_ROUTERS;
 
 #[test]
+#[ignore = "--full"]
 fn it_exports_routed_vips_with_bfd() {
     let cluster =
         Cluster::start(Shape { nodes: 1, kube_proxy: None, has_bird: true, ..Shape::default() });

@@ -36,6 +36,7 @@ fn without_an_api_server_new_connections_work_within_a_second_of_a_power_loss() 
 }
 
 #[test]
+#[ignore = "--full"]
 fn failover_needs_no_api_server() {
     let cluster = wire(3);
     let (lab, _controller) = (&cluster.lab, cluster.controller(&[]));

@@ -135,7 +135,11 @@ fn describe(case: u64, frame: &[u8], fate: &Fate) -> String {
 #[test]
 fn no_frame_makes_a_program_misbehave() {
     let (seed, cases) = (setting("PROPTEST_RNG_SEED", 1), setting("PROPTEST_CASES", QUICK));
-    let lab = Lab::start(Config { nodes: 2, ..Attach::Tc.into() });
+    let lab = Lab::wire(Config { nodes: 2, ..Attach::Tc.into() });
+    // Left to choose, an agent on a veth attaches with tc and loads the XDP program too.
+    lab.nodes.iter().for_each(|node| node.agent.set_flags(&[]));
+    lab.declare_nodes(&lab.nodes);
+    lab.start_agents();
     let (world, node) = (World::new(&lab), &lab.nodes[0]);
     let hooks = [
         node.ingress(Attach::Native),
