@@ -51,14 +51,17 @@ fn a_vlan_on_a_bond_carries_vips(mode: &str) {
 
     for member in ["a", "b"] {
         let port = format!("{}-{member}", node.name());
-        let is_up =
-            || node.run(&format!("ip -details link show dev {member}")).contains("mii_status UP");
+        let details = || node.run(&format!("ip -details link show dev {member}"));
+        let is_up = || details().contains("mii_status UP");
         lab.switch.ip(&format!("link set {port} down"));
         wait_until("the bond to notice", || !is_up());
         streams.iter().for_each(|streams| echo(streams));
         reach_all();
         lab.switch.ip(&format!("link set {port} up"));
         wait_until("the member to return", is_up);
+        // LACP takes seconds more, and until both ends are done the other member is the only one.
+        let ends = if mode.starts_with("802.3ad") { 2 } else { 0 };
+        wait_until("LACP to agree", || details().matches("distributing").count() == ends);
     }
 
     lab.assert_no_drops_but(&[]);
