@@ -86,6 +86,7 @@ fn each_fault_shows_on_its_service_within_five_seconds() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn a_service_that_the_agents_have_no_room_for_is_refused_until_they_have() {
     let flags = vec!["--max-frontends=2"];
     let cluster = Plain::wire(Config { nodes: 1, alone: true, flags, ..Attach::Tc.into() });

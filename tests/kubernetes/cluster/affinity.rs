@@ -8,7 +8,11 @@ use serde_json::json;
 
 use super::clients::{names, reached};
 
-under_both_policies!(a_client_keeps_its_pod, affinity_can_be_switched_on_and_off);
+under_both_policies!(
+    a_client_keeps_its_pod,
+    #[ignore = "--full"]
+    affinity_can_be_switched_on_and_off
+);
 
 /// "should have session affinity work for LoadBalancer service"
 fn a_client_keeps_its_pod(policy: &str) {

@@ -64,6 +64,7 @@ fn an_upgrade_breaks_no_connection_and_keeps_the_key() {
 }
 
 #[test]
+#[ignore = "--full"]
 fn helm_uninstall_leaves_no_trace_and_a_reinstall_finds_the_addresses() {
     // kube-proxy's rules and a bridge's counters would change with or without Penstock.
     let cluster =

@@ -125,7 +125,7 @@ fn a_node_with_no_cluster_key_keeps_its_cookies_and_bounds_its_sessions(attach: 
 }
 
 /// With four nodes, one lacks each session and has to ask.
-#[scenario(tc)]
+#[scenario(full)]
 fn the_applications_cookie_works_through_every_node_their_restarts_and_a_failover(attach: Attach) {
     let lab = Lab::start(Config { nodes: 4, ..attach.into() });
     let pods = lab.pods([0, 1, 2, 3]);
